@@ -1,0 +1,161 @@
+//! The bytes in use on each device, and their peak as each watcher has seen it.
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use spin::Mutex;
+
+/// A device whose bytes are counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// Host memory, counted block by block.
+    Cpu,
+    /// A CUDA device, whose allocator reports its own total.
+    Cuda(u8),
+}
+
+/// What a [`Watch`] saw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// Bytes in use now.
+    pub now: u64,
+    /// The most in use since the last reading.
+    pub peak: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    bytes: u64,
+    adopted: bool,
+}
+
+pub(crate) struct Gauges {
+    blocks: FxHashMap<usize, Block>,
+    /// The host first, then CUDA devices by index.
+    in_use: [u64; 257],
+    peaks: Vec<Option<(Device, u64)>>,
+}
+
+/// A spin lock, because it can be unlocked after a fork and is held for nanoseconds.
+pub(crate) static GAUGES: Mutex<Gauges> = Mutex::new(Gauges {
+    blocks: FxHashMap::with_hasher(FxBuildHasher),
+    in_use: [0; 257],
+    peaks: Vec::new(),
+});
+
+impl Device {
+    fn slot(self) -> usize {
+        match self {
+            Device::Cpu => 0,
+            Device::Cuda(index) => usize::from(index) + 1,
+        }
+    }
+}
+
+impl Gauges {
+    fn set(&mut self, device: Device, bytes: u64) {
+        self.in_use[device.slot()] = bytes;
+        for (_, peak) in self.peaks.iter_mut().flatten().filter(|peak| peak.0 == device) {
+            *peak = bytes.max(*peak);
+        }
+    }
+
+    pub(crate) fn allocated(&mut self, address: usize, bytes: u64, adopted: bool) {
+        let replaced = self.blocks.insert(address, Block { bytes, adopted });
+        let in_use = self.in_use[0] + bytes - replaced.map_or(0, |block| block.bytes);
+        self.set(Device::Cpu, in_use);
+    }
+
+    /// Blocks from before the hook are unknown, and pass through.
+    pub(crate) fn freed(&mut self, address: usize) {
+        self.in_use[0] -= self.blocks.remove(&address).map_or(0, |block| block.bytes);
+    }
+}
+
+/// Counts a host block that the hook did not see. Returns false if it was counted already.
+pub fn adopt(address: usize, bytes: u64) -> bool {
+    let mut gauges = GAUGES.lock();
+    let is_new = bytes > 0 && !gauges.blocks.contains_key(&address);
+    if is_new {
+        gauges.allocated(address, bytes, true);
+    }
+    is_new
+}
+
+/// Stops counting an adopted block. If the hook has seen it go, its address may be another's now.
+pub fn disown(address: usize) {
+    let mut gauges = GAUGES.lock();
+    if gauges.blocks.get(&address).is_some_and(|block| block.adopted) {
+        gauges.freed(address);
+    }
+}
+
+/// Sets the total of a CUDA device.
+pub fn set_in_use(index: u8, bytes: u64) {
+    GAUGES.lock().set(Device::Cuda(index), bytes);
+}
+
+/// Follows one device's peak without disturbing other watchers or PyTorch's own statistics.
+#[derive(Debug)]
+pub struct Watch {
+    device: Device,
+    index: usize,
+}
+
+impl Watch {
+    /// Starts watching.
+    pub fn new(device: Device) -> Watch {
+        let mut gauges = GAUGES.lock();
+        let index = gauges.peaks.iter().position(Option::is_none).unwrap_or_else(|| {
+            gauges.peaks.push(None);
+            gauges.peaks.len() - 1
+        });
+        gauges.peaks[index] = Some((device, gauges.in_use[device.slot()]));
+        Watch { device, index }
+    }
+
+    /// The device watched.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Reads the gauge, and starts the next peak from here.
+    pub fn read(&mut self) -> Reading {
+        let mut gauges = GAUGES.lock();
+        let now = gauges.in_use[self.device.slot()];
+        let peak = gauges.peaks[self.index].replace((self.device, now));
+        Reading { now, peak: peak.map_or(now, |(_, peak)| peak) }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        GAUGES.lock().peaks[self.index] = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_watcher_has_its_own_peak() {
+        let (mut first, mut second) = (Watch::new(Device::Cuda(7)), Watch::new(Device::Cuda(7)));
+        set_in_use(7, 900);
+        set_in_use(7, 100);
+        assert_eq!(first.read(), Reading { now: 100, peak: 900 });
+        set_in_use(7, 300);
+        assert_eq!(first.read(), Reading { now: 300, peak: 300 });
+        assert_eq!(second.read(), Reading { now: 300, peak: 900 });
+    }
+
+    #[test]
+    fn a_late_disown_leaves_the_next_block_at_that_address_alone() {
+        let mut watch = Watch::new(Device::Cpu);
+        assert!(adopt(0x40, 100));
+        assert!(!adopt(0x40, 100));
+        GAUGES.lock().freed(0x40);
+        GAUGES.lock().allocated(0x40, 30, false);
+        disown(0x40);
+        GAUGES.lock().freed(0x80);
+        assert_eq!(watch.read(), Reading { now: 30, peak: 100 });
+    }
+}

@@ -1,0 +1,166 @@
+//! Picks the value that is cheapest to lose.
+//!
+//! The score follows Dynamic Tensor Rematerialization (Kirisame et al.): the cost of the absent
+//! values around a candidate, over its bytes and the time until it is needed. Counting the absent
+//! neighbours is what spaces the survivors out as checkpoints.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use crate::graph::{Graph, OpId, ValueId};
+use crate::replay::Machine;
+
+/// A walk stops after this many ops, so that a score takes bounded time.
+const LONGEST_WALK: u32 = 256;
+/// With this many ops between two candidates, all of them are taken to be absent without a walk.
+const LONG_GAP: u64 = 160;
+/// All scores are renewed once about one candidate in this many has changed.
+const RENEW_EVERY: usize = 8;
+/// A value that nothing absent depends on is only insurance against later evictions.
+const INSURANCE: f64 = 0.25;
+
+/// A queue of candidates whose scores are allowed to go a little stale.
+#[derive(Debug, Default)]
+pub(crate) struct Evictor {
+    /// Scores are not negative, so their bits sort as they do.
+    queue: BinaryHeap<Reverse<(u64, ValueId)>>,
+    changes_left: usize,
+    walk: Walk,
+}
+
+impl Evictor {
+    /// The candidate with the lowest score.
+    pub fn choose<M: Machine>(&mut self, machine: &mut M) -> Option<ValueId> {
+        let arrivals = machine.graph_mut().arrivals.replace(Vec::new());
+        let graph = machine.graph();
+        match arrivals.filter(|new| new.len() < self.changes_left && !self.queue.is_empty()) {
+            Some(arrivals) => {
+                self.changes_left -= arrivals.len() + 1;
+                for value in arrivals.into_iter().filter(|&value| graph.is_candidate(value)) {
+                    let score = self.score(machine, value);
+                    self.queue.push(Reverse((score, value)));
+                }
+            }
+            None => {
+                self.changes_left = graph.candidates.len() / RENEW_EVERY;
+                let scored = graph.candidates.iter().map(|&(_, v)| (self.score(machine, v), v));
+                self.queue = scored.map(Reverse).collect();
+            }
+        }
+        while let Some(Reverse((stale, value))) = self.queue.pop() {
+            if !graph.is_candidate(value) {
+                continue;
+            }
+            let score = self.score(machine, value);
+            if score <= stale || self.queue.peek().is_none_or(|next| score <= next.0.0) {
+                return Some(value);
+            }
+            self.queue.push(Reverse((score, value)));
+        }
+        None
+    }
+
+    /// Lower is better to evict.
+    pub fn score<M: Machine>(&mut self, machine: &M, value: ValueId) -> u64 {
+        let graph = machine.graph();
+        let Some(producer) = graph[value].producer() else { return u64::MAX };
+        let here = (graph[producer].position, graph[producer].clock);
+        let place = |&(position, value): &(u64, ValueId)| {
+            (position, graph[value].producer().map_or(0, |op| graph[op].clock))
+        };
+        let before = graph.candidates.range(..(here.0, value)).next_back();
+        let before = before.map_or(graph.origin, place);
+        let after = graph.candidates.range((here.0, value)..).find(|next| next.1 != value);
+
+        let upstream = if here.0 - before.0 > LONG_GAP {
+            here.1 - before.1
+        } else {
+            self.walk.start();
+            self.walk.upstream(graph, producer)
+        };
+        let own = machine.distance(value);
+        self.walk.start();
+        let downstream = match after.filter(|next| next.0 - here.0 > LONG_GAP) {
+            Some(next) => {
+                self.walk.nearest = machine.distance(next.1);
+                Some(place(next).1 - here.1)
+            }
+            None => self.walk.downstream(machine, value),
+        };
+
+        let weight = if own.is_none() && downstream.is_none() { INSURANCE } else { 1.0 };
+        let distance = own.or(self.walk.nearest).map_or(f64::from(u32::MAX), |d| d as f64 + 1.0);
+        let cost = upstream as f64 + machine.downstream_weight() * downstream.unwrap_or(0) as f64;
+        (weight * (cost + 1.0) / (graph[value].bytes() as f64 * distance)).to_bits()
+    }
+}
+
+/// A bounded search through absent values. Its depth is bounded too, so it may recurse.
+#[derive(Debug, Default)]
+struct Walk {
+    /// For each op: the walk that last visited it, and whether it led to a needed value.
+    visited: Vec<(u64, bool)>,
+    number: u64,
+    ops_left: u32,
+    /// The least distance to a needed value that the walk came across.
+    nearest: Option<u64>,
+}
+
+impl Walk {
+    fn start(&mut self) {
+        self.number += 1;
+        self.ops_left = LONGEST_WALK;
+        self.nearest = None;
+    }
+
+    fn visit(&mut self, op: OpId) -> bool {
+        if op.index() >= self.visited.len() {
+            self.visited.resize(op.index() + 1, (0, false));
+        }
+        let fresh = self.visited[op.index()].0 != self.number && self.ops_left > 0;
+        if fresh {
+            self.visited[op.index()] = (self.number, false);
+            self.ops_left -= 1;
+        }
+        fresh
+    }
+
+    /// The cost of running `op` and making its absent inputs.
+    fn upstream(&mut self, graph: &Graph, op: OpId) -> u64 {
+        if !self.visit(op) {
+            return 0;
+        }
+        let absent = graph[op].operands().map(|id| &graph[id]).filter(|v| !v.is_resident());
+        let producers = absent.filter_map(|value| value.producer());
+        graph[op].cost + producers.map(|producer| self.upstream(graph, producer)).sum::<u64>()
+    }
+
+    /// The cost of the absent, needed values that are made from `value`; `None` if there are none.
+    fn downstream<M: Machine>(&mut self, machine: &M, value: ValueId) -> Option<u64> {
+        let graph = machine.graph();
+        let mut total = None;
+        for op in graph[value].readers().take(LONGEST_WALK as usize) {
+            if !self.visit(op) {
+                if self.ops_left == 0 || self.visited[op.index()].1 {
+                    total.get_or_insert(0);
+                }
+                continue;
+            }
+            let mut beyond = None;
+            for output in graph[op].results() {
+                let distance = machine.distance(output);
+                self.nearest = self.nearest.into_iter().chain(distance).min();
+                if !graph[output].is_resident()
+                    && let Some(cost) = self.downstream(machine, output).or(distance.map(|_| 0))
+                {
+                    *beyond.get_or_insert(0) += cost;
+                }
+            }
+            if let Some(cost) = beyond {
+                self.visited[op.index()].1 = true;
+                *total.get_or_insert(0) += cost + graph[op].cost;
+            }
+        }
+        total
+    }
+}

@@ -1,0 +1,151 @@
+//! Plans by simulating the running policy with full knowledge of the future.
+
+use crate::graph::{Graph, OpId, Residence, ValueId, ValueMap};
+use crate::problem::Problem;
+use crate::replay::{Machine, Replayer};
+
+/// One way to be greedy. No single one is best on every graph.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tactic {
+    /// A value that no step needs is kept as a checkpoint if at least this many ops read it.
+    pub spare_readers: usize,
+    /// See [`Machine::downstream_weight`].
+    pub downstream_weight: f64,
+}
+
+/// The limit was passed, or the replays cost too much.
+pub(crate) struct GaveUp;
+
+/// The ops to run again before each step.
+pub(crate) fn simulate(
+    problem: &Problem,
+    limit: u64,
+    most_cost: u64,
+    tactic: Tactic,
+) -> Result<Vec<Vec<OpId>>, GaveUp> {
+    let mut sim = Simulation::new(problem, limit, most_cost, tactic);
+    let mut expiring = vec![Vec::new(); problem.steps.len()];
+    for value in problem.graph.values() {
+        expiring[sim.last_useful[value]].push(value);
+    }
+    let mut replayer = Replayer::default();
+    for (now, step) in problem.steps.iter().enumerate() {
+        sim.now = now;
+        for &value in &step.offers {
+            let residence =
+                if sim.useful_from(value, now) { Residence::Private } else { Residence::Absent };
+            sim.graph.set_residence(value, residence);
+        }
+        step.losses.iter().for_each(|&value| sim.graph.set_residence(value, Residence::Absent));
+        sim.base = step.idle;
+        replayer.restore(&mut sim, &step.needs)?;
+        for &value in &step.needs {
+            sim.needed_at[value].pop();
+        }
+        for &value in step.needs.iter().chain(&step.makes) {
+            sim.graph.set_residence(value, Residence::Shared);
+        }
+        for &value in &expiring[now] {
+            if sim.graph[value].is_droppable() {
+                sim.release(value)?;
+            }
+        }
+        sim.base = step.busy;
+        if !replayer.make_room(&mut sim, 0)? {
+            return Err(GaveUp);
+        }
+    }
+    Ok(sim.replays)
+}
+
+struct Simulation {
+    graph: Graph,
+    tactic: Tactic,
+    limit: u64,
+    cost_left: u64,
+    now: usize,
+    base: u64,
+    /// The steps still to come that need each value, nearest last.
+    needed_at: ValueMap<Vec<usize>>,
+    /// The last step that needs each value or anything made from it.
+    last_useful: ValueMap<usize>,
+    replays: Vec<Vec<OpId>>,
+}
+
+impl Simulation {
+    fn new(problem: &Problem, limit: u64, cost_left: u64, tactic: Tactic) -> Self {
+        let graph = problem.graph.clone();
+        let mut needed_at = ValueMap::<Vec<usize>>::default();
+        let mut last_useful = ValueMap::<usize>::default();
+        for (now, step) in problem.steps.iter().enumerate().rev() {
+            for &value in &step.needs {
+                needed_at[value].push(now);
+                last_useful[value] = last_useful[value].max(now);
+            }
+        }
+        for op in graph.ops().rev() {
+            let last = graph[op].results().map(|value| last_useful[value]).max().unwrap_or(0);
+            for input in graph[op].operands() {
+                last_useful[input] = last_useful[input].max(last);
+            }
+        }
+        let replays = vec![Vec::new(); problem.steps.len()];
+        Self { graph, tactic, limit, cost_left, now: 0, base: 0, needed_at, last_useful, replays }
+    }
+
+    fn useful_from(&self, value: ValueId, step: usize) -> bool {
+        let is_spare = self.graph[value].readers().len() >= self.tactic.spare_readers;
+        self.last_useful[value] >= step && (is_spare || !self.needed_at[value].is_empty())
+    }
+}
+
+impl Machine for Simulation {
+    type Error = GaveUp;
+
+    fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    fn graph_mut(&mut self) -> &mut Graph {
+        &mut self.graph
+    }
+
+    fn excess(&mut self, need: u64) -> Result<u64, GaveUp> {
+        Ok((self.base + self.graph.private_bytes() + need).saturating_sub(self.limit))
+    }
+
+    fn distance(&self, value: ValueId) -> Option<u64> {
+        self.needed_at[value].last().map(|&step| (step - self.now) as u64)
+    }
+
+    fn downstream_weight(&self) -> f64 {
+        self.tactic.downstream_weight
+    }
+
+    fn worth_keeping(&self, value: ValueId) -> bool {
+        self.useful_from(value, self.now + 1)
+    }
+
+    fn release(&mut self, value: ValueId) -> Result<(), GaveUp> {
+        self.graph.set_residence(value, Residence::Absent);
+        Ok(())
+    }
+
+    fn run(&mut self, id: OpId, consumed: &[ValueId]) -> Result<(), GaveUp> {
+        let op = self.graph[id].clone();
+        let copied = op.inputs.iter().filter(|i| i.overwritten && !consumed.contains(&i.value));
+        let copied: u64 = copied.map(|input| self.graph[input.value].bytes()).sum();
+        if self.excess(op.growth + copied)? > 0 {
+            return Err(GaveUp);
+        }
+        self.cost_left = self.cost_left.checked_sub(op.cost).ok_or(GaveUp)?;
+        self.replays[self.now].push(id);
+        consumed.iter().for_each(|&value| self.graph.set_residence(value, Residence::Absent));
+        for value in op.results() {
+            if !self.graph[value].is_resident() {
+                self.graph.set_residence(value, Residence::Private);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,202 @@
+//! Splits an op's arguments into storages, which the tape looks after, and a template for the rest.
+
+use std::hash::{Hash, Hasher};
+
+use lowtide_tape::{Access, Operand, TensorShape};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use rustc_hash::FxHasher;
+use smallvec::SmallVec;
+
+use crate::backend::{Source, Torch};
+use crate::operators::Operator;
+use crate::tensors::{Kinds, Layout, bytes_of, is_tensor, key_of};
+use crate::torch::{Bindings, bindings};
+
+enum Slot {
+    Tensor { operand: usize, layout: Layout },
+    List(Vec<Slot>),
+    Constant(Py<PyAny>),
+}
+
+/// An op's arguments without their storages.
+#[derive(Default)]
+pub struct Template {
+    positional: Vec<Slot>,
+    keywords: Vec<(Py<PyString>, Slot)>,
+}
+
+/// An op's arguments, taken apart.
+pub struct Arguments {
+    pub template: Template,
+    pub operands: SmallVec<[Operand<Torch>; 3]>,
+    /// Some tensor has no ordinary storage.
+    pub has_opaque: bool,
+    /// The arguments make the kernel add atomically.
+    pub is_racy: bool,
+    pub generator: Option<Py<PyAny>>,
+    signature: FxHasher,
+}
+
+impl Arguments {
+    pub fn new(
+        kinds: &mut Kinds,
+        operator: &Operator,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Arguments> {
+        let mut this = Arguments {
+            template: Template::default(),
+            operands: SmallVec::new(),
+            has_opaque: false,
+            is_racy: false,
+            generator: None,
+            signature: FxHasher::with_seed(operator.signature as usize),
+        };
+        let torch = bindings(args.py())?;
+        let rule = &operator.rule;
+        let mut split = |this: &mut Arguments, index: Option<usize>, value: &Bound<'_, PyAny>| {
+            let flagged = |flags: &[bool]| index.and_then(|index| flags.get(index)) == Some(&true);
+            let access = match (flagged(&rule.writes), flagged(&rule.overwrites)) {
+                (false, _) => Access::Read,
+                (true, false) => Access::Write,
+                (true, true) => Access::Overwrite,
+            };
+            this.is_racy |= index.is_some() && index == rule.racy_switch && value.is_truthy()?;
+            this.split(torch, kinds, value, access)
+        };
+        for (index, value) in args.iter().enumerate() {
+            let slot = split(&mut this, Some(index), &value)?;
+            this.template.positional.push(slot);
+        }
+        for (name, value) in kwargs.into_iter().flatten() {
+            let name = name.cast_into::<PyString>()?;
+            let text = name.to_str()?;
+            let index = operator.argument_names.iter().position(|own| own == text);
+            let slot = split(&mut this, index, &value)?;
+            this.template.keywords.push((name.unbind(), slot));
+        }
+        Ok(this)
+    }
+
+    /// Equal for calls that allocate the same and take about as long.
+    pub fn signature(&self) -> u64 {
+        self.signature.finish()
+    }
+
+    fn split(
+        &mut self,
+        torch: &Bindings,
+        kinds: &mut Kinds,
+        value: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Slot> {
+        if value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyBool>() {
+            value.extract::<i64>().unwrap_or(i64::MAX).hash(&mut self.signature);
+        } else if value.is_none() || value.is_exact_instance_of::<PyFloat>() {
+            value.is_none().hash(&mut self.signature);
+        } else if is_tensor(torch, value)? {
+            return self.split_tensor(kinds, value, access);
+        } else if let Ok(list) = value.cast::<PyList>() {
+            let items = list.iter().map(|item| self.split(torch, kinds, &item, access));
+            let items = items.collect::<PyResult<Vec<_>>>()?;
+            if !items.iter().all(|item| matches!(item, Slot::Constant(_))) {
+                return Ok(Slot::List(items));
+            }
+        } else if value.is_instance(torch.generator_type.bind(value.py()))? {
+            self.generator = Some(value.clone().unbind());
+        } else if value.get_type().module()? == "torch" {
+            // Dtypes, layouts and devices. Other objects' hashes may run users' code.
+            value.hash().unwrap_or(0).hash(&mut self.signature);
+        }
+        Ok(Slot::Constant(value.clone().unbind()))
+    }
+
+    fn split_tensor(
+        &mut self,
+        kinds: &mut Kinds,
+        tensor: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Slot> {
+        let Some(parts) = kinds.take_apart(tensor)? else {
+            self.has_opaque = true;
+            return Ok(Slot::Constant(tensor.py().None()));
+        };
+        let (key, layout) = (key_of(&parts.storage), parts.layout);
+        (&layout.shape, layout.kind.dtype_address).hash(&mut self.signature);
+        if let Some(operand) = self.operands.iter().position(|operand| operand.key == key) {
+            let known = &mut self.operands[operand].access;
+            *known = Access::Write.min(access.max(*known));
+            return Ok(Slot::Tensor { operand, layout });
+        }
+        let bytes = bytes_of(&parts.storage)?;
+        let access = if layout.covers(bytes) { access } else { access.min(Access::Write) };
+        let (tensor, storage) = (tensor.clone().unbind(), parts.storage.unbind());
+        let tensor = Source { tensor, storage, bytes, kind: layout.kind.clone() };
+        self.operands.push(Operand { key, bytes, device: layout.kind.device.tag, access, tensor });
+        Ok(Slot::Tensor { operand: self.operands.len() - 1, layout })
+    }
+
+    pub fn needs_grad(&self, py: Python<'_>) -> PyResult<bool> {
+        for operand in &self.operands {
+            if operand.tensor.tensor.bind(py).getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Template {
+    /// The layouts of the tensor arguments, in order.
+    pub fn layouts(&self) -> SmallVec<[&Layout; 4]> {
+        fn collect<'a>(slot: &'a Slot, layouts: &mut SmallVec<[&'a Layout; 4]>) {
+            match slot {
+                Slot::Tensor { layout, .. } => layouts.push(layout),
+                Slot::List(items) => items.iter().for_each(|item| collect(item, layouts)),
+                Slot::Constant(_) => {}
+            }
+        }
+        let mut layouts = SmallVec::new();
+        let slots = self.positional.iter().chain(self.keywords.iter().map(|(_, slot)| slot));
+        slots.for_each(|slot| collect(slot, &mut layouts));
+        layouts
+    }
+
+    pub fn shapes(&self) -> SmallVec<[&TensorShape; 4]> {
+        self.layouts().into_iter().map(|layout| &layout.shape).collect()
+    }
+
+    /// The arguments again, on `storages`. Call it [unseen](Bindings::unseen).
+    pub fn fill<'py>(
+        &self,
+        py: Python<'py>,
+        storages: &[&Bound<'py, PyAny>],
+    ) -> PyResult<(Bound<'py, PyTuple>, Bound<'py, PyDict>)> {
+        let positional = self.positional.iter().map(|slot| slot.fill(py, storages));
+        let args = PyTuple::new(py, positional.collect::<PyResult<SmallVec<[_; 8]>>>()?)?;
+        let kwargs = PyDict::new(py);
+        for (name, slot) in &self.keywords {
+            kwargs.set_item(name, slot.fill(py, storages)?)?;
+        }
+        Ok((args, kwargs))
+    }
+}
+
+impl Slot {
+    fn fill<'py>(
+        &self,
+        py: Python<'py>,
+        storages: &[&Bound<'py, PyAny>],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Slot::Tensor { operand, layout } => layout.rebuild(storages[*operand]),
+            Slot::Constant(value) => Ok(value.bind(py).clone()),
+            Slot::List(items) => {
+                let items = items.iter().map(|item| item.fill(py, storages));
+                Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A budget's state between blocks, and its report, for Python.
+
+use lowtide_report::{Counting, Limit, LimitKind};
+use lowtide_tape::{Budget, DeviceProfile, DeviceTag, Report};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+/// A limit and what has been learned under it. The tape has it while a block is open.
+#[pyclass(module = "lowtide._native")]
+pub struct BudgetState {
+    limit: Limit,
+    kind: LimitKind,
+    budget: Option<Budget>,
+    #[pyo3(get)]
+    pub last: Option<Py<StepReport>>,
+}
+
+#[pymethods]
+impl BudgetState {
+    #[new]
+    fn new(text: &str, is_extra: bool) -> PyResult<Self> {
+        let kind = if is_extra { LimitKind::Extra } else { LimitKind::Total };
+        let limit =
+            Limit::parse(text).map_err(|it| PyValueError::new_err(format!("{kind}: {it}")))?;
+        Ok(BudgetState { limit, kind, budget: Some(Budget::new(limit, kind)), last: None })
+    }
+
+    /// Whether the limit depends on what the device has free.
+    #[getter]
+    fn is_auto(&self) -> bool {
+        self.limit == Limit::Auto
+    }
+
+    /// Whether tensors from before the block count.
+    #[getter]
+    pub fn is_total(&self) -> bool {
+        self.kind == LimitKind::Total
+    }
+
+    /// Starts afresh if an internal error has kept the tape from giving the budget back.
+    fn recover(&mut self) {
+        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind));
+    }
+}
+
+impl BudgetState {
+    pub fn lend(&mut self) -> PyResult<Budget> {
+        self.budget.take().ok_or_else(|| {
+            PyRuntimeError::new_err(
+                "this Budget is open on another thread\nhelp: give each thread its own Budget",
+            )
+        })
+    }
+
+    pub fn give_back(&mut self, budget: Budget) {
+        self.budget = Some(budget);
+    }
+}
+
+/// Reads a `lowtide._torch.devices.Device`.
+pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
+    Ok(DeviceProfile {
+        name: device.getattr("torch_device")?.str()?.to_string(),
+        tag: DeviceTag(device.getattr("tag")?.extract()?),
+        counting: match device.getattr("counting")?.extract::<String>()?.as_str() {
+            "exact" => Counting::Exact,
+            "sampled" => Counting::Sampled,
+            _ => Counting::OpOutputs,
+        },
+        synchronous: device.getattr("synchronous")?.extract()?,
+        jitter: device.getattr("jitter")?.extract()?,
+        workspace: device.getattr("workspace")?.extract()?,
+        smallest_drop: device.getattr("smallest_drop")?.extract()?,
+    })
+}
+
+/// What happened in one `with budget:` block. Sizes are bytes, total or extra as the limit is.
+#[pyclass(frozen, module = "lowtide")]
+pub struct StepReport(pub Report);
+
+#[pymethods]
+impl StepReport {
+    /// The most in use at once, kernel scratch included.
+    #[getter]
+    fn peak_bytes(&self) -> u64 {
+        self.0.summary.peak
+    }
+
+    /// The limit; for `"min"`, the peak that was reached.
+    #[getter]
+    fn limit_bytes(&self) -> u64 {
+        self.0.summary.limit.unwrap_or(self.0.summary.peak)
+    }
+
+    /// The peak that the step would have had without lowtide.
+    #[getter]
+    fn plain_peak_bytes(&self) -> u64 {
+        self.0.summary.plain_peak
+    }
+
+    /// How many ops ran again.
+    #[getter]
+    fn recomputed_ops(&self) -> u64 {
+        self.0.summary.recomputed_ops
+    }
+
+    /// The least limit that could work. The first use takes a search.
+    #[getter]
+    fn floor_bytes(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.floor().bytes)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.summary.render(self.0.floor()))
+    }
+}

@@ -1,0 +1,107 @@
+//! The command line: its grammar, progress bar and tables.
+
+use std::collections::HashMap;
+
+use clap::{Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
+use lowtide_report::DemoRun;
+use pyo3::exceptions::PySystemExit;
+use pyo3::prelude::*;
+
+/// Fit a PyTorch training step in the memory you have, with the same gradients.
+#[derive(Parser)]
+#[command(name = "lowtide", bin_name = "lowtide", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fine-tune a pretrained language model three ways, and compare memory, time and weights.
+    Demo {
+        /// A causal language model on the Hugging Face hub, or a folder.
+        #[arg(long, default_value = "distilbert/distilgpt2")]
+        model: String,
+        /// Optimizer steps for each way.
+        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+        steps: u32,
+        /// Sequences in a batch.
+        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+        batch: u32,
+        /// Tokens in a sequence.
+        #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
+        length: u32,
+        /// cpu, cuda or mps [default: the best there is]
+        #[arg(long)]
+        device: Option<String>,
+    },
+}
+
+/// The subcommand's name and options. For help or a mistake, prints and raises `SystemExit`.
+#[pyfunction]
+pub fn parse_command_line(
+    py: Python<'_>,
+    arguments: Vec<String>,
+) -> PyResult<(&'static str, HashMap<&'static str, Py<PyAny>>)> {
+    use pyo3::IntoPyObjectExt;
+    let words = std::iter::once("lowtide".to_owned()).chain(arguments);
+    let line = CommandLine::try_parse_from(words).map_err(|error| {
+        // A closed pipe leaves nobody to tell.
+        let _ = error.print();
+        PySystemExit::new_err(error.exit_code())
+    })?;
+    let Command::Demo { model, steps, batch, length, device } = line.command;
+    let options = [
+        ("model", model.into_py_any(py)?),
+        ("steps", steps.into_py_any(py)?),
+        ("batch", batch.into_py_any(py)?),
+        ("length", length.into_py_any(py)?),
+        ("device", device.into_py_any(py)?),
+    ];
+    Ok(("demo", options.into()))
+}
+
+/// A progress bar on a terminal, and a line for each step elsewhere.
+#[pyclass(frozen, module = "lowtide._native")]
+pub struct Progress(ProgressBar);
+
+#[pymethods]
+impl Progress {
+    #[new]
+    fn new(title: String, steps: u64) -> Progress {
+        let style = ProgressStyle::with_template("{prefix:24} {bar:24} {pos}/{len} {msg}");
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(steps).with_style(style).with_prefix(title);
+        bar.tick();
+        Progress(bar)
+    }
+
+    fn advance(&self, message: String) {
+        let bar = &self.0;
+        bar.inc(1);
+        if bar.is_hidden() {
+            eprintln!(
+                "{:24} step {}/{} {message}",
+                bar.prefix(),
+                bar.position(),
+                bar.length().unwrap_or(0)
+            );
+        }
+        bar.set_message(message);
+        if Some(bar.position()) == bar.length() {
+            bar.finish();
+            if !bar.is_hidden() {
+                eprintln!();
+            }
+        }
+    }
+}
+
+/// Compares runs, each a name, peak, step times, last loss and whether its weights are the first's.
+#[pyfunction]
+pub fn demo_table(runs: Vec<(String, u64, Vec<f64>, f64, bool)>) -> String {
+    let run =
+        |(name, peak, seconds, loss, identical)| DemoRun { name, peak, seconds, loss, identical };
+    lowtide_report::demo_table(&runs.into_iter().map(run).collect::<Vec<_>>())
+}

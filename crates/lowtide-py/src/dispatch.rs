@@ -1,0 +1,281 @@
+//! The per-op hot path: what happens to each forward op under the dispatch mode.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use lowtide_tape::{Access, Fresh, Intent, OpClass, Pending, Ran, Replay, Tape};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
+
+use crate::ambient::Ambient;
+use crate::arguments::Arguments;
+use crate::backend::{Buffer, Call, Made, Torch, count_storage};
+use crate::errors::TapeResult;
+use crate::operators::Operator;
+use crate::recorder::Recorder;
+use crate::tensors::{Device, Kind, bytes_of, each_tensor, key_of};
+use crate::torch::{Bindings, bindings};
+
+/// A host scalar that a device op reads is a constant, not a transfer.
+const SCALAR_BYTES: u64 = 16;
+
+/// One call of an operator.
+pub struct Invocation<'a, 'py> {
+    pub func: &'a Bound<'py, PyAny>,
+    pub args: &'a Bound<'py, PyTuple>,
+    pub kwargs: Option<&'a Bound<'py, PyDict>>,
+}
+
+/// An op that the tape is waiting to hear about.
+struct Watched {
+    arguments: Arguments,
+    pending: Pending,
+    ambient: Option<Ambient>,
+}
+
+enum Course {
+    /// Run it, and tell nobody.
+    Pass,
+    /// The budget has to move to this device first.
+    Relocate(Py<PyAny>),
+    Watch(Box<Watched>),
+}
+
+impl<'py> Invocation<'_, 'py> {
+    pub fn dispatch(&self, recorder: &Recorder) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.func.py();
+        let torch = bindings(py)?;
+        let (operator, course) = recorder.tape.with(py, |tape| {
+            let operator = tape.backend().operators.get(self.func)?;
+            let course = self.before(torch, recorder, tape, &operator)?;
+            Ok((operator, course))
+        })?;
+        let watched = match course {
+            Course::Pass => {
+                return self.run(torch, &operator, operator.rule.class == OpClass::View);
+            }
+            Course::Relocate(device) => {
+                recorder.relocate(py, device)?;
+                return self.dispatch(recorder);
+            }
+            Course::Watch(watched) => watched,
+        };
+        let is_real = |kind: &Kind| !kind.is_complex && !kind.is_neg;
+        let is_simple = matches!(operator.rule.class, OpClass::Pointwise | OpClass::Matmul)
+            && watched.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
+        let started = Instant::now();
+        let result = self.run(torch, &operator, is_simple);
+        let nanos = started.elapsed().as_nanos() as u64;
+        recorder.tape.with(py, |tape| {
+            let Watched { arguments, pending, ambient } = *watched;
+            let ran = result.as_ref().ok().map(|result| {
+                describe_run(torch, tape.backend(), operator, arguments, ambient, result, nanos)
+            });
+            match ran.transpose() {
+                Ok(ran) => tape.after_op(pending, ran),
+                Err(error) => tape.after_op(pending, None).and(Err(error.into())),
+            }
+        })?;
+        result
+    }
+
+    fn run(
+        &self,
+        torch: &Bindings,
+        operator: &Operator,
+        is_simple: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.func.py();
+        let run = || operator.run.bind(py).call(self.args, self.kwargs);
+        if is_simple { run() } else { torch.with_lazy_bits(py, run) }
+    }
+
+    fn before(
+        &self,
+        torch: &Bindings,
+        recorder: &Recorder,
+        tape: &mut Tape<Torch>,
+        operator: &Operator,
+    ) -> TapeResult<Course> {
+        let py = self.func.py();
+        let rule = &operator.rule;
+        if rule.class == OpClass::View {
+            return Ok(Course::Pass);
+        }
+        let may_pass = tape.is_idle() && !tape.backend().counts_results;
+        let may_start = !tape.is_recording() && torch.is_grad_enabled.call0(py)?.is_truthy(py)?;
+        if may_pass && !may_start {
+            return Ok(Course::Pass);
+        }
+        let arguments =
+            Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs)?;
+        if may_start && arguments.needs_grad(py)? {
+            if let Some(device) = main_device(&arguments)
+                && recorder.settle_device(device.tag)
+            {
+                return Ok(Course::Relocate(device.object.clone_ref(py)));
+            }
+            tape.start_recording()?;
+        } else if may_pass {
+            return Ok(Course::Pass);
+        }
+
+        let mut intent = Intent {
+            signature: arguments.signature(),
+            blank: rule.replay == Replay::Blank,
+            returns_fresh: rule.returns_fresh,
+            data_dependent: rule.data_dependent,
+            ..Intent::default()
+        };
+        let mut ambient = None;
+        if tape.is_recording() {
+            let (site, is_compiled) = tape.backend().sites.here(py, operator.index)?;
+            // Custom Functions and compiled code write into fresh results through raw pointers.
+            let is_ordinary = torch.is_outside_function.call0(py)?.is_truthy(py)? && !is_compiled;
+            intent.site = site;
+            if tape.in_block() {
+                intent.node = torch.newest_node(py)?;
+                intent.hidden = !is_ordinary || !recorder.hooks_are_on_top(py)?;
+            }
+            if is_ordinary {
+                ambient = self.ambient(torch, tape.backend(), operator, &arguments)?;
+                intent.replayable = ambient.is_some();
+            }
+        }
+        let workspace = tape.workspace();
+        let estimate = |_: &mut Torch| self.estimate(torch, operator, &arguments, workspace);
+        let pending = tape.before_op(intent, &arguments.operands, estimate)?;
+        let ambient = ambient.filter(|_| pending.wants_call());
+        Ok(Course::Watch(Box::new(Watched { arguments, pending, ambient })))
+    }
+
+    /// The state in which the op is about to run; `None` if it could not run again anyway.
+    fn ambient(
+        &self,
+        torch: &Bindings,
+        backend: &mut Torch,
+        operator: &Operator,
+        arguments: &Arguments,
+    ) -> PyResult<Option<Ambient>> {
+        let py = self.func.py();
+        let rule = &operator.rule;
+        if rule.replay == Replay::Never || arguments.has_opaque || arguments.is_racy {
+            return Ok(None);
+        }
+        let asked = self.kwargs.map(|kwargs| kwargs.get_item(intern!(py, "device"))).transpose()?;
+        let named;
+        let device = match (asked.flatten().filter(|it| !it.is_none()), main_device(arguments)) {
+            (None, Some(device)) => device,
+            (asked, _) => match backend.kinds.device(py, asked)? {
+                Some(device) => {
+                    named = device;
+                    &named
+                }
+                None => return Ok(None),
+            },
+        };
+        // A transfer's source is often a staging buffer that is about to be filled again.
+        let is_local = |operand: &lowtide_tape::Operand<Torch>| {
+            operand.device == device.tag
+                || (operand.tensor.kind.device.is_cpu && operand.bytes <= SCALAR_BYTES)
+        };
+        if (rule.replay == Replay::OnHost && !device.is_cpu)
+            || (rule.replay != Replay::Blank && !arguments.operands.iter().all(is_local))
+        {
+            return Ok(None);
+        }
+        let generator = match &arguments.generator {
+            Some(generator) => Some(generator.bind(py).clone()),
+            None if rule.random => Some(device.object.bind(py).getattr(intern!(py, "generator"))?),
+            None => None,
+        };
+        let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup);
+        backend.settings.capture(torch, is_light, generator, device, py).map(Some)
+    }
+
+    fn estimate(
+        &self,
+        torch: &Bindings,
+        operator: &Operator,
+        arguments: &Arguments,
+        workspace: u64,
+    ) -> PyResult<u64> {
+        let (class, shapes) = (operator.rule.class, arguments.template.shapes());
+        let results = match class.result_bound(&shapes) {
+            _ if !operator.rule.returns_fresh => Some(0),
+            None if operator.is_aten && !arguments.has_opaque => {
+                let call = (&operator.object, self.args, self.kwargs);
+                torch.helper(self.func.py(), &torch.result_bytes, call)?.extract()?
+            }
+            bound => bound,
+        };
+        Ok(class.cautious_growth(&shapes, results, workspace))
+    }
+}
+
+/// The accelerator among the operands' devices, or else the host.
+fn main_device(arguments: &Arguments) -> Option<&Device> {
+    let devices = arguments.operands.iter().map(|operand| &operand.tensor.kind.device);
+    devices.min_by_key(|device| device.is_cpu)
+}
+
+fn describe_run(
+    torch: &Bindings,
+    backend: &mut Torch,
+    operator: Arc<Operator>,
+    arguments: Arguments,
+    ambient: Option<Ambient>,
+    result: &Bound<'_, PyAny>,
+    nanos: u64,
+) -> PyResult<Ran<Torch>> {
+    let py = result.py();
+    let mut fresh = SmallVec::<[Fresh<Torch>; 2]>::new();
+    let mut made = SmallVec::<[Made; 2]>::new();
+    let (mut count, mut first) = (0, None);
+    each_tensor(torch, result, &mut |tensor| {
+        let index = count;
+        count += 1;
+        let Some(parts) = backend.kinds.take_apart(tensor)? else { return Ok(()) };
+        // Whether a result is a view is decided by its storage, since schemas can be wrong.
+        let key = key_of(&parts.storage);
+        let is_known = arguments.operands.iter().any(|operand| operand.key == key)
+            || fresh.iter().any(|other| other.buffer.storage.is(&parts.storage));
+        if !is_known {
+            if backend.counts_results {
+                count_storage(&parts.storage)?;
+            }
+            let (bytes, kind) = (bytes_of(&parts.storage)?, &parts.layout.kind);
+            // Padding is never written, so it would fail the checksum.
+            let repeatable = parts.layout.covers(bytes)
+                && (index == 0 || operator.rule.replay != Replay::FirstResult);
+            made.push(Made { index, bytes, kind: kind.clone() });
+            let buffer = Buffer::new(parts.storage, bytes, kind.clone());
+            fresh.push(Fresh { buffer, bytes, device: kind.device.tag, repeatable });
+        }
+        first.get_or_insert(parts.layout);
+        Ok(())
+    })?;
+
+    let mut resized = false;
+    for operand in arguments.operands.iter().filter(|operand| operand.access != Access::Read) {
+        resized |= bytes_of(operand.tensor.storage.bind(py))? != operand.bytes;
+    }
+    let kind = first.as_ref().map(|layout| &layout.kind);
+    let kind = kind.or(arguments.operands.first().map(|operand| &operand.tensor.kind)).cloned();
+    let cost = match (&kind, &first) {
+        (Some(kind), _) if kind.device.is_cpu => nanos,
+        (_, first) => {
+            let result = first.as_ref().map(|layout| layout.shape.clone()).unwrap_or_default();
+            operator.rule.class.roofline_nanos(&arguments.template.shapes(), &result)
+        }
+    };
+    let call = ambient.zip(kind).filter(|_| !resized).map(|(ambient, kind)| match made.first() {
+        Some(made) if operator.rule.replay == Replay::Blank => {
+            Call::Allocate { bytes: made.bytes, kind }
+        }
+        _ => Call::Run { operator, template: arguments.template, ambient, made, kind },
+    });
+    Ok(Ran { call, fresh, cost })
+}

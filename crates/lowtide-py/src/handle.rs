@@ -1,0 +1,178 @@
+//! What autograd holds in place of a saved tensor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lowtide_tape::{HandleId, Tape, TensorShape};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::backend::Torch;
+use crate::errors::TapeResult;
+use crate::shared::{Chore, SharedTape, in_destructor};
+use crate::tensors::{Layout, is_plain_type, key_of, version_of};
+use crate::torch::{Bindings, bindings};
+
+/// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
+#[pyclass(frozen, module = "lowtide._native")]
+pub struct Handle {
+    /// The tensor itself or, if the tape has its storage, an empty one with its version counter.
+    tensor: Py<PyAny>,
+    /// Present if the tape has the storage.
+    layout: Option<Layout>,
+    version: u64,
+    registration: Option<(Arc<SharedTape>, HandleId)>,
+    was_unpacked: AtomicBool,
+}
+
+impl Handle {
+    pub fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
+        let py = tensor.py();
+        let torch = bindings(py)?;
+        let is_plain = is_plain_type(torch, tensor);
+        let version =
+            if is_plain { version_of(tensor) } else { torch.unseen(py, || version_of(tensor)) }?;
+        let mut handle = Handle {
+            tensor: py.None(),
+            layout: None,
+            version,
+            registration: None,
+            was_unpacked: AtomicBool::new(false),
+        };
+        let mut is_ordinary = false;
+        if !shared.is_reentered() {
+            shared.with(py, |tape| {
+                let parts = if is_plain { tape.backend().kinds.take_apart(tensor)? } else { None };
+                is_ordinary = parts.is_some();
+                let key = parts.as_ref().map(|parts| key_of(&parts.storage));
+                let is_owned = key.is_some_and(|key| tape.owns(key));
+                if is_owned || tape.in_block() {
+                    let unknown = TensorShape::default();
+                    let shape = parts.as_ref().map_or(&unknown, |parts| &parts.layout.shape);
+                    let id = tape.pack(key, shape, torch.newest_node(py)?);
+                    handle.registration = Some((shared.clone(), id));
+                }
+                handle.layout = parts.filter(|_| is_owned).map(|parts| parts.layout);
+                Ok(())
+            })?;
+        }
+        // A node's own result refers to the node, so holding it as it is would make a cycle.
+        let detach = || tensor.call_method0(intern!(py, "detach"));
+        handle.tensor = match &handle.layout {
+            Some(layout) => torch.unseen(py, || {
+                let probe = detach()?;
+                probe.setattr(intern!(py, "data"), layout.kind.empty(py))?;
+                Ok(probe)
+            })?,
+            None if tensor.getattr(intern!(py, "is_leaf"))?.is_truthy()? => tensor.clone(),
+            None if is_ordinary => torch.unseen(py, detach)?,
+            None => detach()?,
+        }
+        .unbind();
+        Ok(handle)
+    }
+
+    pub fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let torch = bindings(py)?;
+        let tensor = self.tensor.bind(py);
+        self.check_version(torch, tensor)?;
+        let Some((shared, id)) = &self.registration else { return Ok(tensor.clone()) };
+        if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
+            return Ok(tensor.clone());
+        }
+        let node = running_node(py, torch)?;
+        let storage = shared.with(py, |tape| {
+            if node.is_some() && !tape.in_backward() {
+                join_backward(py, torch, shared, tape)?;
+            }
+            Ok(tape.unpack(*id, node)?.map(|buffer| buffer.storage.bind(py).clone()))
+        })?;
+        let (Some(layout), Some(storage)) = (&self.layout, storage) else {
+            return Ok(tensor.clone());
+        };
+        self.was_unpacked.store(true, Relaxed);
+        torch.unseen(py, || {
+            let unpacked = tensor.call_method0(intern!(py, "detach"))?;
+            unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
+            Ok(unpacked)
+        })
+    }
+
+    fn check_version(&self, torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = tensor.py();
+        let now = match is_plain_type(torch, tensor) {
+            true => version_of(tensor)?,
+            false => torch.unseen(py, || version_of(tensor))?,
+        };
+        if now == self.version {
+            return Ok(());
+        }
+        let shape = match &self.layout {
+            Some(layout) => format!("{:?}", layout.shape.sizes),
+            None => format!("{:?}", tensor.getattr("shape")?.extract::<Vec<i64>>()?),
+        };
+        // The first words are autograd's own, which users search for and tests match.
+        Err(PyRuntimeError::new_err(format!(
+            "one of the variables needed for gradient computation has been modified by an inplace \
+             operation: [{} {shape}] is at version {now}; expected version {} instead.\nhelp: \
+             torch.autograd.set_detect_anomaly(True) shows the op that saved it",
+            tensor.getattr("dtype")?,
+            self.version
+        )))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let Some((shared, handle)) = self.registration.take() else { return };
+        in_destructor(|py| {
+            let written = *self.was_unpacked.get_mut()
+                && version_of(self.tensor.bind(py)).is_ok_and(|now| now != self.version);
+            // Let go first, so that the tape finds the storage free.
+            self.tensor = py.None();
+            shared.request(py, Chore::Release { handle, written });
+        });
+    }
+}
+
+fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
+    let node = torch.current_node.bind(py).call0()?;
+    if node.is_none() {
+        // Hooks on a backward's roots run inside it, but in no node.
+        let in_backward = torch.graph_task.call0(py)?.extract::<i64>(py)? != -1;
+        return Ok(in_backward.then_some(u64::MAX));
+    }
+    node.call_method0(intern!(py, "_sequence_nr"))?.extract().map(Some)
+}
+
+/// A backward that began outside any block is first noticed here, and is asked to tell of its end.
+fn join_backward(
+    py: Python<'_>,
+    torch: &Bindings,
+    shared: &Arc<SharedTape>,
+    tape: &mut Tape<Torch>,
+) -> TapeResult<()> {
+    let retains_graph = torch.graph_task_retains.call0(py)?.is_truthy(py)?;
+    torch.queue_callback.call1(py, (BackwardEnd(Some(shared.clone())),))?;
+    tape.begin_backward(None, retains_graph)
+}
+
+/// Autograd calls this at the end of a backward, or destroys it uncalled if the backward fails.
+#[pyclass(module = "lowtide._native")]
+struct BackwardEnd(Option<Arc<SharedTape>>);
+
+#[pymethods]
+impl BackwardEnd {
+    fn __call__(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.0.take().map_or(Ok(()), |shared| shared.with(py, |tape| tape.end_backward(true)))
+    }
+}
+
+impl Drop for BackwardEnd {
+    fn drop(&mut self) {
+        if let Some(shared) = self.0.take() {
+            in_destructor(|py| shared.request(py, Chore::AbandonBackward));
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The allocator hooks and gauges, for Python.
+
+use lowtide_host::Device;
+use lowtide_tape::Reading;
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+
+/// Starts counting CPU tensor bytes; raises `OSError` where that is impossible.
+#[pyfunction]
+pub fn hook_cpu() -> PyResult<()> {
+    lowtide_host::hook_cpu_allocator().map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// Starts following a CUDA device that has `in_use` bytes allocated; raises `OSError` if it cannot.
+#[pyfunction]
+pub fn hook_cuda(index: u8, in_use: u64) -> PyResult<()> {
+    lowtide_host::hook_cuda_allocator().map_err(|error| PyOSError::new_err(error.to_string()))?;
+    lowtide_host::set_in_use(index, in_use);
+    Ok(())
+}
+
+/// Counts a host block that the hook has not seen. Returns false if it is counted already.
+#[pyfunction]
+pub fn adopt(address: usize, bytes: u64) -> bool {
+    lowtide_host::adopt(address, bytes)
+}
+
+/// Stops counting an adopted block.
+#[pyfunction]
+pub fn disown(address: usize) {
+    lowtide_host::disown(address);
+}
+
+/// The host memory that this process could still take.
+#[pyfunction]
+pub fn available_memory() -> u64 {
+    lowtide_host::available_memory()
+}
+
+/// Follows the peak of the host, or of a hooked CUDA device.
+#[pyclass(module = "lowtide._native")]
+pub struct Watch(lowtide_host::Watch);
+
+#[pymethods]
+impl Watch {
+    #[new]
+    #[pyo3(signature = (cuda_index=None))]
+    fn new(cuda_index: Option<u8>) -> Watch {
+        Watch(lowtide_host::Watch::new(cuda_index.map_or(Device::Cpu, Device::Cuda)))
+    }
+
+    /// The bytes in use now, and the most since the last call.
+    fn __call__(&mut self) -> (u64, u64) {
+        let reading = self.0.read();
+        (reading.now, reading.peak)
+    }
+}
+
+/// A [`Watch`], or a Python function that answers as one does.
+pub enum Meter {
+    Gauge(lowtide_host::Watch),
+    Function(Py<PyAny>),
+}
+
+impl Meter {
+    pub fn new(meter: Bound<'_, PyAny>) -> Meter {
+        match meter.cast::<Watch>() {
+            Ok(watch) => Meter::Gauge(lowtide_host::Watch::new(watch.borrow().0.device())),
+            Err(_) => Meter::Function(meter.unbind()),
+        }
+    }
+
+    pub fn read(&mut self) -> PyResult<Reading> {
+        let (now, peak) = match self {
+            Meter::Gauge(watch) => {
+                let reading = watch.read();
+                (reading.now, reading.peak)
+            }
+            Meter::Function(read) => {
+                Python::attach(|py| crate::torch::bindings(py)?.helper(py, read, ())?.extract())?
+            }
+        };
+        Ok(Reading { now, peak })
+    }
+}

@@ -1,0 +1,38 @@
+//! The Python extension. It reads tensors, hands facts to the tape and calls ops again.
+//!
+//! It does not link against PyTorch: `lowtide._torch` passes in every function that it calls.
+
+mod ambient;
+mod arguments;
+mod autograd;
+mod backend;
+mod budget;
+mod cli;
+mod dispatch;
+mod errors;
+mod handle;
+mod host;
+mod operators;
+mod recorder;
+mod shared;
+mod sites;
+mod tensors;
+mod torch;
+
+/// lowtide's engine. Nothing here is public API.
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::budget::{BudgetState, StepReport};
+    #[pymodule_export]
+    use crate::cli::{Progress, demo_table, parse_command_line};
+    #[pymodule_export]
+    use crate::host::{Watch, adopt, available_memory, disown, hook_cpu, hook_cuda};
+    #[pymodule_export]
+    use crate::recorder::Recorder;
+    #[pymodule_export]
+    use crate::torch::bind;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

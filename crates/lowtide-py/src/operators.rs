@@ -1,0 +1,83 @@
+//! Facts about each operator, worked out once.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use lowtide_tape::{Argument, Rule, Schema};
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHasher};
+
+use crate::torch::bindings;
+
+/// Mirrors `lowtide._torch.describe.OpDescription`.
+#[derive(FromPyObject)]
+struct Description {
+    full_name: String,
+    namespace: String,
+    name: String,
+    arguments: Vec<(String, bool, bool)>,
+    tags: Vec<String>,
+    always_view: bool,
+    returns_fresh: bool,
+    trusted: bool,
+    run: Py<PyAny>,
+}
+
+pub struct Operator {
+    pub index: u32,
+    pub name: String,
+    /// A digest of the name, the same on every thread.
+    pub signature: u64,
+    pub rule: Rule,
+    /// Its result sizes can be asked of the meta device without running users' code.
+    pub is_aten: bool,
+    pub argument_names: Vec<String>,
+    pub run: Py<PyAny>,
+    /// Keeps the address by which it is looked up from being used again.
+    pub object: Py<PyAny>,
+}
+
+#[derive(Default)]
+pub struct Operators {
+    by_address: FxHashMap<usize, Arc<Operator>>,
+    by_index: Vec<Arc<Operator>>,
+}
+
+impl Operators {
+    pub fn get(&mut self, func: &Bound<'_, PyAny>) -> PyResult<Arc<Operator>> {
+        if let Some(operator) = self.by_address.get(&(func.as_ptr() as usize)) {
+            return Ok(operator.clone());
+        }
+        let torch = bindings(func.py())?;
+        let it: Description = torch.helper(func.py(), &torch.describe_op, (func,))?.extract()?;
+        let argument = |(name, mutable, is_out)| Argument { name, mutable, is_out };
+        let schema = Schema {
+            namespace: it.namespace,
+            name: it.name,
+            arguments: it.arguments.into_iter().map(argument).collect(),
+            tags: it.tags,
+            always_view: it.always_view,
+            returns_fresh: it.returns_fresh,
+            trusted: it.trusted,
+        };
+        let mut signature = FxHasher::default();
+        it.full_name.hash(&mut signature);
+        let operator = Arc::new(Operator {
+            index: self.by_index.len() as u32,
+            name: it.full_name,
+            signature: signature.finish(),
+            rule: Rule::of(&schema),
+            is_aten: schema.namespace == "aten",
+            argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),
+            run: it.run,
+            object: func.clone().unbind(),
+        });
+        self.by_address.insert(func.as_ptr() as usize, operator.clone());
+        self.by_index.push(operator.clone());
+        Ok(operator)
+    }
+
+    pub fn name(&self, index: u32) -> &str {
+        self.by_index.get(index as usize).map_or("an unknown op", |operator| &operator.name)
+    }
+}

@@ -1,0 +1,244 @@
+//! The object through which Python drives one thread's tape. It is also the dispatch mode.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use lowtide_tape::{DeviceTag, Ending};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::autograd::read_graph;
+use crate::backend::count_storage;
+use crate::budget::{BudgetState, StepReport, device_profile};
+use crate::dispatch::Invocation;
+use crate::handle::Handle;
+use crate::host::Meter;
+use crate::shared::SharedTape;
+use crate::tensors::key_of;
+use crate::torch::bindings;
+
+/// A block whose device was guessed, until the first op that needs gradients settles it.
+struct Guess {
+    tag: DeviceTag,
+    /// Called with the right device, to open the block again there.
+    relocate: Py<PyAny>,
+}
+
+/// See the module's description.
+#[pyclass(frozen, subclass, module = "lowtide._native")]
+pub struct Recorder {
+    pub tape: Arc<SharedTape>,
+    guess: Mutex<Option<Guess>>,
+}
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new() -> Recorder {
+        Recorder { tape: Arc::new(SharedTape::new()), guess: Mutex::new(None) }
+    }
+
+    #[pyo3(signature = (func, types, args, kwargs=None))]
+    fn __torch_dispatch__<'py>(
+        &self,
+        func: &Bound<'py, PyAny>,
+        types: &Bound<'py, PyTuple>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = func.py();
+        let plain = &bindings(py)?.tensor_type;
+        // A subclass goes first, and its own ops on ordinary tensors come back here.
+        if types.iter_borrowed().any(|class| !class.is(plain)) {
+            return Ok(py.NotImplemented().into_bound(py));
+        }
+        if self.tape.is_reentered() {
+            return func.call(args, kwargs);
+        }
+        Invocation { func, args, kwargs }.dispatch(self)
+    }
+
+    /// The saved-tensor hook for saving.
+    fn pack(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
+        Handle::pack(&self.tape, tensor)
+    }
+
+    /// The saved-tensor hook for loading.
+    fn unpack<'py>(&self, handle: &Bound<'py, Handle>) -> PyResult<Bound<'py, PyAny>> {
+        handle.get().unpack(handle.py())
+    }
+
+    #[getter]
+    fn is_broken(&self) -> bool {
+        self.tape.is_broken()
+    }
+
+    /// How many values, ops and handles are on record.
+    fn record_count(&self, py: Python<'_>) -> PyResult<usize> {
+        self.tape.with(py, |tape| Ok(tape.record_count()))
+    }
+
+    fn set_force_replay(&self, py: Python<'_>, force: bool) -> PyResult<()> {
+        self.tape.with(py, |tape| {
+            tape.set_force_replay(force);
+            Ok(())
+        })
+    }
+
+    /// Opens a block on `device`, or moves the open one there. `relocate` is given if the device
+    /// is a guess.
+    #[pyo3(signature = (state, device, meter, free, relocate=None))]
+    fn enter(
+        &self,
+        state: &Bound<'_, BudgetState>,
+        device: &Bound<'_, PyAny>,
+        meter: Bound<'_, PyAny>,
+        free: u64,
+        relocate: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let (profile, mut meter) = (device_profile(device)?, Meter::new(meter));
+        let (tag, now) = (profile.tag, meter.read()?.now);
+        self.tape.with(state.py(), |tape| {
+            let budget = tape.withdraw().map_or_else(|| state.borrow_mut().lend(), Ok)?;
+            let backend = tape.backend();
+            backend.counts_results = profile.counting == lowtide_report::Counting::OpOutputs;
+            backend.counts_foreign = state.borrow().is_total() && profile.synchronous;
+            tape.enter(budget, profile, meter, now, free);
+            Ok(())
+        })?;
+        self.replace_guess(relocate.map(|relocate| Guess { tag, relocate }));
+        Ok(())
+    }
+
+    /// Closes the block, leaves its report in `state`, and returns a warning if one is due.
+    fn exit(
+        &self,
+        state: &Bound<'_, BudgetState>,
+        raised: bool,
+        refused: bool,
+    ) -> PyResult<Option<String>> {
+        let py = state.py();
+        self.replace_guess(None);
+        let ending = match (refused, raised) {
+            (true, _) => Ending::DeviceRefused,
+            (_, true) => Ending::Raised,
+            _ => Ending::Normal,
+        };
+        self.tape.with(py, |tape| {
+            (tape.backend().counts_results, tape.backend().counts_foreign) = (false, false);
+            let Some((budget, report, verdict)) = tape.exit(ending) else { return Ok(None) };
+            let summary = &report.summary;
+            let warning = (summary.overshoot() > 0 && !raised).then(|| summary.overshoot_warning());
+            let report = Py::new(py, StepReport(report));
+            let mut state = state.borrow_mut();
+            state.give_back(budget);
+            state.last = Some(report?);
+            verdict.map(|()| warning)
+        })
+    }
+
+    /// Runs `engine`, a backward from the nodes `roots`, under the tape's eye.
+    fn run_backward<'py>(
+        &self,
+        engine: &Bound<'py, PyAny>,
+        roots: Vec<Bound<'py, PyAny>>,
+        retains_graph: bool,
+        accumulates: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = engine.py();
+        let (is_nested, in_block) =
+            self.tape.with(py, |tape| Ok((tape.in_backward(), tape.in_block())))?;
+        if is_nested {
+            return engine.call0();
+        }
+        let torch = bindings(py)?;
+        let graph =
+            in_block.then(|| torch.unseen(py, || read_graph(roots, accumulates))).transpose()?;
+        let (nodes, leaves) = graph.map(|graph| (graph.nodes, graph.leaves)).unzip();
+        let begun = self.tape.with(py, |tape| tape.begin_backward(nodes.as_deref(), retains_graph));
+        drop(nodes);
+        let result = begun.and_then(|()| engine.call0());
+        let ended = self.tape.with(py, |tape| {
+            let ended = tape.end_backward(result.is_ok());
+            for leaf in leaves
+                .into_iter()
+                .flatten()
+                .filter(|_| tape.backend().counts_results)
+                .collect::<Vec<_>>()
+            {
+                let gradient = Some(leaf.getattr(intern!(py, "grad"))?).filter(|it| !it.is_none());
+                if let Some(parts) =
+                    gradient.map(|it| tape.backend().kinds.take_apart(&it)).transpose()?.flatten()
+                {
+                    count_storage(&parts.storage)?;
+                }
+            }
+            ended
+        });
+        let result = result?;
+        ended.map(|()| result)
+    }
+
+    /// An optimizer is about to step, and to allocate at least `bytes` of new state.
+    fn before_update(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.before_update(bytes))
+    }
+
+    /// Somebody has taken a raw pointer to `storage`.
+    fn expose(&self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
+        if self.tape.is_reentered() {
+            return Ok(());
+        }
+        self.tape.with(storage.py(), |tape| {
+            tape.expose(key_of(storage));
+            Ok(())
+        })
+    }
+
+    fn begin_region(&self, py: Python<'_>) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.begin_region())
+    }
+
+    fn end_region(&self, py: Python<'_>) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.end_region())
+    }
+
+    fn set_keeping(&self, py: Python<'_>, begins: bool) -> PyResult<()> {
+        self.tape.with(py, |tape| {
+            if begins {
+                tape.begin_keep()
+            } else {
+                tape.end_keep()
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Recorder {
+    fn replace_guess(&self, guess: Option<Guess>) -> Option<Guess> {
+        std::mem::replace(&mut self.guess.lock().unwrap_or_else(PoisonError::into_inner), guess)
+    }
+
+    /// The step turns out to run on `tag`. Returns whether the block has to move.
+    pub fn settle_device(&self, tag: DeviceTag) -> bool {
+        let mut guess = self.guess.lock().unwrap_or_else(PoisonError::into_inner);
+        guess.take_if(|guess| guess.tag == tag);
+        guess.is_some()
+    }
+
+    pub fn relocate(&self, py: Python<'_>, device: Py<PyAny>) -> PyResult<()> {
+        let Some(guess) = self.replace_guess(None) else { return Ok(()) };
+        bindings(py)?.helper(py, &guess.relocate, (device,)).map(drop)
+    }
+
+    /// Whether autograd is handing its saved tensors to us, and not to a stock checkpoint.
+    pub fn hooks_are_on_top(&self, py: Python<'_>) -> PyResult<bool> {
+        let hooks = bindings(py)?.top_hooks.bind(py).call1((false,))?;
+        let Some(unpack) = (!hooks.is_none()).then(|| hooks.get_item(1)).transpose()? else {
+            return Ok(false);
+        };
+        let owner = unpack.getattr_opt(intern!(py, "__self__"))?;
+        Ok(owner.is_some_and(|owner| owner.is_instance_of::<Recorder>()))
+    }
+}

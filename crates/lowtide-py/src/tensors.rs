@@ -1,0 +1,237 @@
+//! Takes a tensor apart into a storage and a layout, and puts it together again.
+
+use std::sync::Arc;
+
+use lowtide_tape::{DeviceTag, StorageKey, TensorShape};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::torch::{Bindings, bindings};
+
+/// Mirrors `lowtide._torch.devices.Device`.
+pub struct Device {
+    pub tag: DeviceTag,
+    pub is_cpu: bool,
+    pub object: Py<PyAny>,
+    pub torch_device: Py<PyAny>,
+    /// Returns the current stream's id; `None` on devices without streams.
+    pub current_stream: Option<Py<PyAny>>,
+}
+
+impl Device {
+    pub fn new(object: Bound<'_, PyAny>) -> PyResult<Device> {
+        let torch_device = object.getattr("torch_device")?;
+        Ok(Device {
+            tag: DeviceTag(object.getattr("tag")?.extract()?),
+            is_cpu: torch_device.getattr("type")?.eq("cpu")?,
+            current_stream: object.getattr("current_stream")?.extract()?,
+            torch_device: torch_device.unbind(),
+            object: object.unbind(),
+        })
+    }
+}
+
+/// What ordinary tensors with the same dispatch keys, device and dtype have in common.
+pub struct Kind {
+    pub device: Device,
+    pub is_complex: bool,
+    pub is_conj: bool,
+    pub is_neg: bool,
+    pub dtype_address: usize,
+    item_bytes: u64,
+    /// A tensor of this kind with no elements.
+    empty: Py<PyAny>,
+}
+
+/// Everything about a tensor except its storage.
+pub struct Layout {
+    pub kind: Arc<Kind>,
+    pub shape: TensorShape,
+    pub offset: u64,
+    sizes: Py<PyAny>,
+    strides: Py<PyAny>,
+}
+
+/// An ordinary strided tensor, taken apart.
+pub struct Parts<'py> {
+    pub storage: Bound<'py, PyAny>,
+    pub layout: Layout,
+}
+
+/// A storage's Python object lives as long as the storage, so its address identifies it.
+pub fn key_of(storage: &Bound<'_, PyAny>) -> StorageKey {
+    StorageKey(storage.as_ptr() as usize)
+}
+
+pub fn bytes_of(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
+    storage.call_method0(intern!(storage.py(), "nbytes"))?.extract()
+}
+
+pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    tensor.call_method0(intern!(tensor.py(), "untyped_storage"))
+}
+
+pub fn version_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
+    tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
+}
+
+pub fn is_tensor(torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    object.get_type().is_subclass(torch.tensor_type.bind(object.py()))
+}
+
+/// Whether it is a tensor or a parameter, and no subclass of either.
+pub fn is_plain_type(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> bool {
+    let class = tensor.get_type();
+    class.is(&torch.tensor_type) || class.is(&torch.parameter_type)
+}
+
+/// Calls `visit` on each tensor in a result, which may be nested lists and tuples.
+pub fn each_tensor<'py>(
+    torch: &Bindings,
+    result: &Bound<'py, PyAny>,
+    visit: &mut impl FnMut(&Bound<'py, PyAny>) -> PyResult<()>,
+) -> PyResult<()> {
+    if is_tensor(torch, result)? {
+        return visit(result);
+    }
+    if result.is_instance_of::<PyTuple>() || result.is_instance_of::<pyo3::types::PyList>() {
+        return result.try_iter()?.try_for_each(|item| each_tensor(torch, &item?, visit));
+    }
+    Ok(())
+}
+
+fn numbers(tuple: &Bound<'_, PyAny>) -> PyResult<SmallVec<[i64; 4]>> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|number| number.extract()).collect()
+}
+
+/// The kinds of tensor seen so far; `None` for those without an ordinary storage.
+#[derive(Default)]
+pub struct Kinds {
+    kinds: FxHashMap<(u64, i64, usize), Option<Arc<Kind>>>,
+    /// By the hashes of `torch.device` objects that name exactly one device.
+    devices: FxHashMap<isize, Arc<Device>>,
+}
+
+impl Kinds {
+    /// The device that a `device=` argument names, if lowtide knows its type.
+    pub fn device(
+        &mut self,
+        py: Python<'_>,
+        asked: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Arc<Device>>> {
+        let hash = asked.as_ref().map_or(Ok(-1), |device| device.hash())?;
+        if let Some(device) = self.devices.get(&hash) {
+            return Ok(Some(device.clone()));
+        }
+        let torch = bindings(py)?;
+        let found = torch.helper(py, &torch.device_of, (&asked,))?;
+        if found.is_none() {
+            return Ok(None);
+        }
+        let device = Arc::new(Device::new(found)?);
+        // Plain "cuda" means whichever device is current.
+        if asked.map_or(Ok(true), |asked| asked.eq(&device.torch_device))? {
+            self.devices.insert(hash, device.clone());
+        }
+        Ok(Some(device))
+    }
+
+    fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
+        let py = tensor.py();
+        let torch = bindings(py)?;
+        let keys = torch.dispatch_keys.bind(py).call1((tensor,))?;
+        let keys = keys.call_method0(intern!(py, "raw_repr"))?.extract()?;
+        let index = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
+        // Dtypes are singletons that are never freed.
+        let dtype_address = tensor.getattr(intern!(py, "dtype"))?.as_ptr() as usize;
+        if let Some(kind) = self.kinds.get(&(keys, index, dtype_address)) {
+            return Ok(kind.clone());
+        }
+        let described = torch.helper(py, &torch.describe_tensor, (tensor,))?;
+        let kind = match described.extract::<Option<(Bound<PyAny>, Bound<PyAny>, bool, bool)>>()? {
+            None => None,
+            Some((device, empty, is_conj, is_neg)) => Some(Arc::new(Kind {
+                device: Device::new(device)?,
+                is_complex: empty.getattr("dtype")?.getattr("is_complex")?.extract()?,
+                is_conj,
+                is_neg,
+                dtype_address,
+                item_bytes: empty.getattr("dtype")?.getattr("itemsize")?.extract()?,
+                empty: empty.unbind(),
+            })),
+        };
+        self.kinds.insert((keys, index, dtype_address), kind.clone());
+        Ok(kind)
+    }
+
+    /// `None` for sparse, nested, meta and other tensors that a storage and strides do not describe.
+    pub fn take_apart<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Parts<'py>>> {
+        let py = tensor.py();
+        let torch = bindings(py)?;
+        if is_plain_type(torch, tensor) {
+            return self.read(tensor);
+        }
+        // A subclass may answer these questions with code of its own.
+        torch.unseen(py, || self.read(tensor))
+    }
+
+    fn read<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Parts<'py>>> {
+        let py = tensor.py();
+        let Some(kind) = self.of(tensor)? else { return Ok(None) };
+        let sizes = tensor.getattr(intern!(py, "shape"))?;
+        let strides = tensor.call_method0(intern!(py, "stride"))?;
+        let layout = Layout {
+            shape: TensorShape {
+                sizes: numbers(&sizes)?,
+                strides: numbers(&strides)?,
+                item_bytes: kind.item_bytes,
+            },
+            offset: tensor.call_method0(intern!(py, "storage_offset"))?.extract()?,
+            kind,
+            sizes: sizes.unbind(),
+            strides: strides.unbind(),
+        };
+        Ok(Some(Parts { storage: storage_of(tensor)?, layout }))
+    }
+}
+
+impl Kind {
+    /// A tensor with no elements, to be shared but never changed.
+    pub fn empty<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
+        self.empty.bind(py)
+    }
+
+    /// An uninitialised storage on this kind's device.
+    pub fn allocate<'py>(&self, py: Python<'py>, bytes: u64) -> PyResult<Bound<'py, PyAny>> {
+        let torch = bindings(py)?;
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), &torch.byte)?;
+        options.set_item(intern!(py, "device"), &self.device.torch_device)?;
+        storage_of(&torch.empty.bind(py).call((bytes,), Some(&options))?)
+    }
+}
+
+impl Layout {
+    /// Whether every byte of a storage of this size belongs to exactly one element.
+    pub fn covers(&self, bytes: u64) -> bool {
+        self.offset == 0 && self.shape.bytes() == bytes && self.shape.is_dense()
+    }
+
+    /// A new tensor on `storage`. Call it [unseen](Bindings::unseen).
+    pub fn rebuild<'py>(&self, storage: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = storage.py();
+        let tensor = self.kind.empty(py).getattr(intern!(py, "data"))?;
+        let geometry = (storage, self.offset, &self.sizes, &self.strides);
+        tensor.call_method1(intern!(py, "set_"), geometry)?;
+        if self.kind.is_conj {
+            bindings(py)?.set_conj.call1(py, (&tensor, true))?;
+        }
+        if self.kind.is_neg {
+            bindings(py)?.set_neg.call1(py, (&tensor, true))?;
+        }
+        Ok(tensor)
+    }
+}

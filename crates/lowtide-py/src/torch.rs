@@ -1,0 +1,110 @@
+//! The PyTorch functions that this crate calls, and a way to call them without side effects.
+
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+/// Mirrors `lowtide._torch.bindings.Bindings`, which describes each field.
+#[derive(FromPyObject)]
+pub struct Bindings {
+    pub tensor_type: Py<PyType>,
+    pub parameter_type: Py<PyType>,
+    pub generator_type: Py<PyType>,
+    pub empty: Py<PyAny>,
+    pub byte: Py<PyAny>,
+    pub dispatch_keys: Py<PyAny>,
+    pub set_conj: Py<PyAny>,
+    pub set_neg: Py<PyAny>,
+    pub storage_address: Py<PyAny>,
+    pub below_autograd: Py<PyAny>,
+    pub no_torch_function: Py<PyAny>,
+    pub excluded_keys: Py<PyAny>,
+    pub included_keys: Py<PyAny>,
+    pub lazy_bit_keys: Py<PyAny>,
+    pub force_keys: Py<PyAny>,
+    pub set_eval_frame: Py<PyAny>,
+    pub is_grad_enabled: Py<PyAny>,
+    pub is_outside_function: Py<PyAny>,
+    pub top_hooks: Py<PyAny>,
+    pub next_sequence: Py<PyAny>,
+    pub current_node: Py<PyAny>,
+    pub graph_task: Py<PyAny>,
+    pub graph_task_retains: Py<PyAny>,
+    pub queue_callback: Py<PyAny>,
+    pub get_frame: Py<PyAny>,
+    pub settings: Vec<(Py<PyAny>, Py<PyAny>, bool)>,
+    pub describe_op: Py<PyAny>,
+    pub describe_tensor: Py<PyAny>,
+    pub describe_code: Py<PyAny>,
+    pub name_modules: Py<PyAny>,
+    pub device_of: Py<PyAny>,
+    pub result_bytes: Py<PyAny>,
+    pub copy_storage: Py<PyAny>,
+    pub device_checksum: Py<PyAny>,
+    pub first_mismatch: Py<PyAny>,
+    pub count_storage: Py<PyAny>,
+    pub budget_error: Py<PyAny>,
+    pub replay_error: Py<PyAny>,
+}
+
+static BINDINGS: PyOnceLock<Bindings> = PyOnceLock::new();
+
+/// Hands over PyTorch's functions. Only the first call counts.
+#[pyfunction]
+pub fn bind(py: Python<'_>, bindings: Bindings) {
+    BINDINGS.get_or_init(py, || bindings);
+}
+
+pub fn bindings(py: Python<'_>) -> PyResult<&'static Bindings> {
+    BINDINGS.get(py).ok_or_else(|| PyRuntimeError::new_err("lowtide._torch was not imported"))
+}
+
+/// Runs `work` inside a Python context manager.
+pub fn within<T>(manager: Bound<'_, PyAny>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    let py = manager.py();
+    manager.call_method0(intern!(py, "__enter__"))?;
+    let result = work();
+    manager.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+    result
+}
+
+impl Bindings {
+    /// Runs `work` with autograd, autocast and every mode off, so that nobody sees its ops.
+    pub fn unseen<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        within(self.below_autograd.bind(py).call0()?, || {
+            within(self.no_torch_function.bind(py).call0()?, work)
+        })
+    }
+
+    /// Calls one of our Python helpers unseen, also by `torch.compile`, which would trace it.
+    pub fn helper<'py>(
+        &self,
+        py: Python<'py>,
+        function: &Py<PyAny>,
+        args: impl PyCallArgs<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let tracer = self.set_eval_frame.call1(py, (py.None(),))?;
+        let result = self.unseen(py, || function.bind(py).call1(args));
+        self.set_eval_frame.call1(py, (tracer,))?;
+        result
+    }
+
+    /// A dispatch handler runs with lazy conjugation and negation switched off, which silently
+    /// breaks kernels that use them inside. This switches them on for `work`.
+    pub fn with_lazy_bits<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        let excluded = self.excluded_keys.bind(py).call0()?.sub(&self.lazy_bit_keys)?;
+        within(self.force_keys.bind(py).call1((self.included_keys.call0(py)?, excluded))?, work)
+    }
+
+    /// The sequence number of the newest autograd node of this thread.
+    pub fn newest_node(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.next_sequence.bind(py).call0()?.extract::<u64>()?.saturating_sub(1))
+    }
+}

@@ -1,0 +1,12 @@
+//! The text that users read, and the sizes that they type. Takes plain data and does no I/O.
+
+mod demo;
+mod failure;
+mod size;
+mod step;
+mod table;
+
+pub use demo::{DemoRun, demo_table};
+pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
+pub use size::{Bytes, Limit, LimitError, LimitKind};
+pub use step::{Counting, Holder, HolderKind, StepSummary};

@@ -1,0 +1,167 @@
+//! The summary of one budgeted step.
+
+use std::fmt;
+
+use crate::failure::Floor;
+use crate::size::{Bytes, LimitKind};
+use crate::table::table;
+
+/// How many modules a table names before it sums up the rest.
+const MODULES_SHOWN: usize = 5;
+
+/// Why bytes are in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HolderKind {
+    /// Live before the step began.
+    Earlier,
+    /// Kept for backward, though it could be recomputed.
+    Saved,
+    /// Kept because it cannot be recomputed.
+    Pinned,
+    /// Made by a forward op, and still referred to by the user's code or the running op.
+    InUse,
+    /// Everything else.
+    Working,
+}
+
+/// One share of the memory at the peak.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// Why it is there.
+    pub kind: HolderKind,
+    /// The module that made it, if one did.
+    pub module: Option<String>,
+    /// How much.
+    pub bytes: u64,
+}
+
+/// How the bytes were counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counting {
+    /// Every allocation was seen.
+    Exact,
+    /// The allocator's total was read between ops.
+    Sampled,
+    /// Only the results of forward ops were seen.
+    OpOutputs,
+}
+
+/// What happened in one `with budget:` block. Sizes are of the limit's kind.
+#[derive(Clone, Debug)]
+pub struct StepSummary {
+    /// The device's name.
+    pub device: String,
+    /// What the sizes count.
+    pub kind: LimitKind,
+    /// `None` when the aim was the lowest peak.
+    pub limit: Option<u64>,
+    /// The most in use at once.
+    pub peak: u64,
+    /// The peak if every saved tensor had been kept.
+    pub plain_peak: u64,
+    /// How many ops ran again.
+    pub recomputed_ops: u64,
+    /// The time spent recomputing, as a share of the plain step's.
+    pub slowdown: f64,
+    /// Whether a plan from an earlier step was followed throughout.
+    pub planned: bool,
+    /// How the bytes were counted.
+    pub counting: Counting,
+    /// What made up the peak.
+    pub holders: Vec<Holder>,
+}
+
+impl StepSummary {
+    /// By how much the peak passed the limit.
+    pub fn overshoot(&self) -> u64 {
+        self.limit.map_or(0, |limit| self.peak.saturating_sub(limit))
+    }
+
+    /// The warning for a step that passed its limit without raising.
+    pub fn overshoot_warning(&self) -> String {
+        format!(
+            "lowtide: this step passed its limit of {} by {:#}, in work that had not been measured \
+             before. The next step holds the limit or raises BudgetError.",
+            Bytes(self.limit.unwrap_or(0)),
+            Bytes(self.overshoot())
+        )
+    }
+
+    /// The table that users print.
+    pub fn render(&self, floor: Floor) -> String {
+        let row = |name: &str, text: String| vec![name.to_owned(), text];
+        let share = 100.0 * self.peak as f64 / self.plain_peak.max(1) as f64;
+        let limit = match self.limit {
+            Some(bytes) => format!("{:#}, {}", Bytes(bytes), self.kind),
+            None => format!("as low as possible, {}", self.kind),
+        };
+        let plain = Bytes(self.plain_peak);
+        let mut rows = vec![
+            row("limit", limit),
+            row("peak", format!("{}, {share:.0}% of the plain peak ({plain})", Bytes(self.peak))),
+            row("floor", floor.to_string()),
+            row("recomputed", format!("{} ops", self.recomputed_ops)),
+            row("slowdown", format!("about {:+.0}% expected", 100.0 * self.slowdown)),
+        ];
+        if self.overshoot() > 0 {
+            rows.insert(2, row("OVERSHOOT", format!("{:#} over", Bytes(self.overshoot()))));
+        }
+        if let Some(caveat) = self.counting.caveat() {
+            rows.push(row("counting", caveat.into()));
+        }
+        let policy = match (self.planned, self.recomputed_ops) {
+            (true, _) => "planned",
+            (false, 0) => "nothing to recompute",
+            (false, _) => "cautious: not planned yet",
+        };
+        let (rows, holders) = (table(rows, &[]), Holders(&self.holders));
+        format!("lowtide step on {} ({policy})\n{rows}\n{holders}", self.device)
+    }
+}
+
+impl Counting {
+    fn caveat(self) -> Option<&'static str> {
+        match self {
+            Counting::Exact => None,
+            Counting::Sampled => Some("sampled between ops; kernel scratch is estimated"),
+            Counting::OpOutputs => {
+                Some("op outputs only (no allocator hook); scratch and gradients are estimated")
+            }
+        }
+    }
+}
+
+/// Shows the largest holders.
+pub(crate) struct Holders<'a>(pub &'a [Holder]);
+
+impl fmt::Display for Holders<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut holders: Vec<_> = self.0.iter().filter(|holder| holder.bytes > 0).collect();
+        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+        let (mut rows, mut named, mut rest) = (Vec::new(), 0, 0);
+        for holder in holders {
+            named += usize::from(holder.module.is_some());
+            if holder.module.is_some() && named > MODULES_SHOWN {
+                rest += holder.bytes;
+                continue;
+            }
+            let place = holder.module.as_deref().unwrap_or("outside any module");
+            let what = match holder.kind {
+                HolderKind::Earlier => "weights, optimizer state and other earlier tensors".into(),
+                HolderKind::Working => "gradients, kernel scratch and other new tensors".into(),
+                HolderKind::Saved => format!("{place}: saved for backward"),
+                HolderKind::Pinned => format!("{place}: kept, cannot be recomputed"),
+                HolderKind::InUse => format!("{place}: in use, or held by your code"),
+            };
+            rows.push(vec![Bytes(holder.bytes).to_string(), what]);
+        }
+        if rest > 0 {
+            let count = named - MODULES_SHOWN;
+            rows.push(vec![Bytes(rest).to_string(), format!("{count} smaller shares of modules")]);
+        }
+        if rows.is_empty() {
+            return f.write_str("held at the peak: nothing");
+        }
+        write!(f, "held at the peak:\n{}", table(rows, &[0]))
+    }
+}

@@ -1,0 +1,143 @@
+//! What the tape needs from a tensor library.
+
+use lowtide_report::{BudgetFailure, OpSite, ReplayCause, ReplayFailure};
+
+/// Identifies a storage for as long as the tape holds a buffer for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StorageKey(pub usize);
+
+/// Tells devices apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct DeviceTag(pub u32);
+
+/// Where an op was called, as numbers that the backend can turn into text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The operator.
+    pub op: u32,
+    /// The user's source line.
+    pub line: u32,
+    /// The innermost running module; 0 for none.
+    pub module: u32,
+    /// That module's class.
+    pub class: u32,
+}
+
+impl Site {
+    /// The same code in any layer.
+    pub(crate) fn in_any_layer(self) -> Site {
+        Site { module: 0, ..self }
+    }
+}
+
+/// A device's memory use.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    /// Bytes in use now.
+    pub now: u64,
+    /// The most in use since the last reading.
+    pub peak: u64,
+}
+
+/// A reference to a storage that the tape did not make.
+pub struct Borrowed<Buffer> {
+    /// The storage itself.
+    pub buffer: Buffer,
+    /// Autograd tracks the tensor, so writing to it before backward is rarely legal anyway.
+    pub needs_grad: bool,
+    /// Another library can write to this memory at any time.
+    pub volatile: bool,
+}
+
+/// The outcome of comparing a buffer with a checksum.
+pub enum Verdict<Pending> {
+    /// The bytes are the same.
+    Same,
+    /// They are not.
+    Different,
+    /// The device has not said yet; see [`Backend::first_mismatch`].
+    Later(Pending),
+}
+
+/// A tensor library. Whatever holds tensor data is a `Buffer`, so the library's meters see it.
+pub trait Backend {
+    /// A tensor that an op is about to read.
+    type Tensor;
+    /// A counted reference to a storage.
+    type Buffer;
+    /// An op with everything needed to run it again, except its input storages.
+    type Call;
+    /// A digest of a buffer's bytes.
+    type Checksum;
+    /// A comparison that an asynchronous device has yet to finish.
+    type Pending;
+    /// Measures one device.
+    type Meter;
+    /// The library's own errors.
+    type Error;
+
+    /// Takes a reference to the storage of a tensor that the tape did not make.
+    fn borrow(&mut self, tensor: &Self::Tensor) -> Result<Borrowed<Self::Buffer>, Self::Error>;
+
+    /// Whether `buffer` is the only reference to its storage. Called very often.
+    fn is_private(&self, buffer: &Self::Buffer) -> bool;
+
+    /// Whether the storage is known to have changed since `buffer` was taken.
+    fn changed(&mut self, buffer: &Self::Buffer) -> Result<Option<ReplayCause>, Self::Error>;
+
+    /// A new storage with the same bytes and alignment.
+    fn copy(&mut self, buffer: &Self::Buffer) -> Result<Self::Buffer, Self::Error>;
+
+    /// Runs `call` again, and returns the storages that it made, in the order recorded. The list
+    /// stops short at a storage whose size has changed.
+    fn run(
+        &mut self,
+        call: &Self::Call,
+        inputs: &[&Self::Buffer],
+    ) -> Result<Vec<Self::Buffer>, Self::Error>;
+
+    /// The key under which later ops will present this storage.
+    fn key(&self, buffer: &Self::Buffer) -> StorageKey;
+
+    /// Digests a buffer.
+    fn checksum(&mut self, buffer: &Self::Buffer) -> Result<Self::Checksum, Self::Error>;
+
+    /// Compares a buffer with an earlier digest, without waiting for the device.
+    fn verify(
+        &mut self,
+        buffer: &Self::Buffer,
+        expected: &Self::Checksum,
+    ) -> Result<Verdict<Self::Pending>, Self::Error>;
+
+    /// Waits once for all `pending` comparisons, and returns the first that failed.
+    fn first_mismatch(&mut self, pending: &[Self::Pending]) -> Result<Option<usize>, Self::Error>;
+
+    /// Reads `meter`, and starts its next peak.
+    fn read(&mut self, meter: &mut Self::Meter) -> Result<Reading, Self::Error>;
+
+    /// Puts a site into words.
+    fn describe(&self, site: Site) -> OpSite;
+
+    /// The name of [`Site::module`].
+    fn module_name(&self, module: u32) -> Option<String>;
+}
+
+/// Why the tape could not go on.
+#[derive(Debug)]
+pub enum Error<E> {
+    /// The backend failed.
+    Backend(E),
+    /// The limit cannot be met.
+    Budget(Box<BudgetFailure>),
+    /// A value could not be made again.
+    Replay(Box<ReplayFailure>),
+}
+
+impl<E> From<E> for Error<E> {
+    fn from(error: E) -> Self {
+        Error::Backend(error)
+    }
+}
+
+/// The result of anything that the tape does.
+pub(crate) type Done<T, B> = Result<T, Error<<B as Backend>::Error>>;

@@ -1,0 +1,149 @@
+//! What a budget carries from step to step, and what it reports after each.
+
+use std::sync::{Arc, OnceLock};
+
+use lowtide_plan::lowest;
+use lowtide_report::{Counting, Floor, Limit, LimitKind, StepSummary};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::backend::{DeviceTag, Site};
+use crate::episode::Trace;
+use crate::plans::Plans;
+
+/// The floor is the least limit at which a plan runs at most this many extra forwards.
+const FLOOR_FORWARDS: u64 = 16;
+/// Measurements are forgotten when there are this many, as with ever new shapes.
+const MOST_MEASUREMENTS: usize = 1 << 16;
+/// `"auto"` leaves this many hundredths of the free memory for fragmentation, to begin with.
+const AUTO_MARGIN: u64 = 10;
+
+/// What the tape needs to know about the budget's device.
+#[derive(Clone, Debug)]
+pub struct DeviceProfile {
+    /// As in `cuda:0`.
+    pub name: String,
+    /// Matches the tags of the storages on it.
+    pub tag: DeviceTag,
+    /// What its meter sees.
+    pub counting: Counting,
+    /// A host timer measures its ops.
+    pub synchronous: bool,
+    /// How much the same work may differ from run to run, through rounding in the allocator.
+    pub jitter: u64,
+    /// What a matrix product may borrow besides its results.
+    pub workspace: u64,
+    /// Smaller values are not worth a checksum.
+    pub smallest_drop: u64,
+}
+
+/// What has been measured, by signature.
+#[derive(Default)]
+pub(crate) struct Measurements(FxHashMap<u64, u64>);
+
+impl Measurements {
+    pub fn get(&self, signature: u64) -> Option<u64> {
+        self.0.get(&signature).copied()
+    }
+
+    /// Combines `new` with what was known, and returns the result.
+    pub fn merge(&mut self, signature: u64, new: u64, combine: fn(u64, u64) -> u64) -> u64 {
+        if self.0.len() >= MOST_MEASUREMENTS {
+            self.0.clear();
+        }
+        *self.0.entry(signature).and_modify(|old| *old = combine(*old, new)).or_insert(new)
+    }
+}
+
+/// A limit, and what has been learned under it.
+pub struct Budget {
+    pub(crate) limit: Limit,
+    pub(crate) kind: LimitKind,
+    pub(crate) growths: Measurements,
+    pub(crate) costs: Measurements,
+    pub(crate) plans: Plans,
+    pub(crate) distrusted: FxHashSet<Site>,
+    /// The last episode had to drop something.
+    pub(crate) was_pressed: bool,
+    /// The last block passed the limit in forward or backward, and only warned.
+    pub(crate) overshot: bool,
+    /// The work after the last backward passed the limit, with temporaries of this size.
+    pub(crate) update_temporaries: Option<u64>,
+    pub(crate) auto_margin: u64,
+}
+
+impl Budget {
+    /// A budget that has seen no step.
+    pub fn new(limit: Limit, kind: LimitKind) -> Budget {
+        Budget {
+            limit,
+            kind,
+            growths: Measurements::default(),
+            costs: Measurements::default(),
+            plans: Plans::default(),
+            distrusted: FxHashSet::default(),
+            was_pressed: false,
+            overshot: false,
+            update_temporaries: None,
+            auto_margin: AUTO_MARGIN,
+        }
+    }
+
+    /// The most bytes that may be in use, if `now` are and the device has `free` more.
+    pub(crate) fn ceiling(&self, now: u64, free: u64) -> Option<u64> {
+        match (self.limit, self.kind) {
+            (Limit::Bytes(bytes), LimitKind::Total) => Some(bytes),
+            (Limit::Bytes(bytes), LimitKind::Extra) => Some(now + bytes),
+            (Limit::Auto, _) => Some(now + free / 100 * (100 - self.auto_margin)),
+            (Limit::Min, _) => None,
+        }
+    }
+}
+
+/// What the least workable limit can be worked out from. That takes planning, so it is put off.
+#[derive(Clone, Default)]
+pub(crate) struct FloorEvidence {
+    /// The most demanding episodes.
+    pub traces: Vec<Arc<Trace>>,
+    /// The most that was in use and could not have been dropped.
+    pub undroppable: u64,
+    /// Part of the step did not run.
+    pub incomplete: bool,
+    /// Subtracted to give a size of the limit's kind.
+    pub offset: u64,
+    pub jitter: u64,
+}
+
+impl FloorEvidence {
+    pub fn floor(&self) -> Floor {
+        let whole = self.traces.iter().filter(|trace| !trace.partial);
+        let planned = whole.filter_map(|trace| {
+            let peak = lowest(&trace.problem, FLOOR_FORWARDS)?.outcome.peak;
+            // Costs are measured, so another run plans a little differently.
+            Some(peak + peak.saturating_sub(trace.start) / 200)
+        });
+        let is_lower_bound = self.incomplete || self.traces.iter().any(|trace| trace.partial);
+        let bytes = match is_lower_bound {
+            true => self.undroppable,
+            false => planned.fold(self.undroppable, u64::max) + self.jitter,
+        };
+        Floor { bytes: bytes.saturating_sub(self.offset), is_lower_bound }
+    }
+}
+
+/// The outcome of one block.
+pub struct Report {
+    /// Everything but the floor.
+    pub summary: StepSummary,
+    pub(crate) evidence: FloorEvidence,
+    pub(crate) floor: OnceLock<Floor>,
+}
+
+impl Report {
+    /// The least limit that could work. The first call plans.
+    pub fn floor(&self) -> Floor {
+        *self.floor.get_or_init(|| {
+            let floor = self.evidence.floor();
+            Floor { bytes: floor.bytes.min(self.summary.peak), ..floor }
+        })
+    }
+}

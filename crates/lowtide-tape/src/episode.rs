@@ -1,0 +1,198 @@
+//! Measures an *episode*, one forward and its backward, as a problem for the planner.
+//!
+//! Every forward op and every unpacking node is a *tick*. Two episodes whose ticks have the same
+//! signatures make the same values in the same order, so a plan for one serves the other.
+
+use std::sync::Arc;
+
+use lowtide_plan::{Input, NewOp, OpId, Plan, Problem, Residence, Step, ValueId, ValueMap};
+
+use crate::backend::Backend;
+use crate::forecast::digest;
+use crate::tape::Tape;
+use crate::values::ValueRef;
+
+/// A step that every run of the episode has. Others depend on when tensors happen to be freed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tick {
+    pub signature: u64,
+    pub step: usize,
+    /// How far memory rose once the step's needs were resident.
+    pub growth: u64,
+}
+
+/// What was measured.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Trace {
+    pub problem: Problem,
+    pub ticks: Vec<Tick>,
+    /// A digest of all ticks.
+    pub signature: u64,
+    /// The bytes in use when it began.
+    pub start: u64,
+    /// It used values that it did not make, or saved some that it did not use.
+    pub partial: bool,
+    /// The user chose what to drop, with checkpoint regions or by forcing replay.
+    pub dictated: bool,
+}
+
+/// A plan and the trace that it was made for.
+#[derive(Clone)]
+pub(crate) struct Script {
+    pub trace: Arc<Trace>,
+    pub plan: Arc<Plan>,
+}
+
+/// An episode in progress.
+#[derive(Default)]
+pub(crate) struct Episode {
+    pub number: u64,
+    pub trace: Trace,
+    /// Given up at the first tick that differs.
+    pub script: Option<Script>,
+    /// The offers and losses for the next step.
+    next: Step,
+    /// The tape's value for each traced one.
+    live: ValueMap<Option<ValueRef>>,
+    pub evictions: u64,
+    pub forward_cost: u64,
+    pub replay_cost: u64,
+    pub most_saved: u64,
+    /// The limit is out of reach, so the step goes on frugally to measure its floor.
+    pub doomed: bool,
+}
+
+impl Episode {
+    pub fn new(number: u64, start: u64, dictated: bool) -> Episode {
+        let trace = Trace { start, dictated, ..Trace::default() };
+        Episode { number, trace, ..Episode::default() }
+    }
+
+    pub fn has_offers(&self) -> bool {
+        !self.next.offers.is_empty()
+    }
+
+    pub fn open_step(&mut self, tick: Option<u64>, may_replay: bool, idle: u64) {
+        let trace = &mut self.trace;
+        if let Some(signature) = tick {
+            let index = trace.ticks.len();
+            self.script.take_if(|script| {
+                script.trace.ticks.get(index).is_none_or(|tick| tick.signature != signature)
+            });
+            trace.signature = digest((trace.signature, signature));
+            trace.ticks.push(Tick { signature, step: trace.problem.steps.len(), growth: 0 });
+        }
+        let step = Step { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
+        trace.problem.steps.push(step);
+    }
+
+    /// The plan, and the tick of its trace that matches the present one.
+    pub fn cue(&self) -> Option<(&Script, Tick)> {
+        let script = self.script.as_ref()?;
+        Some((script, *script.trace.ticks.get(self.trace.ticks.len().checked_sub(1)?)?))
+    }
+}
+
+impl<B: Backend> Tape<B> {
+    fn episode(&self) -> Option<&Episode> {
+        self.block.as_ref()?.episode.as_ref()
+    }
+
+    fn episode_mut(&mut self) -> Option<&mut Episode> {
+        self.block.as_mut()?.episode.as_mut()
+    }
+
+    /// The value's id in the trace, if this episode made it and can make it again.
+    pub(crate) fn traced(&self, id: ValueId) -> Option<ValueId> {
+        let (number, traced) = self.entries[id].traced?;
+        (self.episode()?.number == number).then_some(traced)
+    }
+
+    pub(crate) fn follows_plan(&self) -> bool {
+        self.episode().is_some_and(|episode| episode.script.is_some())
+    }
+
+    /// Whether the plan has a later use for this value; `None` if there is no plan to ask.
+    pub(crate) fn plan_keeps(&self, id: ValueId) -> Option<bool> {
+        let (script, tick) = self.episode()?.cue()?;
+        Some(script.plan.keeps(self.traced(id)?, tick.step))
+    }
+
+    /// What the plan makes at this step for the sake of later ones.
+    pub(crate) fn planned_loads(&self) -> Vec<ValueId> {
+        let Some(episode) = self.episode() else { return Vec::new() };
+        let Some((Script { trace, plan }, tick)) = episode.cue() else { return Vec::new() };
+        let made = plan.replays(tick.step).iter().flat_map(|&op| trace.problem.graph[op].results());
+        let kept = made.filter(|&traced| plan.keeps(traced, tick.step));
+        kept.filter_map(|traced| self.resolve(episode.live[traced]?)).collect()
+    }
+
+    pub(crate) fn trace_op(&mut self, id: OpId) {
+        let Some(number) = self.episode().map(|episode| episode.number) else { return };
+        let op = self.graph[id].clone();
+        let mut new = NewOp { cost: op.cost, growth: op.growth, ..NewOp::default() };
+        for input in &op.inputs {
+            match self.traced(input.value) {
+                Some(value) => new.inputs.push(Input { value, ..*input }),
+                None if input.overwritten => new.growth += self.graph[input.value].bytes(),
+                None => {}
+            }
+        }
+        for result in op.results() {
+            let (bytes, value) = (self.graph[result].bytes(), self.reference(result));
+            let Some(episode) = self.episode_mut() else { return };
+            let traced = episode.trace.problem.graph.add_value(bytes, Residence::Absent);
+            episode.live[traced] = Some(value);
+            new.outputs.push(Some(traced));
+            self.entries[result].traced = Some((number, traced));
+        }
+        let Some(episode) = self.episode_mut() else { return };
+        if let Some(step) = episode.trace.problem.steps.last_mut() {
+            step.makes.extend(new.outputs.iter().flatten());
+        }
+        episode.forward_cost += new.cost;
+        episode.trace.problem.graph.add_op(new);
+    }
+
+    /// The user has let go of `id`.
+    pub(crate) fn trace_offer(&mut self, id: ValueId) {
+        let (traced, value) = (self.traced(id), &self.graph[id]);
+        let Some(block) = self.block.as_mut().filter(|_| value.producer().is_some()) else {
+            return;
+        };
+        block.note_returned(value.bytes());
+        block.episode.iter_mut().for_each(|episode| episode.next.offers.extend(traced));
+    }
+
+    /// The buffer of `id` is no longer the tape's to keep.
+    pub(crate) fn trace_loss(&mut self, id: ValueId) {
+        let traced = self.traced(id);
+        self.episode_mut().into_iter().for_each(|episode| episode.next.losses.extend(traced));
+    }
+
+    pub(crate) fn trace_need(&mut self, id: ValueId) {
+        let (traced, is_root) = (self.traced(id), self.is_root(id));
+        let Some(episode) = self.episode_mut().filter(|_| !is_root) else { return };
+        episode.trace.partial |= traced.is_none();
+        if let Some(step) = episode.trace.problem.steps.last_mut() {
+            step.needs.extend(traced);
+        }
+    }
+
+    /// `id` becomes a root. To the planner it stays held, which is true only if it is held now.
+    pub(crate) fn trace_pin(&mut self, id: ValueId) {
+        let is_held = self.graph[id].residence() == Residence::Shared;
+        let was_traced = self.traced(id).is_some();
+        self.entries[id].traced = None;
+        if let Some(episode) = self.episode_mut() {
+            episode.trace.partial |= was_traced && !is_held;
+        }
+    }
+
+    pub(crate) fn trace_unplannable(&mut self) {
+        if let Some(episode) = self.episode_mut() {
+            episode.trace.dictated = true;
+            episode.script = None;
+        }
+    }
+}

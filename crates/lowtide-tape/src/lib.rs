@@ -1,0 +1,37 @@
+//! Records ops, drops saved values and replays them under a limit.
+//!
+//! The [`Tape`] knows nothing of Python or PyTorch: it drives a [`Backend`]. A *value* is the
+//! contents of one storage between two writes. Three invariants keep results identical:
+//!
+//! 1. A saved value is dropped only when the tape is its sole owner, and is checksummed then.
+//! 2. A replayed value is compared with that checksum before backward returns.
+//! 3. What cannot be made again is a *root*, and is kept for as long as an op may read it.
+
+mod backend;
+mod backward;
+mod block;
+mod budget;
+mod episode;
+mod estimate;
+mod forecast;
+mod holdings;
+mod plans;
+mod record;
+mod region;
+mod replay;
+mod rules;
+mod saved;
+mod tape;
+mod values;
+mod verdict;
+mod writes;
+
+pub use backend::{Backend, Borrowed, DeviceTag, Error, Reading, Site, StorageKey, Verdict};
+pub use budget::{Budget, DeviceProfile, Report};
+pub use estimate::TensorShape;
+pub use forecast::{Edge, Gradient, Node};
+pub use record::{Access, Fresh, Intent, Operand, Pending, Ran};
+pub use rules::{Argument, OpClass, Replay, Rule, Schema};
+pub use saved::HandleId;
+pub use tape::Tape;
+pub use verdict::Ending;

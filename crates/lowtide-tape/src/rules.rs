@@ -1,0 +1,239 @@
+//! What is known about each operator: whether it may run again, and what it writes.
+
+/// One formal argument of an operator.
+#[derive(Clone, Debug)]
+pub struct Argument {
+    /// As in the schema.
+    pub name: String,
+    /// The library says that the op may write to it.
+    pub mutable: bool,
+    /// It is an `out=` argument.
+    pub is_out: bool,
+}
+
+/// What the tensor library says about an operator.
+#[derive(Clone, Debug, Default)]
+pub struct Schema {
+    /// As in `aten`.
+    pub namespace: String,
+    /// As in `add_`, without the overload.
+    pub name: String,
+    /// In order.
+    pub arguments: Vec<Argument>,
+    /// As in `pointwise`.
+    pub tags: Vec<String>,
+    /// It only ever returns aliases of its inputs. Composite ops such as `reshape` may copy.
+    pub always_view: bool,
+    /// It returns a tensor that is not one of its arguments.
+    pub returns_fresh: bool,
+    /// It is on the list of pure ops that may be replayed although they are not `aten`.
+    pub trusted: bool,
+}
+
+/// Whether an op's results can be made again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replay {
+    /// Never: its results are kept.
+    Never,
+    /// On the CPU only: other devices use atomics, whose order varies.
+    OnHost,
+    /// Only its first result; the others may hold padding that was never written.
+    FirstResult,
+    /// It allocates without writing, so it replays only if a later op overwrites all of it.
+    Blank,
+    /// Always.
+    Always,
+}
+
+/// Families of ops with similar cost and scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpClass {
+    /// Changes no bytes and allocates nothing.
+    View,
+    /// One result element for each element of the broadcast inputs.
+    Pointwise,
+    /// Picks elements from an input that may be far larger than the result.
+    Lookup,
+    /// A matrix product, possibly batched and with a bias.
+    Matmul,
+    /// A convolution.
+    Convolution,
+    /// Fused attention.
+    Attention,
+    /// Anything else.
+    Other,
+}
+
+/// How the tape treats an operator.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    /// Its family.
+    pub class: OpClass,
+    /// Whether it may run again.
+    pub replay: Replay,
+    /// It draws from a generator.
+    pub random: bool,
+    /// It returns a tensor that is not one of its arguments.
+    pub returns_fresh: bool,
+    /// Its results' sizes depend on its inputs' values.
+    pub data_dependent: bool,
+    /// For each argument, whether the op may write to it.
+    pub writes: Vec<bool>,
+    /// For each argument, whether the op sets every element without reading any.
+    pub overwrites: Vec<bool>,
+    /// An argument that, when true, makes even the CPU kernel add atomically.
+    pub racy_switch: Option<usize>,
+}
+
+const ALIASING: &[&str] = &["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"];
+const RESIZING: &[&str] = &["resize_", "resize_as_", "_resize_output_"];
+const BLANK: &[&str] =
+    &["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"];
+const OVERWRITING: &[&str] = &[
+    "fill_",
+    "zero_",
+    "copy_",
+    "bernoulli_",
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "random_",
+    "cauchy_",
+    "log_normal_",
+    "geometric_",
+];
+/// Some results differ between runs although gradients agree, or the op has hidden state.
+const UNREPEATABLE: &[&str] = &[
+    "_ctc_loss",
+    "_cudnn_ctc_loss",
+    "miopen_ctc_loss",
+    "_embedding_bag",
+    "_embedding_bag_forward_only",
+    "mkldnn_rnn_layer",
+    "_cudnn_rnn",
+    "miopen_rnn",
+    "_lstm_mps",
+    "_cudnn_init_dropout_state",
+    "record_stream",
+    "_pin_memory",
+    "from_file",
+];
+/// None of these carries the `nondeterministic_bitwise` tag.
+const ATOMIC: &[&str] = &[
+    "index_add",
+    "index_reduce",
+    "index_copy",
+    "index_put",
+    "_index_put_impl",
+    "_unsafe_index_put",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "put",
+    "cumsum",
+    "bincount",
+    "histc",
+    "max_unpool2d",
+    "max_unpool3d",
+    "nll_loss2d_forward",
+    "median",
+    "nanmedian",
+    "kthvalue",
+];
+const LOOKUPS: &[&str] = &["embedding", "index", "index_select", "gather", "nll_loss_forward"];
+const MATMULS: &[&str] = &["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_scaled_mm"];
+/// Their schemas declare no writes.
+const COLLECTIVES: &[&str] = &["c10d", "_c10d_functional", "c10d_functional", "fsdp"];
+
+impl Rule {
+    /// Applies the tables above.
+    pub fn of(schema: &Schema) -> Rule {
+        let is_aten = schema.namespace == "aten";
+        let name = if is_aten { schema.name.as_str() } else { "" };
+        let functional_name = name.strip_suffix('_').unwrap_or(name);
+        let tagged = |tag: &str| schema.tags.iter().any(|own| own == tag);
+        let only_metadata = tagged("inplace_view") && !RESIZING.contains(&name);
+        let class = match name {
+            _ if is_aten && (schema.always_view || only_metadata) => OpClass::View,
+            _ if ALIASING.contains(&name) => OpClass::View,
+            _ if matches!(schema.namespace.as_str(), "profiler" | "prim") => OpClass::View,
+            _ if is_aten && tagged("pointwise") => OpClass::Pointwise,
+            _ if LOOKUPS.contains(&name) => OpClass::Lookup,
+            _ if MATMULS.contains(&name) => OpClass::Matmul,
+            "convolution" | "_convolution" => OpClass::Convolution,
+            _ if name.contains("attention") => OpClass::Attention,
+            _ => OpClass::Other,
+        };
+        let replay = match name {
+            _ if !is_aten && !schema.trusted => Replay::Never,
+            _ if UNREPEATABLE.contains(&name) || RESIZING.contains(&name) => Replay::Never,
+            _ if tagged("nondeterministic_bitwise") => Replay::Never,
+            _ if BLANK.contains(&name) => Replay::Blank,
+            _ if ATOMIC.contains(&functional_name) => Replay::OnHost,
+            _ if class == OpClass::Attention && !name.ends_with("_for_cpu") => Replay::FirstResult,
+            "cudnn_batch_norm" | "miopen_batch_norm" => Replay::FirstResult,
+            _ => Replay::Always,
+        };
+        let is_collective = COLLECTIVES.contains(&schema.namespace.as_str());
+        // Batch norm updates its running statistics without saying so.
+        let writes =
+            |arg: &Argument| arg.mutable || is_collective || arg.name.starts_with("running_");
+        let overwrites =
+            |arg: &Argument| arg.is_out || (arg.name == "self" && OVERWRITING.contains(&name));
+        Rule {
+            class,
+            replay,
+            random: tagged("nondeterministic_seeded"),
+            returns_fresh: schema.returns_fresh,
+            data_dependent: tagged("dynamic_output_shape"),
+            writes: schema.arguments.iter().map(writes).collect(),
+            overwrites: schema.arguments.iter().map(overwrites).collect(),
+            racy_switch: schema.arguments.iter().position(|arg| arg.name == "accumulate"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(qualified: &str, arguments: &[&str], tags: &[&str]) -> Rule {
+        let (namespace, name) = qualified.split_once("::").unwrap();
+        let argument = |&name: &&str| Argument { name: name.into(), mutable: false, is_out: false };
+        Rule::of(&Schema {
+            namespace: namespace.into(),
+            name: name.into(),
+            arguments: arguments.iter().map(argument).collect(),
+            tags: tags.iter().map(|&tag| tag.into()).collect(),
+            ..Schema::default()
+        })
+    }
+
+    #[test]
+    fn only_what_is_known_to_repeat_is_replayed() {
+        for (op, replay) in [
+            ("aten::mm", Replay::Always),
+            ("mine::mm", Replay::Never),
+            ("aten::_ctc_loss", Replay::Never),
+            ("aten::index_add_", Replay::OnHost),
+            ("aten::empty_like", Replay::Blank),
+            ("aten::_scaled_dot_product_efficient_attention", Replay::FirstResult),
+            ("aten::_scaled_dot_product_flash_attention_for_cpu", Replay::Always),
+        ] {
+            assert_eq!(rule(op, &[], &[]).replay, replay, "{op}");
+        }
+    }
+
+    #[test]
+    fn undeclared_writes_are_known() {
+        let statistics = rule("aten::batch_norm_update_stats", &["input", "running_mean"], &[]);
+        assert_eq!(statistics.writes, [false, true]);
+        assert_eq!(rule("c10d::allreduce_", &["tensors"], &[]).writes, [true]);
+    }
+
+    #[test]
+    fn resizing_is_not_a_view() {
+        assert_eq!(rule("aten::t_", &[], &["inplace_view"]).class, OpClass::View);
+        assert_eq!(rule("aten::resize_", &[], &["inplace_view"]).class, OpClass::Other);
+    }
+}

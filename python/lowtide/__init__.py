@@ -1,0 +1,43 @@
+"""Fit a PyTorch training step in the memory you have, with the same gradients."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from lowtide._native import VERSION as __version__
+from lowtide._native import StepReport
+
+if TYPE_CHECKING:
+    from lowtide._budget import Budget
+    from lowtide._errors import BudgetError, ReplayError
+    from lowtide._regions import checkpoint, keep
+
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "ReplayError",
+    "StepReport",
+    "__version__",
+    "checkpoint",
+    "keep",
+]
+
+# These import PyTorch, which the command line does not always need.
+_HOMES = {
+    "Budget": "_budget",
+    "BudgetError": "_errors",
+    "ReplayError": "_errors",
+    "checkpoint": "_regions",
+    "keep": "_regions",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"lowtide.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,125 @@
+"""`Budget`: a limit on the memory of a training step."""
+
+import contextlib
+import functools
+import numbers
+import warnings
+from types import TracebackType
+from typing import Self
+
+import torch
+
+from lowtide import _native
+from lowtide._errors import BudgetError
+from lowtide._torch import devices, session
+
+Size = int | float | str
+
+
+class Budget:
+    """Holds each training step to a memory limit, with bit-identical results.
+
+    Make one, and enter it for every step, with forward, loss and backward inside::
+
+        budget = lowtide.Budget("4GiB")
+        for batch in loader:
+            with budget:
+                model(**batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        print(budget.last)
+
+    Args:
+        total: The most tensor bytes on the device, weights and optimizer state included. A number
+            of bytes, text such as ``"4GiB"`` or ``"500mb"``, ``"auto"`` for what the device has
+            free, or ``"min"`` for the lowest peak at about three extra forwards. With neither
+            limit given, it is ``"auto"``.
+        extra: Instead of ``total``, the most growth above what was live on entry.
+        device: The device to count. By default, the one on which the step runs.
+    """
+
+    __module__ = "lowtide"
+
+    def __init__(
+        self,
+        total: Size | None = None,
+        *,
+        extra: Size | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if total is not None and extra is not None:
+            raise ValueError(
+                "a Budget takes total or extra, not both\n"
+                "help: total counts weights and optimizer state too; extra counts only growth"
+            )
+        self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
+        self._state = _native.BudgetState(_as_text(self._name, self._limit), extra is not None)
+        self._named_device = None if device is None else devices.require(device)
+        self._device = self._named_device
+        self._counted: set[devices.Device] = set()
+        self._open: list[contextlib.ExitStack] = []
+
+    @property
+    def last(self) -> _native.StepReport | None:
+        """The report of the last block; `None` before the first, or with `LOWTIDE_DISABLE=1`."""
+        return self._state.last
+
+    def __repr__(self) -> str:
+        device = f", device='{self._named_device.torch_device}'" if self._named_device else ""
+        return f"Budget({self._name}={self._limit or 'auto'!r}{device})"
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            if recorder := session.recorder():
+                stack.enter_context(recorder.only_block())
+                self._open_on(recorder, self._device or devices.likely(), is_guess=True)
+                stack.push(functools.partial(self._close, recorder))
+                stack.enter_context(recorder.recording(shadow_hooks=False))
+            self._open.append(stack.pop_all())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open.pop().__exit__(kind, error, traceback)
+
+    def _open_on(
+        self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
+    ) -> None:
+        meter = device.meter()
+        if self._state.is_total and device not in self._counted:
+            device.take_census()
+            self._counted.add(device)
+        may_move = is_guess and self._named_device is None
+        relocate = functools.partial(self._open_on, recorder) if may_move else None
+        free = device.free_bytes() if self._state.is_auto else 0
+        recorder.enter(self._state, device, meter, free, relocate)
+        self._device = recorder.device = device
+
+    def _close(
+        self,
+        recorder: session.Recorder,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        refused = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
+        if recorder.is_broken:
+            self._state.recover()
+        elif warning := recorder.exit(self._state, error is not None, refused):
+            warnings.warn(warning, RuntimeWarning, stacklevel=4)
+
+
+def _as_text(name: str, size: Size | None) -> str:
+    if size is None or isinstance(size, str):
+        return "auto" if size is None else size
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise TypeError(
+            f"{name} must be a number of bytes or text, not {type(size).__name__}\n"
+            'help: write it like 4_000_000_000, "4GiB", "auto" or "min"'
+        )
+    # `0.6 * peak` is a fair limit, but a bare 0.6 is somebody hoping for a share.
+    return str(int(size)) if 1 <= size < float("inf") else str(size)

@@ -1,0 +1,96 @@
+"""The PyTorch functions that the Rust side calls. It looks up no name of its own."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowtide._errors import BudgetError, ReplayError
+from lowtide._torch import C, census, describe, devices, storages
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object], bool]
+
+
+def _keys(*names: str) -> Any:
+    sets = (C.DispatchKeySet(getattr(C.DispatchKey, name)) for name in names)
+    return functools.reduce(lambda first, second: first | second, sets)
+
+
+def _settings() -> list[Setting]:
+    """Getters and setters of what changes an op's bits. Those that matter to every op go first."""
+    settings: list[Setting] = [
+        (torch.is_grad_enabled, C._set_grad_enabled, True),
+        (torch.get_default_dtype, torch.set_default_dtype, True),
+        (torch.get_num_threads, torch.set_num_threads, True),
+        (
+            C._get_deterministic_algorithms,
+            lambda on: C._set_deterministic_algorithms(
+                on, warn_only=C._get_deterministic_algorithms_warn_only()
+            ),
+            False,
+        ),
+    ]
+    switches = ["mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"]
+    precisions = [("mkldnn", "matmul"), ("mkldnn", "conv")]
+    if torch.cuda.is_available():
+        switches += ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]
+        precisions += [("cuda", "matmul"), ("cuda", "conv")]
+    settings += [(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}"), False) for it in switches]
+    for which in precisions:
+        get = functools.partial(C._get_fp32_precision_getter, *which)
+        settings.append((get, functools.partial(C._set_fp32_precision_setter, *which), False))
+    return settings
+
+
+class Bindings:
+    """Mirrored by `Bindings` in the `lowtide-py` crate."""
+
+    def __init__(self) -> None:
+        self.tensor_type = torch.Tensor
+        self.parameter_type = torch.nn.Parameter
+        self.generator_type = torch.Generator
+        self.empty = torch.empty
+        self.byte = torch.uint8
+        self.dispatch_keys = C._dispatch_keys
+        self.set_conj = C._set_conj
+        self.set_neg = C._set_neg
+        self.storage_address = storages.address_of
+
+        self.included_keys = C._dispatch_tls_local_include_set
+        self.excluded_keys = C._dispatch_tls_local_exclude_set
+        self.force_keys = C._ForceDispatchKeyGuard
+        self.lazy_bit_keys = _keys("Conjugate", "Negative", "ZeroTensor")
+        # ADInplaceOrView stays on, because it is what makes `detach` share a version counter.
+        usual = _keys("BackendSelect", "ADInplaceOrView")
+        below_python = C._dispatch_keyset_full_after(C.DispatchKey.Python)
+        skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
+        self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
+        self.no_torch_function = C.DisableTorchFunction
+        self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
+
+        self.is_grad_enabled = torch.is_grad_enabled
+        # Forward-mode AD is off inside a custom Function's forward, and in inference mode.
+        self.is_outside_function = C._is_fwd_grad_enabled
+        self.top_hooks = C._autograd._top_saved_tensors_default_hooks
+        self.next_sequence = C._autograd._get_sequence_nr
+        self.current_node = C._current_autograd_node
+        self.graph_task = C._current_graph_task_id
+        self.graph_task_retains = C._autograd._get_current_graph_task_keep_graph
+        self.queue_callback = C._ImperativeEngine().queue_callback
+        self.get_frame = sys._getframe
+        self.settings = _settings()
+
+        self.describe_op = describe.describe_op
+        self.describe_tensor = describe.describe_tensor
+        self.describe_code = describe.describe_code
+        self.name_modules = describe.name_modules
+        self.result_bytes = describe.result_bytes
+        self.device_of = devices.find
+        self.copy_storage = storages.copy
+        self.device_checksum = storages.checksum
+        self.first_mismatch = storages.first_mismatch
+        self.count_storage = census.count
+        self.budget_error = BudgetError
+        self.replay_error = ReplayError

@@ -1,0 +1,116 @@
+"""Answers the Rust side's questions about ops, tensors and frames. It caches the answers."""
+
+import os
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from lowtide._torch import C, devices
+
+# Pure ops outside `aten` that may be replayed, as "namespace::name". Add one before its first use.
+TRUSTED_OPS: set[str] = set()
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+_NOT_ORDINARY = ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
+
+
+@dataclass
+class OpDescription:
+    full_name: str
+    run: Any
+    namespace: str = "higher_order"
+    name: str = ""
+    arguments: list[tuple[str, bool, bool]] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    always_view: bool = False
+    returns_fresh: bool = True
+    trusted: bool = False
+
+
+def describe_op(op: Any) -> OpDescription:
+    if not isinstance(op, torch._ops.OpOverload):
+        return OpDescription(str(op), op)
+    schema = op._schema
+    info = C._SchemaInfo(schema)
+    arguments = [(it.name, info.is_mutable(it.name), it.is_out) for it in schema.arguments]
+    is_composite = C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
+        C.DispatchKey.CompositeImplicitAutograd
+    )
+    return OpDescription(
+        full_name=str(op),
+        run=op._op if type(op) is torch._ops.OpOverload else op,
+        namespace=op.namespace,
+        name=schema.name.split("::")[1],
+        arguments=arguments,
+        tags=[tag.name for tag in op.tags],
+        always_view=op.is_view and not is_composite,
+        returns_fresh=any(
+            "Tensor" in str(it.type) and not (it.alias_info and it.alias_info.is_write)
+            for it in schema.returns
+        ),
+        trusted=schema.name in TRUSTED_OPS,
+    )
+
+
+def describe_tensor(tensor: torch.Tensor) -> tuple[devices.Device, torch.Tensor, bool, bool] | None:
+    """Its device, an empty tensor like it and its lazy bits, if a storage and strides describe it."""
+    keys = C._dispatch_keys(tensor)
+    if (
+        any(keys.has(getattr(C.DispatchKey, name)) for name in _NOT_ORDINARY)
+        or tensor.layout is not torch.strided
+        or not C._has_storage(tensor)
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor._is_zerotensor()
+        or (device := devices.find(tensor.device)) is None
+    ):
+        return None
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return device, empty, tensor.is_conj(), tensor.is_neg()
+
+
+def describe_code(frame: FrameType) -> str:
+    """Whose code a frame runs: "module", "compiled", "library" or "user"."""
+    if frame.f_code is torch.nn.Module._call_impl.__code__:
+        return "module"
+    if frame.f_globals.get("__name__", "").startswith("torch._inductor.runtime.compile_tasks"):
+        return "compiled"
+    return "library" if frame.f_code.co_filename.startswith(_LIBRARIES) else "user"
+
+
+def name_modules(
+    root: torch.nn.Module | None, module: torch.nn.Module
+) -> list[tuple[torch.nn.Module, str, str]]:
+    """A label and a class name for `module` and for everything in `root`; later entries win."""
+    paths = [("", module), *(root.named_modules() if root is not None else ())]
+    classes = [type(it).__name__ for _, it in paths]
+    return [
+        (it, f"{path} ({name})" if path else name, name)
+        for (path, it), name in zip(paths, classes, strict=True)
+    ]
+
+
+def result_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> int | None:
+    """What an op's results will take, from a run on the meta device, if it has one."""
+
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        return None if isinstance(value, torch.Generator) else value
+
+    try:
+        args, kwargs = _pytree.tree_map(on_meta, (args, kwargs or {}))
+        if any(it.name == "device" and it.kwarg_only for it in op._schema.arguments):
+            kwargs = {**(kwargs or {}), "device": torch.device("meta"), "pin_memory": None}
+        elif not any(isinstance(it, torch.Tensor) for it in _pytree.tree_leaves(args)):
+            return None
+        results = _pytree.tree_leaves(op(*args, **(kwargs or {})))
+        return sum(it.nbytes for it in results if isinstance(it, torch.Tensor))
+    except Exception:  # Data-dependent sizes, no meta kernel, or an error that the real op will raise.
+        return None

@@ -1,0 +1,60 @@
+"""The two per-thread stacks that the recorder sits on: dispatch modes and saved-tensor hooks."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+from lowtide import _native
+from lowtide._torch import C
+
+
+def active() -> Any:
+    """The recorder on this thread's mode stack, if there is one."""
+    for index in range(C._len_torch_dispatch_stack()):
+        if isinstance(mode := C._get_dispatch_stack_at(index), _native.Recorder):
+            return mode
+    return None
+
+
+@contextlib.contextmanager
+def suspended(recorder: Any) -> Iterator[None]:
+    """Takes `recorder`, and no other mode, off the stack."""
+    above = []
+    while (mode := _python_dispatch._pop_mode()) is not recorder:
+        above.append(mode)
+    for mode in reversed(above):
+        _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in above:
+            _python_dispatch._pop_mode()
+        for mode in (recorder, *reversed(above)):
+            _python_dispatch._push_mode(mode)
+
+
+def hooks_of(recorder: _native.Recorder) -> torch.autograd.graph.saved_tensors_hooks:
+    pack: Any = functools.partial(recorder.pack)
+    # Selective checkpointing raises under saved-tensor hooks, unless they are marked like its own.
+    pack._checkpoint_internal, pack._user_hooks = True, None
+    return torch.autograd.graph.saved_tensors_hooks(pack, recorder.unpack)
+
+
+@contextlib.contextmanager
+def hooks_suspended() -> Iterator[None]:
+    """Takes our hooks off the top of the stack."""
+    popped = []
+    while hooks := C._autograd._top_saved_tensors_default_hooks(True):
+        if not isinstance(getattr(hooks[1], "__self__", None), _native.Recorder):
+            break
+        C._autograd._pop_saved_tensors_default_hooks()
+        popped.append(hooks)
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            C._autograd._push_saved_tensors_default_hooks(*hooks)

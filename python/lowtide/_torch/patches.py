@@ -1,0 +1,136 @@
+"""The changes to PyTorch that recording needs. They last only while some thread records.
+
+Each acts only on a thread whose mode stack has a recorder, and otherwise calls the original.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lowtide._torch import C, modes, optimizers
+
+# These composite ops choose another algorithm, with other bits, when any mode is active.
+_MODE_SHY_OPS = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+# Autocast reaches the matrix products inside these kernels, but not from under a mode.
+_AUTOCAST_INSIDE_OPS = ("_trilinear",)
+_POINTER_METHODS = (
+    (torch.Tensor, "data_ptr"),
+    (torch.Tensor, "numpy"),
+    (torch.Tensor, "__dlpack__"),
+    (torch.UntypedStorage, "data_ptr"),
+)
+
+_lock = threading.Lock()
+_users = 0
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    global _users, _undo
+    with _lock:
+        if _users == 0:
+            with contextlib.ExitStack() as stack:
+                _install(stack)
+                _undo = stack.pop_all()
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _undo.close()
+
+
+def _install(stack: contextlib.ExitStack) -> None:
+    def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, original)
+        else:
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, wrapper(original))
+
+    wrap(torch.autograd, "_engine_run_backward", _without_mode)
+    wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks)
+    for owner, name in _POINTER_METHODS:
+        wrap(owner, name, _exposing)
+    stack.callback(register_optimizer_step_pre_hook(_announce_update).remove)
+
+    library = torch.library.Library("aten", "IMPL")
+    stack.callback(library._destroy)
+    for name in _MODE_SHY_OPS:
+        library.impl(name, functools.partial(_decompose_unseen, name), "Autograd")
+    for name in _AUTOCAST_INSIDE_OPS:
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            library.impl(name, functools.partial(_autocast_unseen, name, key), key, with_keyset=True)
+
+
+def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
+    """With a mode on, derivative formulas round differently and stop accumulating in place."""
+
+    def run_backward(outputs: Any, grads: Any, keep_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(engine, outputs, grads, keep_graph, *args, **kwargs)
+        if (recorder := modes.active()) is None:
+            return run()
+        nodes = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
+        roots = [node for node in nodes if node is not None]
+        with modes.suspended(recorder):
+            return recorder.run_backward(run, roots, keep_graph, kwargs.get("accumulate_grad", True))
+
+    return run_backward
+
+
+def _without_hooks(disable: Callable[[str], Any]) -> Callable[[str], Any]:
+    """`torch.func` refuses to run under saved-tensor hooks."""
+
+    @contextlib.contextmanager
+    def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+        with modes.hooks_suspended(), disable(error_message):
+            yield
+
+    return disable_saved_tensors_hooks
+
+
+@functools.cache
+def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Whoever has a raw pointer can write without the dispatcher's knowledge."""
+
+    @functools.wraps(method)
+    def exposing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := modes.active()) is not None:
+            with contextlib.suppress(RuntimeError), C.DisableTorchFunction():  # It has no storage.
+                recorder.expose(self.untyped_storage() if isinstance(self, torch.Tensor) else self)
+        return method(self, *args, **kwargs)
+
+    return exposing
+
+
+def _announce_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    recorder = modes.active()
+    if recorder is not None and recorder.device is not None:
+        recorder.before_update(optimizers.new_state_bytes(optimizer, recorder.device.torch_device))
+
+
+def _unseen() -> contextlib.AbstractContextManager[None]:
+    recorder = modes.active()
+    return contextlib.nullcontext() if recorder is None else modes.suspended(recorder)
+
+
+def _decompose_unseen(name: str, *args: Any, **kwargs: Any) -> Any:
+    with _unseen():
+        return getattr(torch.ops.aten, name).default.decompose(*args, **kwargs)
+
+
+def _autocast_unseen(name: str, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    keys = keys.remove(getattr(C.DispatchKey, key))
+    with _unseen():
+        if not C._len_torch_dispatch_stack():
+            keys = keys.remove(C.DispatchKey.Python)
+        return getattr(torch.ops.aten, name).default.redispatch(keys, *args, **kwargs)
