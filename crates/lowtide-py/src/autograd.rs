@@ -1,39 +1,42 @@
 //! Reads the autograd graph, so that the tape can tell what backward will allocate.
 
+use std::collections::BinaryHeap;
 use std::hash::{Hash, Hasher};
 
-use lowtide_tape::{Edge, Gradient, Node};
+use lowtide_tape::{BackwardGraph, Edge, Gradient, Node};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rustc_hash::{FxHashMap, FxHasher};
 
+/// Reading a node gives it a Python object for life, and PyTorch frees a chain of such nodes by
+/// recursion, which overflows an 8 MiB stack at some 30,000. Deeper nodes are left unread.
+const DEEPEST: u32 = 6000;
+
 /// The nodes that can be reached from some roots.
 pub struct AutogradGraph<'py> {
-    pub nodes: Vec<Node>,
+    pub graph: BackwardGraph,
     /// The tensors that will be given gradients.
     pub leaves: Vec<Bound<'py, PyAny>>,
 }
 
-/// `accumulates` is false for `autograd.grad`, which keeps every gradient that it was asked for.
-pub fn read_graph<'py>(
-    roots: Vec<Bound<'py, PyAny>>,
-    accumulates: bool,
-) -> PyResult<AutogradGraph<'py>> {
-    let mut graph = AutogradGraph { nodes: Vec::new(), leaves: Vec::new() };
-    // The objects stay alive to the end, so that their addresses identify them.
-    let (mut objects, mut numbers) = (Vec::new(), FxHashMap::default());
-    let mut number = |objects: &mut Vec<Bound<'py, PyAny>>, object: Bound<'py, PyAny>| {
-        *numbers.entry(object.as_ptr() as usize).or_insert_with(|| {
-            objects.push(object);
-            objects.len() - 1
-        })
-    };
-    for root in roots {
-        number(&mut objects, root);
-    }
-    while let Some(object) = objects.get(graph.nodes.len()).cloned() {
-        let py = object.py();
+#[derive(Default)]
+struct Walk<'py> {
+    nodes: Vec<Node>,
+    /// Each with its depth. They stay alive to the end, so that their addresses identify them.
+    objects: Vec<(Bound<'py, PyAny>, u32)>,
+    numbers: FxHashMap<usize, usize>,
+    /// Newest first, so that a node's depth is final when its turn comes.
+    unread: BinaryHeap<(u64, usize)>,
+}
+
+impl<'py> Walk<'py> {
+    fn reach(&mut self, object: Bound<'py, PyAny>, depth: u32) -> PyResult<usize> {
+        if let Some(&index) = self.numbers.get(&(object.as_ptr() as usize)) {
+            self.objects[index].1 = self.objects[index].1.max(depth);
+            return Ok(index);
+        }
+        let (py, index) = (object.py(), self.nodes.len());
         let mut node = Node {
             sequence: object.call_method0(intern!(py, "_sequence_nr"))?.extract()?,
             name: object.call_method0(intern!(py, "name"))?.extract()?,
@@ -43,20 +46,43 @@ pub fn read_graph<'py>(
             // Nested tensors and undefined results have no plain shape.
             node.gradients.push(gradient(&metadata?).unwrap_or_default());
         }
+        self.unread.push((node.sequence, index));
+        self.nodes.push(node);
+        self.numbers.insert(object.as_ptr() as usize, index);
+        self.objects.push((object, depth));
+        Ok(index)
+    }
+}
+
+/// `accumulates` is false for `autograd.grad`, which keeps every gradient that it was asked for.
+pub fn read_graph<'py>(
+    roots: Vec<Bound<'py, PyAny>>,
+    accumulates: bool,
+) -> PyResult<AutogradGraph<'py>> {
+    let (mut walk, mut leaves) = (Walk::default(), Vec::new());
+    for root in roots {
+        walk.reach(root, 0)?;
+    }
+    while let Some(&(_, index)) = walk.unread.peek().filter(|it| walk.objects[it.1].1 < DEEPEST) {
+        walk.unread.pop();
+        let (object, depth) = walk.objects[index].clone();
+        let py = object.py();
         for edge in object.getattr(intern!(py, "next_functions"))?.cast::<PyTuple>()? {
             let (next, slot): (Bound<'py, PyAny>, usize) = edge.extract()?;
             if !next.is_none() {
-                node.edges.push(Edge { node: number(&mut objects, next), slot });
+                let node = walk.reach(next, depth + 1)?;
+                walk.nodes[index].edges.push(Edge { node, slot });
             }
         }
+        let node = &mut walk.nodes[index];
         if node.name.ends_with("AccumulateGrad") {
             let leaf = object.getattr(intern!(py, "variable"))?;
             node.keeps_gradient = !accumulates || leaf.getattr(intern!(py, "grad"))?.is_none();
-            graph.leaves.push(leaf);
+            leaves.push(leaf);
         }
-        graph.nodes.push(node);
     }
-    Ok(graph)
+    let graph = BackwardGraph { nodes: walk.nodes, is_whole: walk.unread.is_empty() };
+    Ok(AutogradGraph { graph, leaves })
 }
 
 fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {

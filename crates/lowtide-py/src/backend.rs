@@ -81,6 +81,19 @@ pub struct Torch {
 }
 
 impl Torch {
+    /// Without an allocator hook, this is how the gauge learns of backward's results.
+    pub fn count_gradients(&mut self, leaves: &[Bound<'_, PyAny>]) -> PyResult<()> {
+        for leaf in if self.counts_results { leaves } else { &[] } {
+            let gradient = leaf.getattr(intern!(leaf.py(), "grad"))?;
+            if !gradient.is_none()
+                && let Some(parts) = self.kinds.take_apart(&gradient)?
+            {
+                count_storage(&parts.storage)?;
+            }
+        }
+        Ok(())
+    }
+
     fn made(&self, storage: Bound<'_, PyAny>, bytes: u64, kind: &Arc<Kind>) -> PyResult<Buffer> {
         if self.counts_results {
             count_storage(&storage)?;

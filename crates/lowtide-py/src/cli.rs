@@ -20,9 +20,9 @@ struct CommandLine {
 enum Command {
     /// Fine-tune a pretrained language model three ways, and compare memory, time and weights.
     Demo {
-        /// A causal language model on the Hugging Face hub, or a folder.
-        #[arg(long, default_value = "distilbert/distilgpt2")]
-        model: String,
+        /// A causal language model on the Hugging Face hub, or a folder [default: distilgpt2]
+        #[arg(long)]
+        model: Option<String>,
         /// Optimizer steps for each way.
         #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
         steps: u32,

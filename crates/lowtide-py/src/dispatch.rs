@@ -139,7 +139,8 @@ impl<'py> Invocation<'_, 'py> {
                 intent.node = torch.newest_node(py)?;
                 intent.hidden = !is_ordinary || !recorder.hooks_are_on_top(py)?;
             }
-            if is_ordinary {
+            // Autograd wraps even a trusted custom op in a Function.
+            if is_ordinary || !operator.is_aten {
                 ambient = self.ambient(torch, tape.backend(), operator, &arguments)?;
                 intent.replayable = ambient.is_some();
             }

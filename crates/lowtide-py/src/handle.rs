@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lowtide_tape::{HandleId, Tape, TensorShape};
+use lowtide_tape::{BackwardGraph, HandleId, Tape, TensorShape};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -81,11 +81,12 @@ impl Handle {
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
             return Ok(tensor.clone());
         }
-        let node = running_node(py, torch)?;
         let storage = shared.with(py, |tape| {
-            if node.is_some() && !tape.in_backward() {
+            if !tape.in_backward() && torch.graph_task.call0(py)?.extract::<i64>(py)? != -1 {
                 join_backward(py, torch, shared, tape)?;
             }
+            // Asking gives the node a Python object; see `autograd.rs` for why that matters.
+            let node = if tape.knows_every_node() { running_node(py, torch)? } else { None };
             Ok(tape.unpack(*id, node)?.map(|buffer| buffer.storage.bind(py).clone()))
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
@@ -137,13 +138,8 @@ impl Drop for Handle {
 }
 
 fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
-    let node = torch.current_node.bind(py).call0()?;
-    if node.is_none() {
-        // Hooks on a backward's roots run inside it, but in no node.
-        let in_backward = torch.graph_task.call0(py)?.extract::<i64>(py)? != -1;
-        return Ok(in_backward.then_some(u64::MAX));
-    }
-    node.call_method0(intern!(py, "_sequence_nr"))?.extract().map(Some)
+    let node = Some(torch.current_node.bind(py).call0()?).filter(|node| !node.is_none());
+    node.map(|node| node.call_method0(intern!(py, "_sequence_nr"))?.extract()).transpose()
 }
 
 /// A backward that began outside any block is first noticed here, and is asked to tell of its end.
@@ -155,7 +151,7 @@ fn join_backward(
 ) -> TapeResult<()> {
     let retains_graph = torch.graph_task_retains.call0(py)?.is_truthy(py)?;
     torch.queue_callback.call1(py, (BackwardEnd(Some(shared.clone())),))?;
-    tape.begin_backward(None, retains_graph)
+    tape.begin_backward(&BackwardGraph::default(), retains_graph)
 }
 
 /// Autograd calls this at the end of a backward, or destroys it uncalled if the backward fails.

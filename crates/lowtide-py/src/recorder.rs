@@ -8,7 +8,6 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::autograd::read_graph;
-use crate::backend::count_storage;
 use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
@@ -47,10 +46,11 @@ impl Recorder {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = func.py();
-        let plain = &bindings(py)?.tensor_type;
-        // A subclass goes first, and its own ops on ordinary tensors come back here.
-        if types.iter_borrowed().any(|class| !class.is(plain)) {
-            return Ok(py.NotImplemented().into_bound(py));
+        // A subclass with a handler goes first, and its ops on ordinary tensors come back here.
+        for class in types.iter_borrowed() {
+            if !class.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
+                return Ok(py.NotImplemented().into_bound(py));
+            }
         }
         if self.tape.is_reentered() {
             return func.call(args, kwargs);
@@ -154,26 +154,12 @@ impl Recorder {
         let torch = bindings(py)?;
         let graph =
             in_block.then(|| torch.unseen(py, || read_graph(roots, accumulates))).transpose()?;
-        let (nodes, leaves) = graph.map(|graph| (graph.nodes, graph.leaves)).unzip();
-        let begun = self.tape.with(py, |tape| tape.begin_backward(nodes.as_deref(), retains_graph));
-        drop(nodes);
+        let (graph, leaves) = graph.map(|it| (it.graph, it.leaves)).unwrap_or_default();
+        let begun = self.tape.with(py, move |tape| tape.begin_backward(&graph, retains_graph));
         let result = begun.and_then(|()| engine.call0());
         let ended = self.tape.with(py, |tape| {
-            let ended = tape.end_backward(result.is_ok());
-            for leaf in leaves
-                .into_iter()
-                .flatten()
-                .filter(|_| tape.backend().counts_results)
-                .collect::<Vec<_>>()
-            {
-                let gradient = Some(leaf.getattr(intern!(py, "grad"))?).filter(|it| !it.is_none());
-                if let Some(parts) =
-                    gradient.map(|it| tape.backend().kinds.take_apart(&it)).transpose()?.flatten()
-                {
-                    count_storage(&parts.storage)?;
-                }
-            }
-            ended
+            let counted = tape.backend().count_gradients(&leaves);
+            tape.end_backward(result.is_ok()).and(counted.map_err(Into::into))
         });
         let result = result?;
         ended.map(|()| result)

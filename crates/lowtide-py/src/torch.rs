@@ -21,6 +21,7 @@ pub struct Bindings {
     pub storage_address: Py<PyAny>,
     pub below_autograd: Py<PyAny>,
     pub no_torch_function: Py<PyAny>,
+    pub no_dispatch: Py<PyAny>,
     pub excluded_keys: Py<PyAny>,
     pub included_keys: Py<PyAny>,
     pub lazy_bit_keys: Py<PyAny>,

@@ -4,14 +4,15 @@ use lowtide_plan::{Residence, ValueId};
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done};
-use crate::forecast::{Forecast, Node, Stretch};
+use crate::forecast::{BackwardGraph, Forecast, Stretch};
 use crate::saved::HandleId;
 use crate::tape::Tape;
 use crate::values::ValueRef;
 
 /// A backward pass in progress.
 pub(crate) struct Backward {
-    forecast: Option<Forecast>,
+    forecast: Forecast,
+    knows_every_node: bool,
     /// The node that unpacked last.
     node: Option<u64>,
     /// How far back along the tape the pass has come.
@@ -29,15 +30,19 @@ impl<B: Backend> Tape<B> {
         self.backward.is_some()
     }
 
-    /// Starts a backward through `nodes`, if they are known. [`Tape::end_backward`] must follow,
-    /// even if this fails.
-    pub fn begin_backward(&mut self, nodes: Option<&[Node]>, retains_graph: bool) -> Done<(), B> {
+    /// Whether every node of the backward in progress is known by its sequence number.
+    pub fn knows_every_node(&self) -> bool {
+        self.backward.as_ref().is_some_and(|backward| backward.knows_every_node)
+    }
+
+    /// Starts a backward through `graph`. [`Tape::end_backward`] must follow, even if this fails.
+    pub fn begin_backward(&mut self, graph: &BackwardGraph, retains_graph: bool) -> Done<(), B> {
         let closed = self.close_step().and_then(|()| self.poll_all());
-        let workspace = self.workspace();
-        let forecast = nodes.map(|nodes| Forecast::new(nodes, |n| self.saved.saves(n), workspace));
-        let opening = forecast.as_ref().map(Forecast::opening).unwrap_or_default();
+        let forecast = Forecast::new(&graph.nodes, |node| self.saved.saves(node), self.workspace());
+        let opening = forecast.opening();
         self.backward = Some(Backward {
             forecast,
+            knows_every_node: graph.is_whole,
             node: None,
             position: self.graph.next_position(),
             handle: None,
@@ -52,12 +57,16 @@ impl<B: Backend> Tape<B> {
     }
 
     /// The storage behind a handle, made again if need be; `None` if the caller has the tensor.
-    /// `node` is the autograd node that is running.
-    pub fn unpack(&mut self, id: HandleId, node: Option<u64>) -> Done<Option<&B::Buffer>, B> {
+    /// `running` is the autograd node that asks, where that may not be the one that saved.
+    pub fn unpack(&mut self, id: HandleId, running: Option<u64>) -> Done<Option<&B::Buffer>, B> {
         let Some(handle) = self.saved.get(id) else { return Ok(None) };
+        let node = running.unwrap_or(handle.node);
         let at_hand = handle.value.is_none_or(|id| self.graph[id].residence() == Residence::Shared);
-        let stretch = self.backward.as_ref().and_then(|backward| {
-            backward.forecast.as_ref()?.from_node(node.filter(|_| node != backward.node)?)
+        let backward = self.backward.as_ref().filter(|backward| backward.node != Some(node));
+        let stretch = backward.and_then(|backward| {
+            let saves = self.saved.saves(node).filter(|_| !backward.knows_every_node);
+            let guess = saves.map(|saves| Stretch::around(saves, self.workspace()));
+            backward.forecast.at_node(node).or(guess)
         });
         if !at_hand || stretch.is_some() {
             self.serve(id, node, stretch)?;
@@ -69,10 +78,10 @@ impl<B: Backend> Tape<B> {
     }
 
     /// Brings in all that `node` saved, and makes room for the nodes up to the next unpack.
-    fn serve(&mut self, id: HandleId, node: Option<u64>, stretch: Option<Stretch>) -> Done<(), B> {
+    fn serve(&mut self, id: HandleId, node: u64, stretch: Option<Stretch>) -> Done<(), B> {
         self.close_step()?;
         let mut handles = SmallVec::<[HandleId; 8]>::from_slice(&[id]);
-        if let Some(node) = node.filter(|_| stretch.is_some()) {
+        if stretch.is_some() {
             handles.extend(self.saved.of_node(node).iter().copied().filter(|&other| other != id));
         }
         let records = || handles.iter().filter_map(|&handle| self.saved.get(handle));
@@ -80,11 +89,11 @@ impl<B: Backend> Tape<B> {
         needs.sort_unstable();
         needs.dedup();
         // A stock checkpoint unpacks its inputs from a node deep inside it.
-        let foreign = self.saved.get(id).filter(|handle| Some(handle.node) != node);
+        let foreign = self.saved.get(id).filter(|handle| handle.node != node);
         let hint = foreign.and_then(|it| self.saved.saves(it.node)).map_or(0, |it| it.hint);
         let position = records().map(|handle| handle.position).max().unwrap_or(0);
         if let Some(backward) = &mut self.backward {
-            (backward.node, backward.position, backward.handle) = (node, position, Some(id));
+            (backward.node, backward.position, backward.handle) = (Some(node), position, Some(id));
         }
 
         self.open_step(Some(stretch.unwrap_or_default().signature), true)?;
@@ -151,6 +160,9 @@ impl<B: Backend> Tape<B> {
 
     /// Ends the backward. If it `completed`, raises for a late checksum or a limit out of reach.
     pub fn end_backward(&mut self, completed: bool) -> Done<(), B> {
+        if let Some(block) = &mut self.block {
+            block.expect_gradients(0);
+        }
         let closed = self.close_step();
         let Some(backward) = self.backward.take() else { return closed };
         for id in backward.served {
@@ -163,9 +175,6 @@ impl<B: Backend> Tape<B> {
                 entry.waiting.extend(self.saved.get(served).map(|it| (served, it.position)));
             }
             entry.waiting.sort_unstable();
-        }
-        if let Some(block) = &mut self.block {
-            block.expect_gradients(0);
         }
         let cleared = self.clear_replayed(backward.replayed, backward.retains_graph);
         let settled = self.settle_checksums();

@@ -42,6 +42,15 @@ pub struct Node {
     pub keeps_gradient: bool,
 }
 
+/// The part of the autograd graph that could be read.
+#[derive(Clone, Debug, Default)]
+pub struct BackwardGraph {
+    /// In any order.
+    pub nodes: Vec<Node>,
+    /// No node is missing.
+    pub is_whole: bool,
+}
+
 /// What a node saved in forward.
 #[derive(Clone, Copy, Debug, Default, Hash)]
 pub(crate) struct Saves {
@@ -62,6 +71,14 @@ pub(crate) struct Stretch {
     pub growth: u64,
     /// The gradients made before it that are still live.
     pub gradients: u64,
+}
+
+impl Stretch {
+    /// A guess for a node that was not read, from what it saved.
+    pub fn around(saves: Saves, workspace: u64) -> Stretch {
+        let growth = 2 * TEMPORARIES * saves.largest + saves.hint + workspace;
+        Stretch { signature: digest(saves), growth, gradients: 0 }
+    }
 }
 
 struct Visit {
@@ -179,7 +196,7 @@ impl Forecast {
     }
 
     /// The node with this sequence number, and those after it up to the next unpack.
-    pub fn from_node(&self, sequence: u64) -> Option<Stretch> {
+    pub fn at_node(&self, sequence: u64) -> Option<Stretch> {
         self.by_sequence.get(&sequence).map(|&first| self.stretch(first, 1))
     }
 

@@ -29,7 +29,7 @@ mod writes;
 pub use backend::{Backend, Borrowed, DeviceTag, Error, Reading, Site, StorageKey, Verdict};
 pub use budget::{Budget, DeviceProfile, Report};
 pub use estimate::TensorShape;
-pub use forecast::{Edge, Gradient, Node};
+pub use forecast::{BackwardGraph, Edge, Gradient, Node};
 pub use record::{Access, Fresh, Intent, Operand, Pending, Ran};
 pub use rules::{Argument, OpClass, Replay, Rule, Schema};
 pub use saved::HandleId;

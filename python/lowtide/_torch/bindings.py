@@ -68,6 +68,7 @@ class Bindings:
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
         self.no_torch_function = C.DisableTorchFunction
+        self.no_dispatch = torch.Tensor.__torch_dispatch__
         self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
 
         self.is_grad_enabled = torch.is_grad_enabled

@@ -14,10 +14,23 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowtide._torch import C, modes, optimizers
 
-# These composite ops choose another algorithm, with other bits, when any mode is active.
-_MODE_SHY_OPS = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+# These composite ops choose another algorithm, with other bits, when any mode is active. Each has
+# a test of its arguments for when that happens.
+_MODE_SHY_OPS: dict[str, Callable[..., bool]] = {
+    "linalg_svdvals": lambda *args, **kwargs: True,
+    "linalg_eigvalsh": lambda *args, **kwargs: True,
+    "linalg_eigvals": lambda *args, **kwargs: True,
+    "cross_entropy_loss": lambda x, target, weight=None, reduction=1, ignored=0, smoothing=0.0: (
+        weight is not None and smoothing > 0
+    ),
+}
 # Autocast reaches the matrix products inside these kernels, but not from under a mode.
-_AUTOCAST_INSIDE_OPS = ("_trilinear",)
+_AUTOCAST_INSIDE_OPS = (
+    ("_trilinear", "default"),
+    ("_euclidean_dist", "default"),
+    ("linalg_pinv", "atol_rtol_tensor"),
+    ("linalg_polar", "default"),
+)
 _POINTER_METHODS = (
     (torch.Tensor, "data_ptr"),
     (torch.Tensor, "numpy"),
@@ -65,11 +78,19 @@ def _install(stack: contextlib.ExitStack) -> None:
 
     library = torch.library.Library("aten", "IMPL")
     stack.callback(library._destroy)
-    for name in _MODE_SHY_OPS:
-        library.impl(name, functools.partial(_decompose_unseen, name), "Autograd")
-    for name in _AUTOCAST_INSIDE_OPS:
-        for key in ("AutocastCPU", "AutocastCUDA"):
-            library.impl(name, functools.partial(_autocast_unseen, name, key), key, with_keyset=True)
+    for backend in ("CPU", "CUDA", "MPS"):
+        for name in _MODE_SHY_OPS:
+            library.impl(name, functools.partial(_decompose_unseen, name), f"Autograd{backend}")
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        for op in _autocast_inside_ops(key):
+            library.impl(op, functools.partial(_autocast_unseen, op, key), key, with_keyset=True)
+
+
+@functools.cache
+def _autocast_inside_ops(key: str) -> list[Any]:
+    packets = [(getattr(torch.ops.aten, name, None), kind) for name, kind in _AUTOCAST_INSIDE_OPS]
+    ops = [getattr(packet, overload) for packet, overload in packets if packet is not None]
+    return [op for op in ops if not C._dispatch_has_kernel_for_dispatch_key(op.name(), key)]
 
 
 def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,13 +145,15 @@ def _unseen() -> contextlib.AbstractContextManager[None]:
 
 
 def _decompose_unseen(name: str, *args: Any, **kwargs: Any) -> Any:
-    with _unseen():
-        return getattr(torch.ops.aten, name).default.decompose(*args, **kwargs)
+    with _unseen() if _MODE_SHY_OPS[name](*args, **kwargs) else contextlib.nullcontext():
+        # `decompose` would prefer a Python decomposition, which rounds differently.
+        op = getattr(torch.ops.aten, name).default
+        return op._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def _autocast_unseen(name: str, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _autocast_unseen(op: Any, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     keys = keys.remove(getattr(C.DispatchKey, key))
     with _unseen():
         if not C._len_torch_dispatch_stack():
             keys = keys.remove(C.DispatchKey.Python)
-        return getattr(torch.ops.aten, name).default.redispatch(keys, *args, **kwargs)
+        return op.redispatch(keys, *args, **kwargs)

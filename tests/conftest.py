@@ -1,0 +1,44 @@
+import contextlib
+import gc
+
+import pytest
+import torch
+from harness import DEVICE
+from torch.optim import optimizer
+
+from lowtide._torch import session
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: runs on the CPU whatever the device under test")
+    if DEVICE != "cpu":
+        # Bits can be compared only where two plain runs agree.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def pytorch_state():
+    return {
+        "modes": torch._C._len_torch_dispatch_stack(),
+        "hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
+        "keys": torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        "grad": torch.is_grad_enabled(),
+        "engine": torch.autograd._engine_run_backward,
+        "disable": torch.autograd.graph.disable_saved_tensors_hooks,
+        "methods": (torch.Tensor.data_ptr, torch.Tensor.numpy, torch.UntypedStorage.data_ptr),
+        "kernels": torch._C._dispatch_has_kernel_for_dispatch_key("aten::linalg_svdvals", "AutogradCPU"),
+        "optimizer hooks": len(optimizer._global_optimizer_pre_hooks),
+    }
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_trace(request):
+    """Every test runs on the device under test, and must leave PyTorch and the tape as they were."""
+    before = pytorch_state()
+    on_cpu = DEVICE == "cpu" or request.node.get_closest_marker("cpu")
+    torch.manual_seed(0)
+    with contextlib.nullcontext() if on_cpu else torch.device(DEVICE):
+        yield
+    assert pytorch_state() == before
+    if session.recorder().record_count():
+        gc.collect()
+        assert request.session.testsfailed or session.recorder().record_count() == 0

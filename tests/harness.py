@@ -1,0 +1,142 @@
+"""What the tests share: running a step plainly and under lowtide, and comparing the bytes."""
+
+import contextlib
+import os
+import random
+
+import meter
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+import lowtide
+
+DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
+MIB = 2**20
+
+
+def bits(tensor):
+    """Something that is equal only for tensors with the same layout and bytes, NaNs included."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        is_strided = tensor.layout is torch.strided
+        layout = (tensor.dtype, tensor.shape, tensor.stride() if is_strided else tensor.layout)
+        dense = tensor.detach() if is_strided else tensor.detach().to_dense()
+        flat = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense).reshape(-1)
+        return layout, flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def generator_state(device):
+    module = torch if device == "cpu" else torch.get_device_module(device)
+    return bits(module.get_rng_state())
+
+
+def state_of(*modules):
+    """The gradients, weights and buffers of some modules."""
+    return [
+        ({name: it.grad for name, it in module.named_parameters()}, dict(module.state_dict()))
+        for module in modules
+    ]
+
+
+def outcome(step, *args):
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    result = tree_map(bits, step(*args))
+    return result, generator_state(torch.get_default_device().type)
+
+
+@contextlib.contextmanager
+def replay_forced():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOWTIDE_FORCE_REPLAY", "1")
+        yield
+
+
+class Counting:
+    """A budget's block that adds up its reports."""
+
+    def __init__(self, budget):
+        self.budget, self.recomputed_ops = budget, 0
+
+    def __enter__(self):
+        self.budget.__enter__()
+
+    def __exit__(self, *exception):
+        self.budget.__exit__(*exception)
+        self.recomputed_ops += self.budget.last.recomputed_ops
+
+
+def assert_identical(step, replays=True):
+    """`step(block)` trains inside `with block:` and returns tensors. Dropping must not show."""
+    expected = outcome(step, contextlib.nullcontext())
+    block = Counting(lowtide.Budget(extra="min"))
+    with replay_forced():
+        assert outcome(step, block) == expected
+    if replays is not None:
+        assert (block.recomputed_ops > 0) == replays
+
+
+def through(function, *shapes, dtype=torch.float32, replays=True):
+    """Asserts that a step through `function`, of random tensors that nobody holds, is identical."""
+
+    def step(block):
+        leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        with block:
+            result = function(*(leaf * 2 for leaf in leaves))
+            (result.abs() * 3).sin().sum().backward()
+        return result, [leaf.grad for leaf in leaves]
+
+    assert_identical(step, replays)
+
+
+def peak_of(step):
+    """How far memory rises during `step`, by PyTorch's own meters."""
+    if torch.get_default_device().type == "cpu":
+        return meter.peak_bytes(step)
+    if DEVICE != "cuda":
+        pytest.skip("PyTorch has no peak meter for this device")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def inside(block, function, *args):
+    """A step that calls `function` inside `block`."""
+
+    def step():
+        with block:
+            function(*args)
+
+    return step
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.norm, self.drop = nn.LayerNorm(width), nn.Dropout(dropout)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.drop(self.down(nn.functional.gelu(self.up(self.norm(x)))))
+
+
+class Tower(nn.Module):
+    """Residual blocks. At 2,048 rows, each saves about 5.5 MiB."""
+
+    def __init__(self, depth=8, width=64, dropout=0.1):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(depth))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+    def train_on(self, x):
+        self(x).backward()

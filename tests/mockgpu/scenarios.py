@@ -1,0 +1,156 @@
+"""Tests that `tests/test_mock_gpu.py` runs on the mock GPU. Sizes and threads are real; values are not."""
+
+import contextlib
+import ctypes
+import gc
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import lowtide
+from lowtide._torch import devices
+
+MIB = 2**20
+torch.backends.cudnn.enabled = False
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(2048, 512), nn.Linear(512, 2048)
+        layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(12))
+        self.layers = nn.Sequential(*layers)
+
+    def train_on(self, tokens):
+        logits = self.head(self.layers(self.embed(tokens)))
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+        del logits
+        loss.backward()
+
+
+def set_capacity(size):
+    gc.collect()
+    torch.cuda.empty_cache()
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(size))
+
+
+@pytest.fixture(autouse=True)
+def empty_device():
+    set_capacity(16 * 2**30)
+
+
+def train(block, lengths=(512, 512, 512), autocast=False):
+    """Returns each step's `max_memory_allocated`, and the generator's final offset."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = Transformer()
+    optimizer, peaks = torch.optim.AdamW(model.parameters()), []
+    for length in lengths:
+        tokens = torch.zeros(16, length, dtype=torch.long, device="cuda")
+        torch.cuda.reset_peak_memory_stats()
+        with block, torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            model.train_on(tokens)
+            optimizer.step()
+            optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated())
+    return peaks, torch.cuda.default_generators[0].get_offset()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_transformer_runs_in_a_third_of_its_plain_peak(autocast):
+    plain, offset = train(contextlib.nullcontext(), autocast=autocast)
+    limit = max(plain) * (45 if autocast else 33) // 100
+    budget = lowtide.Budget(limit)
+    peaks, found_offset = train(budget, autocast=autocast)
+    assert max(peaks) <= limit
+    assert found_offset == offset > 0
+    assert budget.last.peak_bytes == peaks[-1]
+    assert budget.last.plain_peak_bytes == pytest.approx(plain[-1], rel=0.03)
+    assert "on cuda:0 (planned)" in str(budget.last)
+
+
+def test_lengths_that_change():
+    peaks, _ = train(lowtide.Budget("1500MiB"), [300, 512, 128, 470, 512, 399])
+    assert max(peaks) <= 1500 * MIB
+
+
+def test_auto_completes_where_the_plain_step_runs_out_of_memory():
+    set_capacity(2 * 2**30)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(contextlib.nullcontext())
+    gc.collect()
+    budget = lowtide.Budget("auto")
+    train(budget, [512] * 5)
+    assert budget.last.recomputed_ops > 0
+
+
+def test_the_devices_own_refusal_becomes_a_budget_error():
+    set_capacity(2 * 2**30)
+    with pytest.raises(lowtide.BudgetError, match="the device refused") as caught:
+        train(lowtide.Budget("12GiB"))
+    assert caught.value.floor_is_lower_bound
+
+
+def test_without_the_hook_the_allocator_is_sampled(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+    monkeypatch.setattr(devices.require("cuda"), "counting", "sampled")
+    budget = lowtide.Budget("1500MiB")
+    assert max(train(budget)[0]) <= 1500 * MIB
+    assert "sampled between ops" in str(budget.last)
+
+
+def test_the_users_peak_statistic_is_left_alone():
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    x = torch.ones(MIB, device="cuda", requires_grad=True)
+    with lowtide.Budget(extra="64MiB") as budget:
+        x.sin().sin().sum().backward()
+    assert budget.last.peak_bytes < 32 * MIB < 2**30 <= torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_budget_finds_the_device_on_which_the_step_runs(device):
+    decoy = torch.ones(1, device="cuda") if device == "cpu" else None
+    with lowtide.Budget("min") as budget:
+        torch.ones(MIB, device=device, requires_grad=True).sin().sum().backward()
+    assert f"step on {device}" in str(budget.last)
+    del decoy
+
+
+def test_checksums_are_read_once_at_the_end_of_backward(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_FORCE_REPLAY", "1")
+    reads, threads, budget = [], set(), lowtide.Budget("min")
+
+    def tolist(tensor):
+        reads.append(len(tensor))
+        return [index == 1 and len(reads) == 1 for index in range(len(tensor))]
+
+    def step():
+        with budget:
+            x = torch.ones(MIB, device="cuda", requires_grad=True)
+            x.register_hook(lambda _: threads.add(threading.get_ident()))
+            (((x * 2).sin() + 1).cos() - 1).sin().sum().backward()
+
+    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
+    with pytest.raises(lowtide.ReplayError, match=r"aten\.add\.Tensor at .*scenarios\.py"):
+        step()
+    step()
+    assert reads[0] == 3 > reads[1]
+    assert len(reads) == 2
+    assert threads and threading.get_ident() not in threads
+
+
+def test_checkpoint_replays_on_the_stream_of_the_first_run():
+    x, side = torch.ones(4 * MIB, device="cuda", requires_grad=True), torch.cuda.Stream()
+
+    def region(x):
+        with torch.cuda.stream(side):
+            h = x * 2
+        return h.sin()
+
+    y = lowtide.checkpoint(region, x).sum()
+    torch.cuda.empty_cache()
+    y.backward()
+    assert side.cuda_stream in {segment["stream"] for segment in torch.cuda.memory_snapshot()}
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()

@@ -1,0 +1,401 @@
+"""`Budget` holds its limit, by PyTorch's own meters, and says what it did."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from harness import MIB, Tower, inside, outcome, peak_of, state_of
+from torch import nn
+
+import lowtide
+
+ROWS = 2048
+
+
+def in_fresh_process(code, **environment):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    command = [sys.executable, "-W", "error:lowtide", "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_holds(train, share, steps=3):
+    """`train(tower, index)` is a step. At a share of its plain peak it fits, and changes nothing."""
+    peaks = {}
+
+    def loop(block):
+        tower = Tower()
+        peaks[block] = [peak_of(inside(block, train, tower, index)) for index in range(steps)]
+        return state_of(tower)
+
+    plain = contextlib.nullcontext()
+    expected = outcome(loop, plain)
+    limit = int(share * max(peaks[plain]))
+    budget = lowtide.Budget(extra=limit)
+    assert outcome(loop, budget) == expected
+    assert max(peaks[budget]) <= limit
+    assert budget.last.peak_bytes == pytest.approx(peaks[budget][-1], rel=0.01)
+    assert budget.last.plain_peak_bytes == pytest.approx(peaks[plain][-1], rel=0.03)
+    assert budget.last.floor_bytes <= budget.last.peak_bytes <= budget.last.limit_bytes == limit
+    return budget
+
+
+@pytest.mark.parametrize("share", [0.8, 0.5, 0.25])
+def test_the_limit_holds_from_the_first_step(share):
+    budget = assert_holds(lambda tower, _: tower.train_on(torch.randn(ROWS, 64)), share)
+    assert budget.last.recomputed_ops > 0
+    assert "(planned)" in str(budget.last)
+
+
+def test_accumulated_microbatches():
+    assert_holds(lambda tower, _: [tower.train_on(torch.randn(ROWS, 64)) for _ in range(3)], 0.3)
+
+
+def test_several_forwards_before_one_backward():
+    assert_holds(lambda tower, _: sum(tower(torch.randn(ROWS, 64)) for _ in range(3)).backward(), 0.15)
+
+
+def test_lengths_that_change_at_every_step():
+    lengths = [500, 2000, 900, 2400, 2000, 1300, 2399]
+    assert_holds(lambda tower, i: tower.train_on(torch.randn(lengths[i], 64)), 0.3, len(lengths))
+
+
+def test_branches_that_change_at_every_step():
+    def train(tower, index):
+        x = torch.randn(ROWS, 64)
+        for number, block in enumerate(tower.blocks):
+            x = block(x) if number == 0 or (index + number) % 3 else x.tanh()
+        x.square().mean().backward()
+
+    assert_holds(train, 0.35, steps=7)
+
+
+def test_autocast():
+    def train(tower, _):
+        x = torch.randn(ROWS, 64)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = tower(x)
+        loss.backward()
+
+    assert_holds(train, 0.4)
+
+
+def test_a_retained_graph():
+    def train(tower, _):
+        loss = tower(torch.randn(ROWS, 64))
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_holds(train, 0.3)
+
+
+def test_two_graphs_differentiated_in_turn():
+    def train(tower, _):
+        first, second = tower(torch.randn(ROWS, 64)), tower(torch.randn(ROWS, 64))
+        second.backward()
+        first.backward()
+
+    assert_holds(train, 0.2)
+
+
+def test_a_gradient_penalty():
+    def train(tower, _):
+        x = torch.randn(ROWS // 2, 64, requires_grad=True)
+        (slope,) = torch.autograd.grad(tower(x), x, create_graph=True)
+        slope.square().sum().backward()
+
+    assert_holds(train, 0.8)
+
+
+def test_checkpoint_regions_under_a_tighter_limit():
+    def train(tower, _):
+        x = torch.randn(ROWS, 64)
+        for half in (tower.blocks[:4], tower.blocks[4:]):
+            x = lowtide.checkpoint(nn.Sequential(*half), x)
+        x.square().mean().backward()
+
+    tower = Tower()
+    limit = peak_of(lambda: train(tower, 0)) // 2
+    budget = lowtide.Budget(extra=limit)
+    assert max(peak_of(inside(budget, train, tower, 0)) for _ in range(2)) <= limit
+
+
+@pytest.mark.parametrize("second_block", [False, True])
+def test_a_graph_from_an_earlier_block_stays_small(second_block):
+    tower, x, budget = Tower(), torch.randn(ROWS, 64), lowtide.Budget(extra=12 * MIB)
+
+    def step():
+        with budget:
+            loss = tower(x)
+        with lowtide.Budget(extra=8 * MIB) if second_block else contextlib.nullcontext():
+            loss.backward()
+
+    assert peak_of(step) <= 22 * MIB < peak_of(lambda: tower.train_on(x)) / 2
+
+
+@pytest.mark.parametrize("limit", [None, "auto", "8GiB"])
+def test_a_step_that_fits_recomputes_nothing(limit):
+    tower, budget = Tower(), lowtide.Budget(limit)
+    for _ in range(2):
+        with budget:
+            tower.train_on(torch.randn(ROWS, 64))
+        assert budget.last.recomputed_ops == 0
+        assert budget.last.peak_bytes == budget.last.plain_peak_bytes < budget.last.limit_bytes
+
+
+def test_min_beats_per_block_checkpointing_within_three_forwards():
+    tower, x, budget = Tower(24), torch.randn(ROWS, 64), lowtide.Budget(extra="min")
+
+    def per_block():
+        h = x
+        for block in tower.blocks:
+            h = torch.utils.checkpoint.checkpoint(block, h, use_reentrant=False)
+        h.square().mean().backward()
+
+    tower.train_on(x)
+    theirs = peak_of(per_block)
+    for share in (1, 0.6):
+        assert peak_of(inside(budget, tower.train_on, x)) < share * theirs
+        assert budget.last.recomputed_ops < 3.5 * 9 * 24
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("hooked", [True, False])
+def test_total_counts_older_tensors_and_adams_state(hooked):
+    output = in_fresh_process(
+        f"""
+        import numpy as np, torch, lowtide
+        from harness import MIB, Tower, peak_of
+
+        ballast = torch.from_numpy(np.zeros(8 * MIB, np.uint8))
+        tower, x = Tower(8, 256), torch.randn(512, 256)
+        weights = sum(weight.nbytes for weight in tower.parameters())
+        earlier = weights + x.nbytes + ballast.nbytes
+        optimizer = torch.optim.AdamW(tower.parameters())
+        budget = lowtide.Budget(limit := earlier + 3 * weights + 12 * MIB)
+
+        def step():
+            with budget:
+                tower.train_on(x)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for index in range(3):
+            peak = earlier + (2 * weights if index else 0) + peak_of(step)
+            assert peak <= limit, (index, peak, limit)
+            assert abs(budget.last.peak_bytes / peak - 1) < {0.005 if hooked else 0.1}
+            assert bool(budget.last.recomputed_ops) == bool(index)
+        print(budget.last)
+        """,
+        LOWTIDE_NO_HOOK=str(int(not hooked)),
+    )
+    assert ("op outputs only" in output) != (hooked and sys.platform == "linux")
+
+
+def test_the_report_names_modules_and_echoes_the_bytes():
+    tower, budget = Tower(), lowtide.Budget(extra="20 MB")
+    assert budget.last is None
+    with budget:
+        tower.train_on(torch.randn(ROWS, 64))
+    text = str(budget.last)
+    assert len(text.splitlines()) < 16
+    for words in ("20000000 bytes", "of the plain peak", "slowdown", "blocks.", "saved for backward"):
+        assert words in text
+
+
+@pytest.mark.parametrize("kind", ["extra", "total"])
+def test_an_impossible_limit_raises_with_a_floor_that_works(kind):
+    tower, x = Tower(), torch.randn(ROWS, 64)
+    optimizer = torch.optim.SGD(tower.parameters(), lr=0.1)
+    before = outcome(lambda: list(tower.parameters()))
+
+    def step(budget):
+        optimizer.zero_grad()
+        gc.collect()
+        with budget:
+            tower.train_on(x)
+            optimizer.step()
+
+    with pytest.raises(lowtide.BudgetError) as caught:
+        step(lowtide.Budget(**{kind: "1MiB"}))
+    floor, message = caught.value.floor_bytes, str(caught.value)
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+    assert not caught.value.floor_is_lower_bound
+    for words in ("out of memory", f"{kind}={floor}", "blocks.", "zero the gradients"):
+        assert words in message
+    assert outcome(lambda: list(tower.parameters())) == before
+    del caught
+
+    with pytest.raises(lowtide.BudgetError):
+        step(lowtide.Budget(**{kind: floor - MIB}))
+    enough = lowtide.Budget(**{kind: floor})
+    for _ in range(2):
+        step(enough)
+        assert enough.last.peak_bytes <= floor
+
+
+def test_the_step_after_an_error_works():
+    tower, budget = Tower(), lowtide.Budget(extra="6MiB")
+    with pytest.raises(lowtide.BudgetError), budget:
+        tower.train_on(torch.randn(4 * ROWS, 64))
+    assert budget.last.floor_bytes > budget.last.limit_bytes
+    tower.zero_grad()
+    assert peak_of(inside(budget, tower.train_on, torch.randn(ROWS // 4, 64))) <= 6 * MIB
+
+
+def test_a_forward_that_does_not_fit_raises_a_lower_bound():
+    with pytest.raises(lowtide.BudgetError, match="a lower bound") as caught:  # noqa: SIM117
+        with lowtide.Budget(extra="1MiB"):
+            loss = Tower()(torch.randn(ROWS, 64))
+    assert caught.value.floor_is_lower_bound
+    assert caught.value.floor_bytes > 4 * MIB
+    del loss, caught
+
+
+def test_optimizer_state_that_cannot_fit_raises_before_the_update():
+    layer = nn.Linear(1024, 1024)
+    optimizer, before = torch.optim.Adam(layer.parameters()), layer.weight.detach().clone()
+    budget = lowtide.Budget(extra="10MiB")
+    with pytest.raises(lowtide.BudgetError, match="optimizer step") as caught, budget:
+        layer(torch.ones(1, 1024)).sum().backward()
+        optimizer.step()
+    assert caught.value.floor_bytes >= 12 * MIB
+    assert torch.equal(layer.weight, before)
+    assert not optimizer.state
+
+
+def test_an_update_that_overshoots_is_reported_and_the_next_is_refused():
+    weight, budget = torch.ones(8, requires_grad=True), lowtide.Budget(extra="1MiB")
+
+    def step():
+        with budget:
+            weight.sum().backward()
+            weight.data -= torch.ones(MIB).mean()
+
+    with pytest.warns(RuntimeWarning, match="passed its limit"):
+        step()
+    assert budget.last.peak_bytes >= 4 * MIB
+    assert "OVERSHOOT" in str(budget.last)
+    with pytest.raises(lowtide.BudgetError, match="optimizer step"):
+        step()
+    assert weight.sum() == 0
+
+
+def test_unforeseen_backward_scratch_overshoots_once():
+    class Hungry(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * torch.ones(16 * MIB // 4)[0]
+
+    tower, x, budget = Tower(), torch.randn(ROWS, 64), lowtide.Budget(extra=24 * MIB)
+    step = inside(budget, lambda: Hungry.apply(tower(x)).backward())
+    with pytest.warns(RuntimeWarning, match="passed its limit"):
+        assert peak_of(step) == pytest.approx(budget.last.peak_bytes, rel=0.01)
+    assert budget.last.peak_bytes > 24 * MIB
+    assert peak_of(step) <= 24 * MIB
+
+
+@pytest.mark.parametrize("where", ["op", "forward", "backward"])
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_exceptions_pass_through_and_the_next_step_works(where, kind):
+    def fail(*_):
+        if where == "op":
+            with contextlib.suppress(RuntimeError):
+                (tower.blocks[0].up.weight * 2).add_(torch.ones(3))
+        raise kind
+
+    tower, budget = Tower(), lowtide.Budget(extra=12 * MIB)
+    block = tower.blocks[4]
+    register = block.register_full_backward_hook if where == "backward" else block.register_forward_hook
+    with register(fail), pytest.raises(kind), budget:
+        tower.train_on(torch.randn(ROWS, 64))
+    assert peak_of(inside(budget, tower.train_on, torch.randn(ROWS, 64))) <= 12 * MIB
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [("4GiB", 4 * 2**30), ("4 GB", 4 * 10**9), ("3.83G", 3_830_000_000), ("500mb", 5 * 10**8), (2**31, 2**31), (1e9 / 3, 333_333_333)],
+)
+def test_sizes(limit, expected):
+    with lowtide.Budget(extra=limit) as budget:
+        pass
+    assert budget.last.limit_bytes == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "words"),
+    [
+        ({"total": "lots"}, ValueError, "total: .* is not a size"),
+        ({"extra": 0}, ValueError, "extra: 0 is out of range"),
+        ({"extra": -5}, ValueError, "out of range"),
+        ({"total": 0.6}, ValueError, "not a size"),
+        ({"total": float("nan")}, ValueError, "not a size"),
+        ({"total": 10**30}, ValueError, "out of range"),
+        ({"total": True}, TypeError, "total must be"),
+        ({"total": [4]}, TypeError, "not list"),
+        ({"total": 1, "extra": 1}, ValueError, "not both"),
+        ({"device": "gpu"}, ValueError, "device: 'gpu'"),
+        ({"device": "cuda:99"}, ValueError, "on this machine"),
+        ({"device": "meta"}, ValueError, "not a CPU, CUDA or MPS"),
+    ],
+)
+def test_bad_arguments(arguments, kind, words):
+    with pytest.raises(kind, match=f"(?s){words}.*help: "):
+        lowtide.Budget(**arguments)
+
+
+def test_budgets_do_not_nest():
+    with lowtide.Budget() as outer:
+        for inner in (outer, lowtide.Budget()):
+            with pytest.raises(RuntimeError, match="do not nest"), inner:
+                pass
+        Tower(1).train_on(torch.randn(4, 64))
+    assert outer.last.peak_bytes > 0
+
+
+def test_the_off_switch(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_DISABLE", "1")
+    tower, x = Tower(), torch.randn(ROWS, 64)
+
+    def train():
+        with lowtide.Budget(1), lowtide.keep():
+            assert torch._C._len_torch_dispatch_stack() == 0
+            lowtide.checkpoint(tower, x).backward()
+
+    assert peak_of(train) > 40 * MIB
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_forked_data_loader_workers():
+    tower = Tower(1)
+    with lowtide.Budget(extra="64MiB") as budget:
+        for batch in torch.utils.data.DataLoader(torch.randn(64, 64), 16, num_workers=2):
+            tower.train_on(batch)
+    assert budget.last.peak_bytes > 0
+
+
+def test_an_unknown_pytorch_keeps_every_tensor_and_warns_once():
+    in_fresh_process(
+        """
+        import warnings, torch, lowtide
+        del torch._C._is_fwd_grad_enabled
+        x = torch.ones(3, requires_grad=True)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            with lowtide.Budget("min"):
+                lowtide.checkpoint(torch.exp, x).sum().backward()
+        assert [str(it.message)[:30] for it in seen] == ["lowtide does not work with PyT"], seen
+        assert torch.equal(x.grad, x.exp())
+        """
+    )

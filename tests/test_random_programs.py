@@ -1,0 +1,105 @@
+"""Random programs with views and in-place writes give the plain step's bytes, or its error."""
+
+import contextlib
+
+import pytest
+import torch
+from harness import outcome, replay_forced
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import lowtide
+
+VIEWS = [
+    lambda a: a,
+    lambda a: a.t(),
+    lambda a: a.detach(),
+    lambda a: a.data,
+    lambda a: a[1].expand_as(a),
+    lambda a: a.reshape(-1).view_as(a),
+]
+
+
+def half_written(a, b):
+    result = torch.empty_like(a)
+    result[:2], result[2:] = a[:2], b[2:]
+    return result
+
+
+def without_grad(a, b):
+    with torch.no_grad():
+        return a.mul_(0.5).add_(b.sum(0))
+
+
+def kept(a, b):
+    with lowtide.keep():
+        return a * b
+
+
+OPS = [
+    lambda a, b: a,
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: a.sin(),
+    lambda a, b: a.tanh(),
+    lambda a, b: a @ b / len(a),
+    lambda a, b: a.sort(0).values,
+    lambda a, b: functional.dropout(a),
+    lambda a, b: functional.layer_norm(a, a.shape[1:]),
+    lambda a, b: a.clone().mul_(b),
+    lambda a, b: a.add_(b * 1),
+    lambda a, b: a.relu_(),
+    lambda a, b: (a[:, 1].copy_(b[0] * 2), a)[1],
+    lambda a, b: (a[::2].zero_(), a)[1],
+    lambda a, b: (a.data.uniform_(), b)[1],
+    lambda a, b: torch.add(a.detach(), 1, out=b.detach()),
+    half_written,
+    without_grad,
+    kept,
+]
+SLOTS = 5
+slot, view = st.integers(0, SLOTS - 1), st.integers(0, len(VIEWS) - 1)
+programs = st.lists(st.tuples(st.integers(0, len(OPS) - 1), slot, view, slot, view, slot), min_size=4, max_size=40)
+
+
+def execute(program, size, make_block, region, skipped):
+    """Runs `program`, and notes in `skipped` the lines that PyTorch refuses."""
+    leaves = [torch.randn(size, size, requires_grad=True) for _ in range(2)]
+    outside = [torch.randn(size, size) for _ in range(2)]
+
+    def forward():
+        slots, loss = [leaves[0] * 1, leaves[1] * 1, leaves[0] + leaves[1], *outside], leaves[0].sum()
+        for line, (op, a, a_view, b, b_view, target) in enumerate(program):
+            try:
+                slots[target] = OPS[op](VIEWS[a_view](slots[a]), VIEWS[b_view](slots[b]))
+            except RuntimeError:
+                skipped.append(line)
+            if line % 3 == 0:
+                loss = loss + (slots[target] * 2).sin().sum()
+        return loss
+
+    with make_block():
+        loss = region(forward)
+        try:
+            loss.backward(retain_graph=True)
+            loss.backward()
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            assert not isinstance(error, lowtide.ReplayError)
+            return "in-place error"
+    return loss, [leaf.grad for leaf in leaves], outside, skipped
+
+
+# Outside tensors are copied at the first size and borrowed at the second.
+@pytest.mark.parametrize("size", [4, 136])
+@pytest.mark.parametrize("how", ["forced", "min", "checkpoint"])
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(program=programs)
+def test_a_random_program(program, size, how):
+    expected = outcome(execute, program, size, contextlib.nullcontext, lambda run: run(), [])
+    budget = contextlib.nullcontext() if how == "checkpoint" else lowtide.Budget(extra="min")
+    region = lowtide.checkpoint if how == "checkpoint" else lambda run: run()
+    with replay_forced() if how == "forced" else contextlib.nullcontext():
+        for _ in range(2 if how == "min" else 1):  # The second step follows a plan.
+            assert outcome(execute, program, size, lambda: budget, region, []) == expected

@@ -1,0 +1,28 @@
+"""A seeded part of the OpInfo and ModuleInfo sweep. `make sweep` runs all of it."""
+
+import random
+
+import pytest
+import sweep
+from harness import DEVICE, replay_forced
+
+# The sweep names its device itself.
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "around"),
+    [*((dtype, "grad") for dtype in sweep.DTYPES), ("float32", "no_grad"), ("float32", "autocast")],
+)
+def test_samples_are_identical(dtype, around):
+    def wanted(name):
+        return random.Random(f"{name} {dtype} {around}").random() < 0.15
+
+    samples = replayed = 0
+    for table in sweep.TABLES:
+        with replay_forced():
+            counts, failures = sweep.sweep(table, dtype, around, 3, wanted, DEVICE)
+        assert failures == {}
+        samples += counts.get("samples", 0)
+        replayed += counts.get("replayed ops", 0)
+    assert replayed > samples > 20

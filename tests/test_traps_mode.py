@@ -1,0 +1,201 @@
+"""Ways in which a dispatch mode, or saved-tensor hooks, change a step before anything is dropped."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from harness import MIB, Tower, assert_identical, inside, peak_of, replay_forced, state_of, through
+from torch import nn
+from torch.utils import checkpoint as stock
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowtide
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.prod(),
+        lambda x: -x.max(),
+        lambda x: -x.median(),
+        lambda x: x.masked_fill(x > 0, x[0, 0]),
+    ],
+)
+def test_derivative_formulas_take_their_plain_path(function):
+    through(function, (9, 7))
+
+
+def test_gradients_accumulate_in_place():
+    weight, x = torch.randn(1024, 1024, requires_grad=True), torch.randn(2, 1024)
+
+    def train():
+        (x @ weight @ weight @ weight).sum().backward()
+        weight.grad = None
+
+    assert peak_of(inside(lowtide.Budget(extra="1GiB"), train)) <= peak_of(train) + 2**16
+
+
+def test_only_our_mode_leaves_the_stack_for_backward():
+    class Spy(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.seen = []
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.randn(8, requires_grad=True)
+    with replay_forced(), Spy() as outer, lowtide.Budget("min"), Spy() as inner:
+        (x * 2).sin().sum().backward()
+    for spy in (outer, inner):
+        assert spy.seen.count(torch.ops.aten.cos.default) == 1
+        assert spy.seen.count(torch.ops.aten.mul.Tensor) == 3
+
+
+@pytest.mark.cpu
+def test_kernels_can_conjugate_lazily():
+    through(torch.linalg.pinv, (5, 4), dtype=torch.complex64)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("op", [torch.linalg.svdvals, torch.linalg.eigvalsh, torch.linalg.cond])
+def test_composite_ops_keep_their_algorithm(op):
+    through(lambda x: x * op(x.detach() @ x.detach().T), (40, 40))
+
+
+def test_weighted_and_smoothed_cross_entropy_keeps_its_formula():
+    def function(x):
+        targets, weight = torch.randint(50, (20, 999)), torch.rand(50)
+        targets[:, ::7] = -100
+        losses = [
+            nn.functional.cross_entropy(x, target, weight, label_smoothing=0.1) for target in targets
+        ]
+        return torch.stack(losses)
+
+    through(function, (999, 50))
+
+
+def test_autocast_reaches_inside_kernels():
+    def function(x, y, weight):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return nn.functional.bilinear(x, y, weight).sum() + torch.cdist(x, y)
+
+    through(function, (30, 6), (30, 6), (4, 6, 6))
+
+
+def test_plans_allow_for_the_peak_of_linear_under_a_mode():
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(12))
+
+    def train():
+        x = torch.ones(64, 64, 64)
+        for layer in layers:
+            x = layer(x.transpose(0, 1)).tanh()
+        x.sum().backward()
+
+    limit = peak_of(train) // 2
+    budget = lowtide.Budget(extra=limit)
+    assert max(peak_of(inside(budget, train)) for _ in range(3)) <= limit
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_compiled_code_still_runs_compiled(frozen):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda net, x: net(x), fullgraph=True)
+
+    def step(block):
+        net = nn.Sequential(nn.Conv1d(4, 8, 1), nn.GELU(), nn.Linear(16, 16), nn.SiLU())
+        x = torch.randn(2, 4, 16, requires_grad=True)
+        with block:
+            h = x.sin()
+            with torch.set_grad_enabled(not frozen):
+                y = compiled(net, h)
+            (y * h.sum()).sin().sum().backward()
+        return x.grad, state_of(net)
+
+    assert_identical(step)
+
+
+@pytest.mark.parametrize("victim", ["activation", "weight", "input"])
+def test_the_in_place_error_still_fires(victim):
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
+    with replay_forced(), lowtide.Budget("min"):
+        activation = layer(x).sigmoid()
+        loss = activation.sum()
+        with torch.no_grad():
+            {"activation": activation, "weight": layer.weight, "input": x}[victim].add_(1)
+        del activation
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_tensor_written_after_it_is_saved_gives_its_latest_bytes():
+    def write_through_data(x):
+        h = x.exp()
+        h.data.mul_(3)
+        return h.cos()
+
+    through(write_through_data, (6, 6))
+    through(lambda x: nn.functional.rrelu(x, training=True), (6, 6))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd])
+def test_function_transforms_run_inside(transform):
+    through(lambda x: transform(lambda t: t.sin().square().sum())(x), (5,))
+
+
+def test_vmap_and_inference_mode_run_inside():
+    def function(x):
+        with torch.inference_mode():
+            scale = x.detach().reshape(-1).softmax(0).view_as(x)
+        return torch.vmap(lambda row: row.sin() @ row)(x * scale.clone())
+
+    through(function, (5, 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {
+            "use_reentrant": False,
+            "context_fn": functools.partial(
+                stock.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+            ),
+        },
+    ],
+    ids=["reentrant", "non-reentrant", "selective"],
+)
+def test_stock_checkpoints_run_inside(options):
+    def train(tower, x):
+        for index, block in enumerate(tower.blocks):
+            x = stock.checkpoint(block, x, **options) if index % 2 else block(x)
+        x.square().mean().backward()
+
+    def step(block):
+        tower = Tower(4, 8)
+        inside(block, train, tower, torch.randn(5, 8))()
+        return state_of(tower)
+
+    assert_identical(step)
+    tower, x = Tower(12), torch.randn(2048, 64)
+    budget = lowtide.Budget(extra=26 * MIB)
+    assert max(peak_of(inside(budget, train, tower, x)) for _ in range(3)) <= 26 * MIB
+
+
+@pytest.mark.parametrize("hooks_outside", [False, True])
+def test_the_users_own_saved_tensor_hooks_stay_in_charge(hooks_outside):
+    def step(block):
+        tower, packed = Tower(2, 8), []
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: (packed.append(1), tensor.half())[1], lambda tensor: tensor.float()
+        )
+        with contextlib.ExitStack() as stack:
+            for context in (hooks, block) if hooks_outside else (block, hooks):
+                stack.enter_context(context)
+            tower.train_on(torch.randn(5, 8))
+        return state_of(tower), len(packed)
+
+    assert_identical(step, replays=False)
