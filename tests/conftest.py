@@ -4,9 +4,8 @@ import gc
 import pytest
 import torch
 from harness import DEVICE
-from torch.optim import optimizer
-
 from lowtide._torch import session
+from torch.optim import optimizer
 
 
 def pytest_configure(config):
@@ -25,14 +24,16 @@ def pytorch_state():
         "engine": torch.autograd._engine_run_backward,
         "disable": torch.autograd.graph.disable_saved_tensors_hooks,
         "methods": (torch.Tensor.data_ptr, torch.Tensor.numpy, torch.UntypedStorage.data_ptr),
-        "kernels": torch._C._dispatch_has_kernel_for_dispatch_key("aten::linalg_svdvals", "AutogradCPU"),
+        "kernels": torch._C._dispatch_has_kernel_for_dispatch_key(
+            "aten::linalg_svdvals", "AutogradCPU"
+        ),
         "optimizer hooks": len(optimizer._global_optimizer_pre_hooks),
     }
 
 
 @pytest.fixture(autouse=True)
 def leaves_no_trace(request):
-    """Every test runs on the device under test, and must leave PyTorch and the tape as they were."""
+    """Each test runs on the device under test, and leaves PyTorch and the tape as they were."""
     before = pytorch_state()
     on_cpu = DEVICE == "cpu" or request.node.get_closest_marker("cpu")
     torch.manual_seed(0)

@@ -4,14 +4,13 @@ import contextlib
 import os
 import random
 
+import lowtide
 import meter
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map
-
-import lowtide
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
 MIB = 2**20

@@ -15,13 +15,12 @@ import os
 import sys
 import warnings
 
+import lowtide
 import torch
 from harness import bits, generator_state
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
-
-import lowtide
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "complex64", "complex128", "complex32"]
 TABLES = ["ops", "inplace", "modules"]

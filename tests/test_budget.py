@@ -7,12 +7,11 @@ import subprocess
 import sys
 import textwrap
 
+import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, inside, outcome, peak_of, state_of
 from torch import nn
-
-import lowtide
 
 ROWS = 2048
 
@@ -26,7 +25,7 @@ def in_fresh_process(code, **environment):
 
 
 def assert_holds(train, share, steps=3):
-    """`train(tower, index)` is a step. At a share of its plain peak it fits, and changes nothing."""
+    """`train(tower, index)` is a step. It fits a share of its plain peak, and changes nothing."""
     peaks = {}
 
     def loop(block):
@@ -58,7 +57,9 @@ def test_accumulated_microbatches():
 
 
 def test_several_forwards_before_one_backward():
-    assert_holds(lambda tower, _: sum(tower(torch.randn(ROWS, 64)) for _ in range(3)).backward(), 0.15)
+    assert_holds(
+        lambda tower, _: sum(tower(torch.randn(ROWS, 64)) for _ in range(3)).backward(), 0.15
+    )
 
 
 def test_lengths_that_change_at_every_step():
@@ -205,7 +206,13 @@ def test_the_report_names_modules_and_echoes_the_bytes():
         tower.train_on(torch.randn(ROWS, 64))
     text = str(budget.last)
     assert len(text.splitlines()) < 16
-    for words in ("20000000 bytes", "of the plain peak", "slowdown", "blocks.", "saved for backward"):
+    for words in (
+        "20000000 bytes",
+        "of the plain peak",
+        "slowdown",
+        "blocks.",
+        "saved for backward",
+    ):
         assert words in text
 
 
@@ -316,7 +323,9 @@ def test_exceptions_pass_through_and_the_next_step_works(where, kind):
 
     tower, budget = Tower(), lowtide.Budget(extra=12 * MIB)
     block = tower.blocks[4]
-    register = block.register_full_backward_hook if where == "backward" else block.register_forward_hook
+    register = (
+        block.register_full_backward_hook if where == "backward" else block.register_forward_hook
+    )
     with register(fail), pytest.raises(kind), budget:
         tower.train_on(torch.randn(ROWS, 64))
     assert peak_of(inside(budget, tower.train_on, torch.randn(ROWS, 64))) <= 12 * MIB
@@ -324,7 +333,14 @@ def test_exceptions_pass_through_and_the_next_step_works(where, kind):
 
 @pytest.mark.parametrize(
     ("limit", "expected"),
-    [("4GiB", 4 * 2**30), ("4 GB", 4 * 10**9), ("3.83G", 3_830_000_000), ("500mb", 5 * 10**8), (2**31, 2**31), (1e9 / 3, 333_333_333)],
+    [
+        ("4GiB", 4 * 2**30),
+        ("4 GB", 4 * 10**9),
+        ("3.83G", 3_830_000_000),
+        ("500mb", 5 * 10**8),
+        (2**31, 2**31),
+        (1e9 / 3, 333_333_333),
+    ],
 )
 def test_sizes(limit, expected):
     with lowtide.Budget(extra=limit) as budget:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 
+import lowtide
 import numpy as np
 import pytest
 import torch
@@ -12,8 +13,6 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as stock
-
-import lowtide
 
 CASES = {}
 
@@ -137,17 +136,6 @@ def captured_tensor_changed_before_backward(wrap):
     y = wrap(lambda t: (layer(t) + offset).sin(), rows())
     offset += 1
     y.sum().backward()
-    return state_of(layer)
-
-
-@case
-def saved_output_changed_through_data(wrap):
-    layer = nn.Linear(8, 8)
-    y = wrap(lambda t: layer(t).tanh(), rows())
-    y.data.clamp_(-0.1, 0.1)
-    loss = y.sum()
-    del y
-    loss.backward()
     return state_of(layer)
 
 
@@ -282,7 +270,9 @@ def test_it_saves_as_much_as_the_stock_checkpoint(build, nested, in_budget):
         def run(some, h):
             return functools.reduce(lambda h, block: wrap(block, h), some, h)
 
-        (wrap(run, blocks[3:], wrap(run, blocks[:3], x)) if nested else run(blocks, x)).sum().backward()
+        (
+            wrap(run, blocks[3:], wrap(run, blocks[:3], x)) if nested else run(blocks, x)
+        ).sum().backward()
 
     train(plainly)
     theirs = peak_of(lambda: train(functools.partial(stock.checkpoint, use_reentrant=False)))

@@ -12,12 +12,16 @@ MOCK = Path(__file__).parent / "mockgpu"
 
 
 @pytest.mark.skipif(
-    sys.platform != "linux" or not (torch.version.cuda or "").startswith("13") or not shutil.which("cc"),
+    sys.platform != "linux"
+    or not (torch.version.cuda or "").startswith("13")
+    or not shutil.which("cc"),
     reason="the mock GPU needs Linux, a C compiler and a CUDA 13 build of PyTorch",
 )
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="the mock GPU imitates what 2.16 calls")
 def test_scenarios_on_the_mock_gpu():
     command = [MOCK / "run", sys.executable, "-m", "pytest", "-q", "--noconftest", "--tb=short"]
-    done = subprocess.run([*command, MOCK / "scenarios.py"], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [*command, MOCK / "scenarios.py"], capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

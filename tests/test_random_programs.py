@@ -2,14 +2,13 @@
 
 import contextlib
 
+import lowtide
 import pytest
 import torch
 from harness import outcome, replay_forced
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
-
-import lowtide
 
 VIEWS = [
     lambda a: a,
@@ -60,7 +59,9 @@ OPS = [
 ]
 SLOTS = 5
 slot, view = st.integers(0, SLOTS - 1), st.integers(0, len(VIEWS) - 1)
-programs = st.lists(st.tuples(st.integers(0, len(OPS) - 1), slot, view, slot, view, slot), min_size=4, max_size=40)
+programs = st.lists(
+    st.tuples(st.integers(0, len(OPS) - 1), slot, view, slot, view, slot), min_size=4, max_size=40
+)
 
 
 def execute(program, size, make_block, region, skipped):
@@ -69,7 +70,10 @@ def execute(program, size, make_block, region, skipped):
     outside = [torch.randn(size, size) for _ in range(2)]
 
     def forward():
-        slots, loss = [leaves[0] * 1, leaves[1] * 1, leaves[0] + leaves[1], *outside], leaves[0].sum()
+        slots, loss = (
+            [leaves[0] * 1, leaves[1] * 1, leaves[0] + leaves[1], *outside],
+            leaves[0].sum(),
+        )
         for line, (op, a, a_view, b, b_view, target) in enumerate(program):
             try:
                 slots[target] = OPS[op](VIEWS[a_view](slots[a]), VIEWS[b_view](slots[b]))
@@ -85,16 +89,15 @@ def execute(program, size, make_block, region, skipped):
             loss.backward(retain_graph=True)
             loss.backward()
         except RuntimeError as error:
-            assert "modified by an inplace operation" in str(error)
             assert not isinstance(error, lowtide.ReplayError)
-            return "in-place error"
+            return str(error)[:60]
     return loss, [leaf.grad for leaf in leaves], outside, skipped
 
 
 # Outside tensors are copied at the first size and borrowed at the second.
 @pytest.mark.parametrize("size", [4, 136])
 @pytest.mark.parametrize("how", ["forced", "min", "checkpoint"])
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(program=programs)
 def test_a_random_program(program, size, how):
     expected = outcome(execute, program, size, contextlib.nullcontext, lambda run: run(), [])

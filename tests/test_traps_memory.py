@@ -3,13 +3,12 @@
 import gc
 import tracemalloc
 
+import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, inside, peak_of, replay_forced
-from torch import nn
-
-import lowtide
 from lowtide._torch import session
+from torch import nn
 
 SLACK = 2**17
 

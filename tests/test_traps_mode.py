@@ -1,16 +1,15 @@
-"""Ways in which a dispatch mode, or saved-tensor hooks, change a step before anything is dropped."""
+"""Ways in which a dispatch mode or saved-tensor hooks change a step, with nothing dropped."""
 
 import contextlib
 import functools
 
+import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, assert_identical, inside, peak_of, replay_forced, state_of, through
 from torch import nn
 from torch.utils import checkpoint as stock
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import lowtide
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,8 @@ def test_weighted_and_smoothed_cross_entropy_keeps_its_formula():
         targets, weight = torch.randint(50, (20, 999)), torch.rand(50)
         targets[:, ::7] = -100
         losses = [
-            nn.functional.cross_entropy(x, target, weight, label_smoothing=0.1) for target in targets
+            nn.functional.cross_entropy(x, target, weight, label_smoothing=0.1)
+            for target in targets
         ]
         return torch.stack(losses)
 

@@ -3,15 +3,14 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import lowtide
 import numpy as np
 import pytest
 import torch
 from harness import Tower, assert_identical, outcome, replay_forced, state_of, through
+from lowtide._torch import describe
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
-
-import lowtide
-from lowtide._torch import describe
 
 
 def test_autocast_left_on_around_backward():
@@ -220,6 +219,16 @@ def test_what_a_collective_touches_is_kept(tmp_path):
     assert torch.equal(x.grad, (x * 2).cos() * 2)
 
 
+@pytest.mark.cpu
+def test_an_argument_passed_twice_stays_one_object():
+    def function(x):
+        with torch.no_grad():
+            attended, _ = nn.MultiheadAttention(16, 2, batch_first=True).eval()(x, x, x)
+        return x * attended
+
+    through(function, (2, 5, 16))
+
+
 def test_data_dependent_shapes():
     through(lambda x: x[x > 0].exp().cumsum(0) * x[(x < 0).nonzero()[:, 0]].sum(), (50,))
 
@@ -294,7 +303,11 @@ def test_user_code_and_hooks_run_once():
 def test_a_default_device_context_and_anomaly_mode():
     def step(block):
         tower = Tower(2, 8)
-        with torch.device(torch.get_default_device()), torch.autograd.set_detect_anomaly(True), block:
+        with (
+            torch.device(torch.get_default_device()),
+            torch.autograd.set_detect_anomaly(True),
+            block,
+        ):
             tower.train_on(torch.randn(5, 8))
         return state_of(tower)
 

@@ -5,14 +5,13 @@ import ctypes
 import inspect
 import threading
 
+import lowtide
 import numpy as np
 import pytest
 import torch
 from harness import assert_identical, outcome, replay_forced, through
-from torch import nn
-
-import lowtide
 from lowtide._torch import storages
+from torch import nn
 
 pytestmark = pytest.mark.cpu
 
@@ -202,6 +201,15 @@ def test_a_large_outside_tensor_changes_after_the_block(change, cause):
         return x.grad
 
     assert_fails_once(step, cause, "aten.sub.Tensor")
+
+
+def test_a_saved_output_changed_after_its_checkpoint_is_not_silently_restored():
+    y = lowtide.checkpoint(lambda t: (t * 2).tanh(), torch.randn(8, requires_grad=True))
+    y.data.clamp_(-0.1, 0.1)
+    loss = y.sum()
+    del y
+    with pytest.raises(lowtide.ReplayError, match=r"aten\.tanh"):
+        loss.backward()
 
 
 def test_a_kernel_that_is_not_deterministic_leaves_the_weights_alone():

@@ -60,7 +60,10 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
             runs.append(train("lowtide", budget))
 
     identical = [all(map(torch.equal, it.weights, runs[0].weights)) for it in runs]
-    rows = [(it.name, it.peak, it.seconds, it.loss, same) for it, same in zip(runs, identical, strict=True)]
+    rows = [
+        (it.name, it.peak, it.seconds, it.loss, same)
+        for it, same in zip(runs, identical, strict=True)
+    ]
     print(f"\n{_native.demo_table(rows)}\n")
     print("Peaks are the growth during forward and backward, as PyTorch itself measures it.")
     print(f"lowtide was given the peak of checkpointing plus 1%. Its own report:\n\n{budget.last}")
@@ -82,10 +85,13 @@ def _load(name: str | None) -> tuple[Any, list[int]]:
     except ImportError:
         raise Refusal("it needs transformers\nhelp: pip install 'lowtide[demo]'") from None
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     text = "\n".join(topics.values())
     print(f"Loading {name or DEFAULT_MODEL} ...", flush=True)
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name or DEFAULT_MODEL, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name or DEFAULT_MODEL, dtype=torch.float32
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name or DEFAULT_MODEL)
     except Exception as error:  # The hub's client has many ways to be offline.
         if name is not None:

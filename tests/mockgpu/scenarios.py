@@ -1,16 +1,15 @@
-"""Tests that `tests/test_mock_gpu.py` runs on the mock GPU. Sizes and threads are real; values are not."""
+"""What `test_mock_gpu.py` runs on the mock GPU. Sizes and threads are real; values are not."""
 
 import contextlib
 import ctypes
 import gc
 import threading
 
+import lowtide
 import pytest
 import torch
-from torch import nn
-
-import lowtide
 from lowtide._torch import devices
+from torch import nn
 
 MIB = 2**20
 torch.backends.cudnn.enabled = False

@@ -15,7 +15,13 @@ use crate::tensors::{Kinds, Layout, bytes_of, is_tensor, key_of};
 use crate::torch::{Bindings, bindings};
 
 enum Slot {
-    Tensor { operand: usize, layout: Layout },
+    Tensor {
+        operand: usize,
+        layout: Layout,
+        needs_grad: bool,
+    },
+    /// The same object as the tensor with this index. Fused attention takes another path then.
+    Again(usize),
     List(Vec<Slot>),
     Constant(Py<PyAny>),
 }
@@ -36,6 +42,9 @@ pub struct Arguments {
     /// The arguments make the kernel add atomically.
     pub is_racy: bool,
     pub generator: Option<Py<PyAny>>,
+    pub needs_grad: bool,
+    /// The address and operand of each distinct tensor so far.
+    seen: SmallVec<[(usize, usize); 4]>,
     signature: FxHasher,
 }
 
@@ -52,6 +61,8 @@ impl Arguments {
             has_opaque: false,
             is_racy: false,
             generator: None,
+            needs_grad: false,
+            seen: SmallVec::new(),
             signature: FxHasher::with_seed(operator.signature as usize),
         };
         let torch = bindings(args.py())?;
@@ -119,83 +130,106 @@ impl Arguments {
         tensor: &Bound<'_, PyAny>,
         access: Access,
     ) -> PyResult<Slot> {
+        let address = tensor.as_ptr() as usize;
+        if let Some(index) = self.seen.iter().position(|seen| seen.0 == address) {
+            self.also_access(self.seen[index].1, access);
+            index.hash(&mut self.signature);
+            return Ok(Slot::Again(index));
+        }
         let Some(parts) = kinds.take_apart(tensor)? else {
             self.has_opaque = true;
             return Ok(Slot::Constant(tensor.py().None()));
         };
         let (key, layout) = (key_of(&parts.storage), parts.layout);
         (&layout.shape, layout.kind.dtype_address).hash(&mut self.signature);
-        if let Some(operand) = self.operands.iter().position(|operand| operand.key == key) {
-            let known = &mut self.operands[operand].access;
-            *known = Access::Write.min(access.max(*known));
-            return Ok(Slot::Tensor { operand, layout });
+        let needs_grad = tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
+        self.needs_grad |= needs_grad;
+        let known = self.operands.iter().position(|operand| operand.key == key);
+        let operand = known.unwrap_or(self.operands.len());
+        self.seen.push((address, operand));
+        if known.is_some() {
+            self.also_access(operand, access);
+        } else {
+            let (bytes, device) = (bytes_of(&parts.storage)?, layout.kind.device.tag);
+            let access = if layout.covers(bytes) { access } else { access.min(Access::Write) };
+            let (tensor, storage) = (tensor.clone().unbind(), parts.storage.unbind());
+            let tensor = Source { tensor, storage, bytes, kind: layout.kind.clone() };
+            self.operands.push(Operand { key, bytes, device, access, tensor });
         }
-        let bytes = bytes_of(&parts.storage)?;
-        let access = if layout.covers(bytes) { access } else { access.min(Access::Write) };
-        let (tensor, storage) = (tensor.clone().unbind(), parts.storage.unbind());
-        let tensor = Source { tensor, storage, bytes, kind: layout.kind.clone() };
-        self.operands.push(Operand { key, bytes, device: layout.kind.device.tag, access, tensor });
-        Ok(Slot::Tensor { operand: self.operands.len() - 1, layout })
+        Ok(Slot::Tensor { operand, layout, needs_grad })
     }
 
-    pub fn needs_grad(&self, py: Python<'_>) -> PyResult<bool> {
-        for operand in &self.operands {
-            if operand.tensor.tensor.bind(py).getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    /// A storage that comes twice may be read through one argument and written through the other.
+    fn also_access(&mut self, operand: usize, access: Access) {
+        let known = &mut self.operands[operand].access;
+        *known = Access::Write.min(access.max(*known));
     }
 }
 
 impl Template {
-    /// The layouts of the tensor arguments, in order.
-    pub fn layouts(&self) -> SmallVec<[&Layout; 4]> {
-        fn collect<'a>(slot: &'a Slot, layouts: &mut SmallVec<[&'a Layout; 4]>) {
+    /// The shapes of the tensor arguments, in order.
+    pub fn shapes(&self) -> SmallVec<[&TensorShape; 4]> {
+        type Shapes<'a> = SmallVec<[&'a TensorShape; 4]>;
+        fn collect<'a>(slot: &'a Slot, distinct: &mut Shapes<'a>, all: &mut Shapes<'a>) {
             match slot {
-                Slot::Tensor { layout, .. } => layouts.push(layout),
-                Slot::List(items) => items.iter().for_each(|item| collect(item, layouts)),
+                Slot::Tensor { layout, .. } => {
+                    distinct.push(&layout.shape);
+                    all.push(&layout.shape);
+                }
+                Slot::Again(index) => all.push(distinct[*index]),
+                Slot::List(items) => items.iter().for_each(|item| collect(item, distinct, all)),
                 Slot::Constant(_) => {}
             }
         }
-        let mut layouts = SmallVec::new();
+        let (mut distinct, mut all) = Default::default();
         let slots = self.positional.iter().chain(self.keywords.iter().map(|(_, slot)| slot));
-        slots.for_each(|slot| collect(slot, &mut layouts));
-        layouts
+        slots.for_each(|slot| collect(slot, &mut distinct, &mut all));
+        all
     }
 
-    pub fn shapes(&self) -> SmallVec<[&TensorShape; 4]> {
-        self.layouts().into_iter().map(|layout| &layout.shape).collect()
-    }
-
-    /// The arguments again, on `storages`. Call it [unseen](Bindings::unseen).
+    /// The arguments again, on `storages`. Call it [unseen](Bindings::unseen). Kernels that are
+    /// made of other ops choose among them by `requires_grad`, so `is_compound` restores that too.
     pub fn fill<'py>(
         &self,
         py: Python<'py>,
         storages: &[&Bound<'py, PyAny>],
+        is_compound: bool,
     ) -> PyResult<(Bound<'py, PyTuple>, Bound<'py, PyDict>)> {
-        let positional = self.positional.iter().map(|slot| slot.fill(py, storages));
+        let mut filler = Filler { py, storages, is_compound, tensors: SmallVec::new() };
+        let positional = self.positional.iter().map(|slot| filler.fill(slot));
         let args = PyTuple::new(py, positional.collect::<PyResult<SmallVec<[_; 8]>>>()?)?;
         let kwargs = PyDict::new(py);
         for (name, slot) in &self.keywords {
-            kwargs.set_item(name, slot.fill(py, storages)?)?;
+            kwargs.set_item(name, filler.fill(slot)?)?;
         }
         Ok((args, kwargs))
     }
 }
 
-impl Slot {
-    fn fill<'py>(
-        &self,
-        py: Python<'py>,
-        storages: &[&Bound<'py, PyAny>],
-    ) -> PyResult<Bound<'py, PyAny>> {
-        match self {
-            Slot::Tensor { operand, layout } => layout.rebuild(storages[*operand]),
-            Slot::Constant(value) => Ok(value.bind(py).clone()),
+struct Filler<'a, 'py> {
+    py: Python<'py>,
+    storages: &'a [&'a Bound<'py, PyAny>],
+    is_compound: bool,
+    tensors: SmallVec<[Bound<'py, PyAny>; 4]>,
+}
+
+impl<'py> Filler<'_, 'py> {
+    fn fill(&mut self, slot: &Slot) -> PyResult<Bound<'py, PyAny>> {
+        match slot {
+            Slot::Tensor { operand, layout, needs_grad } => {
+                let tensor = layout.rebuild(self.storages[*operand])?;
+                if *needs_grad && self.is_compound {
+                    tensor.setattr(intern!(self.py, "requires_grad"), true)?;
+                }
+                self.tensors.push(tensor.clone());
+                Ok(tensor)
+            }
+            Slot::Again(index) => Ok(self.tensors[*index].clone()),
+            Slot::Constant(value) => Ok(value.bind(self.py).clone()),
             Slot::List(items) => {
-                let items = items.iter().map(|item| item.fill(py, storages));
-                Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())
+                let items =
+                    items.iter().map(|item| self.fill(item)).collect::<PyResult<Vec<_>>>()?;
+                Ok(PyList::new(self.py, items)?.into_any())
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_report::{OpSite, ReplayCause};
-use lowtide_tape::{Backend, Borrowed, Reading, Site, StorageKey, Verdict};
+use lowtide_tape::{Backend, Borrowed, OpClass, Reading, Site, StorageKey, Verdict};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
@@ -189,7 +189,9 @@ impl Backend for Torch {
                 Call::Run { operator, template, ambient, made, kind } => {
                     let storages: SmallVec<[_; 4]> =
                         inputs.iter().map(|it| it.storage.bind(py)).collect();
-                    let (args, kwargs) = template.fill(py, &storages)?;
+                    let is_compound =
+                        matches!(operator.rule.class, OpClass::Other | OpClass::Attention);
+                    let (args, kwargs) = template.fill(py, &storages, is_compound)?;
                     let run = || operator.run.bind(py).call(args, Some(&kwargs));
                     let result = ambient.reinstate(torch, &kind.device, py, run)?;
                     let mut tensors = SmallVec::<[_; 4]>::new();

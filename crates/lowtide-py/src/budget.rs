@@ -70,6 +70,7 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
         synchronous: device.getattr("synchronous")?.extract()?,
         jitter: device.getattr("jitter")?.extract()?,
         workspace: device.getattr("workspace")?.extract()?,
+        margin: device.getattr("margin")?.extract()?,
         smallest_drop: device.getattr("smallest_drop")?.extract()?,
     })
 }

@@ -111,7 +111,7 @@ impl<'py> Invocation<'_, 'py> {
         }
         let arguments =
             Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs)?;
-        if may_start && arguments.needs_grad(py)? {
+        if may_start && arguments.needs_grad {
             if let Some(device) = main_device(&arguments)
                 && recorder.settle_device(device.tag)
             {

@@ -143,6 +143,7 @@ impl Recorder {
         engine: &Bound<'py, PyAny>,
         roots: Vec<Bound<'py, PyAny>>,
         retains_graph: bool,
+        creates_graph: bool,
         accumulates: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = engine.py();
@@ -152,8 +153,9 @@ impl Recorder {
             return engine.call0();
         }
         let torch = bindings(py)?;
-        let graph =
-            in_block.then(|| torch.unseen(py, || read_graph(roots, accumulates))).transpose()?;
+        let graph = in_block
+            .then(|| torch.unseen(py, || read_graph(roots, accumulates, creates_graph)))
+            .transpose()?;
         let (graph, leaves) = graph.map(|it| (it.graph, it.leaves)).unwrap_or_default();
         let begun = self.tape.with(py, move |tape| tape.begin_backward(&graph, retains_graph));
         let result = begun.and_then(|()| engine.call0());

@@ -19,6 +19,8 @@ pub(crate) struct Backward {
     pub position: u64,
     /// The handle being unpacked.
     pub handle: Option<HandleId>,
+    /// The first position of the checkpoint region that was last replayed in one go.
+    pub whole_from: u64,
     pub retains_graph: bool,
     served: Vec<HandleId>,
     pub replayed: Vec<ValueRef>,
@@ -38,7 +40,7 @@ impl<B: Backend> Tape<B> {
     /// Starts a backward through `graph`. [`Tape::end_backward`] must follow, even if this fails.
     pub fn begin_backward(&mut self, graph: &BackwardGraph, retains_graph: bool) -> Done<(), B> {
         let closed = self.close_step().and_then(|()| self.poll_all());
-        let forecast = Forecast::new(&graph.nodes, |node| self.saved.saves(node), self.workspace());
+        let forecast = Forecast::new(graph, |node| self.saved.saves(node), self.workspace());
         let opening = forecast.opening();
         self.backward = Some(Backward {
             forecast,
@@ -46,10 +48,14 @@ impl<B: Backend> Tape<B> {
             node: None,
             position: self.graph.next_position(),
             handle: None,
+            whole_from: u64::MAX,
             retains_graph,
             served: Vec::new(),
             replayed: Vec::new(),
         });
+        for value in self.shared.clone() {
+            self.resolve(value).into_iter().for_each(|id| self.reclaim(id));
+        }
         closed?;
         self.start_episode()?;
         self.open_step(Some(opening.signature), false)?;
@@ -124,7 +130,11 @@ impl<B: Backend> Tape<B> {
         let rest: Vec<_> =
             self.saved.between(span.first, id).filter(is_member).filter(absent).collect();
         let bytes: u64 = rest.iter().map(|&id| self.graph[id].bytes()).sum();
-        Ok(if self.excess_bytes(2 * bytes)? == 0 { rest } else { Vec::new() })
+        if self.excess_bytes(2 * bytes)? > 0 {
+            return Ok(Vec::new());
+        }
+        self.backward.iter_mut().for_each(|backward| backward.whole_from = span.position);
+        Ok(rest)
     }
 
     fn lend(&mut self, id: ValueId) {

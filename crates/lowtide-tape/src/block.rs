@@ -53,14 +53,14 @@ pub(crate) struct Block<B: Backend> {
 
 impl<B: Backend> Block<B> {
     pub fn new(
-        budget: Budget,
+        mut budget: Budget,
         device: DeviceProfile,
         meter: B::Meter,
         now: u64,
         free: u64,
     ) -> Self {
         Block {
-            ceiling: budget.ceiling(now, free),
+            ceiling: budget.ceiling(&device, now, free),
             evidence: FloorEvidence {
                 undroppable: now,
                 jitter: device.jitter,

@@ -14,8 +14,6 @@ use crate::plans::Plans;
 const FLOOR_FORWARDS: u64 = 16;
 /// Measurements are forgotten when there are this many, as with ever new shapes.
 const MOST_MEASUREMENTS: usize = 1 << 16;
-/// `"auto"` leaves this many hundredths of the free memory for fragmentation, to begin with.
-const AUTO_MARGIN: u64 = 10;
 
 /// What the tape needs to know about the budget's device.
 #[derive(Clone, Debug)]
@@ -34,6 +32,8 @@ pub struct DeviceProfile {
     pub workspace: u64,
     /// Smaller values are not worth a checksum.
     pub smallest_drop: u64,
+    /// The hundredths of its free memory that `"auto"` leaves for fragmentation, to begin with.
+    pub margin: u64,
 }
 
 /// What has been measured, by signature.
@@ -68,7 +68,9 @@ pub struct Budget {
     pub(crate) overshot: bool,
     /// The work after the last backward passed the limit, with temporaries of this size.
     pub(crate) update_temporaries: Option<u64>,
-    pub(crate) auto_margin: u64,
+    /// See [`DeviceProfile::margin`]. It grows when the device refuses, and shrinks when a step
+    /// runs well inside it.
+    pub(crate) auto_margin: Option<u64>,
 }
 
 impl Budget {
@@ -84,16 +86,18 @@ impl Budget {
             was_pressed: false,
             overshot: false,
             update_temporaries: None,
-            auto_margin: AUTO_MARGIN,
+            auto_margin: None,
         }
     }
 
     /// The most bytes that may be in use, if `now` are and the device has `free` more.
-    pub(crate) fn ceiling(&self, now: u64, free: u64) -> Option<u64> {
+    pub(crate) fn ceiling(&mut self, device: &DeviceProfile, now: u64, free: u64) -> Option<u64> {
         match (self.limit, self.kind) {
             (Limit::Bytes(bytes), LimitKind::Total) => Some(bytes),
             (Limit::Bytes(bytes), LimitKind::Extra) => Some(now + bytes),
-            (Limit::Auto, _) => Some(now + free / 100 * (100 - self.auto_margin)),
+            (Limit::Auto, _) => {
+                Some(now + free / 100 * (100 - *self.auto_margin.get_or_insert(device.margin)))
+            }
             (Limit::Min, _) => None,
         }
     }

@@ -49,6 +49,8 @@ pub struct BackwardGraph {
     pub nodes: Vec<Node>,
     /// No node is missing.
     pub is_whole: bool,
+    /// The backward is itself differentiable, so its temporaries are saved.
+    pub creates_graph: bool,
 }
 
 /// What a node saved in forward.
@@ -141,7 +143,12 @@ pub(crate) struct Forecast {
 
 impl Forecast {
     /// `saves` tells what a node will unpack; `workspace` is what the device's matmuls borrow.
-    pub fn new(nodes: &[Node], saves: impl Fn(u64) -> Option<Saves>, workspace: u64) -> Forecast {
+    pub fn new(
+        graph: &BackwardGraph,
+        saves: impl Fn(u64) -> Option<Saves>,
+        workspace: u64,
+    ) -> Forecast {
+        let nodes = &graph.nodes;
         let mut waiting_for = vec![0_usize; nodes.len()];
         nodes.iter().flat_map(|node| &node.edges).for_each(|edge| waiting_for[edge.node] += 1);
         let roots = (0..nodes.len()).filter(|&index| waiting_for[index] == 0);
@@ -155,7 +162,7 @@ impl Forecast {
             let sent = |edge: &Edge| nodes[edge.node].gradients.get(edge.slot).copied();
             let mut signature = FxHasher::default();
             (&node.name, &node.gradients, node.keeps_gradient).hash(&mut signature);
-            (saves, arrived[index].1).hash(&mut signature);
+            (saves, arrived[index].1, graph.creates_graph).hash(&mut signature);
             let (live_before, mut largest_sent, mut all_sent, mut largest_sum) = (live, 0, 0, 0);
             for edge in &node.edges {
                 let gradient = sent(edge).unwrap_or_default();
@@ -178,6 +185,7 @@ impl Forecast {
             }
             let received = node.gradients.iter().map(|gradient| gradient.bytes).max().unwrap_or(0);
             let scratch = scratch(&node.name, received, largest_sent, saves.unwrap_or_default());
+            let scratch = if graph.creates_graph { 2 * scratch + all_sent } else { scratch };
             let peak = live_before + all_sent + scratch.max(largest_sum);
             if !node.keeps_gradient {
                 let slots = arrived[index].0.iter().filter_map(|&slot| node.gradients.get(slot));
@@ -220,6 +228,10 @@ fn scratch(name: &str, received: u64, sent: u64, saves: Saves) -> u64 {
         _ if SIMPLE.contains(&family) => received.max(sent),
         // Input, output gradient and both results may each be copied into another layout.
         "ConvolutionBackward" => 2 * (received + sent + saves.largest),
+        // Second derivatives are long formulas made of ordinary ops.
+        _ if family.ends_with("BackwardBackward") => {
+            6 * TEMPORARIES * received.max(sent).max(saves.largest)
+        }
         _ => TEMPORARIES * received.max(sent).max(saves.largest),
     };
     own + saves.hint

@@ -20,6 +20,8 @@ pub(crate) struct Region {
 pub(crate) struct Span {
     pub first: HandleId,
     pub end: HandleId,
+    /// The position of its first op.
+    pub position: u64,
 }
 
 impl Span {
@@ -45,7 +47,11 @@ impl<B: Backend> Tape<B> {
     /// Closes the innermost region and drops what it made.
     pub fn end_region(&mut self) -> Done<(), B> {
         let Some(region) = self.regions.pop() else { return Ok(()) };
-        let span = Span { first: region.first_handle, end: self.saved.next_id() };
+        let span = Span {
+            first: region.first_handle,
+            end: self.saved.next_id(),
+            position: region.first_position,
+        };
         for &member in &region.members {
             if let Some(id) = self.resolve(member) {
                 self.entries[id].region.get_or_insert(span);

@@ -25,11 +25,13 @@ struct Blame {
 pub(crate) struct Unsettled<B: Backend> {
     pending: Vec<B::Pending>,
     blames: Vec<Blame>,
+    /// The first replayed op that read a tensor with a new version number.
+    modified: Option<Blame>,
 }
 
 impl<B: Backend> Default for Unsettled<B> {
     fn default() -> Self {
-        Unsettled { pending: Vec::new(), blames: Vec::new() }
+        Unsettled { pending: Vec::new(), blames: Vec::new(), modified: None }
     }
 }
 
@@ -66,7 +68,11 @@ impl<B: Backend> Machine for Tape<B> {
         let in_scope = entry.region.is_none_or(|span| unpacking.is_some_and(|h| span.contains(h)));
         // A value with several readers, such as a residual stream, makes a good checkpoint.
         let is_fork = self.graph[id].readers().len() >= 2 && self.is_pressed();
-        in_scope && (!entry.waiting.is_empty() || entry.boundary || is_fork)
+        // A nested region's input has done its work once that region has been replayed.
+        let whole_from = self.backward.as_ref().filter(|_| entry.replayed).map(|it| it.whole_from);
+        let is_earlier = |op: OpId| whole_from.is_none_or(|start| self.graph[op].position < start);
+        let is_input = entry.boundary && self.graph[id].readers().any(is_earlier);
+        in_scope && (!entry.waiting.is_empty() || is_input || is_fork)
     }
 
     fn release(&mut self, id: ValueId) -> Done<(), B> {
@@ -134,17 +140,21 @@ impl<B: Backend> Tape<B> {
         }
     }
 
+    /// A new version number may only mean new metadata, so it is left to the checksum to decide.
     fn check_input(&mut self, op: OpId, id: ValueId) -> Done<(), B> {
         let entry = &self.entries[id];
-        let others_hold_it = self.graph[id].residence() == Residence::Shared;
-        if others_hold_it
-            && entry.origin != Origin::Copied
-            && let Some(cause) = self.backend.changed(resident(&entry.buffer))?
-        {
-            let bystanders = self.graph[id].readers().map(|op| self.recipes[&op].site).collect();
-            let suspects = SmallVec::from_slice(&[self.recipes[&op].site]);
-            return Err(self.fail(cause, Blame { suspects, bystanders }));
+        if self.graph[id].residence() != Residence::Shared {
+            return Ok(());
         }
+        let Some(cause) = self.backend.changed(resident(&entry.buffer))? else { return Ok(()) };
+        let blame = || Blame {
+            suspects: SmallVec::from_slice(&[self.recipes[&op].site]),
+            bystanders: self.graph[id].readers().map(|op| self.recipes[&op].site).collect(),
+        };
+        if cause == ReplayCause::InputResized {
+            return Err(self.fail(cause, blame()));
+        }
+        self.unsettled.modified.get_or_insert_with(blame);
         Ok(())
     }
 
@@ -177,12 +187,15 @@ impl<B: Backend> Tape<B> {
     }
 
     pub(crate) fn settle_checksums(&mut self) -> Done<(), B> {
-        let Unsettled { pending, mut blames } = std::mem::take(&mut self.unsettled);
+        let Unsettled { pending, mut blames, modified } = std::mem::take(&mut self.unsettled);
         if pending.is_empty() {
             return Ok(());
         }
         match self.backend.first_mismatch(&pending)? {
-            Some(index) => Err(self.fail(ReplayCause::Checksum, blames.swap_remove(index))),
+            Some(index) => {
+                self.unsettled.modified = modified;
+                Err(self.fail(ReplayCause::Checksum, blames.swap_remove(index)))
+            }
             None => Ok(()),
         }
     }
@@ -212,6 +225,14 @@ impl<B: Backend> Tape<B> {
 
     /// Builds the error, and sees to it that the ops at fault are kept from now on.
     fn fail(&mut self, cause: ReplayCause, blame: Blame) -> Error<B::Error> {
+        let (cause, blame) =
+            match self.unsettled.modified.take().filter(|_| cause == ReplayCause::Checksum) {
+                Some(mut modified) => {
+                    modified.bystanders.extend(blame.suspects);
+                    (ReplayCause::InputModified, modified)
+                }
+                None => (cause, blame),
+            };
         let sites = blame.suspects.iter().chain(&blame.bystanders).map(|site| site.in_any_layer());
         match &mut self.block {
             Some(block) => block.budget.distrusted.extend(sites),

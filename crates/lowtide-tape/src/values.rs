@@ -214,9 +214,18 @@ impl<B: Backend> Tape<B> {
                 continue;
             }
             let (value, entry) = (&self.graph[id], &self.entries[id]);
-            let in_use = value.residence() == Residence::Shared && entry.origin == Origin::Made;
-            if in_use || entry.is_saved() || value.is_locked() || value.readers().len() > 0 {
+            let is_live = value.residence() == Residence::Shared && entry.origin == Origin::Made;
+            // In backward, no new op will read a live tensor. The loss would keep all its history.
+            let may_be_read = self.backward.is_none() || !self.regions.is_empty();
+            if (is_live && may_be_read)
+                || entry.is_saved()
+                || value.is_locked()
+                || value.readers().len() > 0
+            {
                 continue;
+            }
+            if is_live {
+                self.trace_loss(id);
             }
             self.account(id, -1);
             self.unlink(id);

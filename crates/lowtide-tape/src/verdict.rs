@@ -6,7 +6,9 @@
 use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::solve;
-use lowtide_report::{BudgetFailure, Floor, Holder, HolderKind, LimitKind, Shortfall, StepSummary};
+use lowtide_report::{
+    BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Shortfall, StepSummary,
+};
 
 use crate::backend::{Backend, Done, Error};
 use crate::block::Block;
@@ -38,6 +40,11 @@ pub(crate) struct Update {
 impl<B: Backend> Block<B> {
     fn offset(&self) -> u64 {
         if self.budget.kind == LimitKind::Extra { self.baseline } else { 0 }
+    }
+
+    /// Under `"auto"`, a step that the device could run is no failure.
+    fn is_strict(&self) -> bool {
+        self.budget.limit != Limit::Auto
     }
 
     /// The peak since the last verdict, if it passed the limit.
@@ -111,10 +118,12 @@ impl<B: Backend> Tape<B> {
             verdict = verdict.and(self.stop_recording());
         }
         let block = self.block.as_mut()?;
+        // In the update some weights may have changed, so the device's own error has to stand.
+        let refused = ending == Ending::DeviceRefused && block.update.is_none();
         block.end_update();
         block.evidence.incomplete |= ending != Ending::Normal && block.episode.is_some();
-        if ending == Ending::DeviceRefused {
-            block.budget.auto_margin += (100 - block.budget.auto_margin) / 5;
+        if refused {
+            block.budget.auto_margin.iter_mut().for_each(|margin| *margin += (100 - *margin) / 5);
             block.evidence.incomplete = true;
             let floor = block.floor_evidence(None).floor();
             verdict = Err(self.failure(Shortfall::Device, floor));
@@ -149,7 +158,9 @@ impl<B: Backend> Tape<B> {
 
     fn refuse_update(&mut self, need: u64) -> Done<(), B> {
         match &mut self.block {
-            Some(block) if block.ceiling.is_some_and(|ceiling| need > ceiling) => {
+            Some(block)
+                if block.is_strict() && block.ceiling.is_some_and(|ceiling| need > ceiling) =>
+            {
                 block.evidence.undroppable = block.evidence.undroppable.max(need);
                 block.evidence.incomplete = true;
                 let floor = block.floor_evidence(None).floor();
@@ -193,6 +204,10 @@ impl<B: Backend> Tape<B> {
         let repeated = std::mem::take(&mut block.budget.overshot);
         if can_hold && !repeated {
             block.overshot = true;
+            return Ok(());
+        }
+        if !block.is_strict() {
+            block.budget.auto_margin.iter_mut().for_each(|margin| *margin /= 2);
             return Ok(());
         }
         let mut evidence = block.floor_evidence(trace.cloned());

@@ -105,11 +105,6 @@ impl<B: Backend> Tape<B> {
         let bytes = self.graph[root].bytes();
         self.make_room(bytes)?;
         let Some(buffer) = &self.entries[root].buffer else { return Ok(()) };
-        if self.backend.changed(buffer)?.is_some() {
-            // Too late to copy. The old record stays as it is, and raises if it is replayed.
-            self.unlink(root);
-            return Ok(());
-        }
         let copy = self.backend.copy(buffer)?;
         if self.entries[root].origin == Origin::Made {
             self.supersede(root, bytes);

@@ -1,4 +1,4 @@
-"""Counts the CPU storages that the allocator hook has not seen: older ones, NumPy's, mapped files."""
+"""Counts CPU storages that the allocator hook has not seen: older ones, NumPy's, mapped files."""
 
 import gc
 import weakref
@@ -14,7 +14,7 @@ def count(storage: torch.UntypedStorage) -> None:
     if storage.device.type == "cpu":
         address = storages.address_of(storage)
         if address and _native.adopt(address, storage.nbytes()):
-            weakref.finalize(storage, _native.disown, address).atexit = False  # type: ignore[misc]
+            weakref.finalize(storage, _native.disown, address).atexit = False
 
 
 def take() -> None:

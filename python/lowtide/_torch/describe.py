@@ -58,7 +58,7 @@ def describe_op(op: Any) -> OpDescription:
 
 
 def describe_tensor(tensor: torch.Tensor) -> tuple[devices.Device, torch.Tensor, bool, bool] | None:
-    """Its device, an empty tensor like it and its lazy bits, if a storage and strides describe it."""
+    """Its device, an empty tensor like it and its lazy bits, if it has an ordinary storage."""
     keys = C._dispatch_keys(tensor)
     if (
         any(keys.has(getattr(C.DispatchKey, name)) for name in _NOT_ORDINARY)
@@ -101,7 +101,9 @@ def result_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) 
 
     def on_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
         return None if isinstance(value, torch.Generator) else value
 
     try:
@@ -112,5 +114,7 @@ def result_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) 
             return None
         results = _pytree.tree_leaves(op(*args, **(kwargs or {})))
         return sum(it.nbytes for it in results if isinstance(it, torch.Tensor))
-    except Exception:  # Data-dependent sizes, no meta kernel, or an error that the real op will raise.
+    except (
+        Exception
+    ):  # Data-dependent sizes, no meta kernel, or an error that the real op will raise.
         return None

@@ -25,6 +25,7 @@ class Device:
     jitter = 4 * MIB
     workspace = 0
     smallest_drop = 16 * KIB
+    margin = 28
     current_stream: Callable[[], object] | None = None
     generator: torch.Generator
 
@@ -63,6 +64,7 @@ class Cpu(Device):
     # Replaying a random op holds a generator state of 5 KiB for a moment.
     jitter = 6 * KIB
     smallest_drop = 256
+    margin = 10
     generator = torch.default_generator
 
     def meter(self) -> Meter:

@@ -47,6 +47,8 @@ def checksum(storage: torch.UntypedStorage) -> torch.Tensor:
 def first_mismatch(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> int | None:
     """The first pair of checksums that differ, found with one read from the device."""
     device = pairs[0][0].device
-    found, expected = (torch.stack([it.to(device) for it in side]) for side in zip(*pairs, strict=True))
+    found, expected = (
+        torch.stack([it.to(device) for it in side]) for side in zip(*pairs, strict=True)
+    )
     differs = (found != expected).tolist()
     return differs.index(True) if True in differs else None

@@ -1,0 +1,20 @@
+"""The samples in the manual run as they stand."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+SAMPLES = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_runs_and_checks_itself(name):
+    assert "assert" in SAMPLES[name]
+    exec(SAMPLES[name], {"__name__": name})
