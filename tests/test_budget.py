@@ -87,6 +87,16 @@ def test_autocast():
     assert_holds(train, 0.4)
 
 
+def test_a_depthwise_convolution_with_far_more_scratch_than_data():
+    depthwise = nn.Conv2d(320, 320, 7, padding=3, groups=320)
+
+    def train(tower, _):
+        image = torch.randn(8, 3, 3, 320).permute(0, 3, 1, 2) * tower(torch.randn(ROWS, 64))
+        depthwise(image).square().mean().backward()
+
+    assert_holds(train, 0.6)
+
+
 def test_a_retained_graph():
     def train(tower, _):
         loss = tower(torch.randn(ROWS, 64))

@@ -251,6 +251,25 @@ def convolutions():
     return [nn.Sequential(stage(), stage()) for _ in range(6)], torch.randn(8, 16, 32, 32)
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        gate = x.sigmoid()
+        ctx.save_for_backward(x, gate)
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, gate = ctx.saved_tensors
+        return grad * gate * (1 + x * (1 - gate))
+
+
+def custom_functions():
+    layers = [(nn.Linear(64, 256), nn.Linear(256, 64)) for _ in range(6)]
+    blocks = [lambda x, up=up, down=down: down(Swish.apply(up(x))) for up, down in layers]
+    return blocks, torch.randn(2048, 64)
+
+
 def attention():
     layers = [nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(6)]
     return layers, torch.randn(8, 128, 64)
@@ -260,8 +279,8 @@ def attention():
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(
     "build",
-    [lambda: (list(Tower().blocks), torch.randn(2048, 64)), convolutions, attention],
-    ids=["mlp", "convolutions", "attention"],
+    [lambda: (list(Tower().blocks), torch.randn(2048, 64)), convolutions, attention, custom_functions],
+    ids=["mlp", "convolutions", "attention", "custom functions"],
 )
 def test_it_saves_as_much_as_the_stock_checkpoint(build, nested, in_budget):
     blocks, x = build()
@@ -278,6 +297,19 @@ def test_it_saves_as_much_as_the_stock_checkpoint(build, nested, in_budget):
     theirs = peak_of(lambda: train(functools.partial(stock.checkpoint, use_reentrant=False)))
     block = lowtide.Budget(extra="1GiB") if in_budget else contextlib.nullcontext()
     assert peak_of(inside(block, train, lowtide.checkpoint)) <= theirs
+
+
+def test_weights_cast_by_autocast_are_dropped_too():
+    tower, x = Tower(8, 256), torch.randn(64, 256)
+
+    def train(wrap):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            h = functools.reduce(lambda h, block: wrap(block, h), tower.blocks, x)
+        h.repeat(1, 64).log_softmax(1).sum().backward()
+
+    train(plainly)
+    theirs = peak_of(lambda: train(functools.partial(stock.checkpoint, use_reentrant=False)))
+    assert peak_of(lambda: train(lowtide.checkpoint)) <= theirs
 
 
 def test_each_op_of_a_region_is_replayed_at_most_once():

@@ -185,6 +185,52 @@ def test_stock_checkpoints_run_inside(options):
     assert max(peak_of(inside(budget, train, tower, x)) for _ in range(3)) <= 26 * MIB
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.quantile(0.3, dim=0),
+        lambda x: nn.functional.ctc_loss(
+            x.log_softmax(-1), torch.ones(3, 2, dtype=torch.long), *torch.tensor([[9] * 3, [2] * 3])
+        ),
+    ],
+    ids=["quantile", "ctc"],
+)
+def test_a_stock_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
+    through(lambda x: stock.checkpoint(op, x, use_reentrant=False), (9, 3, 6))
+
+
+def test_higher_order_ops_run_inside():
+    through(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (6,))
+
+
+def test_a_custom_function_gets_back_the_objects_that_it_saved():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            x.scale = 3
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            assert isinstance(weight, nn.Parameter)
+            weight.grad = grad * x * x.scale * weight.scale
+            return grad * weight, None
+
+    def step(block):
+        x, weight = torch.randn(8, requires_grad=True), nn.Parameter(torch.randn(8))
+        weight.scale = 0.5
+        with block:
+            loss = Fused.apply(x.sin() * 2, weight).sum()
+        with block:
+            loss.backward()
+        return x.grad, weight.grad
+
+    assert_identical(step)
+
+
 @pytest.mark.parametrize("hooks_outside", [False, True])
 def test_the_users_own_saved_tensor_hooks_stay_in_charge(hooks_outside):
     def step(block):

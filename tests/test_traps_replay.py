@@ -229,6 +229,20 @@ def test_an_argument_passed_twice_stays_one_object():
     through(function, (2, 5, 16))
 
 
+def test_a_forward_that_reads_a_gradient_that_backward_adds_to():
+    def step(block):
+        x, weight = torch.randn(2**15, requires_grad=True), torch.randn(2**15, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        with block:
+            h = x
+            for _ in range(40):
+                h = (h + weight.grad).sin()
+            (h.sum() + (weight * 2).sum()).backward()
+        return x.grad, weight.grad
+
+    assert_identical(step)
+
+
 def test_data_dependent_shapes():
     through(lambda x: x[x > 0].exp().cumsum(0) * x[(x < 0).nonzero()[:, 0]].sum(), (50,))
 

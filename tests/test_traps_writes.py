@@ -57,7 +57,9 @@ def test_a_custom_function_writes_into_its_result(start):
         @staticmethod
         def forward(ctx, x):
             result = start(x)
+            before = result + 1
             scribble(hidden_address(result))
+            result = (result + before) if start is torch.clone else result
             ctx.save_for_backward(x, result)
             return result
 
@@ -75,10 +77,11 @@ def test_a_custom_function_writes_into_its_result(start):
         lambda t: scribble(t.data_ptr()),
         lambda t: scribble(t.untyped_storage().data_ptr()),
         lambda t: t.detach().numpy().fill(3),
+        lambda t: t.detach().apply_(abs),
         lambda t: np.asarray(t.detach()).fill(3),
         lambda t: scribble(np.from_dlpack(t.detach()).ctypes.data),
     ],
-    ids=["data_ptr", "storage", "numpy", "asarray", "dlpack"],
+    ids=["data_ptr", "storage", "numpy", "apply_", "asarray", "dlpack"],
 )
 def test_a_raw_write_through_a_pointer_taken_in_the_block(write):
     def function(x):
@@ -87,6 +90,15 @@ def test_a_raw_write_through_a_pointer_taken_in_the_block(write):
         return before * (x + 1).cos() * x.sin()
 
     through(function, (12,))
+
+
+def test_a_copy_of_an_array_that_is_then_filled_again():
+    array = np.ones(2**15, np.float32)
+    x = torch.randn(2**15, requires_grad=True)
+    loss = lowtide.checkpoint(lambda: (x + torch.tensor(array)).sin().sum())
+    array.fill(7)
+    loss.backward()
+    assert torch.equal(x.grad, (x + 1).cos())
 
 
 def test_a_small_outside_tensor_changes_unseen():

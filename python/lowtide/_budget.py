@@ -16,6 +16,17 @@ from lowtide._torch import devices, session
 Size = int | float | str
 
 
+class Tradeoff(list[_native.Choice]):
+    """The choices for a step, from the plain peak down. It prints as a table."""
+
+    def __init__(self, choices: list[_native.Choice], table: str) -> None:
+        super().__init__(choices)
+        self._table = table
+
+    def __repr__(self) -> str:
+        return self._table
+
+
 class Budget:
     """Holds each training step to a memory limit, with bit-identical results.
 
@@ -63,6 +74,19 @@ class Budget:
     def last(self) -> _native.StepReport | None:
         """The report of the last block; `None` before the first, or with `LOWTIDE_DISABLE=1`."""
         return self._state.last
+
+    def tradeoff(self) -> Tradeoff:
+        """Predicts, for the last step, what each peak would cost in time. It runs no step.
+
+        Each choice has ``peak_bytes``, ``slowdown`` and the ``limit_bytes`` to ask for.
+        """
+        choices, table = self.last._tradeoff() if self.last else ([], "")
+        if not choices:
+            raise RuntimeError(
+                "there is no whole step to predict from\n"
+                "help: run a forward and its backward inside one `with budget:` first"
+            )
+        return Tradeoff(choices, table)
 
     def __repr__(self) -> str:
         device = f", device='{self._named_device.torch_device}'" if self._named_device else ""

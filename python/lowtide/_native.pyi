@@ -3,6 +3,19 @@ from typing import Any
 
 VERSION: str
 
+class Choice:
+    """One point of `Budget.tradeoff()`."""
+
+    @property
+    def limit_bytes(self) -> int:
+        """The limit to ask for, total or extra as the budget's is."""
+    @property
+    def peak_bytes(self) -> int:
+        """The peak that it should give."""
+    @property
+    def slowdown(self) -> float:
+        """The time spent recomputing, as a share of the plain step's: 0.1 is 10% slower."""
+
 class StepReport:
     """What happened in one `with budget:` block. Sizes are total or extra, as the limit is."""
 
@@ -21,6 +34,7 @@ class StepReport:
     @property
     def floor_bytes(self) -> int:
         """The least limit that could work. The first use takes a search."""
+    def _tradeoff(self) -> tuple[list[Choice], str]: ...
 
 class BudgetState:
     last: StepReport | None

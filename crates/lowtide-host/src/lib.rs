@@ -1,4 +1,4 @@
-//! Counts tensor bytes by watching PyTorch's allocators, and reads host memory.
+//! Counts tensor bytes by watching PyTorch's allocators.
 //!
 //! Nothing here links against PyTorch. On Linux the hooks rewrite import slots of libraries that
 //! are already loaded. Elsewhere they report [`HookError::Unsupported`], and callers count blocks
@@ -12,7 +12,7 @@ mod system;
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator};
-pub use system::{available_memory, checksum};
+pub use system::available_memory;
 
 /// Why an allocator cannot be watched.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -9,8 +9,3 @@ pub fn available_memory() -> u64 {
     let container = system.cgroup_limits().map(|it| it.total_memory.saturating_sub(it.rss));
     system.available_memory().min(container.unwrap_or(u64::MAX))
 }
-
-/// A fast 64-bit digest that depends on the order of the bytes.
-pub fn checksum(bytes: &[u8]) -> u64 {
-    twox_hash::XxHash3_64::oneshot(bytes)
-}

@@ -196,6 +196,11 @@ impl Graph {
         id
     }
 
+    /// Makes `op` dearer, for work that comes with running it.
+    pub fn add_cost(&mut self, op: OpId, cost: u64) {
+        self.ops[op.index()].cost += cost;
+    }
+
     /// Makes `value` a root. If its producer has no other result, removes and returns that op.
     pub fn cut(&mut self, value: ValueId) -> Option<(OpId, Op)> {
         let id = self[value].producer?;

@@ -5,6 +5,7 @@
 //! simulation is another. A [`Problem`] is a measured timeline, [`solve`] turns it into a
 //! [`Plan`], and [`check`] judges a plan without sharing the planner's logic.
 
+mod anneal;
 mod check;
 mod evict;
 mod graph;
@@ -13,10 +14,12 @@ mod plan;
 mod problem;
 mod replay;
 mod search;
+mod sequence;
 
 pub use check::{Outcome, Violation, check};
 pub use graph::{Graph, Input, NewOp, Op, OpId, Residence, Value, ValueId, ValueMap};
 pub use plan::Plan;
 pub use problem::{Problem, Step};
 pub use replay::{Machine, Replayer};
-pub use search::{Solution, lowest, solve};
+pub use search::{Effort, Solution, frontier, lowest, polish, solve};
+pub use sequence::SequenceOp;

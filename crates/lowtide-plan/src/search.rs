@@ -1,6 +1,8 @@
 //! The planner's entry points. Every plan that leaves here has passed the checker.
 
+use crate::anneal::anneal;
 use crate::check::{Outcome, check};
+use crate::graph::OpId;
 use crate::greedy::{Tactic, simulate};
 use crate::plan::Plan;
 use crate::problem::Problem;
@@ -25,20 +27,75 @@ pub struct Solution {
     pub outcome: Outcome,
 }
 
+/// How hard to look. Each is a count of moves, not a time, so results do not depend on the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
+    /// Greedy, with needless replays removed: milliseconds.
+    Quick,
+    /// For a step that keeps coming: a tenth of a second or so.
+    Normal,
+    /// For benchmarks: a few seconds.
+    Thorough,
+}
+
+impl Effort {
+    fn moves(self, problem: &Problem) -> u64 {
+        let ops = problem.graph.ops().len() as u64;
+        match self {
+            Effort::Quick => 0,
+            _ if problem.steps.len() >= LONG_TIMELINE => 10_000,
+            Effort::Normal => (1000 * ops).min(16_000),
+            Effort::Thorough => (10_000 * ops).min(150_000),
+        }
+    }
+}
+
 /// The cheapest plan found that stays within `limit` and runs at most `forwards` extra forwards.
-pub fn solve(problem: &Problem, limit: u64, forwards: u64) -> Option<Solution> {
-    attempts(problem, limit, forwards).min_by_key(|solution| solution.outcome.cost)
+pub fn solve(problem: &Problem, limit: u64, forwards: u64, effort: Effort) -> Option<Solution> {
+    if limit < problem.lower_bound() {
+        return None;
+    }
+    let most_cost = problem.forward_cost().saturating_mul(forwards);
+    let mut best: Option<Solution> = None;
+    for &tactic in tactics(problem) {
+        let to_beat = best.as_ref().map_or(most_cost, |best| best.outcome.cost);
+        best = greedy(problem, limit, to_beat, tactic).or(best);
+        if best.as_ref().is_some_and(|best| best.outcome.cost == 0) {
+            return best;
+        }
+    }
+    // Near the floor, greed can fail at one limit and succeed at a lower one.
+    let best = best.or_else(|| {
+        lowest(problem, forwards.min(16), Effort::Quick).filter(|it| it.outcome.peak <= limit)
+    });
+    let polished = polish(problem, limit, best.as_ref().map(|best| &best.plan), effort);
+    polished.filter(|solution| solution.outcome.cost <= most_cost).or(best)
+}
+
+/// Anneals `start`, which may come from other sizes and pass the limit. Without one it starts
+/// from keeping everything, and may still find a plan where the greedy tactics found none.
+pub fn polish(
+    problem: &Problem,
+    limit: u64,
+    start: Option<&Plan>,
+    effort: Effort,
+) -> Option<Solution> {
+    let replays = |step| start.map_or(Vec::new(), |start| start.replays(step).to_vec());
+    let start: Vec<_> = (0..problem.steps.len()).map(replays).collect();
+    checked(problem, limit, anneal(problem, limit, &start, effort.moves(problem))?)
 }
 
 /// The plan found with the lowest peak among those that run at most `forwards` extra forwards.
-pub fn lowest(problem: &Problem, forwards: u64) -> Option<Solution> {
-    let mut best = attempts(problem, u64::MAX, u64::MAX).next()?;
+pub fn lowest(problem: &Problem, forwards: u64, effort: Effort) -> Option<Solution> {
+    let most_cost = problem.forward_cost().saturating_mul(forwards);
+    let any = |limit| tactics(problem).iter().find_map(|&it| greedy(problem, limit, most_cost, it));
+    let mut best = any(u64::MAX)?;
     let mut too_low = problem.lower_bound().saturating_sub(1);
     let start = problem.steps.first().map_or(0, |step| step.idle);
     // Steps often bottom out at the bound itself, so that is the first guess.
     let mut guess = too_low + 1;
     while best.outcome.peak - too_low > 1 + best.outcome.peak.saturating_sub(start) / RESOLUTION {
-        match attempts(problem, guess, forwards).next() {
+        match any(guess) {
             Some(solution) => best = solution,
             None => too_low = guess,
         }
@@ -46,19 +103,37 @@ pub fn lowest(problem: &Problem, forwards: u64) -> Option<Solution> {
         // The answer is usually much nearer the bound than the plain peak.
         guess = too_low + (best.outcome.peak - too_low).div_ceil(3);
     }
-    let cheaper = solve(problem, best.outcome.peak, forwards);
-    Some(cheaper.filter(|other| other.outcome.cost < best.outcome.cost).unwrap_or(best))
+    polish(problem, best.outcome.peak, Some(&best.plan), effort).or(Some(best))
 }
 
-fn attempts(problem: &Problem, limit: u64, forwards: u64) -> impl Iterator<Item = Solution> {
-    let most_cost = problem.forward_cost().saturating_mul(forwards);
-    let count = if problem.steps.len() > LONG_TIMELINE { 1 } else { TACTICS.len() };
-    let count = if limit < problem.lower_bound() { 0 } else { count };
-    TACTICS[..count].iter().filter_map(move |&tactic| {
-        let plan = Plan::from_replays(problem, simulate(problem, limit, most_cost, tactic).ok()?);
-        let outcome = check(problem, &plan);
-        debug_assert!(outcome.is_ok_and(|outcome| outcome.peak <= limit), "{outcome:?}");
-        let outcome = outcome.ok().filter(|outcome| outcome.peak <= limit)?;
-        Some(Solution { plan, outcome })
-    })
+/// Plans at about `count` limits, from the plain peak down to the lowest. Each has a lower peak
+/// and a higher cost than the one before.
+pub fn frontier(problem: &Problem, forwards: u64, count: u64, effort: Effort) -> Vec<Outcome> {
+    let (Some(plain), Some(lowest)) =
+        (solve(problem, u64::MAX, 0, effort), lowest(problem, forwards, effort))
+    else {
+        return Vec::new();
+    };
+    let (top, bottom) = (plain.outcome.peak, lowest.outcome.peak);
+    let limits = (1..count).map(|index| bottom + top.saturating_sub(bottom) / count * index);
+    let between = limits.filter_map(|limit| solve(problem, limit, forwards, effort));
+    let mut outcomes: Vec<_> = between.chain([plain, lowest]).map(|it| it.outcome).collect();
+    outcomes.sort_by_key(|outcome| (outcome.cost, outcome.peak));
+    outcomes.dedup_by(|dearer, cheaper| dearer.peak >= cheaper.peak);
+    outcomes
+}
+
+fn tactics(problem: &Problem) -> &'static [Tactic] {
+    &TACTICS[..if problem.steps.len() >= LONG_TIMELINE { 1 } else { TACTICS.len() }]
+}
+
+fn greedy(problem: &Problem, limit: u64, most_cost: u64, tactic: Tactic) -> Option<Solution> {
+    checked(problem, limit, simulate(problem, limit, most_cost, tactic).ok()?)
+}
+
+fn checked(problem: &Problem, limit: u64, replays: Vec<Vec<OpId>>) -> Option<Solution> {
+    let plan = Plan::from_replays(problem, replays);
+    let outcome = check(problem, &plan);
+    debug_assert!(outcome.is_ok_and(|outcome| outcome.peak <= limit), "{outcome:?} for {limit}");
+    Some(Solution { plan, outcome: outcome.ok().filter(|outcome| outcome.peak <= limit)? })
 }

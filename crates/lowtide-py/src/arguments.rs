@@ -43,6 +43,9 @@ pub struct Arguments {
     pub is_racy: bool,
     pub generator: Option<Py<PyAny>>,
     pub needs_grad: bool,
+    /// The bytes of the tensors, for [`lowtide_tape::Mark::size`].
+    pub size: u64,
+    is_opening: bool,
     /// The address and operand of each distinct tensor so far.
     seen: SmallVec<[(usize, usize); 4]>,
     signature: FxHasher,
@@ -54,6 +57,7 @@ impl Arguments {
         operator: &Operator,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
+        is_opening: bool,
     ) -> PyResult<Arguments> {
         let mut this = Arguments {
             template: Template::default(),
@@ -62,6 +66,8 @@ impl Arguments {
             is_racy: false,
             generator: None,
             needs_grad: false,
+            size: 0,
+            is_opening,
             seen: SmallVec::new(),
             signature: FxHasher::with_seed(operator.signature as usize),
         };
@@ -144,6 +150,9 @@ impl Arguments {
         (&layout.shape, layout.kind.dtype_address).hash(&mut self.signature);
         let needs_grad = tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
         self.needs_grad |= needs_grad;
+        // In the first op, which picks the plan, whatever needs gradients is a weight.
+        let is_weight = needs_grad && self.is_opening;
+        self.size += if is_weight { 0 } else { layout.shape.bytes() };
         let known = self.operands.iter().position(|operand| operand.key == key);
         let operand = known.unwrap_or(self.operands.len());
         self.seen.push((address, operand));

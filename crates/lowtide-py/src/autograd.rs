@@ -95,6 +95,7 @@ fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {
     let mut shape = FxHasher::default();
     (&sizes, dtype.as_ptr() as usize).hash(&mut shape);
     Ok(Gradient {
+        channels: sizes.get(1).copied().filter(|_| sizes.len() >= 3),
         bytes: sizes.into_iter().fold(item_bytes, u64::saturating_mul),
         shape: shape.finish(),
     })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_report::{OpSite, ReplayCause};
-use lowtide_tape::{Backend, Borrowed, OpClass, Reading, Site, StorageKey, Verdict};
+use lowtide_tape::{Backend, Borrowed, Codec, OpClass, Reading, Site, StorageKey, Verdict};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::ambient::{Ambient, LastSettings};
 use crate::arguments::Template;
+use crate::bytes;
 use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
 use crate::tensors::{Kind, Kinds, bytes_of, each_tensor, storage_of, version_of};
@@ -51,6 +52,8 @@ pub struct Made {
 pub enum Call {
     /// `empty` and its relatives.
     Allocate { bytes: u64, kind: Arc<Kind> },
+    /// Stores a mask of this kind as `bytes` bytes of bits, or the reverse.
+    Convert { packs: bool, bytes: u64, kind: Arc<Kind> },
     /// `kind` is that of any tensor on the op's device.
     Run {
         operator: Arc<Operator>,
@@ -81,17 +84,25 @@ pub struct Torch {
 }
 
 impl Torch {
-    /// Without an allocator hook, this is how the gauge learns of backward's results.
-    pub fn count_gradients(&mut self, leaves: &[Bound<'_, PyAny>]) -> PyResult<()> {
-        for leaf in if self.counts_results { leaves } else { &[] } {
+    /// The storages of the gradients that `leaves` have now.
+    pub fn gradient_storages<'py>(
+        &mut self,
+        leaves: &[Bound<'py, PyAny>],
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let mut storages = Vec::new();
+        for leaf in leaves {
             let gradient = leaf.getattr(intern!(leaf.py(), "grad"))?;
-            if !gradient.is_none()
-                && let Some(parts) = self.kinds.take_apart(&gradient)?
-            {
-                count_storage(&parts.storage)?;
+            if !gradient.is_none() && self.kinds.of(&gradient)?.is_some() {
+                storages.push(storage_of(&gradient)?);
             }
         }
-        Ok(())
+        Ok(storages)
+    }
+
+    /// Without an allocator hook, this is how the gauge learns of backward's results.
+    pub fn count_gradients(&mut self, leaves: &[Bound<'_, PyAny>]) -> PyResult<()> {
+        let leaves = if self.counts_results { leaves } else { &[] };
+        self.gradient_storages(leaves)?.iter().try_for_each(count_storage)
     }
 
     fn made(&self, storage: Bound<'_, PyAny>, bytes: u64, kind: &Arc<Kind>) -> PyResult<Buffer> {
@@ -105,19 +116,6 @@ impl Torch {
 pub fn count_storage(storage: &Bound<'_, PyAny>) -> PyResult<()> {
     let torch = bindings(storage.py())?;
     torch.helper(storage.py(), &torch.count_storage, (storage,)).map(drop)
-}
-
-#[allow(unsafe_code)]
-fn host_checksum(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
-    let address: usize =
-        bindings(storage.py())?.storage_address.bind(storage.py()).call1((storage,))?.extract()?;
-    let bytes = bytes_of(storage)? as usize;
-    if address == 0 {
-        return Ok(0);
-    }
-    // SAFETY: a CPU storage owns `bytes` bytes at `address`. The tape only digests storages that it
-    // alone refers to, so nothing resizes or frees this one meanwhile.
-    Ok(lowtide_host::checksum(unsafe { std::slice::from_raw_parts(address as *const u8, bytes) }))
 }
 
 impl Backend for Torch {
@@ -144,8 +142,9 @@ impl Backend for Torch {
             if volatile && self.counts_foreign {
                 count_storage(storage)?;
             }
+            let is_weight = base.get_type().is(&bindings(py)?.parameter_type);
             let needs_grad = base.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-            Ok(Borrowed { buffer, needs_grad, volatile })
+            Ok(Borrowed { buffer, needs_grad, is_weight, volatile })
         })
     }
 
@@ -186,6 +185,18 @@ impl Backend for Torch {
                 Call::Allocate { bytes, kind } => {
                     Ok(vec![self.made(kind.allocate(py, *bytes)?, *bytes, kind)?])
                 }
+                Call::Convert { packs, bytes, kind } => {
+                    let source = inputs[0].storage.bind(py);
+                    let result = match (kind.device.is_cpu, packs) {
+                        (true, true) => bytes::pack(source, kind, *bytes)?,
+                        (true, false) => bytes::unpack(source, kind, *bytes)?,
+                        (false, true) => Some(torch.helper(py, &torch.pack_booleans, (source,))?),
+                        (false, false) => {
+                            Some(torch.helper(py, &torch.unpack_booleans, (source,))?)
+                        }
+                    };
+                    result.into_iter().map(|storage| self.made(storage, *bytes, kind)).collect()
+                }
                 Call::Run { operator, template, ambient, made, kind } => {
                     let storages: SmallVec<[_; 4]> =
                         inputs.iter().map(|it| it.storage.bind(py)).collect();
@@ -212,6 +223,22 @@ impl Backend for Torch {
         })
     }
 
+    fn codec(&mut self, mask: &Buffer) -> Option<Codec<Call>> {
+        let Buffer { bytes: whole, kind, .. } = mask;
+        let (bytes, cost) = if kind.device.is_cpu {
+            (
+                lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)? as u64,
+                whole / 16,
+            )
+        } else if kind.is_boolean && whole % 64 == 0 {
+            (whole / 8, 30_000 + whole / 600)
+        } else {
+            return None;
+        };
+        let call = |packs, bytes| Call::Convert { packs, bytes, kind: kind.clone() };
+        Some(Codec { pack: call(true, bytes), unpack: call(false, *whole), bytes, cost })
+    }
+
     fn key(&self, buffer: &Buffer) -> StorageKey {
         StorageKey(buffer.storage.as_ptr() as usize)
     }
@@ -219,7 +246,7 @@ impl Backend for Torch {
     fn checksum(&mut self, buffer: &Buffer) -> PyResult<Checksum> {
         Python::attach(|py| {
             if buffer.kind.device.is_cpu {
-                return host_checksum(buffer.storage.bind(py)).map(Checksum::Host);
+                return bytes::checksum(buffer.storage.bind(py)).map(Checksum::Host);
             }
             let torch = bindings(py)?;
             Ok(Checksum::Device(

@@ -75,6 +75,27 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
     })
 }
 
+/// One point of `Budget.tradeoff()`.
+#[pyclass(frozen, get_all, module = "lowtide._native")]
+pub struct Choice {
+    /// The limit to ask for, total or extra as the budget's is.
+    limit_bytes: u64,
+    /// The peak that it should give.
+    peak_bytes: u64,
+    /// The time spent recomputing, as a share of the plain step's: 0.1 is 10% slower.
+    slowdown: f64,
+}
+
+#[pymethods]
+impl Choice {
+    fn __repr__(&self) -> String {
+        let Choice { limit_bytes, peak_bytes, slowdown } = self;
+        format!(
+            "Choice(limit_bytes={limit_bytes}, peak_bytes={peak_bytes}, slowdown={slowdown:.3})"
+        )
+    }
+}
+
 /// What happened in one `with budget:` block. Sizes are bytes, total or extra as the limit is.
 #[pyclass(frozen, module = "lowtide")]
 pub struct StepReport(pub Report);
@@ -109,6 +130,18 @@ impl StepReport {
     #[getter]
     fn floor_bytes(&self, py: Python<'_>) -> u64 {
         py.detach(|| self.0.floor().bytes)
+    }
+
+    /// The points of the curve, and its table.
+    fn _tradeoff(&self, py: Python<'_>) -> (Vec<Choice>, String) {
+        let choices = py.detach(|| self.0.tradeoff());
+        let table = lowtide_report::tradeoff_table(&choices, self.0.summary.kind);
+        let point = |it: lowtide_report::Choice| Choice {
+            limit_bytes: it.limit,
+            peak_bytes: it.peak,
+            slowdown: it.slowdown,
+        };
+        (choices.into_iter().map(point).collect(), table)
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowtide_tape::{Access, Fresh, Intent, OpClass, Pending, Ran, Replay, Tape};
+use lowtide_tape::{Access, Fresh, Intent, Mark, OpClass, Pending, Ran, Replay, Tape, Values};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -110,7 +110,7 @@ impl<'py> Invocation<'_, 'py> {
             return Ok(Course::Pass);
         }
         let arguments =
-            Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs)?;
+            Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs, may_start)?;
         if may_start && arguments.needs_grad {
             if let Some(device) = main_device(&arguments)
                 && recorder.settle_device(device.tag)
@@ -124,6 +124,12 @@ impl<'py> Invocation<'_, 'py> {
 
         let mut intent = Intent {
             signature: arguments.signature(),
+            mark: Mark { structure: operator.signature, size: arguments.size },
+            values: if rule.values == Values::Mapped && arguments.operands.len() > 1 {
+                Values::Any
+            } else {
+                rule.values
+            },
             blank: rule.replay == Replay::Blank,
             returns_fresh: rule.returns_fresh,
             data_dependent: rule.data_dependent,
@@ -132,15 +138,29 @@ impl<'py> Invocation<'_, 'py> {
         let mut ambient = None;
         if tape.is_recording() {
             let (site, is_compiled) = tape.backend().sites.here(py, operator.index)?;
-            // Custom Functions and compiled code write into fresh results through raw pointers.
-            let is_ordinary = torch.is_outside_function.call0(py)?.is_truthy(py)? && !is_compiled;
+            let in_function = !torch.is_outside_function.call0(py)?.is_truthy(py)?;
             intent.site = site;
+            intent.casts_weight = operator.name == "aten._to_copy.default"
+                && arguments.needs_grad
+                && arguments.operands[0]
+                    .tensor
+                    .tensor
+                    .bind(py)
+                    .get_type()
+                    .is(&torch.parameter_type);
             if tape.in_block() {
                 intent.node = torch.newest_node(py)?;
-                intent.hidden = !is_ordinary || !recorder.hooks_are_on_top(py)?;
+                intent.hidden = in_function || is_compiled || !recorder.hooks_are_on_top(py)?;
             }
+            // Compiled code and custom Functions may write into results through raw pointers. On the
+            // host a checksum shows whether they did. Elsewhere it would come too late to avoid an
+            // error, so only a checkpoint region takes that risk, and not for likely buffers.
+            intent.watched = in_function && main_device(&arguments).is_some_and(|it| it.is_cpu);
+            let is_safe = !in_function || intent.watched || (tape.in_region() && !rule.prepares);
             // Autograd wraps even a trusted custom op in a Function.
-            if is_ordinary || !operator.is_aten {
+            if !operator.is_aten
+                || (is_safe && !is_compiled && !copies_foreign_memory(py, operator, &arguments)?)
+            {
                 ambient = self.ambient(torch, tape.backend(), operator, &arguments)?;
                 intent.replayable = ambient.is_some();
             }
@@ -216,6 +236,18 @@ impl<'py> Invocation<'_, 'py> {
     }
 }
 
+/// `torch.tensor(array)` copies so that the array can be filled again.
+fn copies_foreign_memory(
+    py: Python<'_>,
+    operator: &Operator,
+    arguments: &Arguments,
+) -> PyResult<bool> {
+    let [source] = &arguments.operands[..] else { return Ok(false) };
+    Ok(operator.rule.prepares
+        && !source.tensor.tensor.bind(py).get_type().is(&bindings(py)?.parameter_type)
+        && !source.tensor.storage.call_method0(py, intern!(py, "resizable"))?.is_truthy(py)?)
+}
+
 /// The accelerator among the operands' devices, or else the host.
 fn main_device(arguments: &Arguments) -> Option<&Device> {
     let devices = arguments.operands.iter().map(|operand| &operand.tensor.kind.device);
@@ -253,7 +285,13 @@ fn describe_run(
                 && (index == 0 || operator.rule.replay != Replay::FirstResult);
             made.push(Made { index, bytes, kind: kind.clone() });
             let buffer = Buffer::new(parts.storage, bytes, kind.clone());
-            fresh.push(Fresh { buffer, bytes, device: kind.device.tag, repeatable });
+            fresh.push(Fresh {
+                buffer,
+                bytes,
+                device: kind.device.tag,
+                repeatable,
+                is_boolean: kind.is_boolean,
+            });
         }
         first.get_or_insert(parts.layout);
         Ok(())

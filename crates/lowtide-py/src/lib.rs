@@ -7,6 +7,7 @@ mod arguments;
 mod autograd;
 mod backend;
 mod budget;
+mod bytes;
 mod cli;
 mod dispatch;
 mod errors;
@@ -23,7 +24,7 @@ mod torch;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use crate::budget::{BudgetState, StepReport};
+    use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]
     use crate::cli::{Progress, demo_table, parse_command_line};
     #[pymodule_export]

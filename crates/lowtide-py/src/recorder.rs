@@ -41,14 +41,14 @@ impl Recorder {
     fn __torch_dispatch__<'py>(
         &self,
         func: &Bound<'py, PyAny>,
-        types: &Bound<'py, PyTuple>,
+        types: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = func.py();
         // A subclass with a handler goes first, and its ops on ordinary tensors come back here.
-        for class in types.iter_borrowed() {
-            if !class.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
+        for class in types.try_iter()? {
+            if !class?.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
                 return Ok(py.NotImplemented().into_bound(py));
             }
         }
@@ -157,7 +157,15 @@ impl Recorder {
             .then(|| torch.unseen(py, || read_graph(roots, accumulates, creates_graph)))
             .transpose()?;
         let (graph, leaves) = graph.map(|it| (it.graph, it.leaves)).unwrap_or_default();
-        let begun = self.tape.with(py, move |tape| tape.begin_backward(&graph, retains_graph));
+        let begun = self.tape.with(py, |tape| {
+            // Backward adds to these in place, and forward may have read them.
+            let gradients = tape.backend().gradient_storages(&leaves);
+            let protected = gradients.map_err(Into::into).and_then(|storages| {
+                storages.iter().try_for_each(|it| tape.before_write(key_of(it)))
+            });
+            tape.begin_backward(&graph, retains_graph).and(protected)
+        });
+        drop(graph);
         let result = begun.and_then(|()| engine.call0());
         let ended = self.tape.with(py, |tape| {
             let counted = tape.backend().count_gradients(&leaves);

@@ -38,10 +38,11 @@ impl Device {
 pub struct Kind {
     pub device: Device,
     pub is_complex: bool,
+    pub is_boolean: bool,
     pub is_conj: bool,
     pub is_neg: bool,
     pub dtype_address: usize,
-    item_bytes: u64,
+    pub item_bytes: u64,
     /// A tensor of this kind with no elements.
     empty: Py<PyAny>,
 }
@@ -139,7 +140,7 @@ impl Kinds {
         Ok(Some(device))
     }
 
-    fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
+    pub fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
         let py = tensor.py();
         let torch = bindings(py)?;
         let keys = torch.dispatch_keys.bind(py).call1((tensor,))?;
@@ -156,6 +157,7 @@ impl Kinds {
             Some((device, empty, is_conj, is_neg)) => Some(Arc::new(Kind {
                 device: Device::new(device)?,
                 is_complex: empty.getattr("dtype")?.getattr("is_complex")?.extract()?,
+                is_boolean: empty.getattr("dtype")?.str()? == "torch.bool",
                 is_conj,
                 is_neg,
                 dtype_address,

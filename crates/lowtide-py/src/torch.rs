@@ -45,6 +45,8 @@ pub struct Bindings {
     pub result_bytes: Py<PyAny>,
     pub copy_storage: Py<PyAny>,
     pub device_checksum: Py<PyAny>,
+    pub pack_booleans: Py<PyAny>,
+    pub unpack_booleans: Py<PyAny>,
     pub first_mismatch: Py<PyAny>,
     pub count_storage: Py<PyAny>,
     pub budget_error: Py<PyAny>,

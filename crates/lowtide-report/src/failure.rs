@@ -96,8 +96,8 @@ impl fmt::Display for BudgetFailure {
         if matters(HolderKind::Pinned) {
             writeln!(
                 f,
-                "help: results of lowtide.keep(), custom Functions, custom ops and compiled code \
-                 are never recomputed"
+                "help: results of lowtide.keep(), custom ops, compiled code, fused RNNs and, on a \
+                 GPU, custom Functions are never recomputed; a stock checkpoint can drop them"
             )?;
         }
         f.write_str(AFTERMATH)

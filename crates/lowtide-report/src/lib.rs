@@ -5,8 +5,10 @@ mod failure;
 mod size;
 mod step;
 mod table;
+mod tradeoff;
 
 pub use demo::{DemoRun, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
 pub use size::{Bytes, Limit, LimitError, LimitKind};
 pub use step::{Counting, Holder, HolderKind, StepSummary};
+pub use tradeoff::{Choice, tradeoff_table};

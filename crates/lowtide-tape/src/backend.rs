@@ -2,6 +2,8 @@
 
 use lowtide_report::{BudgetFailure, OpSite, ReplayCause, ReplayFailure};
 
+use crate::packing::Codec;
+
 /// Identifies a storage for as long as the tape holds a buffer for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageKey(pub usize);
@@ -45,6 +47,8 @@ pub struct Borrowed<Buffer> {
     pub buffer: Buffer,
     /// Autograd tracks the tensor, so writing to it before backward is rarely legal anyway.
     pub needs_grad: bool,
+    /// It is a parameter, perhaps a frozen one.
+    pub is_weight: bool,
     /// Another library can write to this memory at any time.
     pub volatile: bool,
 }
@@ -95,6 +99,9 @@ pub trait Backend {
         call: &Self::Call,
         inputs: &[&Self::Buffer],
     ) -> Result<Vec<Self::Buffer>, Self::Error>;
+
+    /// How to store `buffer` as bits, if its elements have at most two values and its device can.
+    fn codec(&mut self, buffer: &Self::Buffer) -> Option<Codec<Self::Call>>;
 
     /// The key under which later ops will present this storage.
     fn key(&self, buffer: &Self::Buffer) -> StorageKey;

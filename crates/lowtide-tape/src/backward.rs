@@ -58,7 +58,7 @@ impl<B: Backend> Tape<B> {
         }
         closed?;
         self.start_episode()?;
-        self.open_step(Some(opening.signature), false)?;
+        self.open_step(Some(opening.mark), false)?;
         self.reserve_stretch(opening, 0)
     }
 
@@ -102,7 +102,7 @@ impl<B: Backend> Tape<B> {
             (backward.node, backward.position, backward.handle) = (Some(node), position, Some(id));
         }
 
-        self.open_step(Some(stretch.unwrap_or_default().signature), true)?;
+        self.open_step(Some(stretch.unwrap_or_default().mark), true)?;
         let mut targets = needs.to_vec();
         targets.extend(self.planned_loads());
         targets.extend(self.rest_of_region(id)?);

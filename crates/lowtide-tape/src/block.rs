@@ -7,7 +7,7 @@ use lowtide_report::{Counting, Floor};
 
 use crate::backend::{Backend, Done, Reading};
 use crate::budget::{Budget, DeviceProfile, FloorEvidence};
-use crate::episode::Episode;
+use crate::episode::{Episode, Mark, REPLAY_NANOS};
 use crate::plans::MOST_FORWARDS;
 use crate::tape::Tape;
 use crate::verdict::Update;
@@ -186,7 +186,7 @@ impl<B: Backend> Tape<B> {
         self.poll()
     }
 
-    pub(crate) fn open_step(&mut self, tick: Option<u64>, may_replay: bool) -> Done<(), B> {
+    pub(crate) fn open_step(&mut self, tick: Option<Mark>, may_replay: bool) -> Done<(), B> {
         self.observe()?;
         let Some(block) = &mut self.block else { return Ok(()) };
         let target = block.target();
@@ -209,11 +209,13 @@ impl<B: Backend> Tape<B> {
         }
     }
 
-    /// How far memory rose the last time that this work ran.
+    /// How far memory rose the last time that this work ran, or the same work on larger tensors.
     pub(crate) fn known_growth(&self, signature: u64) -> Option<u64> {
         let block = self.block.as_ref()?;
-        let planned = block.episode.as_ref().and_then(Episode::cue).map(|(_, tick)| tick.growth);
-        planned.or_else(|| block.budget.growths.get(signature))
+        let bound = block.episode.as_ref().and_then(Episode::cue).map(|(_, tick)| tick.growth);
+        let measured = block.budget.growths.get(signature);
+        // A plan counts on its own figures, which leave out what is freed along the way.
+        if self.follows_plan() { bound } else { measured.or(bound) }
     }
 
     /// An estimate is of use if there is something to evict, or no measurement will follow.
@@ -258,12 +260,15 @@ impl<B: Backend> Tape<B> {
 
     pub(crate) fn count_replay(&mut self, op: OpId) -> Done<(), B> {
         self.observe()?;
+        let checked = self.graph[op].results().filter(|&id| self.entries[id].is_saved());
+        let cost = self.graph[op].cost
+            + REPLAY_NANOS
+            + checked.map(|id| self.checksum_cost(id)).sum::<u64>();
         let Some(block) = &mut self.block else { return Ok(()) };
-        let cost = self.graph[op].cost;
         block.recomputed_ops += 1;
         block.replay_cost += cost;
         if let Some(episode) = &mut block.episode {
-            episode.replay_cost += cost;
+            episode.replay_cost += self.graph[op].cost;
             episode.doomed |= episode.replay_cost > MOST_FORWARDS * self.graph.recorded_cost();
         }
         Ok(())

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use lowtide_plan::lowest;
-use lowtide_report::{Counting, Floor, Limit, LimitKind, StepSummary};
+use lowtide_plan::{Effort, frontier, lowest};
+use lowtide_report::{Choice, Counting, Floor, Limit, LimitKind, StepSummary};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::{DeviceTag, Site};
 use crate::episode::Trace;
-use crate::plans::Plans;
+use crate::plans::{FRUGAL_FORWARDS, Plans};
 
 /// The floor is the least limit at which a plan runs at most this many extra forwards.
 const FLOOR_FORWARDS: u64 = 16;
@@ -121,7 +121,7 @@ impl FloorEvidence {
     pub fn floor(&self) -> Floor {
         let whole = self.traces.iter().filter(|trace| !trace.partial);
         let planned = whole.filter_map(|trace| {
-            let peak = lowest(&trace.problem, FLOOR_FORWARDS)?.outcome.peak;
+            let peak = lowest(&trace.problem, FLOOR_FORWARDS, Effort::Quick)?.outcome.peak;
             // Costs are measured, so another run plans a little differently.
             Some(peak + peak.saturating_sub(trace.start) / 200)
         });
@@ -140,9 +140,36 @@ pub struct Report {
     pub summary: StepSummary,
     pub(crate) evidence: FloorEvidence,
     pub(crate) floor: OnceLock<Floor>,
+    /// The cost of the recorded ops of all episodes, and of the whole plain step.
+    pub(crate) forward_cost: u64,
+    pub(crate) plain_cost: u64,
 }
 
 impl Report {
+    /// The predicted slowdown at limits from the plain peak down. Empty if no episode was whole.
+    pub fn tradeoff(&self) -> Vec<Choice> {
+        const POINTS: u64 = 12;
+        let evidence = &self.evidence;
+        let Some(trace) = evidence.traces.iter().find(|trace| !trace.partial) else {
+            return Vec::new();
+        };
+        // The most demanding episode stands for all in the block.
+        let episodes = self.forward_cost as f64 / trace.forward_cost.max(1) as f64;
+        let choice = |outcome: lowtide_plan::Outcome| {
+            let peak = outcome.peak.max(evidence.undroppable);
+            let limit = peak + peak.saturating_sub(trace.start) / 1000 + evidence.jitter;
+            Choice {
+                limit: limit.saturating_sub(evidence.offset),
+                peak: peak.saturating_sub(evidence.offset),
+                slowdown: episodes * outcome.cost as f64 / self.plain_cost.max(1) as f64,
+            }
+        };
+        let outcomes = frontier(&trace.problem, FRUGAL_FORWARDS, POINTS, Effort::Normal);
+        let mut choices: Vec<_> = outcomes.into_iter().map(choice).collect();
+        choices.dedup_by_key(|choice| choice.peak);
+        choices
+    }
+
     /// The least limit that could work. The first call plans.
     pub fn floor(&self) -> Floor {
         *self.floor.get_or_init(|| {

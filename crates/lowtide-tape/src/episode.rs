@@ -1,21 +1,41 @@
 //! Measures an *episode*, one forward and its backward, as a problem for the planner.
 //!
 //! Every forward op and every unpacking node is a *tick*. Two episodes whose ticks have the same
-//! signatures make the same values in the same order, so a plan for one serves the other.
+//! structure make the same values in the same order, so a plan for one serves the other.
 
 use std::sync::Arc;
 
 use lowtide_plan::{Input, NewOp, OpId, Plan, Problem, Residence, Step, ValueId, ValueMap};
 
 use crate::backend::Backend;
+use crate::block::Block;
 use crate::forecast::digest;
 use crate::tape::Tape;
 use crate::values::ValueRef;
 
+/// What the tape itself spends to run an op again.
+pub(crate) const REPLAY_NANOS: u64 = 8000;
+
+/// What tells a tick from others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Mark {
+    /// A digest of the work, leaving sizes out.
+    pub structure: u64,
+    /// Something that grows with the sizes: the bytes of the tensors involved, weights aside.
+    pub size: u64,
+}
+
+impl Mark {
+    /// Whether it is the same work on tensors that are at least as large.
+    pub(crate) fn covers(self, other: Mark) -> bool {
+        self.structure == other.structure && self.size >= other.size
+    }
+}
+
 /// A step that every run of the episode has. Others depend on when tensors happen to be freed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tick {
-    pub signature: u64,
+    pub mark: Mark,
     pub step: usize,
     /// How far memory rose once the step's needs were resident.
     pub growth: u64,
@@ -28,6 +48,8 @@ pub(crate) struct Trace {
     pub ticks: Vec<Tick>,
     /// A digest of all ticks.
     pub signature: u64,
+    /// What its recorded ops took.
+    pub forward_cost: u64,
     /// The bytes in use when it began.
     pub start: u64,
     /// It used values that it did not make, or saved some that it did not use.
@@ -36,11 +58,11 @@ pub(crate) struct Trace {
     pub dictated: bool,
 }
 
-/// A plan and the trace that it was made for.
+/// An earlier episode that covers the present one, and its plan if the sizes are near enough.
 #[derive(Clone)]
 pub(crate) struct Script {
     pub trace: Arc<Trace>,
-    pub plan: Arc<Plan>,
+    pub plan: Option<Arc<Plan>>,
 }
 
 /// An episode in progress.
@@ -54,8 +76,8 @@ pub(crate) struct Episode {
     next: Step,
     /// The tape's value for each traced one.
     live: ValueMap<Option<ValueRef>>,
+    is_needed: ValueMap<bool>,
     pub evictions: u64,
-    pub forward_cost: u64,
     pub replay_cost: u64,
     pub most_saved: u64,
     /// The limit is out of reach, so the step goes on frugally to measure its floor.
@@ -72,21 +94,25 @@ impl Episode {
         !self.next.offers.is_empty()
     }
 
-    pub fn open_step(&mut self, tick: Option<u64>, may_replay: bool, idle: u64) {
+    pub fn open_step(&mut self, tick: Option<Mark>, may_replay: bool, idle: u64) {
         let trace = &mut self.trace;
-        if let Some(signature) = tick {
+        if let Some(mark) = tick {
             let index = trace.ticks.len();
             self.script.take_if(|script| {
-                script.trace.ticks.get(index).is_none_or(|tick| tick.signature != signature)
+                script.trace.ticks.get(index).is_none_or(|tick| !tick.mark.covers(mark))
             });
-            trace.signature = digest((trace.signature, signature));
-            trace.ticks.push(Tick { signature, step: trace.problem.steps.len(), growth: 0 });
+            trace.signature = digest((trace.signature, mark));
+            trace.ticks.push(Tick { mark, step: trace.problem.steps.len(), growth: 0 });
         }
         let step = Step { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
         trace.problem.steps.push(step);
     }
 
-    /// The plan, and the tick of its trace that matches the present one.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.script.as_ref()?.plan.as_deref()
+    }
+
+    /// The script, and the tick of its trace that matches the present one.
     pub fn cue(&self) -> Option<(&Script, Tick)> {
         let script = self.script.as_ref()?;
         Some((script, *script.trace.ticks.get(self.trace.ticks.len().checked_sub(1)?)?))
@@ -108,20 +134,32 @@ impl<B: Backend> Tape<B> {
         (self.episode()?.number == number).then_some(traced)
     }
 
+    /// What a saved value costs to digest twice: when it is dropped, and when it is replayed.
+    pub(crate) fn checksum_cost(&self, id: ValueId) -> u64 {
+        let speed = |block: &Block<B>| if block.device.synchronous { 12 } else { 1500 };
+        let is_checked = self.entries[id].packed.is_none();
+        self.block
+            .as_ref()
+            .filter(|_| is_checked)
+            .map_or(0, |it| 2 * self.graph[id].bytes() / speed(it))
+    }
+
     pub(crate) fn follows_plan(&self) -> bool {
-        self.episode().is_some_and(|episode| episode.script.is_some())
+        self.episode().is_some_and(|episode| episode.plan().is_some())
     }
 
     /// Whether the plan has a later use for this value; `None` if there is no plan to ask.
     pub(crate) fn plan_keeps(&self, id: ValueId) -> Option<bool> {
         let (script, tick) = self.episode()?.cue()?;
-        Some(script.plan.keeps(self.traced(id)?, tick.step))
+        Some(script.plan.as_ref()?.keeps(self.traced(id)?, tick.step))
     }
 
     /// What the plan makes at this step for the sake of later ones.
     pub(crate) fn planned_loads(&self) -> Vec<ValueId> {
         let Some(episode) = self.episode() else { return Vec::new() };
-        let Some((Script { trace, plan }, tick)) = episode.cue() else { return Vec::new() };
+        let Some((Script { trace, plan: Some(plan) }, tick)) = episode.cue() else {
+            return Vec::new();
+        };
         let made = plan.replays(tick.step).iter().flat_map(|&op| trace.problem.graph[op].results());
         let kept = made.filter(|&traced| plan.keeps(traced, tick.step));
         kept.filter_map(|traced| self.resolve(episode.live[traced]?)).collect()
@@ -130,7 +168,7 @@ impl<B: Backend> Tape<B> {
     pub(crate) fn trace_op(&mut self, id: OpId) {
         let Some(number) = self.episode().map(|episode| episode.number) else { return };
         let op = self.graph[id].clone();
-        let mut new = NewOp { cost: op.cost, growth: op.growth, ..NewOp::default() };
+        let mut new = NewOp { cost: op.cost + REPLAY_NANOS, growth: op.growth, ..NewOp::default() };
         for input in &op.inputs {
             match self.traced(input.value) {
                 Some(value) => new.inputs.push(Input { value, ..*input }),
@@ -150,18 +188,24 @@ impl<B: Backend> Tape<B> {
         if let Some(step) = episode.trace.problem.steps.last_mut() {
             step.makes.extend(new.outputs.iter().flatten());
         }
-        episode.forward_cost += new.cost;
+        episode.trace.forward_cost += op.cost;
         episode.trace.problem.graph.add_op(new);
     }
 
     /// The user has let go of `id`.
     pub(crate) fn trace_offer(&mut self, id: ValueId) {
+        // To the planner, a mask's bits are held for as long as the mask first is.
+        let bits = self.bits_of(id).filter(|_| self.backward.is_none());
+        let bits = bits.and_then(|bits| self.traced(bits));
         let (traced, value) = (self.traced(id), &self.graph[id]);
         let Some(block) = self.block.as_mut().filter(|_| value.producer().is_some()) else {
             return;
         };
         block.note_returned(value.bytes());
-        block.episode.iter_mut().for_each(|episode| episode.next.offers.extend(traced));
+        block
+            .episode
+            .iter_mut()
+            .for_each(|episode| episode.next.offers.extend(traced.into_iter().chain(bits)));
     }
 
     /// The buffer of `id` is no longer the tape's to keep.
@@ -172,10 +216,17 @@ impl<B: Backend> Tape<B> {
 
     pub(crate) fn trace_need(&mut self, id: ValueId) {
         let (traced, is_root) = (self.traced(id), self.is_root(id));
+        let checksums = self.checksum_cost(id);
         let Some(episode) = self.episode_mut().filter(|_| !is_root) else { return };
         episode.trace.partial |= traced.is_none();
         if let Some(step) = episode.trace.problem.steps.last_mut() {
             step.needs.extend(traced);
+        }
+        if let Some(traced) = traced
+            && !std::mem::replace(&mut episode.is_needed[traced], true)
+            && let Some(op) = episode.trace.problem.graph[traced].producer()
+        {
+            episode.trace.problem.graph.add_cost(op, checksums);
         }
     }
 

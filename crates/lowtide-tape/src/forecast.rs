@@ -9,11 +9,15 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
+use crate::episode::Mark;
+
 /// A gradient that a node receives.
 #[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct Gradient {
     /// Its size.
     pub bytes: u64,
+    /// Its second dimension, if it has three or more, as a convolution's weight does.
+    pub channels: Option<u64>,
     /// A digest of its shape and type.
     pub shape: u64,
 }
@@ -69,6 +73,8 @@ pub(crate) struct Saves {
 pub(crate) struct Stretch {
     /// Equal for stretches that should allocate the same.
     pub signature: u64,
+    /// Equal in structure for the same nodes at other sizes.
+    pub mark: Mark,
     /// A cautious guess at how far memory rises.
     pub growth: u64,
     /// The gradients made before it that are still live.
@@ -79,12 +85,18 @@ impl Stretch {
     /// A guess for a node that was not read, from what it saved.
     pub fn around(saves: Saves, workspace: u64) -> Stretch {
         let growth = 2 * TEMPORARIES * saves.largest + saves.hint + workspace;
-        Stretch { signature: digest(saves), growth, gradients: 0 }
+        Stretch {
+            signature: digest(saves),
+            mark: Mark { structure: 0, size: saves.largest },
+            growth,
+            gradients: 0,
+        }
     }
 }
 
 struct Visit {
     signature: u64,
+    mark: Mark,
     unpacks: bool,
     live_before: u64,
     peak: u64,
@@ -185,6 +197,12 @@ impl Forecast {
             }
             let received = node.gradients.iter().map(|gradient| gradient.bytes).max().unwrap_or(0);
             let scratch = scratch(&node.name, received, largest_sent, saves.unwrap_or_default());
+            let filters = node.edges.iter().filter_map(sent).filter(|it| it.channels.is_some());
+            let padding = match filters.min_by_key(|gradient| gradient.bytes) {
+                Some(weight) if node.name.starts_with("Convolution") => padded_weight(weight),
+                _ => 0,
+            };
+            let scratch = scratch + padding;
             let scratch = if graph.creates_graph { 2 * scratch + all_sent } else { scratch };
             let peak = live_before + all_sent + scratch.max(largest_sum);
             if !node.keeps_gradient {
@@ -193,7 +211,9 @@ impl Forecast {
             }
             by_sequence.insert(sequence, visits.len());
             let (signature, unpacks) = (signature.finish(), saves.is_some());
-            visits.push(Visit { signature, unpacks, live_before, peak });
+            let size = all_sent + received + saves.map_or(0, |saves| saves.largest);
+            let mark = Mark { structure: digest(&node.name), size };
+            visits.push(Visit { signature, mark, unpacks, live_before, peak });
         }
         Forecast { visits, by_sequence, workspace }
     }
@@ -215,10 +235,19 @@ impl Forecast {
         let peak = visits[..count].iter().map(|visit| visit.peak).max().unwrap_or(0);
         Stretch {
             signature: visits[..count].iter().fold(0, |sum, visit| digest((sum, visit.signature))),
+            mark: visits[..count].iter().fold(Mark::default(), |sum, visit| Mark {
+                structure: digest((sum.structure, visit.mark.structure)),
+                size: sum.size + visit.mark.size,
+            }),
             growth: peak.saturating_sub(gradients) + self.workspace,
             gradients,
         }
     }
+}
+
+/// CPU kernels may pad each group of a convolution to 16 by 16 channels: 256 times a depthwise weight.
+fn padded_weight(weight: Gradient) -> u64 {
+    weight.bytes * 256 / weight.channels.unwrap_or(16).clamp(1, 16).pow(2)
 }
 
 fn scratch(name: &str, received: u64, sent: u64, saves: Saves) -> u64 {

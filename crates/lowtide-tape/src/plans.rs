@@ -1,29 +1,41 @@
-//! Remembers recent episodes, and plans for one when it looks like coming again.
+//! Remembers recent episodes, and plans for one when it, or a slightly smaller one, comes again.
+//!
+//! A plan that fits some sizes fits all smaller ones. So lengths that change at every step settle
+//! into a ladder of remembered episodes, each of which serves those a little below it.
 
 use std::sync::Arc;
 
-use lowtide_plan::{Plan, lowest, solve};
+use lowtide_plan::{Effort, Plan, Solution, lowest, polish, solve};
 
-use crate::episode::{Script, Trace};
+use crate::episode::{Mark, Script, Trace};
 
 /// `"min"` may run this many extra forwards.
-const FRUGAL_FORWARDS: u64 = 3;
+pub(crate) const FRUGAL_FORWARDS: u64 = 3;
 /// No plan, and no cautious step, runs more extra forwards than this.
 pub(crate) const MOST_FORWARDS: u64 = 64;
-const MOST_REMEMBERED: usize = 16;
+const MOST_REMEMBERED: usize = 48;
+/// The remembered episodes have at most this many ticks between them, unless there is only one.
+const MOST_TICKS: usize = 400_000;
 /// Planning stops after this many episodes in a row began alike and then went their own ways.
 const MOST_SURPRISES: u32 = 2;
+/// A plan serves episodes that are smaller by up to one part in this many.
+const RUNG: u64 = 12;
+/// A quick plan is polished once it has been asked for this often with the very same sizes, or
+/// [`RUNG`] times as often with smaller ones.
+const USES_BEFORE_POLISH: u64 = 2;
 
 struct Solved {
     /// What the episode was allowed above its start.
     room: Option<u64>,
     /// The plan and how far it rises above the start; `None` if there is no plan for this room.
     plan: Option<(Arc<Plan>, u64)>,
+    effort: Effort,
 }
 
 struct Remembered {
     trace: Arc<Trace>,
     surprises: u32,
+    demand: u64,
     solved: Option<Solved>,
 }
 
@@ -34,57 +46,85 @@ pub(crate) struct Plans {
 }
 
 impl Plans {
-    /// A plan for an episode that begins with `opening`, at `start` bytes, with `room` above that.
-    pub fn find(&mut self, opening: u64, start: u64, room: Option<u64>) -> Option<Script> {
+    /// What is known of an episode that begins with `opening`, at `start` bytes, with `room` above.
+    pub fn find(&mut self, opening: Mark, start: u64, room: Option<u64>) -> Option<Script> {
         let index = self.nearest(opening, start)?;
         self.episodes[index..].rotate_left(1);
-        let known = self.episodes.last_mut().filter(|known| known.surprises < MOST_SURPRISES)?;
-        if !known.solved.as_ref().is_some_and(|solved| solved.suits(room)) {
-            known.solved = Some(Solved::new(&known.trace, room));
+        let known = self.episodes.last_mut()?;
+        let (trace, size) = (known.trace.clone(), known.trace.ticks[0].mark.size);
+        // A much larger episode still bounds what each op will allocate.
+        if size - opening.size > size / RUNG || known.surprises >= MOST_SURPRISES {
+            return Some(Script { trace, plan: None });
         }
-        let (plan, _) = known.solved.as_ref()?.plan.clone()?;
-        Some(Script { trace: known.trace.clone(), plan })
+        known.demand += if size == opening.size { RUNG } else { 1 };
+        let effort =
+            if known.demand >= RUNG * USES_BEFORE_POLISH { Effort::Normal } else { Effort::Quick };
+        let old = known.solved.take().filter(|solved| solved.suits(room));
+        let solved = known.solved.insert(match old {
+            Some(old) if old.effort >= effort => old,
+            old => Solved::new(&trace, room, effort, old),
+        });
+        Some(Script { trace, plan: solved.plan.as_ref().map(|(plan, _)| plan.clone()) })
     }
 
-    /// `went_to_plan`: a plan was followed to the end and needed no correction.
-    pub fn remember(&mut self, trace: Arc<Trace>, went_to_plan: bool) {
+    /// `followed`: the trace of a plan that served to the end and needed no correction.
+    pub fn remember(&mut self, trace: Arc<Trace>, followed: Option<&Trace>) {
         let Some(first) = trace.ticks.first().filter(|_| !trace.partial && !trace.dictated) else {
             return;
         };
         // Accumulated gradients change both the start and the timeline, so each has its own entry.
-        let tolerance = trace.problem.lower_bound().saturating_sub(trace.start) / 50;
-        let same = self.nearest(first.signature, trace.start);
-        let same =
-            same.filter(|&i| self.episodes[i].trace.start.abs_diff(trace.start) <= tolerance);
-        if same.is_some() && went_to_plan {
+        let tolerance = trace.problem.lower_bound().saturating_sub(trace.start) / 20;
+        let starts_alike = |other: &Trace| other.start.abs_diff(trace.start) <= tolerance;
+        if followed.is_some_and(starts_alike) {
             return;
         }
-        let surprises = match same.map(|index| self.episodes.remove(index)) {
-            Some(old) if old.trace.signature != trace.signature => old.surprises + 1,
-            _ => 0,
+        let is_same = |known: &Remembered| {
+            known.trace.ticks[0].mark == first.mark && starts_alike(&known.trace)
         };
-        if self.episodes.len() == MOST_REMEMBERED {
+        let surprises =
+            match self.episodes.iter().position(is_same).map(|it| self.episodes.remove(it)) {
+                Some(old) if old.trace.signature != trace.signature => old.surprises + 1,
+                _ => 0,
+            };
+        self.episodes.push(Remembered { trace, surprises, demand: 0, solved: None });
+        let ticks =
+            |episodes: &[Remembered]| episodes.iter().map(|it| it.trace.ticks.len()).sum::<usize>();
+        while self.episodes.len() > MOST_REMEMBERED
+            || (self.episodes.len() > 1 && ticks(&self.episodes) > MOST_TICKS)
+        {
             self.episodes.remove(0);
         }
-        self.episodes.push(Remembered { trace, surprises, solved: None });
     }
 
-    fn nearest(&self, opening: u64, start: u64) -> Option<usize> {
-        let trace = |index: usize| &self.episodes[index].trace;
-        let alike = (0..self.episodes.len()).filter(|&i| trace(i).ticks[0].signature == opening);
-        alike.min_by_key(|&index| trace(index).start.abs_diff(start))
+    /// Among the episodes that begin alike and are no smaller: one on the next rung, the nearest
+    /// in its start, or else the smallest.
+    fn nearest(&self, opening: Mark, start: u64) -> Option<usize> {
+        let traces = self.episodes.iter().map(|known| &known.trace).enumerate();
+        let covering = traces.filter(|(_, trace)| trace.ticks[0].mark.covers(opening));
+        let distance = |trace: &Trace| {
+            let (size, scale) = (trace.ticks[0].mark.size, trace.problem.steps[0].busy.max(1));
+            let is_near = size - opening.size <= size / RUNG;
+            let starts_apart = 20 * trace.start.abs_diff(start) / scale;
+            (!is_near, if is_near { starts_apart } else { 0 }, size, trace.start.abs_diff(start))
+        };
+        covering.min_by_key(|(_, trace)| distance(trace)).map(|(index, _)| index)
     }
 }
 
 impl Solved {
-    fn new(trace: &Trace, room: Option<u64>) -> Solved {
-        let solution = match room {
-            // The slack lets the plan outlast a slow drift, such as a growing list of losses.
-            Some(room) => solve(&trace.problem, trace.start + room - room / 2000, MOST_FORWARDS),
-            None => lowest(&trace.problem, FRUGAL_FORWARDS),
+    fn new(trace: &Trace, room: Option<u64>, effort: Effort, old: Option<Solved>) -> Solved {
+        let problem = &trace.problem;
+        // The slack lets the plan outlast a slow drift, such as a growing list of losses.
+        let limit = room.map(|room| trace.start + room - room / 2000);
+        let solution = match (old.and_then(|old| old.plan), limit) {
+            (Some((plan, rise)), _) => {
+                polish(problem, limit.unwrap_or(0).max(trace.start + rise), Some(&plan), effort)
+            }
+            (None, Some(limit)) => solve(problem, limit, MOST_FORWARDS, effort),
+            (None, None) => lowest(problem, FRUGAL_FORWARDS, effort),
         };
-        let rise = |peak: u64| peak.saturating_sub(trace.start);
-        Solved { room, plan: solution.map(|it| (Arc::new(it.plan), rise(it.outcome.peak))) }
+        let keep = |it: Solution| (Arc::new(it.plan), it.outcome.peak.saturating_sub(trace.start));
+        Solved { room, plan: solution.map(keep), effort }
     }
 
     fn suits(&self, room: Option<u64>) -> bool {

@@ -4,12 +4,16 @@ use lowtide_plan::{Input, NewOp, Residence, ValueId};
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, DeviceTag, Done, Site, StorageKey};
+use crate::episode::Mark;
 use crate::forecast::digest;
+use crate::rules::Values;
 use crate::tape::{Recipe, Tape};
 use crate::values::{Entry, Origin};
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
 const SMALL_ROOT: u64 = 64 << 10;
+/// A model has too many frozen weights to copy any but the smallest.
+const SMALL_WEIGHT: u64 = 16 << 10;
 
 /// What an op does to a storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,18 +45,26 @@ pub struct Operand<B: Backend> {
 pub struct Intent {
     /// Equal for calls of one operator on the same shapes.
     pub signature: u64,
+    /// The operator, and how large its operands are.
+    pub mark: Mark,
     /// Where it was called.
     pub site: Site,
     /// As far as the backend knows, running it again gives the same bytes.
     pub replayable: bool,
     /// It allocates without writing, and takes at most a shape from its arguments.
     pub blank: bool,
+    /// What it does to the number of distinct elements in what it overwrites.
+    pub values: Values,
     /// It makes new storages.
     pub returns_fresh: bool,
     /// The sizes of those depend on the data.
     pub data_dependent: bool,
     /// The sequence number of the newest autograd node.
     pub node: u64,
+    /// It runs inside a custom Function, on a device where a checksum can be read at once.
+    pub watched: bool,
+    /// It casts a weight, as autocast does for its cache.
+    pub casts_weight: bool,
     /// What it saves is hidden from the tape, by a custom Function or by other hooks.
     pub hidden: bool,
 }
@@ -67,6 +79,8 @@ pub struct Fresh<B: Backend> {
     pub device: DeviceTag,
     /// Another run would give the same in every byte.
     pub repeatable: bool,
+    /// Its type has only two values.
+    pub is_boolean: bool,
 }
 
 /// An op that has run.
@@ -111,6 +125,12 @@ impl<B: Backend> Tape<B> {
         estimate: impl FnOnce(&mut B) -> Result<u64, B::Error>,
     ) -> Done<Pending, B> {
         self.close_step()?;
+        for operand in operands {
+            if let Some(&id) = self.links.get(&operand.key) {
+                let id = self.confirm(id)?;
+                self.entries[id].as_made.take_if(|_| !intent.watched);
+            }
+        }
         self.protect_from(operands)?;
         let mut pending = Pending { intent, inputs: None, written: SmallVec::new(), growth: 0 };
         let mut replayable = intent.replayable && self.may_record(intent.site);
@@ -162,17 +182,17 @@ impl<B: Backend> Tape<B> {
         estimate: impl FnOnce(&mut B) -> Result<u64, B::Error>,
     ) -> Done<(), B> {
         let intent = pending.intent;
-        let mut tick = digest((intent.signature, pending.wants_call()));
+        let mut structure = digest((intent.mark.structure, pending.wants_call()));
         if let Some(inputs) = pending.inputs.as_mut().filter(|_| !intent.blank) {
             for operand in operands {
                 let value = self.admit(operand, intent.site)?;
                 self.graph.lock(value);
                 inputs.push(Input { value, overwritten: operand.access != Access::Read });
                 self.claim(value, true);
-                tick = digest((tick, self.traced(value)));
+                structure = digest((structure, self.traced(value)));
             }
         }
-        self.open_step(Some(tick), false)?;
+        self.open_step(Some(Mark { structure, ..intent.mark }), false)?;
         let known = self.known_growth(intent.signature).filter(|_| !intent.data_dependent);
         pending.growth = match known {
             Some(growth) => growth,
@@ -197,7 +217,8 @@ impl<B: Backend> Tape<B> {
         let borrowed = self.backend.borrow(&operand.tensor)?;
         let bytes = self.charge(operand.bytes, operand.device);
         let mut entry = Entry { module: site.module, key: Some(operand.key), ..Entry::default() };
-        let is_small = operand.bytes <= SMALL_ROOT && (!borrowed.needs_grad || operand.bytes == 0);
+        let small = if borrowed.is_weight { SMALL_WEIGHT } else { SMALL_ROOT };
+        let is_small = operand.bytes <= small && (!borrowed.needs_grad || operand.bytes == 0);
         if !written && !is_small {
             (entry.origin, entry.buffer) = (Origin::Borrowed, Some(borrowed.buffer));
             return Ok(self.add_value(bytes, Residence::Shared, entry));
@@ -228,7 +249,7 @@ impl<B: Backend> Tape<B> {
 
     /// Records what the op did; `None` if it raised, possibly after writing.
     pub fn after_op(&mut self, pending: Pending, ran: Option<Ran<B>>) -> Done<(), B> {
-        let measured = self.measure_op();
+        let mut measured = self.measure_op();
         let ran = ran.unwrap_or(Ran { call: None, fresh: SmallVec::new(), cost: 0 });
         let fresh_bytes: u64 = ran.fresh.iter().map(|f| self.charge(f.bytes, f.device)).sum();
         let growth = measured.as_ref().ok().copied().flatten().unwrap_or(pending.growth);
@@ -242,21 +263,34 @@ impl<B: Backend> Tape<B> {
             NewOp { growth, cost: self.learn_cost(intent.signature, ran.cost), ..NewOp::default() };
         let mut successors = SmallVec::<[(ValueId, ValueId); 1]>::new();
         for &old in &pending.written {
-            successors.push((old, self.supersede(old, self.graph[old].bytes())));
+            let new = self.supersede(old, self.graph[old].bytes());
+            self.entries[new].two_valued = match intent.values {
+                Values::Two => true,
+                Values::Mapped => self.entries[old].two_valued,
+                Values::Any => false,
+            };
+            successors.push((old, new));
         }
         for input in pending.inputs.iter().flatten().filter(|input| input.overwritten) {
             op.outputs
                 .push(successors.iter().find(|pair| pair.0 == input.value).map(|pair| pair.1));
         }
         if self.recording {
-            for Fresh { buffer, bytes, device, repeatable } in ran.fresh {
+            for Fresh { buffer, bytes, device, repeatable, is_boolean } in ran.fresh {
                 let key = Some(self.backend.key(&buffer));
                 if key.is_some_and(|key| self.links.contains_key(&key)) {
                     op.outputs.push(None);
                     continue;
                 }
                 let module = intent.site.module;
-                let entry = Entry { buffer: Some(buffer), key, module, ..Entry::default() };
+                let entry = Entry {
+                    buffer: Some(buffer),
+                    key,
+                    module,
+                    two_valued: is_boolean,
+                    is_cast: intent.casts_weight,
+                    ..Entry::default()
+                };
                 let id = self.add_value(self.charge(bytes, device), Residence::Shared, entry);
                 op.outputs.push(repeatable.then_some(id));
             }
@@ -264,11 +298,22 @@ impl<B: Backend> Tape<B> {
         if let (Some(call), Some(inputs)) = (ran.call, &pending.inputs) {
             op.inputs = inputs.clone();
             if self.is_worth_recording(&op) {
+                let results = op.outputs.clone();
                 self.record(op, Recipe { call, site: intent.site }, intent.blank);
+                for id in results.into_iter().flatten().filter(|_| intent.watched && !intent.blank)
+                {
+                    measured = measured.and(self.watch(id).map(|()| None));
+                }
             }
         }
         self.unlock_inputs(&pending);
         measured.map(|_| ())
+    }
+
+    fn watch(&mut self, id: ValueId) -> Done<(), B> {
+        let entry = &mut self.entries[id];
+        entry.as_made = entry.buffer.as_ref().map(|it| self.backend.checksum(it)).transpose()?;
+        Ok(())
     }
 
     /// Recording an op keeps its roots alive. For a large root that nothing else needs, keeping
@@ -284,7 +329,7 @@ impl<B: Backend> Tape<B> {
         op.outputs.iter().any(Option::is_some) && burden <= SMALL_ROOT.max(2 * results)
     }
 
-    fn record(&mut self, op: NewOp, recipe: Recipe<B>, blank: bool) {
+    pub(crate) fn record(&mut self, op: NewOp, recipe: Recipe<B>, blank: bool) {
         let results: SmallVec<[ValueId; 2]> = op.outputs.iter().flatten().copied().collect();
         results.iter().for_each(|&id| self.account(id, -1));
         let id = self.graph.add_op(op);

@@ -58,7 +58,22 @@ impl<B: Backend> Tape<B> {
             }
         }
         let dropped = self.close_step().and_then(|()| {
-            region.members.into_iter().try_for_each(|member| self.review(member))?;
+            for member in region.members {
+                self.review(member)?;
+                // Autocast's cache will let go unseen, and nobody writes to what it holds.
+                let is_unwatched = self.block.is_none() && self.regions.is_empty();
+                match self.resolve(member) {
+                    Some(id)
+                        if is_unwatched
+                            && self.entries[id].is_cast
+                            && self.entries[id].is_saved()
+                            && !self.is_root(id) =>
+                    {
+                        self.drop_value(id)?
+                    }
+                    _ => {}
+                }
+            }
             self.open_step(None, false)
         });
         if self.regions.is_empty() && self.block.is_none() {

@@ -52,7 +52,7 @@ impl<B: Backend> Machine for Tape<B> {
 
     fn distance(&self, id: ValueId) -> Option<u64> {
         let now = self.backward.as_ref().map_or(self.graph.next_position(), |it| it.position);
-        let entry = &self.entries[id];
+        let entry = &self.entries[self.user_of(id)];
         match entry.waiting.partition_point(|&(_, position)| position <= now) {
             0 => entry.is_saved().then_some(FAR),
             reachable => Some(now - entry.waiting[reachable - 1].1),
@@ -63,7 +63,7 @@ impl<B: Backend> Machine for Tape<B> {
         if let Some(keeps) = self.plan_keeps(id) {
             return keeps;
         }
-        let entry = &self.entries[id];
+        let entry = &self.entries[self.user_of(id)];
         let unpacking = self.backward.as_ref().and_then(|backward| backward.handle);
         let in_scope = entry.region.is_none_or(|span| unpacking.is_some_and(|h| span.contains(h)));
         // A value with several readers, such as a residual stream, makes a good checkpoint.
@@ -127,6 +127,12 @@ fn resident<T>(buffer: &Option<T>) -> &T {
 }
 
 impl<B: Backend> Tape<B> {
+    /// Bits are needed when their mask is.
+    fn user_of(&self, id: ValueId) -> ValueId {
+        let unpack = self.graph[id].readers().next().filter(|_| self.entries[id].is_bits);
+        unpack.and_then(|op| self.graph[op].results().next()).unwrap_or(id)
+    }
+
     /// Whether to hold on to a private value while no replay is running.
     pub(crate) fn keeps_when_idle(&self, id: ValueId) -> bool {
         let entry = &self.entries[id];
@@ -136,6 +142,8 @@ impl<B: Backend> Tape<B> {
             Some(backward) if just_used && !backward.retains_graph => true,
             Some(_) if just_used => self.plan_keeps(id).unwrap_or(!entry.replayed),
             None if self.force_replay => false,
+            // Nothing else is as cheap to drop.
+            None if entry.packed.is_some() && self.is_pressed() && !self.follows_plan() => false,
             _ => self.worth_keeping(id),
         }
     }
@@ -172,7 +180,7 @@ impl<B: Backend> Tape<B> {
 
     fn verify(&mut self, op: OpId, id: ValueId, buffer: &B::Buffer) -> Done<(), B> {
         let entry = &self.entries[id];
-        let Some(expected) = entry.checksum.as_ref().filter(|_| entry.is_saved()) else {
+        let Some(expected) = entry.checksum.as_ref().filter(|_| entry.is_checked()) else {
             return Ok(());
         };
         match self.backend.verify(buffer, expected)? {
@@ -208,7 +216,7 @@ impl<B: Backend> Tape<B> {
             blame.suspects.push(self.recipes[&op].site);
             for id in self.graph[op].operands() {
                 let entry = &self.entries[id];
-                let vouched = entry.replayed && entry.checksum.is_some() && entry.is_saved();
+                let vouched = entry.replayed && entry.checksum.is_some() && entry.is_checked();
                 if !vouched && entry.origin != Origin::Copied {
                     let others = self.graph[id].readers().filter(|&other| other != op);
                     let others = others.take(MOST_SUSPECTS);

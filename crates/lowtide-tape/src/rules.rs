@@ -64,6 +64,18 @@ pub enum OpClass {
     Other,
 }
 
+/// What an in-place op does to the number of distinct elements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Values {
+    /// It leaves at most two.
+    Two,
+    /// With no other tensor among its arguments, it maps equal elements to equal elements.
+    Mapped,
+    /// Nothing is known.
+    #[default]
+    Any,
+}
+
 /// How the tape treats an operator.
 #[derive(Clone, Debug)]
 pub struct Rule {
@@ -71,6 +83,10 @@ pub struct Rule {
     pub class: OpClass,
     /// Whether it may run again.
     pub replay: Replay,
+    /// For finding masks.
+    pub values: Values,
+    /// It only fills or copies, as code does before it hands a buffer to a kernel of its own.
+    pub prepares: bool,
     /// It draws from a generator.
     pub random: bool,
     /// It returns a tensor that is not one of its arguments.
@@ -102,6 +118,8 @@ const OVERWRITING: &[&str] = &[
     "log_normal_",
     "geometric_",
 ];
+const PREPARING: &[&str] =
+    &["zeros", "ones", "full", "zero_", "fill_", "clone", "copy_", "_to_copy", "cat"];
 /// Some results differ between runs although gradients agree, or the op has hidden state.
 const UNREPEATABLE: &[&str] = &[
     "_ctc_loss",
@@ -183,6 +201,13 @@ impl Rule {
         Rule {
             class,
             replay,
+            values: match name {
+                "bernoulli_" => Values::Two,
+                "div_" | "mul_" => Values::Mapped,
+                _ => Values::Any,
+            },
+            prepares: PREPARING
+                .contains(&name.trim_start_matches("new_").trim_end_matches("_like")),
             random: tagged("nondeterministic_seeded"),
             returns_fresh: schema.returns_fresh,
             data_dependent: tagged("dynamic_output_shape"),

@@ -139,6 +139,7 @@ impl<B: Backend> Tape<B> {
     /// keeps the tensor, and the handle only marks a moment at which the tape can make room.
     pub fn pack(&mut self, key: Option<StorageKey>, shape: &TensorShape, node: u64) -> HandleId {
         let value = key.filter(|&key| self.owns(key)).map(|key| self.links[&key]);
+        let value = value.map(|id| self.offer_packing(id));
         let position = self.graph.next_position();
         let handle = self.saved.insert(Handle { value, node, position }, shape);
         if let Some(id) = value {

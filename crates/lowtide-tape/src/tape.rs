@@ -97,6 +97,11 @@ impl<B: Backend> Tape<B> {
         self.recording
     }
 
+    /// Whether a checkpoint region is open.
+    pub fn in_region(&self) -> bool {
+        !self.regions.is_empty()
+    }
+
     /// Whether an op that needs no gradients can run without the tape's knowledge.
     pub fn is_idle(&self) -> bool {
         !self.recording && self.graph.is_empty()

@@ -50,10 +50,19 @@ pub(crate) struct Entry<B: Backend> {
     pub module: u32,
     /// Allocated, but not yet written by any op that the tape saw.
     pub blank: bool,
+    /// The ops that made it leave at most two distinct elements.
+    pub two_valued: bool,
+    /// The bits from which it is made again. See `packing.rs`.
+    pub packed: Option<ValueRef>,
+    pub is_bits: bool,
+    /// See [`crate::Intent::casts_weight`].
+    pub is_cast: bool,
     /// Handles that the backward in progress has not unpacked, in the order of packing.
     pub waiting: SmallVec<[(HandleId, u64); 2]>,
     pub served: SmallVec<[HandleId; 1]>,
     pub checksum: Option<B::Checksum>,
+    /// Its checksum when a custom Function made it, while that Function may still write to it.
+    pub as_made: Option<B::Checksum>,
     /// The resident copy comes from a replay.
     pub replayed: bool,
     /// The closed checkpoint region to which it is internal.
@@ -75,9 +84,14 @@ impl<B: Backend> Default for Entry<B> {
             epoch: 0,
             module: 0,
             blank: false,
+            two_valued: false,
+            packed: None,
+            is_bits: false,
+            is_cast: false,
             waiting: SmallVec::new(),
             served: SmallVec::new(),
             checksum: None,
+            as_made: None,
             replayed: false,
             region: None,
             boundary: false,
@@ -87,6 +101,11 @@ impl<B: Backend> Default for Entry<B> {
 }
 
 impl<B: Backend> Entry<B> {
+    /// Whether a replay of it has to match its checksum.
+    pub fn is_checked(&self) -> bool {
+        self.is_bits || (self.is_saved() && self.packed.is_none())
+    }
+
     pub fn is_saved(&self) -> bool {
         !self.waiting.is_empty() || !self.served.is_empty()
     }
@@ -171,6 +190,7 @@ impl<B: Backend> Tape<B> {
             self.trace_loss(id);
         }
         self.unlink(id);
+        self.entries[id].as_made = None;
         self.set_residence(id, Residence::Absent);
         self.entries[id].buffer.take()
     }
@@ -178,13 +198,21 @@ impl<B: Backend> Tape<B> {
     /// Frees a droppable value, with a checksum if backward may ask for it.
     pub(crate) fn drop_value(&mut self, id: ValueId) -> Done<(), B> {
         self.checksum_if_saved(id)?;
-        self.vacate(id);
+        if !self.is_root(id) {
+            self.vacate(id);
+        }
+        if let Some(bits) = self.bits_of(id).filter(|&bits| self.is_free_to_drop(bits)) {
+            self.review(self.reference(bits))?;
+        }
         Ok(())
     }
 
     pub(crate) fn checksum_if_saved(&mut self, id: ValueId) -> Done<(), B> {
+        if self.entries[id].is_saved() {
+            self.pack_bits(id)?;
+        }
         let entry = &mut self.entries[id];
-        if let (Some(buffer), None, true) = (&entry.buffer, &entry.checksum, entry.is_saved()) {
+        if let (Some(buffer), None, true) = (&entry.buffer, &entry.checksum, entry.is_checked()) {
             entry.checksum = Some(self.backend.checksum(buffer)?);
         }
         Ok(())
@@ -267,7 +295,15 @@ impl<B: Backend> Tape<B> {
             }
         }
         self.shared.truncate(kept);
-        for &ValueRef { id, .. } in &released {
+        for value in &mut released {
+            let Some(mut id) = self.resolve(*value) else { continue };
+            if self.entries[id].as_made.is_some()
+                && (self.entries[id].is_saved() || self.graph[id].readers().len() > 0)
+            {
+                id = self.confirm(id)?;
+                self.entries[id].as_made = None;
+                *value = self.reference(id);
+            }
             if self.entries[id].blank {
                 self.pin(id);
             }

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use lowtide_plan::solve;
+use lowtide_plan::{Effort, solve};
 use lowtide_report::{
     BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Shortfall, StepSummary,
 };
@@ -67,13 +67,14 @@ impl<B: Backend> Block<B> {
     fn end_episode(&mut self, partial: bool) {
         let Some(mut episode) = self.episode.take() else { return };
         episode.trace.partial |= partial;
-        let followed = episode.script.is_some();
+        let followed = episode.plan().is_some();
         self.planned = Some(followed && self.planned != Some(false));
-        self.forward_cost += episode.forward_cost;
+        self.forward_cost += episode.trace.forward_cost;
         self.budget.was_pressed = episode.evictions > 0 || (followed && episode.replay_cost > 0);
         let trace = Arc::new(episode.trace);
         let went_to_plan = followed && episode.evictions == 0 && !self.overshot;
-        self.budget.plans.remember(trace.clone(), went_to_plan);
+        let script = episode.script.filter(|_| went_to_plan);
+        self.budget.plans.remember(trace.clone(), script.as_ref().map(|script| &*script.trace));
         let traces = &mut self.evidence.traces;
         traces.push(trace);
         traces.sort_by_cached_key(|trace| std::cmp::Reverse(trace.problem.lower_bound()));
@@ -199,7 +200,8 @@ impl<B: Backend> Tape<B> {
         let trace = block.episode.as_ref().map(|episode| &episode.trace);
         let can_hold = block.evidence.undroppable <= ceiling
             && trace.is_none_or(|trace| {
-                trace.partial || solve(&trace.problem, ceiling, MOST_FORWARDS).is_some()
+                trace.partial
+                    || solve(&trace.problem, ceiling, MOST_FORWARDS, Effort::Quick).is_some()
             });
         let repeated = std::mem::take(&mut block.budget.overshot);
         if can_hold && !repeated {
@@ -274,6 +276,12 @@ impl<B: Backend> Block<B> {
             holders,
         };
         let floor = self.floor.map_or_else(OnceLock::new, OnceLock::from);
-        Report { summary, evidence: self.floor_evidence(None), floor }
+        Report {
+            summary,
+            forward_cost: self.forward_cost,
+            plain_cost,
+            evidence: self.floor_evidence(None),
+            floor,
+        }
     }
 }

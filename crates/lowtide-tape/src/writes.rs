@@ -6,7 +6,7 @@
 use lowtide_plan::{Residence, ValueId};
 use rustc_hash::FxHashSet;
 
-use crate::backend::{Backend, Done, StorageKey};
+use crate::backend::{Backend, Done, StorageKey, Verdict};
 use crate::tape::Tape;
 use crate::values::{Entry, Origin};
 
@@ -17,6 +17,25 @@ impl<B: Backend> Tape<B> {
         if let Some(&id) = self.links.get(&key) {
             self.spoil(id);
         }
+    }
+
+    /// Something that the tape will not see is about to write to this storage.
+    pub fn before_write(&mut self, key: StorageKey) -> Done<(), B> {
+        self.expose(key);
+        self.links.get(&key).copied().map_or(Ok(()), |root| self.protect(root).map(|_| ()))
+    }
+
+    /// A value made inside a custom Function may since have been written through a raw pointer.
+    /// Its checksum tells. Returns the value that its storage holds now.
+    pub(crate) fn confirm(&mut self, id: ValueId) -> Done<ValueId, B> {
+        let entry = &self.entries[id];
+        let (Some(expected), Some(buffer)) = (&entry.as_made, &entry.buffer) else { return Ok(id) };
+        if self.is_root(id) || matches!(self.backend.verify(buffer, expected)?, Verdict::Same) {
+            return Ok(id);
+        }
+        let new = self.supersede(id, self.graph[id].bytes());
+        self.reclaim(id);
+        Ok(new)
     }
 
     /// The storage of `id` has been, or may be, written by something that cannot be replayed.

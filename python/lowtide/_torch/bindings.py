@@ -91,6 +91,8 @@ class Bindings:
         self.device_of = devices.find
         self.copy_storage = storages.copy
         self.device_checksum = storages.checksum
+        self.pack_booleans = storages.pack_booleans
+        self.unpack_booleans = storages.unpack_booleans
         self.first_mismatch = storages.first_mismatch
         self.count_storage = census.count
         self.budget_error = BudgetError

@@ -44,15 +44,18 @@ def hooks_of(recorder: _native.Recorder) -> torch.autograd.graph.saved_tensors_h
     return torch.autograd.graph.saved_tensors_hooks(pack, recorder.unpack)
 
 
+def hooks_are_ours() -> bool:
+    hooks = C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and isinstance(getattr(hooks[1], "__self__", None), _native.Recorder)
+
+
 @contextlib.contextmanager
 def hooks_suspended() -> Iterator[None]:
     """Takes our hooks off the top of the stack."""
     popped = []
-    while hooks := C._autograd._top_saved_tensors_default_hooks(True):
-        if not isinstance(getattr(hooks[1], "__self__", None), _native.Recorder):
-            break
+    while hooks_are_ours():
+        popped.append(C._autograd._top_saved_tensors_default_hooks(True))
         C._autograd._pop_saved_tensors_default_hooks()
-        popped.append(hooks)
     try:
         yield
     finally:

@@ -12,18 +12,21 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowtide._torch import C, modes, optimizers
+from lowtide._torch import C, functions, modes, optimizers
 
-# These composite ops choose another algorithm, with other bits, when any mode is active. Each has
-# a test of its arguments for when that happens.
-_MODE_SHY_OPS: dict[str, Callable[..., bool]] = {
-    "linalg_svdvals": lambda *args, **kwargs: True,
-    "linalg_eigvalsh": lambda *args, **kwargs: True,
-    "linalg_eigvals": lambda *args, **kwargs: True,
-    "cross_entropy_loss": lambda x, target, weight=None, reduction=1, ignored=0, smoothing=0.0: (
-        weight is not None and smoothing > 0
-    ),
-}
+# These composite ops take another path when any mode is active. It gives other bits, or saves other
+# tensors than a stock checkpoint's second run will.
+_MODE_SHY_OPS = (
+    "cross_entropy_loss",
+    "ctc_loss.Tensor",
+    "linalg_eigvals",
+    "linalg_eigvalsh",
+    "linalg_svdvals",
+    "nanquantile",
+    "nanquantile.scalar",
+    "quantile",
+    "quantile.scalar",
+)
 # Autocast reaches the matrix products inside these kernels, but not from under a mode.
 _AUTOCAST_INSIDE_OPS = (
     ("_trilinear", "default"),
@@ -34,6 +37,8 @@ _AUTOCAST_INSIDE_OPS = (
 _POINTER_METHODS = (
     (torch.Tensor, "data_ptr"),
     (torch.Tensor, "numpy"),
+    (torch.Tensor, "apply_"),
+    (torch.Tensor, "map_"),
     (torch.Tensor, "__dlpack__"),
     (torch.UntypedStorage, "data_ptr"),
 )
@@ -72,6 +77,7 @@ def _install(stack: contextlib.ExitStack) -> None:
 
     wrap(torch.autograd, "_engine_run_backward", _without_mode)
     wrap(torch.autograd.graph, "disable_saved_tensors_hooks", _without_hooks)
+    wrap(torch.autograd.function.FunctionCtx, "save_for_backward", functions.remembering_originals)
     for owner, name in _POINTER_METHODS:
         wrap(owner, name, _exposing)
     stack.callback(register_optimizer_step_pre_hook(_announce_update).remove)
@@ -148,10 +154,18 @@ def _unseen() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if recorder is None else modes.suspended(recorder)
 
 
+def _smooths_weighted_labels(
+    x: Any, target: Any, weight: Any = None, reduction: int = 1, skip: int = 0, smoothing: float = 0
+) -> bool:
+    return weight is not None and smoothing > 0
+
+
 def _decompose_unseen(name: str, *args: Any, **kwargs: Any) -> Any:
-    with _unseen() if _MODE_SHY_OPS[name](*args, **kwargs) else contextlib.nullcontext():
+    is_shy = name != "cross_entropy_loss" or _smooths_weighted_labels(*args, **kwargs)
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    with _unseen() if is_shy else contextlib.nullcontext():
         # `decompose` would prefer a Python decomposition, which rounds differently.
-        op = getattr(torch.ops.aten, name).default
         return op._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

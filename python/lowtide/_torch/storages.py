@@ -1,4 +1,4 @@
-"""Copies and checksums of whole storages."""
+"""Copies, checksums and packed forms of whole storages."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ address_of = C.StorageBase.data_ptr
 
 _ALIGNMENT = 64
 _ROW_WORDS = 512
+_LOW_BITS = 0x0101010101010101
 # An odd number with well-mixed bits: 2**64 over the golden ratio, as a signed integer.
 _MIX = -0x61C8864680B583EB
 
@@ -42,6 +43,21 @@ def checksum(storage: torch.UntypedStorage) -> torch.Tensor:
     weights = torch.arange(1, 2 * len(rows) + 1, 2, device=data.device)
     # The shift lets high bits, where floats keep their signs, reach the low ones.
     return rows.mul_(_MIX).bitwise_xor_(rows >> 32).mul_(weights).sum()
+
+
+def pack_booleans(storage: torch.UntypedStorage) -> Any:
+    """Gives each eighth of `storage`, whose bytes are 0 or 1, one bit of every byte."""
+    first, *others = _as_bytes(storage).view(torch.int64).view(8, -1)
+    # One at a time: this runs when memory is short, so it may take no more than its result.
+    bits = first.clone()
+    for shift, eighth in enumerate(others, 1):
+        bits.add_(eighth, alpha=1 << shift)
+    return bits.untyped_storage()
+
+
+def unpack_booleans(storage: torch.UntypedStorage) -> Any:
+    shifts = torch.arange(8, device=storage.device)[:, None]
+    return (_as_bytes(storage).view(torch.int64) >> shifts).bitwise_and_(_LOW_BITS).untyped_storage()
 
 
 def first_mismatch(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> int | None:

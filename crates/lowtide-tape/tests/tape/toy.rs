@@ -77,7 +77,7 @@ impl Backend for Toy {
     type Error = Infallible;
 
     fn borrow(&mut self, tensor: &Tensor) -> Result<Borrowed<Tensor>, Infallible> {
-        Ok(Borrowed { buffer: tensor.clone(), needs_grad: true, volatile: false })
+        Ok(Borrowed { buffer: tensor.clone(), needs_grad: true, is_weight: false, volatile: false })
     }
 
     fn is_private(&self, buffer: &Tensor) -> bool {
@@ -94,6 +94,10 @@ impl Backend for Toy {
 
     fn run(&mut self, call: &Mix, inputs: &[&Tensor]) -> Result<Vec<Tensor>, Infallible> {
         Ok(call.apply(&self.heap, inputs).into_iter().collect())
+    }
+
+    fn codec(&mut self, _: &Tensor) -> Option<Codec<Mix>> {
+        None
     }
 
     fn key(&self, buffer: &Tensor) -> StorageKey {
@@ -188,6 +192,7 @@ impl Driver {
         let operands: Vec<_> = inputs.iter().enumerate().map(operand).collect();
         let intent = Intent {
             signature: u64::from(line) << 32 | mix.bytes.unwrap_or(0),
+            mark: Mark { structure: line.into(), size: mix.bytes.unwrap_or(0) },
             site: Site { line, ..Site::default() },
             replayable,
             returns_fresh: mix.bytes.is_some(),
@@ -201,6 +206,7 @@ impl Driver {
             bytes: buffer.bytes,
             device: DeviceTag(0),
             repeatable: true,
+            is_boolean: false,
         });
         let ran = Ran { call: Some(mix), fresh: fresh.collect(), cost: 1 + mix.salt % 9 };
         self.tape.after_op(pending, Some(ran)).unwrap();

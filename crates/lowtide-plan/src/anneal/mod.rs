@@ -1,0 +1,114 @@
+//! Polishes a schedule by simulated annealing, after FastSA (Imanishi et al.).
+//!
+//! The objective is the cost plus a price on *all* excess over the limit, not only on the peak,
+//! so that every step of a plateau pulls. The price adapts to keep the search near the limit.
+//! It stops on a count of moves and draws from a seeded generator, so plans can be reproduced.
+
+mod moves;
+mod schedule;
+mod skyline;
+
+use self::moves::Moves;
+use self::schedule::Schedule;
+use crate::graph::OpId;
+use crate::problem::Problem;
+
+/// The temperature at the start and at the end, in mean costs of a replay.
+const HOT: f64 = 0.7;
+const COLD: f64 = 0.01;
+/// After each move the price of excess rises by this factor, or falls if there is no excess.
+const ADAPT: f64 = 1.003;
+
+/// The cheapest schedule within `limit` found in `count` moves from `start`, which may exceed it.
+pub(crate) fn anneal(
+    problem: &Problem,
+    limit: u64,
+    start: &[Vec<OpId>],
+    count: u64,
+) -> Option<Vec<Vec<OpId>>> {
+    let mut schedule = Schedule::new(problem, start)?;
+    let mut moves = Moves::new(&schedule);
+    let (graph, limit) = (&problem.graph, limit.min(i64::MAX as u64 / 4) as i64);
+    let bytes: u64 = graph.values().map(|value| graph[value].bytes()).sum();
+    let mean_bytes = (bytes / graph.values().len().max(1) as u64).max(1);
+    let replays = moves.list_replays(&schedule).len();
+    let mean_cost = match replays {
+        0 => problem.forward_cost() as f64 / graph.ops().len().max(1) as f64,
+        _ => schedule.cost as f64 / replays as f64,
+    };
+    let mut temperature = HOT * mean_cost;
+    let cooling = (COLD / HOT).powf(1.0 / count.max(1) as f64);
+    let fair_price = mean_cost / mean_bytes as f64;
+    let mut price = fair_price;
+    let mut excess = schedule.skyline.excess(limit, i64::MAX);
+    let mut best = (excess == 0).then_some(schedule.cost);
+    // The way back to the best schedule.
+    let mut since_best = Vec::new();
+
+    for _ in 0..count {
+        if best == Some(0) {
+            break;
+        }
+        temperature *= cooling;
+        price = if excess > 0 { price * ADAPT } else { price / ADAPT }
+            .clamp(1e-4 * fair_price, 1e6 * fair_price);
+        let allowed =
+            schedule.cost as f64 + price * excess as f64 - temperature * moves.random.f64().ln();
+        let level =
+            if excess > 0 { limit } else { limit - moves.random.u64(..2 * mean_bytes) as i64 };
+        let moved = match moves.random.u8(..100) {
+            0..25 => exchange(&mut moves, &mut schedule, limit),
+            25..60 => moves.cut(&mut schedule, level),
+            60..75 => moves.merge(&mut schedule),
+            _ => moves.shift(&mut schedule),
+        };
+        let affordable = ((allowed - schedule.cost as f64) / price).floor() as i64;
+        let is_valid = moved.is_some() && affordable >= 0 && schedule.measure();
+        let new_excess = is_valid.then(|| schedule.skyline.excess(limit, affordable));
+        let Some(new_excess) = new_excess.filter(|&new| new <= affordable) else {
+            schedule.roll_back();
+            continue;
+        };
+        excess = new_excess;
+        moves.accept(&schedule);
+        since_best.extend_from_slice(&schedule.edits);
+        schedule.commit();
+        if excess == 0 && best.is_none_or(|cost| schedule.cost <= cost) {
+            best = Some(schedule.cost);
+            since_best.clear();
+        }
+    }
+
+    best?;
+    since_best.into_iter().rev().for_each(|(op, step, present)| schedule.set(op, step, !present));
+    schedule.measure();
+    schedule.commit();
+    prune(&mut moves, &mut schedule, limit);
+    Some(schedule.stages)
+}
+
+/// Keeps one more value, and makes up for it with a few cuts where the limit is then passed.
+fn exchange(moves: &mut Moves, schedule: &mut Schedule, limit: i64) -> Option<()> {
+    moves.merge(schedule)?;
+    for _ in 0..moves.random.u8(1..4) {
+        schedule.measure().then_some(())?;
+        if schedule.skyline.peak() > limit {
+            moves.cut(schedule, limit)?;
+        }
+    }
+    Some(())
+}
+
+/// Removes every replay that the limit does not call for, the dearest first.
+fn prune(moves: &mut Moves, schedule: &mut Schedule, limit: i64) {
+    let mut replays = moves.list_replays(schedule).to_vec();
+    replays.sort_by_key(|&(op, _)| std::cmp::Reverse(schedule.graph[op].cost));
+    for (op, step) in replays {
+        moves.remove(schedule, op, step);
+        if schedule.measure() && schedule.skyline.peak() <= limit {
+            schedule.commit();
+        } else {
+            schedule.roll_back();
+        }
+    }
+}
