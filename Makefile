@@ -27,7 +27,11 @@ sweep: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=benchmarks $(BIN)/python tests/sweep.py --device $(DEVICE)
 
 bench: $(VENV)/built $(VENV)/tools
-	$(BIN)/python benchmarks/frontier.py
+	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/compiled.py
 
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -37,7 +37,9 @@ Ops = list[dict[str, Any]]
 def solver() -> str:
     build = ["cargo", "build", "-q", "--release", "-p", "lowtide-plan", "--example", "solve"]
     output = subprocess.check_output([*build, "--message-format=json"], cwd=ROOT, text=True)
-    return next(path for line in output.splitlines() if (path := json.loads(line).get("executable")))
+    return next(
+        path for line in output.splitlines() if (path := json.loads(line).get("executable"))
+    )
 
 
 def peak_of(ops: Ops, schedule: list[int]) -> int:
@@ -80,7 +82,9 @@ def training_chain(count: int) -> Ops:
     """Forward ops of uneven cost and size, then a backward op of twice the cost for each."""
     draw = random.Random(0).randint
     layers = count // 2
-    ops = [{"cost": draw(1, 100), "bytes": draw(1, 100), "inputs": [i - 1][:i]} for i in range(layers)]
+    ops = [
+        {"cost": draw(1, 100), "bytes": draw(1, 100), "inputs": [i - 1][:i]} for i in range(layers)
+    ]
     for layer in reversed(range(layers)):
         inputs = sorted({len(ops) - 1, max(layer - 1, 0)})
         ops.append({"cost": 2 * ops[layer]["cost"], "bytes": ops[layer]["bytes"], "inputs": inputs})
@@ -118,7 +122,9 @@ def optimum(ops: Ops, limit: int) -> float:
         for value in range(stage + 1):
             made = runs[cell] if value == op else 0
             model.add(live[cell, value] <= live.get((before, value), 0) + made)
-        model.add(sum(ops[value]["bytes"] * live[cell, value] for value in range(stage + 1)) <= limit)
+        model.add(
+            sum(ops[value]["bytes"] * live[cell, value] for value in range(stage + 1)) <= limit
+        )
     model.minimize(sum(ops[op]["cost"] * run for (_, op), run in runs.items()))
     exact = cp_model.CpSolver()
     if exact.solve(model) != cp_model.OPTIMAL:
@@ -138,7 +144,10 @@ def published(folder: Path) -> None:
         ops = json.loads((folder / f"{name}.json").read_text())["ops"]
         for share, best in zip((0.9, 0.8), bests, strict=True):
             extra, seconds = plan(ops, limit_at(ops, share))
-            print(f"{name} at {share:.0%}: {extra:5.2f}% in {seconds:.1f} s; published {best}%", flush=True)
+            print(
+                f"{name} at {share:.0%}: {extra:5.2f}% in {seconds:.1f} s; published {best}%",
+                flush=True,
+            )
 
 
 def main() -> None:
@@ -152,7 +161,9 @@ def main() -> None:
     print(f"a chain of 20,000 ops at a tenth of its peak: {extra:.1f}% in {seconds:.1f} s")
     gaps = gaps_to_optimum(range(60))
     optimal = sum(gap < 1e-9 for gap in gaps)
-    print(f"{len(gaps)} random graphs of 14 ops: {optimal} optimal, the worst {max(gaps):.1f} points off")
+    print(
+        f"{len(gaps)} random graphs of 14 ops: {optimal} optimal, the worst {max(gaps):.1f} points off"
+    )
 
 
 if __name__ == "__main__":

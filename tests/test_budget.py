@@ -160,6 +160,25 @@ def test_a_step_that_fits_recomputes_nothing(limit):
         assert budget.last.peak_bytes == budget.last.plain_peak_bytes < budget.last.limit_bytes
 
 
+def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
+    tower, x, budget = Tower(2), torch.randn(ROWS, 64), lowtide.Budget(extra=80 * MIB)
+    records = []
+
+    def train(forwards):
+        loss = sum(tower(x) for _ in range(forwards))
+        records.append(session.recorder().record_count())
+        loss.backward()
+
+    for _ in range(5):
+        peak = peak_of(inside(budget, train, 1))
+    assert [count > 0 for count in records] == [True, True, True, False, False]
+    assert budget.last.peak_bytes == pytest.approx(peak, rel=0.01)
+    assert "blocks." in str(budget.last)
+    assert budget.last.floor_bytes < 0.7 * peak
+    assert len(budget.tradeoff()) > 3
+    assert peak_of(inside(budget, train, 12)) <= 80 * MIB < peak_of(lambda: train(12))
+
+
 def test_min_beats_per_block_checkpointing_within_three_forwards():
     tower, x, budget = Tower(24), torch.randn(ROWS, 64), lowtide.Budget(extra="min")
 
@@ -207,6 +226,58 @@ def test_total_counts_older_tensors_and_adams_state(hooked):
         LOWTIDE_NO_HOOK=str(int(not hooked)),
     )
     assert ("op outputs only" in output) != (hooked and sys.platform == "linux")
+
+
+def test_a_length_just_below_a_measured_one_follows_its_plan():
+    tower, budget = Tower(), lowtide.Budget(extra=16 * MIB)
+    tower.train_on(torch.randn(8, 64))
+    planned = []
+    for length in (2000, 1950, 1900, 1000, 980, 2100):
+        assert peak_of(inside(budget, tower.train_on, torch.randn(length, 64))) <= 16 * MIB
+        planned.append("(planned)" in str(budget.last))
+    assert planned == [False, True, True, False, True, False]
+
+
+@pytest.mark.cpu
+def test_masks_are_packed_rather_than_drawn_again():
+    x = torch.randn(MIB // 4, requires_grad=True)
+
+    def step(block):
+        x.grad = None
+        with block:
+            h = x
+            for _ in range(24):
+                h = nn.functional.dropout(h, 0.01)
+            h.sum().backward()
+        return x.grad
+
+    expected, budget = outcome(step, contextlib.nullcontext()), lowtide.Budget(extra=8 * MIB)
+    for _ in range(3):
+        assert peak_of(lambda: step(budget)) <= 8 * MIB
+        assert outcome(step, budget) == expected
+        # Unpacking is one op. Drawing a mask is three.
+        assert 16 <= budget.last.recomputed_ops <= 24
+
+
+def test_the_tradeoff_predicts_peaks_without_running_a_step():
+    tower, x, budget = Tower(), torch.randn(ROWS, 64), lowtide.Budget(extra="1GiB")
+    with pytest.raises(RuntimeError, match="no whole step"):
+        budget.tradeoff()
+    for _ in range(2):
+        inside(budget, tower.train_on, x)()
+    choices = budget.tradeoff()
+    peaks, slowdowns = [it.peak_bytes for it in choices], [it.slowdown for it in choices]
+    assert len(choices) > 5
+    assert peaks == sorted(set(peaks), reverse=True)
+    assert slowdowns == sorted(slowdowns)
+    assert peaks[0] == pytest.approx(budget.last.plain_peak_bytes, rel=0.01)
+    assert f"Budget(extra={choices[3].limit_bytes})" in str(choices)
+    measured = []
+    for choice in choices[1:-1:3]:
+        step = inside(lowtide.Budget(extra=choice.limit_bytes), tower.train_on, x)
+        measured.append([peak_of(step) for _ in range(3)][-1])
+        assert 0.95 * choice.peak_bytes <= measured[-1] <= choice.limit_bytes
+    assert measured == sorted(measured, reverse=True)
 
 
 def test_the_report_names_modules_and_echoes_the_bytes():

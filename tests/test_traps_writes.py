@@ -279,6 +279,24 @@ def test_weights_are_never_marked_or_moved():
     assert not torch._C._is_cow_tensor(layer.weight)
 
 
+def test_booleans_are_packed_for_accelerators():
+    mask = torch.rand(4096) > 0.5
+    packed = storages.pack_booleans(mask.untyped_storage())
+    assert packed.nbytes() == 512
+    assert torch.equal(mask.new_empty(0).set_(storages.unpack_booleans(packed)), mask)
+
+
+def test_a_mask_with_a_third_value_is_kept():
+    x = torch.randn(2**16, requires_grad=True)
+    with replay_forced(), lowtide.Budget("min"):
+        mask = torch.empty(2**16).bernoulli_(0.5)
+        scribble(hidden_address(mask))
+        expected, loss = mask.clone(), (x * mask).sum()
+        del mask
+        loss.backward()
+    assert torch.equal(x.grad, expected)
+
+
 @pytest.mark.parametrize("count", [0, 3, 1024, 5000])
 def test_the_checksum_for_accelerators_sees_flips_and_moves(count):
     values = torch.randn(count)

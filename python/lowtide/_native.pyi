@@ -14,7 +14,7 @@ class Choice:
         """The peak that it should give."""
     @property
     def slowdown(self) -> float:
-        """The time spent recomputing, as a share of the plain step's: 0.1 is 10% slower."""
+        """The extra time, as a share of the plain step's: 0.1 is 10% slower."""
 
 class StepReport:
     """What happened in one `with budget:` block. Sizes are total or extra, as the limit is."""
@@ -62,9 +62,7 @@ class Recorder:
         self,
         engine: Callable[[], Any],
         roots: list[Any],
-        retains_graph: bool,
-        creates_graph: bool,
-        accumulates: bool,
+        options: tuple[bool, bool, int, bool],
     ) -> Any: ...
     def before_update(self, bytes: int) -> None: ...
     def expose(self, storage: object) -> None: ...

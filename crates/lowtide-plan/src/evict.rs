@@ -147,7 +147,7 @@ impl Walk {
                 continue;
             }
             let mut beyond = None;
-            for output in graph[op].results() {
+            for output in graph[op].results().filter(|&output| machine.is_in_play(output)) {
                 let distance = machine.distance(output);
                 self.nearest = self.nearest.into_iter().chain(distance).min();
                 if !graph[output].is_resident()

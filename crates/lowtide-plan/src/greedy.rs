@@ -44,6 +44,7 @@ pub(crate) fn simulate(
         }
         for &value in step.needs.iter().chain(&step.makes) {
             sim.graph.set_residence(value, Residence::Shared);
+            sim.is_made[value] = true;
         }
         for &value in &expiring[now] {
             if sim.graph[value].is_droppable() {
@@ -69,6 +70,7 @@ struct Simulation {
     needed_at: ValueMap<Vec<usize>>,
     /// The last step that needs each value or anything made from it.
     last_useful: ValueMap<usize>,
+    is_made: ValueMap<bool>,
     replays: Vec<Vec<OpId>>,
 }
 
@@ -90,7 +92,18 @@ impl Simulation {
             }
         }
         let replays = vec![Vec::new(); problem.steps.len()];
-        Self { graph, tactic, limit, cost_left, now: 0, base: 0, needed_at, last_useful, replays }
+        Self {
+            graph,
+            tactic,
+            limit,
+            cost_left,
+            now: 0,
+            base: 0,
+            needed_at,
+            last_useful,
+            is_made: ValueMap::default(),
+            replays,
+        }
     }
 
     fn useful_from(&self, value: ValueId, step: usize) -> bool {
@@ -116,6 +129,10 @@ impl Machine for Simulation {
 
     fn distance(&self, value: ValueId) -> Option<u64> {
         self.needed_at[value].last().map(|&step| (step - self.now) as u64)
+    }
+
+    fn is_in_play(&self, value: ValueId) -> bool {
+        self.is_made[value] && self.last_useful[value] >= self.now
     }
 
     fn downstream_weight(&self) -> f64 {

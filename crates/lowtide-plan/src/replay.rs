@@ -24,6 +24,11 @@ pub trait Machine {
     /// Roughly how many ops away the next use of `value` is, leaving replays aside.
     fn distance(&self, value: ValueId) -> Option<u64>;
 
+    /// Whether `value` has had its first run, and may yet be needed or lead to something needed.
+    fn is_in_play(&self, _value: ValueId) -> bool {
+        true
+    }
+
     /// How much the absent values made from a candidate count in its favour.
     fn downstream_weight(&self) -> f64 {
         1.0

@@ -45,7 +45,7 @@ impl Effort {
             Effort::Quick => 0,
             _ if problem.steps.len() >= LONG_TIMELINE => 10_000,
             Effort::Normal => (1000 * ops).min(16_000),
-            Effort::Thorough => (10_000 * ops).min(150_000),
+            Effort::Thorough => (10_000 * ops).min(100_000),
         }
     }
 }
@@ -69,7 +69,11 @@ pub fn solve(problem: &Problem, limit: u64, forwards: u64, effort: Effort) -> Op
         lowest(problem, forwards.min(16), Effort::Quick).filter(|it| it.outcome.peak <= limit)
     });
     let polished = polish(problem, limit, best.as_ref().map(|best| &best.plan), effort);
-    polished.filter(|solution| solution.outcome.cost <= most_cost).or(best)
+    // Where greed thrashes, its plan is a worse start than none.
+    let afresh =
+        (effort == Effort::Thorough).then(|| polish(problem, limit, None, effort)).flatten();
+    let found = [polished, afresh, best].into_iter().flatten().min_by_key(|it| it.outcome.cost);
+    found.filter(|solution| solution.outcome.cost <= most_cost)
 }
 
 /// Anneals `start`, which may come from other sizes and pass the limit. Without one it starts

@@ -58,7 +58,6 @@ impl<'py> Walk<'py> {
 pub fn read_graph<'py>(
     roots: Vec<Bound<'py, PyAny>>,
     accumulates: bool,
-    creates_graph: bool,
 ) -> PyResult<AutogradGraph<'py>> {
     let (mut walk, mut leaves) = (Walk::default(), Vec::new());
     for root in roots {
@@ -82,8 +81,7 @@ pub fn read_graph<'py>(
             leaves.push(leaf);
         }
     }
-    let graph =
-        BackwardGraph { nodes: walk.nodes, is_whole: walk.unread.is_empty(), creates_graph };
+    let graph = BackwardGraph { nodes: walk.nodes, is_whole: walk.unread.is_empty() };
     Ok(AutogradGraph { graph, leaves })
 }
 

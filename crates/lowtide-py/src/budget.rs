@@ -82,7 +82,7 @@ pub struct Choice {
     limit_bytes: u64,
     /// The peak that it should give.
     peak_bytes: u64,
-    /// The time spent recomputing, as a share of the plain step's: 0.1 is 10% slower.
+    /// The extra time, as a share of the plain step's: 0.1 is 10% slower.
     slowdown: f64,
 }
 

@@ -63,7 +63,8 @@ impl<'py> Invocation<'_, 'py> {
             Course::Watch(watched) => watched,
         };
         let is_real = |kind: &Kind| !kind.is_complex && !kind.is_neg;
-        let is_simple = matches!(operator.rule.class, OpClass::Pointwise | OpClass::Matmul)
+        let is_simple = !operator.rule.may_conjugate
+            && !watched.arguments.has_opaque
             && watched.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
         let result = self.run(torch, &operator, is_simple);
@@ -101,7 +102,7 @@ impl<'py> Invocation<'_, 'py> {
     ) -> TapeResult<Course> {
         let py = self.func.py();
         let rule = &operator.rule;
-        if rule.class == OpClass::View {
+        if rule.class == OpClass::View || tape.keeps_coasting()? {
             return Ok(Course::Pass);
         }
         let may_pass = tape.is_idle() && !tape.backend().counts_results;
@@ -111,11 +112,15 @@ impl<'py> Invocation<'_, 'py> {
         }
         let arguments =
             Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs, may_start)?;
+        let mark = Mark { structure: operator.signature, size: arguments.size };
         if may_start && arguments.needs_grad {
             if let Some(device) = main_device(&arguments)
                 && recorder.settle_device(device.tag)
             {
                 return Ok(Course::Relocate(device.object.clone_ref(py)));
+            }
+            if tape.begin_coasting(mark)? {
+                return Ok(Course::Pass);
             }
             tape.start_recording()?;
         } else if may_pass {
@@ -124,7 +129,7 @@ impl<'py> Invocation<'_, 'py> {
 
         let mut intent = Intent {
             signature: arguments.signature(),
-            mark: Mark { structure: operator.signature, size: arguments.size },
+            mark,
             values: if rule.values == Values::Mapped && arguments.operands.len() > 1 {
                 Values::Any
             } else {
@@ -148,7 +153,8 @@ impl<'py> Invocation<'_, 'py> {
                     .bind(py)
                     .get_type()
                     .is(&torch.parameter_type);
-            if tape.in_block() {
+            // These only improve estimates of backward, which a measured step does not need.
+            if tape.in_block() && !tape.follows_plan() {
                 intent.node = torch.newest_node(py)?;
                 intent.hidden = in_function || is_compiled || !recorder.hooks_are_on_top(py)?;
             }

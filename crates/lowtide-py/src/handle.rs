@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lowtide_tape::{BackwardGraph, HandleId, Tape, TensorShape};
+use lowtide_tape::{BackwardGraph, HandleId, Request, Tape, TensorShape};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -43,6 +43,10 @@ impl Handle {
         let mut is_ordinary = false;
         if !shared.is_reentered() {
             shared.with(py, |tape| {
+                if is_plain && tape.is_coasting() {
+                    is_ordinary = true;
+                    return Ok(());
+                }
                 let parts = if is_plain { tape.backend().kinds.take_apart(tensor)? } else { None };
                 is_ordinary = parts.is_some();
                 let key = parts.as_ref().map(|parts| key_of(&parts.storage));
@@ -60,13 +64,13 @@ impl Handle {
         // A node's own result refers to the node, so holding it as it is would make a cycle.
         let detach = || tensor.call_method0(intern!(py, "detach"));
         handle.tensor = match &handle.layout {
-            Some(layout) => torch.unseen(py, || {
+            Some(layout) => torch.without_modes(py, || {
                 let probe = detach()?;
                 probe.setattr(intern!(py, "data"), layout.kind.empty(py))?;
                 Ok(probe)
             })?,
             None if tensor.getattr(intern!(py, "is_leaf"))?.is_truthy()? => tensor.clone(),
-            None if is_ordinary => torch.unseen(py, detach)?,
+            None if is_ordinary => torch.without_modes(py, detach)?,
             None => detach()?,
         }
         .unbind();
@@ -85,15 +89,16 @@ impl Handle {
             if !tape.in_backward() && torch.graph_task.call0(py)?.extract::<i64>(py)? != -1 {
                 join_backward(py, torch, shared, tape)?;
             }
-            // Asking gives the node a Python object; see `autograd.rs` for why that matters.
-            let node = if tape.knows_every_node() { running_node(py, torch)? } else { None };
-            Ok(tape.unpack(*id, node)?.map(|buffer| buffer.storage.bind(py).clone()))
+
+            Ok(tape
+                .unpack(*id, || running_node(py, torch))?
+                .map(|buffer| buffer.storage.bind(py).clone()))
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
             return Ok(tensor.clone());
         };
         self.was_unpacked.store(true, Relaxed);
-        torch.unseen(py, || {
+        torch.without_modes(py, || {
             let unpacked = tensor.call_method0(intern!(py, "detach"))?;
             unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
             Ok(unpacked)
@@ -151,7 +156,7 @@ fn join_backward(
 ) -> TapeResult<()> {
     let retains_graph = torch.graph_task_retains.call0(py)?.is_truthy(py)?;
     torch.queue_callback.call1(py, (BackwardEnd(Some(shared.clone())),))?;
-    tape.begin_backward(&BackwardGraph::default(), retains_graph)
+    tape.begin_backward(&BackwardGraph::default(), Request { retains_graph, ..Request::default() })
 }
 
 /// Autograd calls this at the end of a backward, or destroys it uncalled if the backward fails.

@@ -1,11 +1,13 @@
 //! The object through which Python drives one thread's tape. It is also the dispatch mode.
 
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lowtide_tape::{DeviceTag, Ending};
+use lowtide_tape::{DeviceTag, Ending, Request};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use rustc_hash::FxHasher;
 
 use crate::autograd::read_graph;
 use crate::budget::{BudgetState, StepReport, device_profile};
@@ -137,33 +139,37 @@ impl Recorder {
         })
     }
 
-    /// Runs `engine`, a backward from the nodes `roots`, under the tape's eye.
+    /// Runs `engine`, a backward from the nodes `roots` to `inputs` tensors, under the tape's eye.
     fn run_backward<'py>(
         &self,
         engine: &Bound<'py, PyAny>,
         roots: Vec<Bound<'py, PyAny>>,
-        retains_graph: bool,
-        creates_graph: bool,
-        accumulates: bool,
+        options: (bool, bool, usize, bool),
     ) -> PyResult<Bound<'py, PyAny>> {
+        let (retains_graph, creates_graph, inputs, accumulates) = options;
         let py = engine.py();
-        let (is_nested, in_block) =
-            self.tape.with(py, |tape| Ok((tape.in_backward(), tape.in_block())))?;
-        if is_nested {
+        if self.tape.with(py, |tape| Ok(tape.in_backward()))? {
             return engine.call0();
         }
         let torch = bindings(py)?;
-        let graph = in_block
-            .then(|| torch.unseen(py, || read_graph(roots, accumulates, creates_graph)))
-            .transpose()?;
-        let (graph, leaves) = graph.map(|it| (it.graph, it.leaves)).unwrap_or_default();
+        let newest = torch.newest_node(py)?;
+        let mut extent = FxHasher::default();
+        (inputs, accumulates).hash(&mut extent);
+        for root in &roots {
+            let sequence: u64 = root.call_method0(intern!(py, "_sequence_nr"))?.extract()?;
+            newest.wrapping_sub(sequence).hash(&mut extent);
+        }
+        let request = Request { extent: extent.finish(), retains_graph, creates_graph };
+        let wants_graph = self.tape.with(py, |tape| tape.prepare_backward(request))?;
+        let graph = wants_graph.then(|| torch.unseen(py, || read_graph(roots, accumulates)));
+        let (graph, leaves) =
+            graph.transpose()?.map(|it| (it.graph, it.leaves)).unwrap_or_default();
         let begun = self.tape.with(py, |tape| {
-            // Backward adds to these in place, and forward may have read them.
-            let gradients = tape.backend().gradient_storages(&leaves);
-            let protected = gradients.map_err(Into::into).and_then(|storages| {
-                storages.iter().try_for_each(|it| tape.before_write(key_of(it)))
+            let gradients = tape.backend().gradient_storages(&leaves).map_err(Into::into);
+            let protected = gradients.and_then(|storages| {
+                storages.iter().try_for_each(|storage| tape.before_accumulation(key_of(storage)))
             });
-            tape.begin_backward(&graph, retains_graph).and(protected)
+            tape.begin_backward(&graph, request).and(protected)
         });
         drop(graph);
         let result = begun.and_then(|()| engine.call0());

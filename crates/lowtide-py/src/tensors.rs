@@ -34,7 +34,7 @@ impl Device {
     }
 }
 
-/// What ordinary tensors with the same dispatch keys, device and dtype have in common.
+/// What ordinary tensors with the same device, dtype and lazy bits have in common.
 pub struct Kind {
     pub device: Device,
     pub is_complex: bool,
@@ -80,7 +80,8 @@ pub fn version_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
 }
 
 pub fn is_tensor(torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    object.get_type().is_subclass(torch.tensor_type.bind(object.py()))
+    Ok(is_plain_type(torch, object)
+        || object.get_type().is_subclass(torch.tensor_type.bind(object.py()))?)
 }
 
 /// Whether it is a tensor or a parameter, and no subclass of either.
@@ -108,10 +109,20 @@ fn numbers(tuple: &Bound<'_, PyAny>) -> PyResult<SmallVec<[i64; 4]>> {
     tuple.cast::<PyTuple>()?.iter_borrowed().map(|number| number.extract()).collect()
 }
 
-/// The kinds of tensor seen so far; `None` for those without an ordinary storage.
+/// What decides a tensor's [`Kind`].
+#[derive(PartialEq, Eq, Hash)]
+struct Traits {
+    is_plain: bool,
+    dtype: usize,
+    layout: usize,
+    device: Option<isize>,
+    flags: [bool; 4],
+}
+
+/// The kinds of tensor seen so far.
 #[derive(Default)]
 pub struct Kinds {
-    kinds: FxHashMap<(u64, i64, usize), Option<Arc<Kind>>>,
+    kinds: FxHashMap<Traits, Arc<Kind>>,
     /// By the hashes of `torch.device` objects that name exactly one device.
     devices: FxHashMap<isize, Arc<Device>>,
 }
@@ -143,13 +154,26 @@ impl Kinds {
     pub fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
         let py = tensor.py();
         let torch = bindings(py)?;
-        let keys = torch.dispatch_keys.bind(py).call1((tensor,))?;
-        let keys = keys.call_method0(intern!(py, "raw_repr"))?.extract()?;
-        let index = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
-        // Dtypes are singletons that are never freed.
-        let dtype_address = tensor.getattr(intern!(py, "dtype"))?.as_ptr() as usize;
-        if let Some(kind) = self.kinds.get(&(keys, index, dtype_address)) {
-            return Ok(kind.clone());
+        // Asking for the dispatch keys would be shorter, and takes three times as long.
+        let field = |name| tensor.getattr(name);
+        let asked = |name| tensor.call_method0(name);
+        let is_cpu = field(intern!(py, "is_cpu"))?.is_truthy()?;
+        // Dtypes and layouts are singletons that are never freed.
+        let dtype_address = field(intern!(py, "dtype"))?.as_ptr() as usize;
+        let traits = Traits {
+            is_plain: is_plain_type(torch, tensor),
+            dtype: dtype_address,
+            layout: field(intern!(py, "layout"))?.as_ptr() as usize,
+            device: if is_cpu { None } else { Some(field(intern!(py, "device"))?.hash()?) },
+            flags: [
+                field(intern!(py, "is_nested"))?.is_truthy()?,
+                asked(intern!(py, "is_conj"))?.is_truthy()?,
+                asked(intern!(py, "is_neg"))?.is_truthy()?,
+                asked(intern!(py, "_is_zerotensor"))?.is_truthy()?,
+            ],
+        };
+        if let Some(kind) = self.kinds.get(&traits) {
+            return Ok(Some(kind.clone()));
         }
         let described = torch.helper(py, &torch.describe_tensor, (tensor,))?;
         let kind = match described.extract::<Option<(Bound<PyAny>, Bound<PyAny>, bool, bool)>>()? {
@@ -165,7 +189,11 @@ impl Kinds {
                 empty: empty.unbind(),
             })),
         };
-        self.kinds.insert((keys, index, dtype_address), kind.clone());
+        // A wrapper from `torch.func` passes for an ordinary tensor, so only a yes is remembered.
+        // A subclass is looked at each time, since its address may become another's.
+        if let Some(kind) = kind.clone().filter(|_| traits.is_plain) {
+            self.kinds.insert(traits, kind);
+        }
         Ok(kind)
     }
 
@@ -196,7 +224,7 @@ impl Kinds {
             sizes: sizes.unbind(),
             strides: strides.unbind(),
         };
-        Ok(Some(Parts { storage: storage_of(tensor)?, layout }))
+        Ok(storage_of(tensor).ok().map(|storage| Parts { storage, layout }))
     }
 }
 

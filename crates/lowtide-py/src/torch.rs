@@ -15,12 +15,13 @@ pub struct Bindings {
     pub generator_type: Py<PyType>,
     pub empty: Py<PyAny>,
     pub byte: Py<PyAny>,
-    pub dispatch_keys: Py<PyAny>,
     pub set_conj: Py<PyAny>,
     pub set_neg: Py<PyAny>,
     pub storage_address: Py<PyAny>,
     pub below_autograd: Py<PyAny>,
     pub no_torch_function: Py<PyAny>,
+    pub has_function_mode: Py<PyAny>,
+    pub dispatch_mode_count: Py<PyAny>,
     pub no_dispatch: Py<PyAny>,
     pub excluded_keys: Py<PyAny>,
     pub included_keys: Py<PyAny>,
@@ -80,6 +81,21 @@ impl Bindings {
         within(self.below_autograd.bind(py).call0()?, || {
             within(self.no_torch_function.bind(py).call0()?, work)
         })
+    }
+
+    /// A cheaper [`Bindings::unseen`], for work on ordinary tensors that only modes could notice.
+    pub fn without_modes<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        if self.has_function_mode.call0(py)?.is_truthy(py)? {
+            self.unseen(py, work)
+        } else if self.dispatch_mode_count.call0(py)?.is_truthy(py)? {
+            within(self.below_autograd.bind(py).call0()?, work)
+        } else {
+            work()
+        }
     }
 
     /// Calls one of our Python helpers unseen, also by `torch.compile`, which would trace it.

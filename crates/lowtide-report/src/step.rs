@@ -61,7 +61,7 @@ pub struct StepSummary {
     pub plain_peak: u64,
     /// How many ops ran again.
     pub recomputed_ops: u64,
-    /// The time spent recomputing, as a share of the plain step's.
+    /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
     /// Whether a plan from an earlier step was followed throughout.
     pub planned: bool,

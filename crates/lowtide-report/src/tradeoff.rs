@@ -10,7 +10,7 @@ pub struct Choice {
     pub limit: u64,
     /// The peak that it should give.
     pub peak: u64,
-    /// The time spent recomputing, as a share of the plain step's.
+    /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
 }
 

@@ -1,10 +1,12 @@
 //! Serves saved tensors to backward.
 
 use lowtide_plan::{Residence, ValueId};
+use lowtide_report::Counting;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done};
-use crate::forecast::{BackwardGraph, Forecast, Stretch};
+use crate::episode::Mark;
+use crate::forecast::{BackwardGraph, Forecast, Request, Stretch, digest};
 use crate::saved::HandleId;
 use crate::tape::Tape;
 use crate::values::ValueRef;
@@ -12,8 +14,9 @@ use crate::values::ValueRef;
 /// A backward pass in progress.
 pub(crate) struct Backward {
     forecast: Forecast,
+    /// Every node was read, so asking which one is running costs nothing more.
     knows_every_node: bool,
-    /// The node that unpacked last.
+    /// The node that saved what was unpacked last.
     node: Option<u64>,
     /// How far back along the tape the pass has come.
     pub position: u64,
@@ -26,22 +29,37 @@ pub(crate) struct Backward {
     pub replayed: Vec<ValueRef>,
 }
 
+fn opening(request: Request) -> Mark {
+    Mark { structure: digest(request), size: 0 }
+}
+
 impl<B: Backend> Tape<B> {
     /// Whether a backward has begun and not ended.
     pub fn in_backward(&self) -> bool {
         self.backward.is_some()
     }
 
-    /// Whether every node of the backward in progress is known by its sequence number.
-    pub fn knows_every_node(&self) -> bool {
-        self.backward.as_ref().is_some_and(|backward| backward.knows_every_node)
+    /// Finishes the forward. Returns whether [`Tape::begin_backward`] needs the autograd graph,
+    /// which is slow to read: not if this very backward has been measured from this very state.
+    pub fn prepare_backward(&mut self, request: Request) -> Done<bool, B> {
+        self.close_step()?;
+        self.poll_all()?;
+        self.observe()?;
+        let Some(block) = self.block.as_ref().filter(|block| block.coast.is_none()) else {
+            return Ok(false);
+        };
+        let base = block.now.saturating_sub(self.graph.private_bytes());
+        let episode = block.episode.as_ref().filter(|_| block.device.counting == Counting::Exact);
+        Ok(!episode
+            .is_some_and(|episode| episode.expects(opening(request), base, block.device.jitter)))
     }
 
     /// Starts a backward through `graph`. [`Tape::end_backward`] must follow, even if this fails.
-    pub fn begin_backward(&mut self, graph: &BackwardGraph, retains_graph: bool) -> Done<(), B> {
+    pub fn begin_backward(&mut self, graph: &BackwardGraph, request: Request) -> Done<(), B> {
         let closed = self.close_step().and_then(|()| self.poll_all());
-        let forecast = Forecast::new(graph, |node| self.saved.saves(node), self.workspace());
-        let opening = forecast.opening();
+        let saves = |node| self.saved.saves(node);
+        let forecast = Forecast::new(graph, request, saves, self.workspace());
+        let (stretch, retains_graph) = (forecast.opening(), request.retains_graph);
         self.backward = Some(Backward {
             forecast,
             knows_every_node: graph.is_whole,
@@ -58,66 +76,80 @@ impl<B: Backend> Tape<B> {
         }
         closed?;
         self.start_episode()?;
-        self.open_step(Some(opening.mark), false)?;
-        self.reserve_stretch(opening, 0)
+        self.open_step(Some(opening(request)), false)?;
+        self.reserve_stretch(stretch)
     }
 
     /// The storage behind a handle, made again if need be; `None` if the caller has the tensor.
-    /// `running` is the autograd node that asks, where that may not be the one that saved.
-    pub fn unpack(&mut self, id: HandleId, running: Option<u64>) -> Done<Option<&B::Buffer>, B> {
+    /// `running` names the autograd node that asks, which may not be the one that saved.
+    pub fn unpack(
+        &mut self,
+        id: HandleId,
+        running: impl FnOnce() -> Result<Option<u64>, B::Error>,
+    ) -> Done<Option<&B::Buffer>, B> {
         let Some(handle) = self.saved.get(id) else { return Ok(None) };
-        let node = running.unwrap_or(handle.node);
         let at_hand = handle.value.is_none_or(|id| self.graph[id].residence() == Residence::Shared);
-        let backward = self.backward.as_ref().filter(|backward| backward.node != Some(node));
-        let stretch = backward.and_then(|backward| {
-            let saves = self.saved.saves(node).filter(|_| !backward.knows_every_node);
-            let guess = saves.map(|saves| Stretch::around(saves, self.workspace()));
-            backward.forecast.at_node(node).or(guess)
-        });
-        if !at_hand || stretch.is_some() {
-            self.serve(id, node, stretch)?;
-        } else {
-            self.mark_served(id);
+        match self
+            .backward
+            .as_ref()
+            .filter(|backward| backward.node != Some(handle.node) || !at_hand)
+        {
+            Some(backward) => {
+                let saves = self.saved.saves(handle.node).unwrap_or_default();
+                let running = if backward.knows_every_node { running()? } else { None };
+                let mut stretch = backward.forecast.at_node(running.unwrap_or(handle.node));
+                // A stock checkpoint unpacks its inputs from a node deep inside it, and runs again.
+                if let Some(stretch) =
+                    stretch.as_mut().filter(|_| running.is_some_and(|it| it != handle.node))
+                {
+                    stretch.growth += saves.hint;
+                }
+                let stretch = stretch.unwrap_or_else(|| Stretch::around(saves, self.workspace()));
+                self.serve(id, Some(handle.node), stretch)?;
+            }
+            None if at_hand => self.mark_served(id),
+            None => self.serve(id, None, Stretch::default())?,
         }
         let value = self.saved.get(id).and_then(|handle| handle.value);
         Ok(value.and_then(|id| self.entries[id].buffer.as_ref()))
     }
 
     /// Brings in all that `node` saved, and makes room for the nodes up to the next unpack.
-    fn serve(&mut self, id: HandleId, node: u64, stretch: Option<Stretch>) -> Done<(), B> {
+    fn serve(&mut self, id: HandleId, node: Option<u64>, stretch: Stretch) -> Done<(), B> {
         self.close_step()?;
         let mut handles = SmallVec::<[HandleId; 8]>::from_slice(&[id]);
-        if stretch.is_some() {
-            handles.extend(self.saved.of_node(node).iter().copied().filter(|&other| other != id));
-        }
+        let siblings = node.map_or(&[][..], |node| self.saved.of_node(node));
+        handles.extend(siblings.iter().copied().filter(|&other| other != id));
         let records = || handles.iter().filter_map(|&handle| self.saved.get(handle));
         let mut needs: SmallVec<[ValueId; 8]> = records().filter_map(|it| it.value).collect();
         needs.sort_unstable();
         needs.dedup();
-        // A stock checkpoint unpacks its inputs from a node deep inside it.
-        let foreign = self.saved.get(id).filter(|handle| handle.node != node);
-        let hint = foreign.and_then(|it| self.saved.saves(it.node)).map_or(0, |it| it.hint);
+        let traced = needs.iter().map(|&id| digest(self.traced(id)));
+        let mark = Mark {
+            structure: traced.fold(handles.len() as u64, u64::wrapping_add),
+            size: node.and_then(|node| self.saved.saves(node)).map_or(0, |saves| saves.largest),
+        };
         let position = records().map(|handle| handle.position).max().unwrap_or(0);
         if let Some(backward) = &mut self.backward {
-            (backward.node, backward.position, backward.handle) = (Some(node), position, Some(id));
+            (backward.node, backward.position, backward.handle) = (node, position, Some(id));
         }
 
-        self.open_step(Some(stretch.unwrap_or_default().mark), true)?;
+        self.open_step(Some(mark), true)?;
         let mut targets = needs.to_vec();
         targets.extend(self.planned_loads());
-        targets.extend(self.rest_of_region(id)?);
+        targets.extend(self.rest_of_region(id, &needs)?);
         self.with_replayer(|replayer, tape| replayer.restore(tape, &targets))?;
         for value in needs {
             self.lend(value);
         }
         handles.into_iter().for_each(|handle| self.mark_served(handle));
-        self.reserve_stretch(stretch.unwrap_or_default(), hint)
+        self.reserve_stretch(stretch)
     }
 
     /// With room to spare, a checkpoint region is replayed in one go, so that no op runs twice.
-    fn rest_of_region(&mut self, id: HandleId) -> Done<Vec<ValueId>, B> {
+    fn rest_of_region(&mut self, id: HandleId, needs: &[ValueId]) -> Done<Vec<ValueId>, B> {
         let absent = |id: &ValueId| !self.graph[*id].is_resident();
-        let value = self.saved.get(id).and_then(|handle| handle.value).filter(absent);
+        let value = needs.iter().copied().find(absent);
         let Some(span) = value.and_then(|value| self.entries[value].region) else {
             return Ok(Vec::new());
         };
@@ -160,11 +192,11 @@ impl<B: Backend> Tape<B> {
         }
     }
 
-    fn reserve_stretch(&mut self, stretch: Stretch, hint: u64) -> Done<(), B> {
+    fn reserve_stretch(&mut self, stretch: Stretch) -> Done<(), B> {
         if let Some(block) = &mut self.block {
             block.expect_gradients(stretch.gradients);
         }
-        let growth = self.known_growth(stretch.signature).unwrap_or(stretch.growth + hint);
+        let growth = self.known_growth(stretch.signature).unwrap_or(stretch.growth);
         self.reserve(stretch.signature, growth)
     }
 

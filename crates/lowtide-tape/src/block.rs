@@ -7,6 +7,7 @@ use lowtide_report::{Counting, Floor};
 
 use crate::backend::{Backend, Done, Reading};
 use crate::budget::{Budget, DeviceProfile, FloorEvidence};
+use crate::coast::Coast;
 use crate::episode::{Episode, Mark, REPLAY_NANOS};
 use crate::plans::MOST_FORWARDS;
 use crate::tape::Tape;
@@ -31,6 +32,9 @@ pub(crate) struct Block<B: Backend> {
     pub baseline: u64,
     pub ceiling: Option<u64>,
     pub episode: Option<Episode>,
+    pub coast: Option<Coast>,
+    /// Recording began partway through an episode, so what came before cannot be dropped.
+    pub started_late: bool,
     probe: Option<Probe>,
     /// Gradients that the meter cannot see.
     unseen: u64,
@@ -42,12 +46,15 @@ pub(crate) struct Block<B: Backend> {
     pub evidence: FloorEvidence,
     pub update: Option<Update>,
     pub overshot: bool,
+    pub coasted: bool,
     /// The floor that an error has named.
     pub floor: Option<Floor>,
     pub planned: Option<bool>,
     pub recomputed_ops: u64,
     pub forward_cost: u64,
     pub replay_cost: u64,
+    /// What recording took. On an asynchronous device it overlaps with the kernels.
+    pub recording_cost: u64,
     pub entered: Instant,
 }
 
@@ -71,6 +78,8 @@ impl<B: Backend> Block<B> {
             meter,
             baseline: now,
             episode: None,
+            coast: None,
+            started_late: false,
             probe: None,
             unseen: 0,
             now,
@@ -79,11 +88,13 @@ impl<B: Backend> Block<B> {
             plain_peak: now,
             update: None,
             overshot: false,
+            coasted: false,
             floor: None,
             planned: None,
             recomputed_ops: 0,
             forward_cost: 0,
             replay_cost: 0,
+            recording_cost: 0,
             entered: Instant::now(),
         }
     }
@@ -112,6 +123,9 @@ impl<B: Backend> Tape<B> {
     /// Starts to record: an op needs gradients, or a checkpoint region opens.
     pub fn start_recording(&mut self) -> Done<(), B> {
         if !std::mem::replace(&mut self.recording, true) {
+            if let Some(block) = &mut self.block {
+                block.started_late |= block.coast.take().is_some();
+            }
             if self.plain_saved_bytes == 0 {
                 self.saved.forget_sizes();
             }
@@ -121,7 +135,8 @@ impl<B: Backend> Tape<B> {
     }
 
     pub(crate) fn start_episode(&mut self) -> Done<(), B> {
-        if self.block.as_ref().is_none_or(|block| block.episode.is_some()) {
+        if self.block.as_ref().is_none_or(|block| block.episode.is_some() || block.coast.is_some())
+        {
             return Ok(());
         }
         self.close_step()?;
@@ -130,6 +145,7 @@ impl<B: Backend> Tape<B> {
         let Some(block) = &mut self.block else { return Ok(()) };
         block.end_update();
         let mut episode = Episode::new(self.next_serial, block.now, self.force_replay);
+        episode.trace.partial = block.started_late;
         episode.trace.problem.graph.set_smallest_candidate(block.device.smallest_drop);
         block.episode = Some(episode);
         Ok(())
@@ -157,11 +173,15 @@ impl<B: Backend> Tape<B> {
         };
         let busy = reading.peak.saturating_sub(self.graph.private_bytes());
         block.plain_peak = block.plain_peak.max(busy + self.plain_saved_bytes);
-        block.evidence.undroppable = block.evidence.undroppable.max(busy);
+        if block.coast.is_none() && !block.started_late {
+            block.evidence.undroppable = block.evidence.undroppable.max(busy);
+        }
         if let Some(probe) = &mut block.probe {
             probe.growth = probe.growth.max((busy + probe.returned).saturating_sub(probe.base));
         }
         let Some(episode) = &mut block.episode else { return Ok(()) };
+        let plain_rise = (busy + self.plain_saved_bytes).saturating_sub(episode.trace.start);
+        episode.trace.plain_rise = episode.trace.plain_rise.max(plain_rise);
         episode.most_saved = episode.most_saved.max(self.plain_saved_bytes);
         episode.doomed |= block.ceiling.is_some_and(|ceiling| busy > ceiling);
         let steps = &mut episode.trace.problem.steps;

@@ -3,10 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::{Effort, frontier, lowest};
-use lowtide_report::{Choice, Counting, Floor, Limit, LimitKind, StepSummary};
+use lowtide_report::{Choice, Counting, Floor, Holder, Limit, LimitKind, StepSummary};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::{DeviceTag, Site};
+use crate::coast::Slack;
 use crate::episode::Trace;
 use crate::plans::{FRUGAL_FORWARDS, Plans};
 
@@ -61,6 +62,9 @@ pub struct Budget {
     pub(crate) growths: Measurements,
     pub(crate) costs: Measurements,
     pub(crate) plans: Plans,
+    pub(crate) slack: Slack,
+    /// What made up the peak of the last block that was recorded.
+    pub(crate) holders: Vec<Holder>,
     pub(crate) distrusted: FxHashSet<Site>,
     /// The last episode had to drop something.
     pub(crate) was_pressed: bool,
@@ -82,6 +86,8 @@ impl Budget {
             growths: Measurements::default(),
             costs: Measurements::default(),
             plans: Plans::default(),
+            slack: Slack::default(),
+            holders: Vec::new(),
             distrusted: FxHashSet::default(),
             was_pressed: false,
             overshot: false,
@@ -143,6 +149,7 @@ pub struct Report {
     /// The cost of the recorded ops of all episodes, and of the whole plain step.
     pub(crate) forward_cost: u64,
     pub(crate) plain_cost: u64,
+    pub(crate) recording_cost: u64,
 }
 
 impl Report {
@@ -161,7 +168,8 @@ impl Report {
             Choice {
                 limit: limit.saturating_sub(evidence.offset),
                 peak: peak.saturating_sub(evidence.offset),
-                slowdown: episodes * outcome.cost as f64 / self.plain_cost.max(1) as f64,
+                slowdown: (episodes * outcome.cost as f64 + self.recording_cost as f64)
+                    / self.plain_cost.max(1) as f64,
             }
         };
         let outcomes = frontier(&trace.problem, FRUGAL_FORWARDS, POINTS, Effort::Normal);

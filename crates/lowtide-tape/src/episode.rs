@@ -13,6 +13,8 @@ use crate::forecast::digest;
 use crate::tape::Tape;
 use crate::values::ValueRef;
 
+/// What it spends to record an op, or to serve a node, when its caches are cold.
+pub(crate) const TICK_NANOS: u64 = 35_000;
 /// What the tape itself spends to run an op again.
 pub(crate) const REPLAY_NANOS: u64 = 8000;
 
@@ -50,10 +52,16 @@ pub(crate) struct Trace {
     pub signature: u64,
     /// What its recorded ops took.
     pub forward_cost: u64,
+    /// Its first op, as the backend marked it.
+    pub opening: Option<Mark>,
+    /// How far a plain step would have risen above the start.
+    pub plain_rise: u64,
     /// The bytes in use when it began.
     pub start: u64,
     /// It used values that it did not make, or saved some that it did not use.
     pub partial: bool,
+    /// Forward read a gradient that backward adds to, so the leaves have to be looked at.
+    pub reads_gradients: bool,
     /// The user chose what to drop, with checkpoint regions or by forcing replay.
     pub dictated: bool,
 }
@@ -108,6 +116,20 @@ impl Episode {
         trace.problem.steps.push(step);
     }
 
+    /// Whether the script goes on with `mark`, from `base` bytes as it did when it was measured.
+    pub fn expects(&self, mark: Mark, base: u64, jitter: u64) -> bool {
+        let Some(Script { trace, .. }) =
+            self.script.as_ref().filter(|it| !it.trace.reads_gradients)
+        else {
+            return false;
+        };
+        trace.ticks.get(self.trace.ticks.len()).is_some_and(|tick| {
+            let then = trace.problem.steps[tick.step].idle;
+            tick.mark == mark
+                && base.abs_diff(then) <= jitter + then.saturating_sub(trace.start) / 100
+        })
+    }
+
     pub fn plan(&self) -> Option<&Plan> {
         self.script.as_ref()?.plan.as_deref()
     }
@@ -124,7 +146,7 @@ impl<B: Backend> Tape<B> {
         self.block.as_ref()?.episode.as_ref()
     }
 
-    fn episode_mut(&mut self) -> Option<&mut Episode> {
+    pub(crate) fn episode_mut(&mut self) -> Option<&mut Episode> {
         self.block.as_mut()?.episode.as_mut()
     }
 
@@ -144,7 +166,8 @@ impl<B: Backend> Tape<B> {
             .map_or(0, |it| 2 * self.graph[id].bytes() / speed(it))
     }
 
-    pub(crate) fn follows_plan(&self) -> bool {
+    /// Whether the step in progress has so far gone as a planned one did.
+    pub fn follows_plan(&self) -> bool {
         self.episode().is_some_and(|episode| episode.plan().is_some())
     }
 

@@ -9,8 +9,6 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
-use crate::episode::Mark;
-
 /// A gradient that a node receives.
 #[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct Gradient {
@@ -53,6 +51,15 @@ pub struct BackwardGraph {
     pub nodes: Vec<Node>,
     /// No node is missing.
     pub is_whole: bool,
+}
+
+/// How a backward was asked for.
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct Request {
+    /// A digest of where it starts and ends, which is the same from step to step.
+    pub extent: u64,
+    /// The graph will be used again.
+    pub retains_graph: bool,
     /// The backward is itself differentiable, so its temporaries are saved.
     pub creates_graph: bool,
 }
@@ -73,8 +80,6 @@ pub(crate) struct Saves {
 pub(crate) struct Stretch {
     /// Equal for stretches that should allocate the same.
     pub signature: u64,
-    /// Equal in structure for the same nodes at other sizes.
-    pub mark: Mark,
     /// A cautious guess at how far memory rises.
     pub growth: u64,
     /// The gradients made before it that are still live.
@@ -85,18 +90,12 @@ impl Stretch {
     /// A guess for a node that was not read, from what it saved.
     pub fn around(saves: Saves, workspace: u64) -> Stretch {
         let growth = 2 * TEMPORARIES * saves.largest + saves.hint + workspace;
-        Stretch {
-            signature: digest(saves),
-            mark: Mark { structure: 0, size: saves.largest },
-            growth,
-            gradients: 0,
-        }
+        Stretch { signature: digest(saves), growth, gradients: 0 }
     }
 }
 
 struct Visit {
     signature: u64,
-    mark: Mark,
     unpacks: bool,
     live_before: u64,
     peak: u64,
@@ -157,6 +156,7 @@ impl Forecast {
     /// `saves` tells what a node will unpack; `workspace` is what the device's matmuls borrow.
     pub fn new(
         graph: &BackwardGraph,
+        request: Request,
         saves: impl Fn(u64) -> Option<Saves>,
         workspace: u64,
     ) -> Forecast {
@@ -174,7 +174,7 @@ impl Forecast {
             let sent = |edge: &Edge| nodes[edge.node].gradients.get(edge.slot).copied();
             let mut signature = FxHasher::default();
             (&node.name, &node.gradients, node.keeps_gradient).hash(&mut signature);
-            (saves, arrived[index].1, graph.creates_graph).hash(&mut signature);
+            (saves, arrived[index].1, request.creates_graph).hash(&mut signature);
             let (live_before, mut largest_sent, mut all_sent, mut largest_sum) = (live, 0, 0, 0);
             for edge in &node.edges {
                 let gradient = sent(edge).unwrap_or_default();
@@ -203,7 +203,7 @@ impl Forecast {
                 _ => 0,
             };
             let scratch = scratch + padding;
-            let scratch = if graph.creates_graph { 2 * scratch + all_sent } else { scratch };
+            let scratch = if request.creates_graph { 2 * scratch + all_sent } else { scratch };
             let peak = live_before + all_sent + scratch.max(largest_sum);
             if !node.keeps_gradient {
                 let slots = arrived[index].0.iter().filter_map(|&slot| node.gradients.get(slot));
@@ -211,9 +211,7 @@ impl Forecast {
             }
             by_sequence.insert(sequence, visits.len());
             let (signature, unpacks) = (signature.finish(), saves.is_some());
-            let size = all_sent + received + saves.map_or(0, |saves| saves.largest);
-            let mark = Mark { structure: digest(&node.name), size };
-            visits.push(Visit { signature, mark, unpacks, live_before, peak });
+            visits.push(Visit { signature, unpacks, live_before, peak });
         }
         Forecast { visits, by_sequence, workspace }
     }
@@ -235,10 +233,6 @@ impl Forecast {
         let peak = visits[..count].iter().map(|visit| visit.peak).max().unwrap_or(0);
         Stretch {
             signature: visits[..count].iter().fold(0, |sum, visit| digest((sum, visit.signature))),
-            mark: visits[..count].iter().fold(Mark::default(), |sum, visit| Mark {
-                structure: digest((sum.structure, visit.mark.structure)),
-                size: sum.size + visit.mark.size,
-            }),
             growth: peak.saturating_sub(gradients) + self.workspace,
             gradients,
         }

@@ -11,6 +11,7 @@ mod backend;
 mod backward;
 mod block;
 mod budget;
+mod coast;
 mod episode;
 mod estimate;
 mod forecast;
@@ -31,7 +32,7 @@ pub use backend::{Backend, Borrowed, DeviceTag, Error, Reading, Site, StorageKey
 pub use budget::{Budget, DeviceProfile, Report};
 pub use episode::Mark;
 pub use estimate::TensorShape;
-pub use forecast::{BackwardGraph, Edge, Gradient, Node};
+pub use forecast::{BackwardGraph, Edge, Gradient, Node, Request};
 pub use packing::Codec;
 pub use record::{Access, Fresh, Intent, Operand, Pending, Ran};
 pub use rules::{Argument, OpClass, Replay, Rule, Schema, Values};

@@ -59,7 +59,7 @@ pub struct Intent {
     pub returns_fresh: bool,
     /// The sizes of those depend on the data.
     pub data_dependent: bool,
-    /// The sequence number of the newest autograd node.
+    /// The sequence number of the newest autograd node, or 0 if it was not asked for.
     pub node: u64,
     /// It runs inside a custom Function, on a device where a checksum can be read at once.
     pub watched: bool,
@@ -192,6 +192,9 @@ impl<B: Backend> Tape<B> {
                 structure = digest((structure, self.traced(value)));
             }
         }
+        if let Some(episode) = self.episode_mut() {
+            episode.trace.opening.get_or_insert(intent.mark);
+        }
         self.open_step(Some(Mark { structure, ..intent.mark }), false)?;
         let known = self.known_growth(intent.signature).filter(|_| !intent.data_dependent);
         pending.growth = match known {
@@ -254,7 +257,7 @@ impl<B: Backend> Tape<B> {
         let fresh_bytes: u64 = ran.fresh.iter().map(|f| self.charge(f.bytes, f.device)).sum();
         let growth = measured.as_ref().ok().copied().flatten().unwrap_or(pending.growth);
         let (intent, growth) = (pending.intent, growth.max(fresh_bytes));
-        if self.block.is_some() {
+        if self.block.is_some() && intent.node > 0 {
             let repeated = if intent.hidden { growth } else { growth - fresh_bytes };
             self.saved.hint(intent.node, repeated, intent.hidden);
         }

@@ -87,6 +87,8 @@ pub struct Rule {
     pub values: Values,
     /// It only fills or copies, as code does before it hands a buffer to a kernel of its own.
     pub prepares: bool,
+    /// It may work with complex numbers inside, even on real arguments.
+    pub may_conjugate: bool,
     /// It draws from a generator.
     pub random: bool,
     /// It returns a tensor that is not one of its arguments.
@@ -208,6 +210,7 @@ impl Rule {
             },
             prepares: PREPARING
                 .contains(&name.trim_start_matches("new_").trim_end_matches("_like")),
+            may_conjugate: !is_aten || ["linalg", "fft"].iter().any(|word| name.contains(word)),
             random: tagged("nondeterministic_seeded"),
             returns_fresh: schema.returns_fresh,
             data_dependent: tagged("dynamic_output_shape"),

@@ -13,7 +13,7 @@ use lowtide_report::{
 use crate::backend::{Backend, Done, Error};
 use crate::block::Block;
 use crate::budget::{Budget, DeviceProfile, FloorEvidence, Report};
-use crate::episode::Trace;
+use crate::episode::{TICK_NANOS, Trace};
 use crate::plans::MOST_FORWARDS;
 use crate::tape::Tape;
 
@@ -65,16 +65,29 @@ impl<B: Backend> Block<B> {
 
     /// `partial`: much of what the episode saved is still waiting for a backward.
     fn end_episode(&mut self, partial: bool) {
+        if let Some(coast) = self.coast.take() {
+            self.forward_cost += coast.trace.forward_cost;
+            self.coasted = true;
+            self.keep_as_evidence(coast.trace);
+        }
+        self.started_late = false;
         let Some(mut episode) = self.episode.take() else { return };
         episode.trace.partial |= partial;
         let followed = episode.plan().is_some();
         self.planned = Some(followed && self.planned != Some(false));
+        let ticks = if self.device.synchronous { episode.trace.ticks.len() as u64 } else { 0 };
+        self.recording_cost += ticks * TICK_NANOS;
         self.forward_cost += episode.trace.forward_cost;
         self.budget.was_pressed = episode.evictions > 0 || (followed && episode.replay_cost > 0);
         let trace = Arc::new(episode.trace);
         let went_to_plan = followed && episode.evictions == 0 && !self.overshot;
         let script = episode.script.filter(|_| went_to_plan);
         self.budget.plans.remember(trace.clone(), script.as_ref().map(|script| &*script.trace));
+        self.budget.slack.note(&trace, self.ceiling);
+        self.keep_as_evidence(trace);
+    }
+
+    fn keep_as_evidence(&mut self, trace: Arc<Trace>) {
         let traces = &mut self.evidence.traces;
         traces.push(trace);
         traces.sort_by_cached_key(|trace| std::cmp::Reverse(trace.problem.lower_bound()));
@@ -138,11 +151,14 @@ impl<B: Backend> Tape<B> {
             ending != Ending::Normal || self.plain_saved_bytes > episode.most_saved / 10
         });
         block.end_episode(unfinished);
+        if !block.coasted || block.planned.is_some() {
+            block.budget.holders = holders;
+        }
         block.budget.overshot = block.overshot && verdict.is_ok() && ending == Ending::Normal;
         let private = self.graph.private_bytes();
         self.leftover_cap = (self.plain_saved_bytes > private)
             .then(|| private.max(self.saved.frugal_allowance(self.plain_saved_bytes)));
-        let report = block.report(holders);
+        let report = block.report(block.budget.holders.clone());
         Some((block.budget, report, verdict))
     }
 
@@ -261,7 +277,9 @@ impl<B: Backend> Block<B> {
     fn report(&self, holders: Vec<Holder>) -> Report {
         // Where ops are not timed, a backward is taken to cost two forwards.
         let modelled = 3 * self.forward_cost;
-        let elapsed = (self.entered.elapsed().as_nanos() as u64).saturating_sub(self.replay_cost);
+        let elapsed = self.entered.elapsed().as_nanos() as u64;
+        let ours = self.replay_cost + self.recording_cost;
+        let elapsed = elapsed.saturating_sub(ours).max(elapsed / 4).max(self.forward_cost);
         let plain_cost = if self.device.synchronous { elapsed } else { modelled };
         let summary = StepSummary {
             device: self.device.name.clone(),
@@ -270,7 +288,7 @@ impl<B: Backend> Block<B> {
             peak: self.peak - self.offset(),
             plain_peak: self.plain_peak - self.offset(),
             recomputed_ops: self.recomputed_ops,
-            slowdown: self.replay_cost as f64 / plain_cost.max(1) as f64,
+            slowdown: ours as f64 / plain_cost.max(1) as f64,
             planned: self.planned == Some(true),
             counting: self.device.counting,
             holders,
@@ -279,6 +297,7 @@ impl<B: Backend> Block<B> {
         Report {
             summary,
             forward_cost: self.forward_cost,
+            recording_cost: self.recording_cost,
             plain_cost,
             evidence: self.floor_evidence(None),
             floor,

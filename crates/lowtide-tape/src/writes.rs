@@ -19,10 +19,12 @@ impl<B: Backend> Tape<B> {
         }
     }
 
-    /// Something that the tape will not see is about to write to this storage.
-    pub fn before_write(&mut self, key: StorageKey) -> Done<(), B> {
+    /// Backward is about to add, unseen, to the gradient in this storage.
+    pub fn before_accumulation(&mut self, key: StorageKey) -> Done<(), B> {
         self.expose(key);
-        self.links.get(&key).copied().map_or(Ok(()), |root| self.protect(root).map(|_| ()))
+        let Some(&root) = self.links.get(&key) else { return Ok(()) };
+        self.episode_mut().into_iter().for_each(|episode| episode.trace.reads_gradients = true);
+        self.protect(root).map(|_| ())
     }
 
     /// A value made inside a custom Function may since have been written through a raw pointer.

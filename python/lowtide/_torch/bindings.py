@@ -53,7 +53,6 @@ class Bindings:
         self.generator_type = torch.Generator
         self.empty = torch.empty
         self.byte = torch.uint8
-        self.dispatch_keys = C._dispatch_keys
         self.set_conj = C._set_conj
         self.set_neg = C._set_neg
         self.storage_address = storages.address_of
@@ -68,6 +67,8 @@ class Bindings:
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
         self.no_torch_function = C.DisableTorchFunction
+        self.has_function_mode = C._is_torch_function_mode_enabled
+        self.dispatch_mode_count = C._len_torch_dispatch_stack
         self.no_dispatch = torch.Tensor.__torch_dispatch__
         self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
 

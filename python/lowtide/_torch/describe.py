@@ -18,6 +18,21 @@ _LIBRARIES = tuple(
 )
 _NOT_ORDINARY = ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
 
+# The commonest views, as methods: these reach the same op with less parsing than `torch.ops` does.
+_METHODS = {
+    f"aten.{name}": getattr(C.TensorBase, name.split(".")[0])
+    for name in (
+        "detach.default",
+        "permute.default",
+        "select.int",
+        "squeeze.dim",
+        "t.default",
+        "transpose.int",
+        "unsqueeze.default",
+        "view.default",
+    )
+}
+
 
 @dataclass
 class OpDescription:
@@ -43,7 +58,7 @@ def describe_op(op: Any) -> OpDescription:
     )
     return OpDescription(
         full_name=str(op),
-        run=op._op if type(op) is torch._ops.OpOverload else op,
+        run=_METHODS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op,
         namespace=op.namespace,
         name=schema.name.split("::")[1],
         arguments=arguments,

@@ -102,18 +102,16 @@ def _autocast_inside_ops(key: str) -> list[Any]:
 def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
     """With a mode on, derivative formulas round differently and stop accumulating in place."""
 
-    def run_backward(
-        outputs: Any, grads: Any, keep: bool, create: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        run = functools.partial(engine, outputs, grads, keep, create, *args, **kwargs)
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(engine, outputs, *args, **kwargs)
         if (recorder := modes.active()) is None:
             return run()
+        _, retain_graph, create_graph, inputs = args[:4]
+        accumulates = kwargs.get("accumulate_grad", True)
+        options = (bool(retain_graph), bool(create_graph), len(inputs), accumulates)
         nodes = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
-        roots = [node for node in nodes if node is not None]
         with modes.suspended(recorder):
-            return recorder.run_backward(
-                run, roots, keep, create, kwargs.get("accumulate_grad", True)
-            )
+            return recorder.run_backward(run, [it for it in nodes if it is not None], options)
 
     return run_backward
 

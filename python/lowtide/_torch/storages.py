@@ -57,7 +57,9 @@ def pack_booleans(storage: torch.UntypedStorage) -> Any:
 
 def unpack_booleans(storage: torch.UntypedStorage) -> Any:
     shifts = torch.arange(8, device=storage.device)[:, None]
-    return (_as_bytes(storage).view(torch.int64) >> shifts).bitwise_and_(_LOW_BITS).untyped_storage()
+    return (
+        (_as_bytes(storage).view(torch.int64) >> shifts).bitwise_and_(_LOW_BITS).untyped_storage()
+    )
 
 
 def first_mismatch(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> int | None:

@@ -41,6 +41,9 @@ pub(crate) fn anneal(
     let fair_price = mean_cost / mean_bytes as f64;
     let mut price = fair_price;
     let mut excess = schedule.skyline.excess(limit, i64::MAX);
+    if excess == 0 && count > 0 {
+        prune(&mut moves, &mut schedule, limit);
+    }
     let mut best = (excess == 0).then_some(schedule.cost);
     // The way back to the best schedule.
     let mut since_best = Vec::new();

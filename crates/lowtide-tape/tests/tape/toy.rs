@@ -222,11 +222,13 @@ impl Driver {
 
     /// Unpacks everything that was saved, last first, and returns the contents in that order.
     pub fn backward(&mut self) -> Outcome<Vec<u64>> {
-        let mut contents =
-            self.tape.begin_backward(&BackwardGraph::default(), false).map(|()| Vec::new());
+        let mut contents = self
+            .tape
+            .begin_backward(&BackwardGraph::default(), Request::default())
+            .map(|()| Vec::new());
         while let Some((handle, ours)) = self.saved.pop() {
             contents = contents.and_then(|mut contents| {
-                let theirs = self.tape.unpack(handle, None)?;
+                let theirs = self.tape.unpack(handle, || Ok(None))?;
                 contents.push(*theirs.or(ours.as_ref()).unwrap().content.borrow());
                 Ok(contents)
             });

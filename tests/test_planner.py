@@ -1,0 +1,32 @@
+"""The planner's command line, against published results and an exact solver."""
+
+import json
+import shutil
+
+import graphs
+import pytest
+
+pytestmark = pytest.mark.skipif(not shutil.which("cargo"), reason="the example needs cargo")
+
+
+@pytest.mark.parametrize("name", ["RL1", "RL2", "CM1", "CM2"])
+def test_published_graphs_are_matched(name):
+    path = graphs.DEFAULT_GRAPHS / f"{name}.json"
+    if not path.exists():
+        pytest.skip("the published graphs are not part of this repository")
+    ops = json.loads(path.read_text())["ops"]
+    for share, published in zip((0.9, 0.8), graphs.PUBLISHED[name], strict=True):
+        assert graphs.plan(ops, graphs.limit_at(ops, share))[0] <= published + 0.3
+
+
+def test_small_random_graphs_are_solved_almost_exactly():
+    pytest.importorskip("ortools")
+    gaps = graphs.gaps_to_optimum(range(12))
+    assert len(gaps) > 4
+    assert min(gaps) > -1e-9
+    assert sum(gaps) / len(gaps) < 0.5
+
+
+def test_a_long_chain_fits_a_tenth_of_its_peak():
+    chain = graphs.training_chain(20_000)
+    assert graphs.plan(chain, graphs.limit_at(chain, 0.1))[0] < 29
