@@ -4,6 +4,7 @@
 
 mod ambient;
 mod arguments;
+mod audit;
 mod autograd;
 mod backend;
 mod budget;
@@ -11,9 +12,12 @@ mod bytes;
 mod cli;
 mod dispatch;
 mod errors;
+mod files;
+mod fp8;
 mod handle;
 mod host;
 mod operators;
+mod profile;
 mod recorder;
 mod shared;
 mod sites;
@@ -24,11 +28,19 @@ mod torch;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
+    use crate::audit::exports as audit;
+    #[pymodule_export]
     use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]
     use crate::cli::{Progress, demo_table, parse_command_line};
     #[pymodule_export]
+    use crate::files::exports as files;
+    #[pymodule_export]
+    use crate::fp8::exports as fp8;
+    #[pymodule_export]
     use crate::host::{Watch, adopt, available_memory, disown, hook_cpu, hook_cuda};
+    #[pymodule_export]
+    use crate::profile::exports as profile;
     #[pymodule_export]
     use crate::recorder::Recorder;
     #[pymodule_export]

@@ -1,6 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from . import audit as audit
+from . import files as files
+from . import fp8 as fp8
+from . import profile as profile
+
 VERSION: str
 
 class Choice:

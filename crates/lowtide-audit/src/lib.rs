@@ -1,0 +1,1 @@
+//! Compares results, aligns op streams and words the findings.

@@ -1,0 +1,1 @@
+//! FP8 recipes, matrix layouts and the account of a conversion.

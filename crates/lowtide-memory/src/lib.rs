@@ -1,0 +1,1 @@
+//! Memory timelines, their files, and models of the CUDA and MPS allocators.

@@ -1,0 +1,1 @@
+//! Turns allocator events into a timeline, and emulates a GPU's memory use.

@@ -1,0 +1,1 @@
+//! Summaries, pages and pictures of memory timelines.
