@@ -11,6 +11,7 @@ import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, inside, outcome, peak_of, state_of
+from lowtide._torch import session
 from torch import nn
 
 ROWS = 2048
