@@ -10,8 +10,7 @@ from typing import Self
 import torch
 
 from lowtide import _native
-from lowtide._errors import BudgetError
-from lowtide._torch import devices, session
+from lowtide._torch import devices, pool, session
 
 Size = int | float | str
 
@@ -47,6 +46,7 @@ class Budget:
             limit given, it is ``"auto"``.
         extra: Instead of ``total``, the most growth above what was live on entry.
         device: The device to count. By default, the one on which the step runs.
+        simulate_oom: On CPU, refuse any allocation beyond the limit, as a card of that size would.
     """
 
     __module__ = "lowtide"
@@ -57,6 +57,7 @@ class Budget:
         *,
         extra: Size | None = None,
         device: torch.device | str | int | None = None,
+        simulate_oom: bool = False,
     ) -> None:
         if total is not None and extra is not None:
             raise ValueError(
@@ -65,8 +66,14 @@ class Budget:
             )
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
         self._state = _native.BudgetState(_as_text(self._name, self._limit), extra is not None)
+        if simulate_oom and self._state.is_min:
+            raise ValueError(
+                'simulate_oom needs a limit to refuse at, and "min" has none\n'
+                'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
+            )
+        self._pool = pool.Claim(bool(simulate_oom))
         self._named_device = None if device is None else devices.require(device)
-        self._device = self._named_device
+        self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()
         self._open: list[contextlib.ExitStack] = []
 
@@ -90,7 +97,8 @@ class Budget:
 
     def __repr__(self) -> str:
         device = f", device='{self._named_device.torch_device}'" if self._named_device else ""
-        return f"Budget({self._name}={self._limit or 'auto'!r}{device})"
+        simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
+        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated})"
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -114,13 +122,14 @@ class Budget:
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
     ) -> None:
         meter = device.meter()
+        self._pool.require(device)
         if self._state.is_total and device not in self._counted:
             device.take_census()
             self._counted.add(device)
         may_move = is_guess and self._named_device is None
         relocate = functools.partial(self._open_on, recorder) if may_move else None
         free = device.free_bytes() if self._state.is_auto else 0
-        recorder.enter(self._state, device, meter, free, relocate)
+        self._pool.open(device, recorder.enter(self._state, device, meter, free, relocate))
         self._device = recorder.device = device
 
     def _close(
@@ -130,11 +139,11 @@ class Budget:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        refused = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
-        if recorder.is_broken:
-            self._state.recover()
-        elif warning := recorder.exit(self._state, error is not None, refused):
-            warnings.warn(warning, RuntimeWarning, stacklevel=4)
+        with self._pool.closing(error) as refused:
+            if recorder.is_broken:
+                self._state.recover()
+            elif warning := recorder.exit(self._state, error is not None, refused):
+                warnings.warn(warning, RuntimeWarning, stacklevel=4)
 
 
 def _as_text(name: str, size: Size | None) -> str:

@@ -1,7 +1,11 @@
 //! The bytes in use on each device, and their peak as each watcher has seen it.
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use spin::Mutex;
+use spin::mutex::SpinMutex;
+
+use crate::pool::Pool;
+use crate::switches::is_uncounted;
+use crate::{System, vacancy};
 
 /// A device whose bytes are counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,13 +36,20 @@ pub(crate) struct Gauges {
     /// The host first, then CUDA devices by index.
     in_use: [u64; 257],
     peaks: Vec<Option<(Device, u64)>>,
+    /// The devices and sizes of blocks that were allocated uncounted.
+    hidden: FxHashMap<usize, (Device, u64)>,
+    hidden_bytes: [u64; 257],
+    pub pool: Pool<System>,
 }
 
-/// A spin lock, because it can be unlocked after a fork and is held for nanoseconds.
-pub(crate) static GAUGES: Mutex<Gauges> = Mutex::new(Gauges {
+/// A spin lock, because it can be unlocked after a fork and is seldom held for long.
+pub(crate) static GAUGES: SpinMutex<Gauges, spin::Yield> = SpinMutex::new(Gauges {
     blocks: FxHashMap::with_hasher(FxBuildHasher),
     in_use: [0; 257],
     peaks: Vec::new(),
+    hidden: FxHashMap::with_hasher(FxBuildHasher),
+    hidden_bytes: [0; 257],
+    pool: Pool::new(),
 });
 
 impl Device {
@@ -58,7 +69,41 @@ impl Gauges {
         }
     }
 
+    pub(crate) fn host_in_use(&self) -> u64 {
+        self.in_use[0]
+    }
+
+    /// A CUDA block has come or gone, which leaves `allocated` bytes by PyTorch's count.
+    pub(crate) fn reported(&mut self, index: u8, address: usize, change: i64, allocated: u64) {
+        let device = Device::Cuda(index);
+        if change <= 0 {
+            self.unhide(address);
+        } else if is_uncounted() {
+            self.hide(device, address, change as u64);
+        }
+        self.set_total(device, allocated);
+    }
+
+    fn set_total(&mut self, device: Device, allocated: u64) {
+        self.set(device, allocated.saturating_sub(self.hidden_bytes[device.slot()]));
+    }
+
+    fn hide(&mut self, device: Device, address: usize, bytes: u64) {
+        self.unhide(address);
+        self.hidden.insert(address, (device, bytes));
+        self.hidden_bytes[device.slot()] += bytes;
+    }
+
+    fn unhide(&mut self, address: usize) {
+        if let Some((device, bytes)) = self.hidden.remove(&address) {
+            self.hidden_bytes[device.slot()] -= bytes;
+        }
+    }
+
     pub(crate) fn allocated(&mut self, address: usize, bytes: u64, adopted: bool) {
+        if !adopted && is_uncounted() {
+            return self.hide(Device::Cpu, address, bytes);
+        }
         let replaced = self.blocks.insert(address, Block { bytes, adopted });
         let in_use = self.in_use[0] + bytes - replaced.map_or(0, |block| block.bytes);
         self.set(Device::Cpu, in_use);
@@ -66,6 +111,7 @@ impl Gauges {
 
     /// Blocks from before the hook are unknown, and pass through.
     pub(crate) fn freed(&mut self, address: usize) {
+        self.unhide(address);
         self.in_use[0] -= self.blocks.remove(&address).map_or(0, |block| block.bytes);
     }
 }
@@ -73,7 +119,8 @@ impl Gauges {
 /// Counts a host block that the hook did not see. Returns false if it was counted already.
 pub fn adopt(address: usize, bytes: u64) -> bool {
     let mut gauges = GAUGES.lock();
-    let is_new = bytes > 0 && !gauges.blocks.contains_key(&address);
+    let is_known = gauges.blocks.contains_key(&address) || gauges.hidden.contains_key(&address);
+    let is_new = bytes > 0 && !is_known && !is_uncounted();
     if is_new {
         gauges.allocated(address, bytes, true);
     }
@@ -90,7 +137,7 @@ pub fn disown(address: usize) {
 
 /// Sets the total of a CUDA device.
 pub fn set_in_use(index: u8, bytes: u64) {
-    GAUGES.lock().set(Device::Cuda(index), bytes);
+    GAUGES.lock().set_total(Device::Cuda(index), bytes);
 }
 
 /// Follows one device's peak without disturbing other watchers or PyTorch's own statistics.
@@ -104,10 +151,7 @@ impl Watch {
     /// Starts watching.
     pub fn new(device: Device) -> Watch {
         let mut gauges = GAUGES.lock();
-        let index = gauges.peaks.iter().position(Option::is_none).unwrap_or_else(|| {
-            gauges.peaks.push(None);
-            gauges.peaks.len() - 1
-        });
+        let index = vacancy(&mut gauges.peaks);
         gauges.peaks[index] = Some((device, gauges.in_use[device.slot()]));
         Watch { device, index }
     }

@@ -1,14 +1,21 @@
 //! Rewrites import slots in PyTorch's libraries, so that their allocators report to the gauges.
 //!
-//! The hooks only count: each calls the real function with the same arguments. They stay for the
-//! life of the process, since blocks allocated under them must be seen when they are freed.
+//! They stay for the life of the process, since blocks allocated under them must be seen when they
+//! are freed. The pool sits one level lower, where `alloc_cpu` calls `posix_memalign`, so that a
+//! refusal raises PyTorch's own error and no C++ exception is ours to make.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_void};
+use std::cell::Cell;
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::sync::{Once, OnceLock};
 
 use crate::HookError;
-use crate::gauge::{GAUGES, set_in_use};
+use crate::arena::Arena;
+use crate::gauge::GAUGES;
+use crate::pages::{self, System};
+use crate::pool::Answer;
+use crate::switches::{is_uncounted, poison};
 
 // `C-unwind`, because a failed allocation throws a C++ exception through the hook.
 type Allocate = unsafe extern "C-unwind" fn(usize) -> *mut c_void;
@@ -36,8 +43,55 @@ unsafe extern "C-unwind" fn allocate(bytes: usize) -> *mut c_void {
     let block = unsafe { REAL_ALLOCATE.wait()(bytes) };
     if !block.is_null() {
         GAUGES.lock().allocated(block as usize, bytes as u64, false);
+        if let Some(pattern) = poison() {
+            // SAFETY: the block has `bytes` bytes, and nobody else has it yet.
+            fill(unsafe { std::slice::from_raw_parts_mut(block.cast(), bytes) }, pattern);
+        }
     }
     block
+}
+
+fn fill(block: &mut [MaybeUninit<u8>], pattern: [u8; 4]) {
+    let pattern = pattern.map(MaybeUninit::new);
+    let (words, rest) = block.as_chunks_mut();
+    words.fill(pattern);
+    rest.copy_from_slice(&pattern[..rest.len()]);
+}
+
+// How often this thread has reached the pool's two hooks.
+thread_local!(static POOL_CALLS: Cell<u8> = const { Cell::new(0) });
+
+unsafe extern "C" fn pool_allocate(out: *mut *mut c_void, alignment: usize, bytes: usize) -> c_int {
+    POOL_CALLS.set(POOL_CALLS.get().wrapping_add(1));
+    let answer = if is_uncounted() {
+        Answer::AskTheSystem
+    } else {
+        let mut gauges = GAUGES.lock();
+        let in_use = gauges.host_in_use();
+        gauges.pool.request(bytes, alignment, in_use)
+    };
+    match answer {
+        Answer::Refuse => libc::ENOMEM,
+        // SAFETY: as in `allocate`.
+        Answer::AskTheSystem => unsafe { libc::posix_memalign(out, alignment, bytes) },
+        Answer::Block(address) => {
+            // SAFETY: the caller of `posix_memalign` passes a place for the address.
+            unsafe { out.write(address as *mut c_void) };
+            0
+        }
+    }
+}
+
+unsafe extern "C" fn pool_free(block: *mut c_void) {
+    POOL_CALLS.set(POOL_CALLS.get().wrapping_add(1));
+    if pages::contains(block as usize) {
+        let mut gauges = GAUGES.lock();
+        let in_use = gauges.host_in_use();
+        gauges.pool.give_back(block as usize, in_use);
+    } else {
+        // SAFETY: as in `allocate`.
+        unsafe { libc::free(block) }
+    }
 }
 
 unsafe extern "C-unwind" fn free(block: *mut c_void) {
@@ -54,7 +108,7 @@ unsafe extern "C-unwind" fn report(
     reserved: usize,
     device: TorchDevice,
 ) {
-    set_in_use(device.index as u8, allocated as u64);
+    GAUGES.lock().reported(device.index as u8, block as usize, change, allocated as u64);
     // SAFETY: as in `allocate`.
     unsafe { REAL_REPORT.wait()(block, change, allocated, reserved, device) }
 }
@@ -74,6 +128,37 @@ pub fn hook_cpu_allocator() -> Result<(), HookError> {
             library.redirect(FREE, free as *const c_void)?;
             library.redirect(ALLOCATE, allocate as *const c_void)
         }
+    };
+    DONE.get_or_init(install).clone()
+}
+
+/// Puts the pool under PyTorch's CPU allocator. It does nothing until a [`crate::Lease`] opens.
+pub fn hook_pool() -> Result<(), HookError> {
+    static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
+    let install = || {
+        hook_cpu_allocator()?;
+        let library = Library::loaded("libc10.so")?;
+        // SAFETY: these have the signatures of the C functions, and the probe is freed once.
+        unsafe {
+            library.redirect(c"free", pool_free as *const c_void)?;
+            library.redirect(c"posix_memalign", pool_allocate as *const c_void)?;
+            POOL_CALLS.set(0);
+            REAL_FREE.wait()(REAL_ALLOCATE.wait()(1));
+        }
+        // A pooled block that reached the real `free` would crash the process.
+        if POOL_CALLS.get() != 2 {
+            return Err(HookError::Unrecognised("it has an allocator of its own".into()));
+        }
+        if let Some((system, span)) = System::reserve() {
+            GAUGES.lock().pool.provide(Arena::new(system, span), pages::page_size());
+            // What `malloc` has cached from earlier steps would now lie idle beside the pool.
+            #[cfg(target_env = "gnu")]
+            // SAFETY: it only returns free pages to the system.
+            unsafe {
+                libc::malloc_trim(0);
+            }
+        }
+        Ok(())
     };
     DONE.get_or_init(install).clone()
 }
@@ -129,7 +214,8 @@ impl Library {
     }
 }
 
-/// A data-loader worker must not be born with the lock held by a thread that it does not have.
+/// A data-loader worker must not be born with its parent's limit, or with the lock held by a thread
+/// that it does not have.
 fn survive_forks() {
     extern "C" fn lock() {
         std::mem::forget(GAUGES.lock());
@@ -138,9 +224,14 @@ fn survive_forks() {
         // SAFETY: `lock` took it on this thread just before the fork.
         unsafe { GAUGES.force_unlock() }
     }
+    extern "C" fn start_child() {
+        unlock();
+        crate::set_poison(None);
+        GAUGES.lock().pool.stand_down();
+    }
     static REGISTERED: Once = Once::new();
     // SAFETY: the handlers are plain functions that live as long as the process.
     REGISTERED.call_once(|| unsafe {
-        libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock));
+        libc::pthread_atfork(Some(lock), Some(unlock), Some(start_child));
     });
 }

@@ -1,17 +1,31 @@
-//! Counts tensor bytes by watching PyTorch's allocators.
+//! Counts, caches and limits tensor bytes from inside PyTorch's allocators.
 //!
 //! Nothing here links against PyTorch. On Linux the hooks rewrite import slots of libraries that
 //! are already loaded. Elsewhere they report [`HookError::Unsupported`], and callers count blocks
 //! themselves with [`adopt`].
 
+// Without the hooks, nothing calls the code that serves them.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+
+mod arena;
 mod gauge;
 #[cfg(target_os = "linux")]
 mod hook;
+mod lease;
+#[cfg(target_os = "linux")]
+mod pages;
+mod pool;
+mod switches;
 mod system;
 
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
-pub use hook::{hook_cpu_allocator, hook_cuda_allocator};
+pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_pool};
+pub use lease::{Lease, cached_bytes};
+#[cfg(target_os = "linux")]
+use pages::System;
+pub use pool::Terms;
+pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
 
 /// Why an allocator cannot be watched.
@@ -35,4 +49,33 @@ pub fn hook_cpu_allocator() -> Result<(), HookError> {
 #[cfg(not(target_os = "linux"))]
 pub fn hook_cuda_allocator() -> Result<(), HookError> {
     Err(HookError::Unsupported)
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hook_pool() -> Result<(), HookError> {
+    Err(HookError::Unsupported)
+}
+
+/// There are no pages to pool on this operating system.
+#[cfg(not(target_os = "linux"))]
+enum System {}
+
+#[cfg(not(target_os = "linux"))]
+impl arena::Pages for System {
+    fn map(&mut self, _: std::ops::Range<usize>) -> bool {
+        match *self {}
+    }
+
+    fn unmap(&mut self, _: std::ops::Range<usize>) -> bool {
+        match *self {}
+    }
+}
+
+/// The index of an empty slot, which is added if there is none.
+fn vacancy<T>(slots: &mut Vec<Option<T>>) -> usize {
+    slots.iter().position(Option::is_none).unwrap_or_else(|| {
+        slots.push(None);
+        slots.len() - 1
+    })
 }

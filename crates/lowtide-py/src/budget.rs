@@ -31,6 +31,12 @@ impl BudgetState {
         self.limit == Limit::Auto
     }
 
+    /// Whether there is no limit but the lowest peak.
+    #[getter]
+    fn is_min(&self) -> bool {
+        self.limit == Limit::Min
+    }
+
     /// Whether tensors from before the block count.
     #[getter]
     pub fn is_total(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The allocator hooks and gauges, for Python.
 
-use lowtide_host::Device;
+use lowtide_host::{Device, Terms};
 use lowtide_tape::Reading;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -9,6 +9,51 @@ use pyo3::prelude::*;
 #[pyfunction]
 pub fn hook_cpu() -> PyResult<()> {
     lowtide_host::hook_cpu_allocator().map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// Puts the pool under the CPU allocator. Returns false where that is impossible.
+#[pyfunction]
+pub fn hook_pool() -> bool {
+    lowtide_host::hook_pool().is_ok()
+}
+
+/// The bytes that the pool holds and no tensor uses.
+#[pyfunction]
+pub fn cached_bytes() -> u64 {
+    lowtide_host::cached_bytes()
+}
+
+/// Fills each new host block with four bytes, repeated. Returns the pattern before.
+#[pyfunction]
+pub fn set_poison(pattern: Option<[u8; 4]>) -> Option<[u8; 4]> {
+    lowtide_host::set_poison(pattern)
+}
+
+/// Hides this thread's new blocks from the gauges. Returns the setting before.
+#[pyfunction]
+pub fn set_uncounted(uncounted: bool) -> bool {
+    lowtide_host::set_uncounted(uncounted)
+}
+
+/// A budget's claim on the pool.
+#[pyclass(frozen, module = "lowtide._native")]
+pub struct Lease(lowtide_host::Lease);
+
+#[pymethods]
+impl Lease {
+    #[new]
+    fn new() -> Lease {
+        Lease(lowtide_host::Lease::default())
+    }
+
+    fn open(&self, ceiling: Option<u64>, refuses: bool) {
+        self.0.open(Terms { ceiling, refuses });
+    }
+
+    /// Returns the size of the last allocation that was refused since `open`.
+    fn close(&self) -> Option<u64> {
+        self.0.close()
+    }
 }
 
 /// Starts following a CUDA device that has `in_use` bytes allocated; raises `OSError` if it cannot.

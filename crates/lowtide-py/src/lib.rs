@@ -38,7 +38,10 @@ mod _native {
     #[pymodule_export]
     use crate::fp8::exports as fp8;
     #[pymodule_export]
-    use crate::host::{Watch, adopt, available_memory, disown, hook_cpu, hook_cuda};
+    use crate::host::{
+        Lease, Watch, adopt, available_memory, cached_bytes, disown, hook_cpu, hook_cuda,
+        hook_pool, set_poison, set_uncounted,
+    };
     #[pymodule_export]
     use crate::profile::exports as profile;
     #[pymodule_export]

@@ -88,7 +88,7 @@ impl Recorder {
     }
 
     /// Opens a block on `device`, or moves the open one there. `relocate` is given if the device
-    /// is a guess.
+    /// is a guess. Returns the most bytes that may be in use, if there is a limit.
     #[pyo3(signature = (state, device, meter, free, relocate=None))]
     fn enter(
         &self,
@@ -97,19 +97,19 @@ impl Recorder {
         meter: Bound<'_, PyAny>,
         free: u64,
         relocate: Option<Py<PyAny>>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Option<u64>> {
         let (profile, mut meter) = (device_profile(device)?, Meter::new(meter));
         let (tag, now) = (profile.tag, meter.read()?.now);
-        self.tape.with(state.py(), |tape| {
+        let ceiling = self.tape.with(state.py(), |tape| {
             let budget = tape.withdraw().map_or_else(|| state.borrow_mut().lend(), Ok)?;
             let backend = tape.backend();
             backend.counts_results = profile.counting == lowtide_report::Counting::OpOutputs;
             backend.counts_foreign = state.borrow().is_total() && profile.synchronous;
             tape.enter(budget, profile, meter, now, free);
-            Ok(())
+            Ok(tape.ceiling())
         })?;
         self.replace_guess(relocate.map(|relocate| Guess { tag, relocate }));
-        Ok(())
+        Ok(ceiling)
     }
 
     /// Closes the block, leaves its report in `state`, and returns a warning if one is due.

@@ -101,6 +101,11 @@ impl<B: Backend> Tape<B> {
         self.block.is_some()
     }
 
+    /// The most bytes that the open block may have in use, if it has a limit.
+    pub fn ceiling(&self) -> Option<u64> {
+        self.block.as_ref()?.ceiling
+    }
+
     /// See [`DeviceProfile::workspace`].
     pub fn workspace(&self) -> u64 {
         self.block.as_ref().map_or(0, |block| block.device.workspace)

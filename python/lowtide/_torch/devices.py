@@ -44,6 +44,10 @@ class Device:
     def take_census(self) -> None:
         """Makes the meter count tensors from before it started."""
 
+    def has_pool(self) -> bool:
+        """Whether lowtide's pool serves this device's allocator. Ask after `meter`."""
+        return False
+
 
 def _sampling(read: Callable[[], int]) -> Meter:
     return lambda: (now := read(), now)
@@ -82,6 +86,9 @@ class Cpu(Device):
 
     def take_census(self) -> None:
         census.take()
+
+    def has_pool(self) -> bool:
+        return self.counting == "exact" and _native.hook_pool()
 
 
 class Cuda(Device):

@@ -1,0 +1,76 @@
+"""The host's caching pool as one budget uses it, and the allocator's switches for audits."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from lowtide import _native
+from lowtide._errors import BudgetError
+from lowtide._torch import devices
+
+
+class Claim:
+    """Keeps the pool caching, within a budget's limit, for as long as that budget lives."""
+
+    def __init__(self, simulate_oom: bool) -> None:
+        self.simulate_oom = simulate_oom
+        self._lease = _native.Lease()
+
+    def require(self, device: devices.Device) -> None:
+        """Raises if refusals are wanted and `device` cannot make them."""
+        if self.simulate_oom and not device.has_pool():
+            raise RuntimeError(
+                f"simulate_oom needs lowtide's allocator hook, which {device.torch_device} does "
+                "not have here\nhelp: it works on CPU under Linux, without LOWTIDE_NO_HOOK; on "
+                'CUDA use torch.cuda.set_per_process_memory_fraction and Budget("auto")'
+            )
+
+    def open(self, device: devices.Device, ceiling: int | None) -> None:
+        if device.has_pool():
+            self._lease.open(ceiling, self.simulate_oom)
+        else:
+            self._lease = _native.Lease()
+
+    @contextlib.contextmanager
+    def closing(self, error: BaseException | None) -> Iterator[bool]:
+        """Lifts the limit, and tells whether `error` is an allocator's refusal."""
+        size = self._lease.close()
+        is_simulated = size is not None and type(error) is RuntimeError
+        is_real = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
+        try:
+            yield is_simulated or is_real
+        except BudgetError as verdict:
+            # Accelerate and Lightning know an out-of-memory error by these words.
+            if is_simulated:
+                cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
+                verdict.args = (f"{cause}\n{verdict}",)
+            raise
+
+
+def can_poison() -> bool:
+    """Whether `poisoned` and `uncounted` reach the CPU allocator."""
+    cpu = devices.require("cpu")
+    cpu.meter()
+    return cpu.counting == "exact"
+
+
+@contextlib.contextmanager
+def poisoned(pattern: bytes) -> Iterator[None]:
+    """Fills every new CPU block, on any thread, with `pattern`: 1, 2 or 4 bytes, repeated."""
+    can_poison()
+    before = _native.set_poison(pattern * (4 // len(pattern)))
+    try:
+        yield
+    finally:
+        _native.set_poison(before)
+
+
+@contextlib.contextmanager
+def uncounted(on: bool = True) -> Iterator[None]:
+    """Hides what this thread allocates, until it is freed, from budgets and profiles."""
+    before = _native.set_uncounted(on)
+    try:
+        yield
+    finally:
+        _native.set_uncounted(before)
