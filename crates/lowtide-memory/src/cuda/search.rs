@@ -1,0 +1,76 @@
+//! The smallest capacity at which a trace replays.
+//!
+//! More room does not always help: a cache released at another moment leaves another layout. So
+//! capacities are tried in rising order. A failed replay tells the next one that would go otherwise.
+
+use super::replay::Script;
+use super::{DRIVER_PAGE, Settings, UNLIMITED};
+use crate::timeline::{Action, Trace};
+
+/// After replaying this many events in all, the search goes on by halving.
+const EXACT_EFFORT: usize = 3_000_000;
+
+/// The smallest capacity, in steps of 2 MiB, at which no request of `trace` is refused.
+///
+/// For a long trace it is a capacity that works while the one below it does not.
+pub fn smallest_capacity(trace: &Trace, settings: &Settings) -> u64 {
+    Script::new(trace, settings).smallest_capacity(None)
+}
+
+impl Script<'_> {
+    /// `enough` is a capacity that is known to work.
+    pub(crate) fn smallest_capacity(&self, enough: Option<u64>) -> u64 {
+        let mut low = self.floor();
+        let mut high = enough;
+        let (mut effort, mut stride) = (0, (low / 32).next_multiple_of(DRIVER_PAGE));
+        while low < high.unwrap_or(UNLIMITED) {
+            let capacity = match high {
+                _ if effort < EXACT_EFFORT => low,
+                Some(high) => low + (high - low) / 2 / DRIVER_PAGE * DRIVER_PAGE,
+                None => {
+                    stride = (stride * 2).clamp(DRIVER_PAGE, UNLIMITED - low + DRIVER_PAGE);
+                    low + stride
+                }
+            };
+            let replay = self.probe(capacity);
+            effort += replay.n_events + self.trace.opening + 1;
+            if replay.finished {
+                high = Some(capacity);
+            } else if self.settings.gc_threshold.and(self.settings.fraction).is_some() {
+                // The collector's goal moves with the capacity.
+                low = capacity + DRIVER_PAGE;
+            } else {
+                low = replay.next_capacity.max(capacity + 1).next_multiple_of(DRIVER_PAGE);
+            }
+        }
+        high.unwrap_or(UNLIMITED)
+    }
+
+    /// No capacity below the peak of the rounded requests can work.
+    fn floor(&self) -> u64 {
+        let trace = self.trace;
+        let mut counted = vec![0; trace.blocks.len()];
+        let (mut level, mut peak) = (0u64, 0);
+        for (index, event) in trace.events.iter().enumerate() {
+            let mut refused = 0;
+            match event.action {
+                Action::Alloc(id) if trace[id].requested > 0 => {
+                    let rounded = self.settings.round(trace[id].requested);
+                    let adopted = index < trace.opening && self.keeps_layout();
+                    counted[id.0 as usize] = if adopted { trace[id].size } else { rounded };
+                    level += counted[id.0 as usize];
+                }
+                Action::Refuse(id) => refused = self.settings.round(trace[id].requested),
+                Action::Defer(id) | Action::Free(id) => {
+                    level -= std::mem::take(&mut counted[id.0 as usize]);
+                }
+                _ => {}
+            }
+            if index >= trace.first_moment() {
+                peak = peak.max(level + refused);
+            }
+        }
+        let least = (peak as f64 / self.settings.fraction.unwrap_or(1.0)) as u64;
+        least.min(UNLIMITED).next_multiple_of(DRIVER_PAGE)
+    }
+}

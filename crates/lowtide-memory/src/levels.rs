@@ -1,0 +1,82 @@
+//! Active and reserved bytes after each event.
+
+use crate::timeline::{Action, DeviceKind, Kind, Peaks, Timeline, Trace};
+
+/// The totals at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Level {
+    /// Whole blocks in use.
+    pub active: u64,
+    /// What the allocator holds. Never below `active`.
+    pub reserved: u64,
+    /// `active`, indexed by `Kind as usize`.
+    pub by_kind: [u64; Kind::ALL.len()],
+}
+
+impl Trace {
+    /// The level after each event, those of the opening included.
+    pub fn levels(&self) -> impl Iterator<Item = Level> {
+        let mut level = Level::default();
+        let mut is_active = vec![false; self.blocks.len()];
+        self.events.iter().map(move |event| {
+            match event.action {
+                Action::Alloc(id) if !is_active[id.0 as usize] => {
+                    is_active[id.0 as usize] = true;
+                    level.active += self[id].size;
+                    level.by_kind[self[id].kind as usize] += self[id].size;
+                }
+                Action::Defer(id) | Action::Free(id) if is_active[id.0 as usize] => {
+                    is_active[id.0 as usize] = false;
+                    level.active -= self[id].size;
+                    level.by_kind[self[id].kind as usize] -= self[id].size;
+                }
+                Action::Reserve(id) => level.reserved += self[id].size,
+                Action::Release(id) => level.reserved -= self[id].size.min(level.reserved),
+                Action::Reserved(bytes) => level.reserved = bytes,
+                _ => {}
+            }
+            Level { reserved: level.reserved.max(level.active), ..level }
+        })
+    }
+
+    /// The first event after which the state is one that really was: the last of the opening.
+    pub fn first_moment(&self) -> usize {
+        self.opening.saturating_sub(1)
+    }
+
+    /// The levels that really were, each with the index of the event that led to it.
+    pub fn moments(&self) -> impl Iterator<Item = (usize, Level)> {
+        self.levels().enumerate().skip(self.first_moment())
+    }
+
+    /// The highest levels.
+    pub fn peaks(&self) -> Peaks {
+        self.moments().fold(Peaks::default(), |peaks, (_, level)| Peaks {
+            active: peaks.active.max(level.active),
+            reserved: peaks.reserved.max(level.reserved),
+        })
+    }
+
+    /// The first moment at which active memory is highest. None if there are no events.
+    pub fn peak_moment(&self) -> Option<(usize, Level)> {
+        self.moments().reduce(|best, next| if next.1.active > best.1.active { next } else { best })
+    }
+
+    /// Whether any request was recorded. If not, the trace shows one moment and no peak.
+    pub fn has_history(&self) -> bool {
+        let mut recorded = self.events.iter().skip(self.opening);
+        recorded.any(|event| matches!(event.action, Action::Alloc(_) | Action::Refuse(_)))
+    }
+}
+
+impl Timeline {
+    /// The trace that a user most likely means: an accelerator's, with a history, and the fullest.
+    pub fn main_trace(&self) -> Option<&Trace> {
+        if let [only] = &self.traces[..] {
+            return Some(only);
+        }
+        self.traces.iter().rev().max_by_key(|trace| {
+            (trace.has_history(), trace.device.kind != DeviceKind::Cpu, trace.peaks().active)
+        })
+    }
+}
