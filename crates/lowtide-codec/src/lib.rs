@@ -1,6 +1,7 @@
-//! Digests and lossless packings of raw bytes, with vector instructions chosen at run time.
+//! Digests, bit packing and FP8 rounding, with vector instructions chosen at run time.
 
 mod bits;
+pub mod fp8;
 
 pub use bits::{pack, packed_len, unpack};
 

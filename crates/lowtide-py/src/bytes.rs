@@ -1,9 +1,13 @@
-//! Reads and writes the bytes of CPU storages: checksums, and masks packed into bits.
+//! Reads and writes the bytes of CPU storages: checksums, bit packing and FP8.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::tensors::{Kind, bytes_of};
+use crate::tensors::{Kind, bytes_of, storage_of};
 use crate::torch::bindings;
 
 /// Lends `work` the bytes of a CPU storage.
@@ -62,4 +66,55 @@ pub fn unpack<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let width = kind.item_bytes as usize;
     filled(bits.py(), kind, bytes, bits, |bits, mask| lowtide_codec::unpack(bits, width, mask))
+}
+
+/// Some bytes of a CPU tensor's storage, which it keeps alive.
+pub struct Span<'py> {
+    storage: Bound<'py, PyAny>,
+    addresses: Range<usize>,
+}
+
+impl<'py> Span<'py> {
+    /// `bytes` counts from the start of the storage, and must lie inside it.
+    pub fn new(tensor: &Bound<'py, PyAny>, bytes: Range<usize>) -> PyResult<Self> {
+        let (py, storage) = (tensor.py(), storage_of(tensor)?);
+        let is_cpu = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
+        let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let is_backed = start != 0 && bytes.end as u64 <= bytes_of(&storage)?;
+        if !is_cpu || !(is_backed || bytes.is_empty()) {
+            return Err(PyValueError::new_err(
+                "the FP8 codec was given a tensor with no data on the CPU\nhelp: move the layer and \
+                 its input to one device, and gather sharded weights before using them",
+            ));
+        }
+        Ok(Span { storage, addresses: start + bytes.start..start + bytes.end })
+    }
+}
+
+/// Lends `work` the bytes of an op's arguments and of its new results, without the GIL.
+pub fn lend<const READ: usize, const WRITTEN: usize, T: Send>(
+    py: Python<'_>,
+    arguments: [Option<&Span<'_>>; READ],
+    results: [&Span<'_>; WRITTEN],
+    work: impl FnOnce([Option<&[u8]>; READ], [&mut [u8]; WRITTEN]) -> T + Send,
+) -> PyResult<T> {
+    for (index, result) in results.iter().enumerate() {
+        let mut others = arguments.iter().flatten().chain(&results[..index]);
+        if others.any(|other| other.storage.is(&result.storage)) {
+            return Err(PyValueError::new_err("each result of the codec needs a storage of its own"));
+        }
+    }
+    let read = |span: &Span<'_>| match &span.addresses {
+        addresses if addresses.is_empty() => &[][..],
+        // SAFETY: `Span::new` found these bytes inside a storage that the span keeps alive. As with
+        // PyTorch's own kernels, no other thread may resize or write an argument of a running op.
+        it => unsafe { std::slice::from_raw_parts(it.start as *const u8, it.len()) },
+    };
+    let write = |span: &Span<'_>| match &span.addresses {
+        addresses if addresses.is_empty() => &mut [][..],
+        // SAFETY: as above, and no other span refers to this storage.
+        it => unsafe { std::slice::from_raw_parts_mut(it.start as *mut u8, it.len()) },
+    };
+    let (arguments, results) = (arguments.map(|span| span.map(read)), results.map(write));
+    Ok(py.detach(|| work(arguments, results)))
 }

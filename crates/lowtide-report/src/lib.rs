@@ -11,4 +11,5 @@ pub use demo::{DemoRun, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
 pub use size::{Bytes, Limit, LimitError, LimitKind};
 pub use step::{Counting, Holder, HolderKind, StepSummary};
+pub use table::table;
 pub use tradeoff::{Choice, tradeoff_table};

@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, Table, presets};
 
 /// Lays `rows` out without borders, indented, with the `numeric` columns aligned right.
-pub(crate) fn table(rows: impl IntoIterator<Item = Vec<String>>, numeric: &[usize]) -> String {
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>, numeric: &[usize]) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
     for (index, column) in table.column_iter_mut().enumerate() {

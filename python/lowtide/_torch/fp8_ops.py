@@ -1,0 +1,181 @@
+"""An FP8 linear layer as three opaque, pure ops and the Function that joins them.
+
+A compiler that can see inside would decode in forward and save the result, which loses the whole
+saving. Opaque ops also give a budget something to replay.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from lowtide._torch import describe
+from lowtide._torch.fp8_kernels import Rounded, dequantize, multiply, quantize, scheme_of
+
+_library = torch.library.Library("lowtide", "FRAGMENT")
+
+
+def _define(name: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    def on_meta(first: Tensor, *rest: Any) -> Any:
+        # A real meta tensor takes the hardware's path, so that its rules are checked.
+        return (shapes if isinstance(first, FakeTensor) else kernel)(first, *rest)
+
+    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"lowtide::{name}", on_meta, lib=_library)
+    describe.TRUSTED_OPS.add(f"lowtide::{name}")
+    return getattr(torch.ops.lowtide, name).default
+
+
+def _quantize(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
+    codes, scales, _ = quantize(matrix.detach(), scheme_of(recipe, False))
+    return codes.contiguous(), scales
+
+
+def _quantize_shapes(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
+    rows = matrix.shape[0] if scheme_of(recipe, False).by_rows else 1
+    codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
+    return codes, matrix.new_empty(rows, 1, dtype=torch.float32)
+
+
+def _dequantize(codes: Tensor, scales: Tensor, recipe: str, dtype: torch.dtype) -> Tensor:
+    return dequantize(Rounded(codes, scales, scheme_of(recipe, False)), dtype).contiguous()
+
+
+def _forward(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    scheme = scheme_of(recipe, False)
+    y = multiply(Rounded(x, x_scales, scheme), Rounded(weight, weight_scales, scheme), dtype)
+    return y if bias is None else y.add_(bias.detach())
+
+
+def _backward(
+    grad: Tensor,
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    weight: Tensor | None,
+    weight_scales: Tensor | None,
+    recipe: str,
+    x_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `x` if `weight` is given, as codes or not, and of `weight` if `x` is."""
+    forward, backward = scheme_of(recipe, False), scheme_of(recipe, True)
+    whole = None if backward.by_rows else quantize(grad, backward)
+
+    def product(is_turned: bool, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        if whole is None:
+            # Row scales lie along the axis that is summed over, so they go into the gradient.
+            left = quantize(grad.t() if is_turned else grad, backward, weights=scales)
+            scales = scales.new_ones(1, 1)
+        else:
+            left = whole._replace(codes=whole.codes.t()) if is_turned else whole
+        return multiply(left, Rounded(codes.t(), scales, forward), dtype)
+
+    x_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
+    if x is not None and x_scales is not None:
+        weight_grad = product(True, x, x_scales, weight_dtype)
+    if weight is not None:
+        if weight_scales is None:
+            weight, weight_scales = _quantize(weight, recipe)
+        x_grad = product(False, weight, weight_scales, x_dtype)
+    return x_grad, weight_grad
+
+
+def _backward_shapes(grad: Tensor, x: Any, _: Any, weight: Any, *rest: Any) -> Any:
+    (rows, features), (x_dtype, weight_dtype) = grad.shape, rest[-2:]
+    x_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
+    if x is not None:
+        weight_grad = grad.new_empty(features, x.shape[1], dtype=weight_dtype)
+    if weight is not None:
+        x_grad = grad.new_empty(rows, weight.shape[1], dtype=x_dtype)
+    return x_grad, weight_grad
+
+
+quantize_op = _define("fp8_quantize", _quantize, _quantize_shapes)
+dequantize_op = _define(
+    "fp8_dequantize", _dequantize, lambda codes, *rest: codes.new_empty(codes.shape, dtype=rest[-1])
+)
+_forward_op = _define(
+    "fp8_linear",
+    _forward,
+    lambda x, _, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], dtype=rest[-1]),
+)
+_backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
+
+
+class _Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *operands: Any) -> Any:
+        *rounded, recipe, dtype, x_needs_grad, weight_needs_grad = operands
+        # A weight that is there anyway is rounded again, since its codes would add to the peak.
+        kept = rounded[2:] if weight is None else (weight, None)
+        ctx.save_for_backward(
+            *(rounded[:2] if weight_needs_grad else (None, None)),
+            *(kept if x_needs_grad else (None, None)),
+        )
+        ctx.options = recipe, x.dtype, x.dtype if weight is None else weight.dtype
+        return _forward_op(*rounded, bias, recipe, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
+                "it\nhelp: leave such layers out with lowtide.fp8.convert(model, only=...)"
+            )
+        needed = ctx.needs_input_grad
+        grads = [None, None, grad.sum(0) if needed[2] else None]
+        if needed[0] or needed[1]:
+            both = _backward_op(grad, *ctx.saved_tensors, *ctx.options)
+            grads[:2] = both[0] if needed[0] else None, both[1] if needed[1] else None
+        return *grads, *[None] * 8
+
+
+# The last input that was rounded, its state then, and its codes and scales. All are weak.
+_last: tuple[Any, ...] = (lambda: None, None)
+
+
+def _quantize_once(x: Tensor, rows: Tensor, recipe: str) -> Any:
+    """Lets the layers that read one activation, as q, k and v do, save one copy between them.
+
+    The codes are found only while a graph holds them. A write that changes no version number would
+    spoil that graph's gradients in a plain step too. A compiler merges the ops by itself.
+    """
+    global _last
+    if torch.compiler.is_compiling() or x.grad_fn is None:
+        return quantize_op(rows, recipe)
+    state = x._version, recipe, torch.cuda.current_stream(x.device) if x.is_cuda else None
+    source, then, *references = _last
+    rounded = [reference() for reference in references]
+    if source() is not x or then != state or any(it is None for it in rounded):
+        rounded = quantize_op(rows, recipe)
+        _last = weakref.ref(x), state, *map(weakref.ref, rounded)
+    return rounded
+
+
+def linear(
+    x: Tensor, weight: Tensor | None, stored: Any, bias: Tensor | None, recipe: str
+) -> Tensor:
+    """`torch.nn.functional.linear` in FP8. Without a `weight`, `stored` is its codes and scales."""
+    kind = x.device.type
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
+    rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+    # Outside the Function, so that a budget sees an op that needs gradients and starts to record.
+    rounded_weight = stored if weight is None else quantize_op(weight, recipe)
+    rounded = *_quantize_once(x, rows, recipe), *rounded_weight
+    needs_grad = x.requires_grad, weight is not None and weight.requires_grad
+    y: Tensor = _Fp8Linear.apply(rows, weight, bias, *rounded, recipe, dtype, *needs_grad)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
