@@ -7,6 +7,7 @@ from lowtide._native import VERSION as __version__
 from lowtide._native import StepReport
 
 if TYPE_CHECKING:
+    from lowtide import fp8
     from lowtide._budget import Budget
     from lowtide._errors import BudgetError, ReplayError
     from lowtide._regions import checkpoint, keep
@@ -18,6 +19,7 @@ __all__ = [
     "StepReport",
     "__version__",
     "checkpoint",
+    "fp8",
     "keep",
 ]
 
@@ -33,6 +35,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "fp8":
+            return importlib.import_module("lowtide.fp8")
         if name not in _HOMES:
             raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"lowtide.{_HOMES[name]}"), name)

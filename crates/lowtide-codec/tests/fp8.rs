@@ -61,7 +61,8 @@ fn each_upper_bound_is_the_last_value_of_its_code() {
 fn check_random_matrices<T: Element>() {
     let mut random = fastrand::Rng::with_seed(0);
     for _ in 0..150 {
-        let (rows, columns, pitch) = (random.usize(1..6), random.usize(1..150), random.usize(..200));
+        let (rows, columns, pitch) =
+            (random.usize(1..6), random.usize(1..150), random.usize(..200));
         let size = 2_f32.powi(random.i32(-20..12));
         let mut draw = |count: usize, size: f32| -> Vec<f32> {
             (0..count).map(|_| (random.f32() - 0.5).powi(3) * size).collect()
@@ -76,7 +77,10 @@ fn check_random_matrices<T: Element>() {
         let compact = (0..rows).flat_map(|row| &data[row * pitch..][..columns]);
         let compact: Vec<_> = compact.map(|&bits| T::widen(bits)).collect();
         let (codes, scales, values) = round_trip::<T>(&data, [rows, columns], pitch, rounding, 1);
-        assert_eq!((codes.clone(), scales.clone()), reference::quantize(&compact, columns, rounding));
+        assert_eq!(
+            (codes.clone(), scales.clone()),
+            reference::quantize(&compact, columns, rounding)
+        );
         for (index, (code, value)) in codes.into_iter().zip(values).enumerate() {
             let scale = scales[scaling.count(index / columns + 1, index % columns + 1) - 1];
             assert_eq!(value, reference::decode(format, code) * scale);
@@ -139,6 +143,7 @@ fn empty_matrices_pass_and_wrong_sizes_are_refused() {
     }
     assert_eq!(Matrix::new(&[0.0; 5], [2, 3], 3).err(), Some(ShapeError("elements")));
     let source = Matrix::new(&[0.0; 6], [2, 3], 3).unwrap();
-    let refused = quantize::<f32>(source, plain(Format::E4M3, Scaling::Rows), 1, &mut [0; 6], &mut []);
+    let refused =
+        quantize::<f32>(source, plain(Format::E4M3, Scaling::Rows), 1, &mut [0; 6], &mut []);
     assert_eq!(refused, Err(ShapeError("scales")));
 }

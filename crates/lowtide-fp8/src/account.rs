@@ -50,7 +50,8 @@ impl Account {
         let (mut groups, mut places) = (Vec::<Group<'_>>::new(), HashMap::new());
         for (layer, outcome) in &self.layers {
             let parts: Vec<_> = layer.label().split('.').collect();
-            let words: Vec<_> = parts.iter().map(|&it| it.parse::<u64>().err().and(Some(it))).collect();
+            let words: Vec<_> =
+                parts.iter().map(|&it| it.parse::<u64>().err().and(Some(it))).collect();
             let key = (words, layer.in_features, layer.out_features, outcome.words());
             let place = *places.entry(key).or_insert(groups.len());
             let Some(group) = groups.get_mut(place) else {
@@ -84,7 +85,9 @@ impl Account {
         if let Some((plain, stored)) = self.frozen_bytes(&Outcome::Stored) {
             notes.push(format!("Frozen weights went from {plain} to {stored}."));
         } else if let Some((plain, stored)) = self.frozen_bytes(&Outcome::Converted) {
-            notes.push(format!("store_frozen=True would take frozen weights from {plain} to {stored}."));
+            notes.push(format!(
+                "store_frozen=True would take frozen weights from {plain} to {stored}."
+            ));
         } else if self.options.store_frozen && self.frozen_bytes(&Outcome::Tied).is_none() {
             notes.push("No weight was stored as FP8: freeze weights before converting.".into());
         }
@@ -106,7 +109,10 @@ impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (recipe, total) = (self.options.recipe, self.layers.len());
         if total == 0 {
-            return write!(f, "FP8 ({recipe}): the model has no nn.Linear, so nothing was converted");
+            return write!(
+                f,
+                "FP8 ({recipe}): the model has no nn.Linear, so nothing was converted"
+            );
         }
         let (converted, plural) = (self.converted().count(), if total == 1 { "" } else { "s" });
         writeln!(f, "FP8 ({recipe}): converted {converted} of {total} linear layer{plural}")?;

@@ -101,7 +101,9 @@ pub fn lend<const READ: usize, const WRITTEN: usize, T: Send>(
     for (index, result) in results.iter().enumerate() {
         let mut others = arguments.iter().flatten().chain(&results[..index]);
         if others.any(|other| other.storage.is(&result.storage)) {
-            return Err(PyValueError::new_err("each result of the codec needs a storage of its own"));
+            return Err(PyValueError::new_err(
+                "each result of the codec needs a storage of its own",
+            ));
         }
     }
     let read = |span: &Span<'_>| match &span.addresses {

@@ -6,7 +6,7 @@ A layer only changes class, so its parameters, its hooks and all references to i
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
-from lowtide._torch import fp8_kernels, fp8_ops
+from lowtide._torch import C, fp8_kernels, fp8_ops
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 _STORED_NAMES = ("weight_codes", "weight_scales")
@@ -50,7 +50,7 @@ class Fp8Linear(nn.Linear):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class may have been made at run time, where pickle cannot find it by name.
         kind = StoredFp8Linear if isinstance(self, StoredFp8Linear) else Fp8Linear
-        return _blank_layer, (kind, self._plain_class), self.__getstate__()
+        return _blank_layer, (kind, self._plain_class), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 class StoredFp8Linear(Fp8Linear):
@@ -69,11 +69,17 @@ class StoredFp8Linear(Fp8Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         return self._decoded() if torch.compiler.is_compiling() else _ReadOnlyWeight(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            _refuse_write()
+        super().__setattr__(name, value)
+
     def _operands(self) -> tuple[None, tuple[Tensor, Tensor]]:
         return None, (self.weight_codes, self.weight_scales.view(torch.float32))
 
-    def _decoded(self) -> Any:
-        return fp8_ops.dequantize_op(*self._operands()[1], self.fp8_recipe, self.weight_like.dtype)
+    def _decoded(self) -> Tensor:
+        options = self.fp8_recipe, self.weight_like.dtype
+        return cast(Tensor, fp8_ops.dequantize_op(*self._operands()[1], *options))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # The device may have no room for all weights at once.
@@ -106,12 +112,14 @@ class _ReadOnlyWeight(Tensor):
     """
 
     decode: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, source: Any) -> Any:
         is_layer = isinstance(source, StoredFp8Linear)
-        like, dtype = (source.weight_codes, source.weight_like.dtype) if is_layer else (source, None)
+        like, dtype = (
+            (source.weight_codes, source.weight_like.dtype) if is_layer else (source, None)
+        )
         options = {"dtype": dtype or like.dtype, "device": like.device}
         weight = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **options)
         weight.decode = source._decoded if is_layer else lambda: source
@@ -127,11 +135,11 @@ class _ReadOnlyWeight(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         given = dict(zip((it.name for it in op._schema.arguments), args, strict=False))
         for name, value in (given | (kwargs or {})).items():
             is_ours = any(isinstance(it, cls) for it in _pytree.tree_leaves(value))
-            if is_ours and torch._C._SchemaInfo(op._schema).is_mutable(name):
+            if is_ours and C._SchemaInfo(op._schema).is_mutable(name):
                 _refuse_write()
         args, kwargs = _pytree.tree_map_only(cls, lambda it: it.decode(), (args, kwargs or {}))
         result = op(*args, **kwargs)
@@ -162,7 +170,7 @@ def _encoded(weight: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
 
 
 def convert(layer: Any, recipe: str) -> None:
-    layer.__class__, layer.fp8_recipe = _class_for(Fp8Linear, type(layer)), recipe
+    layer.__class__, layer.fp8_recipe = _class_for(Fp8Linear, layer.__class__), recipe
 
 
 def store_weight(layer: Any) -> None:
@@ -210,7 +218,9 @@ def _obstacle(layer: nn.Linear) -> tuple[str, str] | None:
     if nn.parameter.is_lazy(layer.weight):
         return "lazy", ""
     if type(layer.weight) not in _PLAIN_TENSORS or layer.weight.layout is not torch.strided:
-        return "subclass", "sparse tensor" if layer.weight.is_sparse else type(layer.weight).__name__
+        return "subclass", "sparse tensor" if layer.weight.is_sparse else type(
+            layer.weight
+        ).__name__
     return None
 
 
@@ -222,7 +232,9 @@ def _describe_weight(weight: Tensor) -> tuple[str, str, object, bool, int]:
 
 def storages(model: nn.Module) -> list[int]:
     """Names the storage of each parameter and buffer, once for each place that holds it."""
-    held = (itertools.chain(it._parameters.values(), it._buffers.values()) for it in model.modules())
+    held = (
+        itertools.chain(it._parameters.values(), it._buffers.values()) for it in model.modules()
+    )
     return [_storage(it) for it in itertools.chain.from_iterable(held) if it is not None]
 
 

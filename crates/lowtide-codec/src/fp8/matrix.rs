@@ -201,7 +201,8 @@ fn quantize_across_rows<T: Element>(
     let mut peaks = vec![vec![0; scales.len()]; source.bands(threads).count()];
     in_parallel(source.bands(threads).zip(&mut peaks).collect(), |(rows, peaks)| {
         if scaling == Scaling::Tensor {
-            peaks[0] = rows.map(|row| kernels::peak::<T, _>(source.row(row), 1.0)).fold(0, u32::max);
+            peaks[0] =
+                rows.map(|row| kernels::peak::<T, _>(source.row(row), 1.0)).fold(0, u32::max);
         } else {
             rows.for_each(|row| kernels::raise_peaks::<T>(source.row(row), weight(row), peaks));
         }

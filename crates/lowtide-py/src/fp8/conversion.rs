@@ -72,7 +72,8 @@ impl Conversion {
     #[getter]
     fn skipped<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let layers = self.0.layers.iter();
-        let reasons = layers.filter_map(|(it, outcome)| Some((&it.name, outcome.skip()?.to_string())));
+        let reasons =
+            layers.filter_map(|(it, outcome)| Some((&it.name, outcome.skip()?.to_string())));
         reasons.into_py_dict(py)
     }
 

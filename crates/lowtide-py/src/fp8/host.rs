@@ -82,7 +82,11 @@ fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T], ShapeError> {
 }
 
 fn cast_mut<T: Pod>(bytes: &mut [u8]) -> Result<&mut [T], ShapeError> {
-    if bytes.is_empty() { Ok(&mut []) } else { bytemuck::try_cast_slice_mut(bytes).map_err(misaligned) }
+    if bytes.is_empty() {
+        Ok(&mut [])
+    } else {
+        bytemuck::try_cast_slice_mut(bytes).map_err(misaligned)
+    }
 }
 
 fn matrix<T: Pod>(bytes: Option<&[u8]>, layout: Strided) -> Result<Matrix<'_, T>, ShapeError> {
@@ -120,8 +124,10 @@ pub fn quantize(
     threads: usize,
 ) -> PyResult<()> {
     let py = source.py();
-    let (source, codes) = (HostMatrix::new(source, FLOATS)?, HostMatrix::new(codes, &[Dtype::Byte])?);
-    let (weights, scales) = (weights.map(HostMatrix::factors).transpose()?, HostMatrix::factors(scales)?);
+    let (source, codes) =
+        (HostMatrix::new(source, FLOATS)?, HostMatrix::new(codes, &[Dtype::Byte])?);
+    let (weights, scales) =
+        (weights.map(HostMatrix::factors).transpose()?, HostMatrix::factors(scales)?);
     let (layout, scaling) = oriented(source.layout, codes.layout, scheme.recipe.scaling())?;
     let (dtype, format) = (source.dtype, scheme.format);
     let arguments = [Some(&source.span), weights.as_ref().map(|it| &it.span)];
@@ -145,7 +151,8 @@ pub fn dequantize(
     threads: usize,
 ) -> PyResult<()> {
     let py = codes.py();
-    let (codes, target) = (HostMatrix::new(codes, &[Dtype::Byte])?, HostMatrix::new(target, FLOATS)?);
+    let (codes, target) =
+        (HostMatrix::new(codes, &[Dtype::Byte])?, HostMatrix::new(target, FLOATS)?);
     let scales = HostMatrix::factors(scales)?;
     let scaling = if scales.layout.shape == [1, 1] { Scaling::Tensor } else { Scaling::Rows };
     let (layout, scaling) = oriented(codes.layout, target.layout, scaling)?;

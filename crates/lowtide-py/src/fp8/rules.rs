@@ -100,7 +100,9 @@ impl PyEngine {
         let (rows, columns, depth) = shape;
         let tiles = Product { rows, columns, depth }.tiles(self.0.tile_side(threads)).into_iter();
         tiles
-            .map(|it| (slice(it.rows), slice(it.columns), it.depths.into_iter().map(slice).collect()))
+            .map(|it| {
+                (slice(it.rows), slice(it.columns), it.depths.into_iter().map(slice).collect())
+            })
             .collect()
     }
 }

@@ -1,0 +1,184 @@
+"""`lowtide.fp8.convert` on whole models: which layers, state dicts, and frozen weights."""
+
+import copy
+import pickle
+
+import lowtide
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+
+class Tagged(nn.Linear):
+    tag = "mine"
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 96), nn.GELU(), Tagged(96, 64), nn.Linear(64, 8))
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def stored(recipe="rowwise"):
+    plain = mlp().requires_grad_(False)
+    model = copy.deepcopy(plain)
+    assert lowtide.fp8.convert(model, recipe=recipe, store_frozen=True).stored == ["0", "2"]
+    return plain, model
+
+
+def test_the_account_gives_a_reason_for_each_layer_left_alone():
+    patched = nn.Linear(64, 64)
+    patched.forward = lambda x: x
+    layers = {
+        "plain": nn.Linear(64, 64),
+        "narrow": nn.Linear(64, 63),
+        "custom": Doubling(64, 64),
+        "patched": patched,
+        "attention": nn.MultiheadAttention(64, 2),
+        "lazy": nn.LazyLinear(64),
+        "normed": parametrizations.weight_norm(nn.Linear(64, 64)),
+        "complex": nn.Linear(64, 64, dtype=torch.complex64),
+    }
+    account = lowtide.fp8.convert(nn.ModuleDict(layers))
+    assert account.converted == ["plain"]
+    assert account.skipped == {
+        "narrow": "fewer than 64 features",
+        "custom": "Doubling has its own forward",
+        "patched": "this layer has its own forward",
+        "attention.out_proj": "MultiheadAttention reads its weight directly",
+        "lazy": "not initialised yet",
+        "normed": "parametrized; convert it first",
+        "complex": "its weight is complex64",
+    }
+    assert "converted 1 of 8" in str(account)
+
+
+def test_only_replaces_the_default_and_the_rest_can_follow_in_another_recipe():
+    model = mlp()
+    assert lowtide.fp8.convert(model, only=lambda name, it: it.out_features == 8).converted == ["3"]
+    account = lowtide.fp8.convert(model, recipe="rowwise")
+    assert (account.converted, account.skipped) == (["0", "2"], {"3": "already FP8 (tensorwise)"})
+
+
+def test_a_refused_request_changes_nothing():
+    model = mlp()
+    lowtide.fp8.convert(model[2])
+    before = repr(model)
+    for options, kind, words in [
+        ({}, ValueError, r"2 is already FP8 \(tensorwise\)"),
+        ({"recipe": "blockwise"}, ValueError, '"blockwise" is not an FP8 recipe\nhelp: use'),
+        ({"recipe": None}, TypeError, "recipe must be text"),
+        ({"only": ["0"]}, TypeError, "only must be a function"),
+        ({"only": lambda name, layer: 1 / (name == "0")}, ZeroDivisionError, "zero"),
+    ]:
+        with pytest.raises(kind, match=words):
+            lowtide.fp8.convert(model, **options)
+        assert repr(model) == before
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not list"):
+        lowtide.fp8.convert([model])
+
+
+def test_parameters_hooks_and_classes_survive_and_state_dicts_load_both_ways():
+    model, other, calls = mlp(), mlp(), []
+    parameters = list(model.parameters())
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    lowtide.fp8.convert(model)
+    assert all(now is then for now, then in zip(model.parameters(), parameters, strict=True))
+    assert isinstance(model[2], Tagged)
+    x = torch.randn(5, 64)
+    other.load_state_dict(model.state_dict())
+    assert 0 < error(model(x), other(x)) < 0.1
+    model.load_state_dict((other := mlp()).state_dict())
+    assert 0 < error(model(x), other(x)) < 0.1
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_tied_weights_stay_tied(frozen):
+    model = nn.Sequential(nn.Embedding(80, 64), nn.Linear(64, 80, bias=False))
+    model[1].weight = model[0].weight.requires_grad_(not frozen)
+    account = lowtide.fp8.convert(model, store_frozen=True)
+    assert (account.converted, account.stored) == (["1"], [])
+    assert model[1].weight is model[0].weight
+
+
+@pytest.mark.parametrize("store_frozen", [False, True])
+def test_a_converted_model_can_be_copied_and_pickled(store_frozen):
+    model, x = mlp().requires_grad_(False), torch.randn(5, 64)
+    lowtide.fp8.convert(model, store_frozen=store_frozen)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(twin(x), model(x))
+        assert twin[2].tag == "mine"
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_stored_weights_take_a_quarter_and_give_the_same_gradients(recipe):
+    plain, model = stored(recipe)
+    sizes = [
+        sum(it.nbytes for it in [*each.parameters(), *each.buffers()]) for each in (plain, model)
+    ]
+    assert sizes[1] < 0.31 * sizes[0]
+    lowtide.fp8.convert(plain, recipe=recipe)
+    x = torch.randn(5, 64, requires_grad=True)
+    assert torch.equal(*(torch.autograd.grad(it(x).square().sum(), x)[0] for it in (plain, model)))
+
+
+def test_state_dicts_of_stored_weights_load_both_ways():
+    plain, model = stored()
+    state, x = model.state_dict(), torch.randn(5, 64)
+    assert list(state) == list(plain.state_dict())
+    assert 0 < error(state["0.weight"], plain[0].weight.cpu()) < 0.04
+    before = model(x)
+    model.load_state_dict(state)
+    torch.testing.assert_close(model(x), before)
+    plain.load_state_dict(state)
+    assert error(model(x), plain(x)) < 0.06
+
+    other = mlp()
+    assert model.load_state_dict({}, strict=False).missing_keys == list(state)
+    model.to("meta").load_state_dict(other.state_dict(), assign=True)
+    assert error(model(x), other(x)) < 0.1
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        model.load_state_dict(state | {"0.weight": torch.ones(3, 3)})
+
+
+def test_a_stored_weight_can_be_read_but_not_written():
+    plain, model = stored()
+    layer = model.bfloat16()[0]
+    assert (layer.weight.dtype, layer.weight.shape) == (torch.bfloat16, (96, 64))
+    assert error(layer.weight.t().float(), plain[0].weight.t()) < 0.04
+    for write in (
+        lambda: layer.weight.data.add_(1),
+        lambda: layer.weight[0].zero_(),
+        lambda: setattr(layer.weight, "data", plain[0].weight),
+        lambda: setattr(layer, "weight", plain[0].weight),
+        lambda: setattr(layer, "weight", plain[0].weight.data),
+        lambda: torch.ones(96, 64, out=layer.weight),
+        lambda: layer.weight.requires_grad_(),
+    ):
+        with pytest.raises(RuntimeError, match="stored as FP8"):
+            write()
+
+
+def test_lora_trains_on_stored_weights_and_a_merge_is_refused():
+    peft = pytest.importorskip("peft")
+    _, model = stored()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["0", "2"]))
+    optimizer = torch.optim.Adam([it for it in model.parameters() if it.requires_grad], 0.02)
+    x, target, losses = torch.randn(8, 64), torch.randn(8, 8), []
+    for _ in range(30):
+        losses.append((model(x) - target).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.2 * losses[0]
+    with pytest.raises(RuntimeError, match="help: to merge an adapter"):
+        model.merge_and_unload()
