@@ -16,12 +16,11 @@ use crate::torch::bindings;
 /// allowed to read as an op's input, so nothing resizes or frees them meanwhile.
 fn reading<T>(storage: &Bound<'_, PyAny>, work: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     let (address, bytes) = extent(storage)?;
+    if address.is_null() {
+        return Ok(work(&[]));
+    }
     // SAFETY: the storage owns these bytes, and `work` runs no Python.
-    Ok(work(if address.is_null() {
-        &[]
-    } else {
-        unsafe { std::slice::from_raw_parts(address, bytes) }
-    }))
+    Ok(work(unsafe { std::slice::from_raw_parts(address, bytes) }))
 }
 
 /// A new CPU storage of `bytes` bytes, filled by `work`; `None` if that returns false.
