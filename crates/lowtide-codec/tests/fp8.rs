@@ -1,8 +1,8 @@
 //! The vector codec against the scalar reference. `tests/test_fp8_codec.py` holds it to PyTorch.
 
 use lowtide_codec::fp8::{
-    Bf16, Element, F16, Format, Matrix, Rounding, Scaling, ShapeError, dequantize, quantize,
-    reference,
+    Bf16, Element, F16, Format, Matrix, Rounding, Scaling, ShapeError, Threads, dequantize,
+    quantize, reference,
 };
 
 const FORMATS: [Format; 2] = [Format::E4M3, Format::E5M2];
@@ -20,7 +20,8 @@ fn round_trip<T: Element>(
     rounding: Rounding<'_>,
     threads: usize,
 ) -> (Vec<u8>, Vec<f32>, Vec<f32>) {
-    let Rounding { format, scaling, .. } = rounding;
+    let (Rounding { format, scaling, .. }, threads) =
+        (rounding, Threads { count: threads, team: None });
     let mut codes = vec![0; shape[0] * shape[1]];
     let mut scales = vec![0.0; scaling.count(shape[0], shape[1])];
     let source = Matrix::new(data, shape, pitch).unwrap();
@@ -97,7 +98,7 @@ fn matrices_of_any_shape_and_pitch_agree_with_the_reference() {
 
 #[test]
 fn threads_change_nothing() {
-    let (rows, columns) = (1543, 4099);
+    let (rows, columns) = (773, 4099);
     let mut random = fastrand::Rng::with_seed(0);
     let data: Vec<_> = (0..rows + columns).map(|index| random.f32() * index as f32).collect();
     for scaling in SCALINGS {
@@ -143,7 +144,12 @@ fn empty_matrices_pass_and_wrong_sizes_are_refused() {
     }
     assert_eq!(Matrix::new(&[0.0; 5], [2, 3], 3).err(), Some(ShapeError("elements")));
     let source = Matrix::new(&[0.0; 6], [2, 3], 3).unwrap();
-    let refused =
-        quantize::<f32>(source, plain(Format::E4M3, Scaling::Rows), 1, &mut [0; 6], &mut []);
+    let refused = quantize::<f32>(
+        source,
+        plain(Format::E4M3, Scaling::Rows),
+        Threads { count: 1, team: None },
+        &mut [0; 6],
+        &mut [],
+    );
     assert_eq!(refused, Err(ShapeError("scales")));
 }

@@ -12,6 +12,7 @@ mod gauge;
 #[cfg(target_os = "linux")]
 mod hook;
 mod lease;
+mod openmp;
 #[cfg(target_os = "linux")]
 mod pages;
 mod pool;
@@ -22,6 +23,7 @@ pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_pool};
 pub use lease::{Lease, cached_bytes};
+pub use openmp::openmp_team;
 #[cfg(target_os = "linux")]
 use pages::System;
 pub use pool::Terms;

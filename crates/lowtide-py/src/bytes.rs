@@ -69,7 +69,7 @@ pub fn unpack<'py>(
 
 /// Some bytes of a CPU tensor's storage, which it keeps alive.
 pub struct Span<'py> {
-    storage: Bound<'py, PyAny>,
+    _storage: Bound<'py, PyAny>,
     addresses: Range<usize>,
 }
 
@@ -86,7 +86,12 @@ impl<'py> Span<'py> {
                  its input to one device, and gather sharded weights before using them",
             ));
         }
-        Ok(Span { storage, addresses: start + bytes.start..start + bytes.end })
+        Ok(Span { _storage: storage, addresses: start + bytes.start..start + bytes.end })
+    }
+
+    fn overlaps(&self, other: &Span<'_>) -> bool {
+        let (ours, theirs) = (&self.addresses, &other.addresses);
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
     }
 }
 
@@ -99,10 +104,8 @@ pub fn lend<const READ: usize, const WRITTEN: usize, T: Send>(
 ) -> PyResult<T> {
     for (index, result) in results.iter().enumerate() {
         let mut others = arguments.iter().flatten().chain(&results[..index]);
-        if others.any(|other| other.storage.is(&result.storage)) {
-            return Err(PyValueError::new_err(
-                "each result of the codec needs a storage of its own",
-            ));
+        if others.any(|other| other.overlaps(result)) {
+            return Err(PyValueError::new_err("each result of the codec needs bytes of its own"));
         }
     }
     let read = |span: &Span<'_>| match &span.addresses {
@@ -113,7 +116,7 @@ pub fn lend<const READ: usize, const WRITTEN: usize, T: Send>(
     };
     let write = |span: &Span<'_>| match &span.addresses {
         addresses if addresses.is_empty() => &mut [][..],
-        // SAFETY: as above, and no other span refers to this storage.
+        // SAFETY: as above, and no other span has any of these bytes.
         it => unsafe { std::slice::from_raw_parts_mut(it.start as *mut u8, it.len()) },
     };
     let (arguments, results) = (arguments.map(|span| span.map(read)), results.map(write));

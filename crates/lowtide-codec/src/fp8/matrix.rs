@@ -1,16 +1,12 @@
 //! Whole matrices: which elements share a scale, and how the rows are shared among threads.
 
+use std::fmt;
 use std::ops::Range;
-use std::sync::Mutex;
-use std::{fmt, thread};
 
 use super::float::Element;
 use super::format::Format;
 use super::kernels;
-
-/// A thread is started only for this many elements. It must outweigh the start, and the wait for a
-/// core on which one of PyTorch's idle workers is still spinning.
-const ELEMENTS_PER_THREAD: usize = 1 << 21;
+use super::threads::Threads;
 
 /// Rows of neighbouring elements, a fixed distance apart. They may overlap or coincide.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +51,7 @@ impl fmt::Display for ShapeError {
 
 impl std::error::Error for ShapeError {}
 
-pub(super) fn require(holds: bool, buffer: &'static str) -> Result<(), ShapeError> {
+fn require(holds: bool, buffer: &'static str) -> Result<(), ShapeError> {
     if holds { Ok(()) } else { Err(ShapeError(buffer)) }
 }
 
@@ -101,12 +97,11 @@ impl<'a, Bits> Matrix<'a, Bits> {
     }
 
     /// The rows in each thread's band.
-    fn band_rows(&self, threads: usize) -> usize {
-        let threads = threads.min(self.len() / ELEMENTS_PER_THREAD).max(1);
-        self.rows.div_ceil(threads).max(1)
+    fn band_rows(&self, threads: Threads) -> usize {
+        self.rows.div_ceil(threads.for_elements(self.len())).max(1)
     }
 
-    fn bands(&self, threads: usize) -> impl Iterator<Item = Range<usize>> + Send + use<Bits> {
+    fn bands(&self, threads: Threads) -> impl Iterator<Item = Range<usize>> + Send + use<Bits> {
         let (rows, height) = (self.rows, self.band_rows(threads));
         (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
     }
@@ -114,7 +109,7 @@ impl<'a, Bits> Matrix<'a, Bits> {
     /// Each band with its part of a compact matrix of the same shape.
     fn bands_with<'b, Out: Send>(
         &self,
-        threads: usize,
+        threads: Threads,
         target: &'b mut [Out],
     ) -> Vec<(Range<usize>, &'b mut [Out])> {
         let parts = target.chunks_mut(self.band_rows(threads) * self.columns);
@@ -122,25 +117,11 @@ impl<'a, Bits> Matrix<'a, Bits> {
     }
 }
 
-/// Does the jobs on as many threads, this one among them. If the system refuses a thread, the
-/// others do its share. No thread outlives the call, so a forked process is safe.
-fn in_parallel<Job: Send>(jobs: Vec<Job>, work: impl Fn(Job) + Sync) {
-    let helpers = jobs.len().saturating_sub(1);
-    let jobs = Mutex::new(jobs.into_iter());
-    let drain = || std::iter::from_fn(|| jobs.lock().ok()?.next()).for_each(&work);
-    thread::scope(|scope| {
-        for _ in 0..helpers {
-            drop(thread::Builder::new().spawn_scoped(scope, drain));
-        }
-        drain();
-    });
-}
-
 /// Finds the peaks, scales and casts, with no temporary of the matrix's size. `codes` is compact.
 pub fn quantize<T: Element>(
     source: Matrix<'_, T::Bits>,
     rounding: Rounding<'_>,
-    threads: usize,
+    threads: Threads,
     codes: &mut [u8],
     scales: &mut [f32],
 ) -> Result<(), ShapeError> {
@@ -163,7 +144,7 @@ pub fn quantize<T: Element>(
 fn quantize_rows<T: Element>(
     source: Matrix<'_, T::Bits>,
     Rounding { format, weights, .. }: Rounding<'_>,
-    threads: usize,
+    threads: Threads,
     codes: &mut [u8],
     scales: &mut [f32],
 ) {
@@ -179,7 +160,7 @@ fn quantize_rows<T: Element>(
     }
     let bands = source.bands_with(threads, codes).into_iter();
     let jobs = bands.zip(scales.chunks_mut(source.band_rows(threads))).collect();
-    in_parallel(jobs, |((rows, codes), scales)| {
+    threads.run(jobs, |((rows, codes), scales)| {
         for ((row, codes), scale) in rows.zip(codes.chunks_mut(source.columns)).zip(scales) {
             *scale = match weights {
                 Some(weights) => one_row::<T>(source.row(row), weights, format, codes),
@@ -193,13 +174,13 @@ fn quantize_rows<T: Element>(
 fn quantize_across_rows<T: Element>(
     source: Matrix<'_, T::Bits>,
     Rounding { format, scaling, weights }: Rounding<'_>,
-    threads: usize,
+    threads: Threads,
     codes: &mut [u8],
     scales: &mut [f32],
 ) {
     let weight = |row: usize| weights.map_or(1.0, |weights| weights[row]);
     let mut peaks = vec![vec![0; scales.len()]; source.bands(threads).count()];
-    in_parallel(source.bands(threads).zip(&mut peaks).collect(), |(rows, peaks)| {
+    threads.run(source.bands(threads).zip(&mut peaks).collect(), |(rows, peaks)| {
         if scaling == Scaling::Tensor {
             peaks[0] =
                 rows.map(|row| kernels::peak::<T, _>(source.row(row), 1.0)).fold(0, u32::max);
@@ -210,7 +191,7 @@ fn quantize_across_rows<T: Element>(
     let peak = |index: usize| peaks.iter().map(|band| band[index]).fold(0, u32::max);
     let multipliers: Vec<_> =
         (0..scales.len()).map(|index| format.multiplier(f32::from_bits(peak(index)))).collect();
-    in_parallel(source.bands_with(threads, codes), |(rows, codes)| {
+    threads.run(source.bands_with(threads, codes), |(rows, codes)| {
         for (index, codes) in rows.zip(codes.chunks_mut(source.columns)) {
             let (row, weight) = (source.row(index), weight(index));
             match multipliers[..] {
@@ -228,7 +209,7 @@ pub fn dequantize<T: Element>(
     format: Format,
     scaling: Scaling,
     scales: &[f32],
-    threads: usize,
+    threads: Threads,
     target: &mut [T::Bits],
 ) -> Result<(), ShapeError> {
     require(target.len() == codes.len(), "elements")?;
@@ -236,7 +217,7 @@ pub fn dequantize<T: Element>(
     if target.is_empty() {
         return Ok(());
     }
-    in_parallel(codes.bands_with(threads, target), |(rows, target)| {
+    threads.run(codes.bands_with(threads, target), |(rows, target)| {
         for (index, target) in rows.zip(target.chunks_mut(codes.columns)) {
             let row = codes.row(index);
             match scaling {

@@ -9,7 +9,9 @@ mod format;
 mod kernels;
 mod matrix;
 pub mod reference;
+mod threads;
 
 pub use float::{Bf16, Element, F16};
 pub use format::Format;
 pub use matrix::{Matrix, Rounding, Scaling, ShapeError, dequantize, quantize};
+pub use threads::{Team, Threads};

@@ -3,7 +3,9 @@
 //! The codec reads rows. A transposed matrix is handed over as it lies, with its scaling turned.
 
 use bytemuck::{Pod, PodCastError};
-use lowtide_codec::fp8::{self, Bf16, Element, F16, Matrix, Rounding, Scaling, ShapeError};
+use lowtide_codec::fp8::{
+    self, Bf16, Element, F16, Matrix, Rounding, Scaling, ShapeError, Threads,
+};
 use lowtide_fp8::Strided;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
@@ -129,6 +131,7 @@ pub fn quantize(
     let (weights, scales) =
         (weights.map(HostMatrix::factors).transpose()?, HostMatrix::factors(scales)?);
     let (layout, scaling) = oriented(source.layout, codes.layout, scheme.recipe.scaling())?;
+    let threads = Threads { count: threads, team: lowtide_host::openmp_team() };
     let (dtype, format) = (source.dtype, scheme.format);
     let arguments = [Some(&source.span), weights.as_ref().map(|it| &it.span)];
     lend(py, arguments, [&codes.span, &scales.span], |[source, weights], [codes, scales]| {
@@ -156,6 +159,7 @@ pub fn dequantize(
     let scales = HostMatrix::factors(scales)?;
     let scaling = if scales.layout.shape == [1, 1] { Scaling::Tensor } else { Scaling::Rows };
     let (layout, scaling) = oriented(codes.layout, target.layout, scaling)?;
+    let threads = Threads { count: threads, team: lowtide_host::openmp_team() };
     let (dtype, format) = (target.dtype, scheme.format);
     let arguments = [Some(&codes.span), Some(&scales.span)];
     lend(py, arguments, [&target.span], |[codes, scales], [target]| {
