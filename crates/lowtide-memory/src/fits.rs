@@ -100,6 +100,8 @@ pub struct Advice {
     pub remedy_fits: bool,
     /// Whether the same settings fit if the opening's blocks lie close together.
     pub fits_if_packed: bool,
+    /// Whether the requests alone are too much, however they are laid out.
+    pub tensors_exceed: bool,
 }
 
 /// Tries the usual settings on a trace that does not fit.
@@ -110,9 +112,12 @@ pub fn advise(trace: &Trace, verdict: &Verdict) -> Advice {
     let (capacity, current) = (verdict.capacity, &verdict.settings);
     let expandable = Settings::recorded(EXPANDABLE);
     let candidates = CANDIDATES.into_iter().map(Settings::recorded);
-    let mut candidates = candidates.filter(|candidate| candidate != current);
+
     let works = |script: &Script| script.run(capacity).refusal.is_none();
-    let fits_if_packed = verdict.keeps_layout && works(&Script::packed(trace, current));
+    let tensors_exceed = Script::packed(trace, &Settings::default()).floor() > capacity;
+    let fits_if_packed =
+        verdict.keeps_layout && !tensors_exceed && works(&Script::packed(trace, current));
+    let mut candidates = candidates.filter(|candidate| candidate != current && !tensors_exceed);
     let fitting = candidates.find_map(|settings| {
         let script = Script::new(trace, &settings);
         works(&script).then(|| Remedy {
@@ -127,5 +132,5 @@ pub fn advise(trace: &Trace, verdict: &Verdict) -> Advice {
         let remedy = Remedy { settings: expandable, smallest_capacity };
         (smallest_capacity < verdict.smallest_capacity).then_some(remedy)
     });
-    Advice { remedy, remedy_fits, fits_if_packed }
+    Advice { remedy, remedy_fits, fits_if_packed, tensors_exceed }
 }

@@ -1,12 +1,15 @@
 //! The command line: its grammar, progress bar and tables.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 use lowtide_report::DemoRun;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
+
+use crate::files::{self, Fits, Report};
 
 /// Fit a PyTorch training step in the memory you have, with the same gradients.
 #[derive(Parser)]
@@ -36,30 +39,40 @@ enum Command {
         #[arg(long)]
         device: Option<String>,
     },
+    /// Show where the memory goes in profiles or PyTorch memory snapshots, and compare them.
+    Report(Report),
+    /// Tell whether a recorded step fits a GPU of some capacity. Exits with 0 if so, and 1 if not.
+    Fits(Fits),
 }
 
-/// The subcommand's name and options. For help or a mistake, prints and raises `SystemExit`.
+/// The name and options of a subcommand that Python must run.
+/// For help, a mistake or a subcommand that needs no Python, prints and raises `SystemExit`.
 #[pyfunction]
 pub fn parse_command_line(
     py: Python<'_>,
-    arguments: Vec<String>,
+    arguments: Vec<OsString>,
 ) -> PyResult<(&'static str, HashMap<&'static str, Py<PyAny>>)> {
     use pyo3::IntoPyObjectExt;
-    let words = std::iter::once("lowtide".to_owned()).chain(arguments);
+    let words = std::iter::once("lowtide".into()).chain(arguments);
     let line = CommandLine::try_parse_from(words).map_err(|error| {
         // A closed pipe leaves nobody to tell.
         let _ = error.print();
         PySystemExit::new_err(error.exit_code())
     })?;
-    let Command::Demo { model, steps, batch, length, device } = line.command;
-    let options = [
-        ("model", model.into_py_any(py)?),
-        ("steps", steps.into_py_any(py)?),
-        ("batch", batch.into_py_any(py)?),
-        ("length", length.into_py_any(py)?),
-        ("device", device.into_py_any(py)?),
-    ];
-    Ok(("demo", options.into()))
+    match line.command {
+        Command::Demo { model, steps, batch, length, device } => {
+            let options = [
+                ("model", model.into_py_any(py)?),
+                ("steps", steps.into_py_any(py)?),
+                ("batch", batch.into_py_any(py)?),
+                ("length", length.into_py_any(py)?),
+                ("device", device.into_py_any(py)?),
+            ];
+            Ok(("demo", options.into()))
+        }
+        Command::Report(report) => Err(files::run_and_exit(py, || report.run())),
+        Command::Fits(fits) => Err(files::run_and_exit(py, || fits.run())),
+    }
 }
 
 /// A progress bar on a terminal, and a line for each step elsewhere.

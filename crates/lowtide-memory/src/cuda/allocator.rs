@@ -202,15 +202,10 @@ impl Allocator {
         Some(id)
     }
 
-    /// What `per_process_memory_fraction` leaves of the capacity.
-    pub(super) fn allowed(&self) -> Option<u64> {
-        self.settings.fraction.map(|fraction| (fraction * self.capacity as f64) as u64)
-    }
-
     pub(super) fn fraction_allows(&mut self, bytes: u64) -> bool {
         let total = self.reserved + bytes;
         if let Some(fraction) = self.settings.fraction
-            && Some(total) > self.allowed()
+            && total > self.settings.usable(self.capacity)
         {
             self.fall_short(bytes, (total as f64 / fraction) as u64);
             return false;

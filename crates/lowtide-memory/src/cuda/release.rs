@@ -52,10 +52,8 @@ impl Allocator {
 
     /// With a threshold and a memory fraction, releases the large segments idle for longest.
     pub(super) fn collect_garbage(&mut self) {
-        let (Some(threshold), Some(allowed)) = (self.settings.gc_threshold, self.allowed()) else {
-            return;
-        };
-        let goal = (threshold * allowed as f64) as u64;
+        let Some(threshold) = self.settings.active_gc_threshold() else { return };
+        let goal = (threshold * self.settings.usable(self.capacity) as f64) as u64;
         if self.reserved <= goal {
             return;
         }

@@ -36,7 +36,7 @@ impl Script<'_> {
             effort += replay.n_events + self.trace.opening + 1;
             if replay.finished {
                 high = Some(capacity);
-            } else if self.settings.gc_threshold.and(self.settings.fraction).is_some() {
+            } else if self.settings.active_gc_threshold().is_some() {
                 // The collector's goal moves with the capacity.
                 low = capacity + DRIVER_PAGE;
             } else {
@@ -47,7 +47,7 @@ impl Script<'_> {
     }
 
     /// No capacity below the peak of the rounded requests can work.
-    fn floor(&self) -> u64 {
+    pub(crate) fn floor(&self) -> u64 {
         let trace = self.trace;
         let mut counted = vec![0; trace.blocks.len()];
         let (mut level, mut peak) = (0u64, 0);

@@ -143,6 +143,16 @@ impl Settings {
         Ok(())
     }
 
+    /// What `per_process_memory_fraction` leaves of `capacity`.
+    pub fn usable(&self, capacity: u64) -> u64 {
+        self.fraction.map_or(capacity, |fraction| (fraction * capacity as f64) as u64)
+    }
+
+    /// The collector runs only under a memory fraction.
+    pub(crate) fn active_gc_threshold(&self) -> Option<f64> {
+        self.fraction.and(self.gc_threshold)
+    }
+
     /// Whether both would cut the same segments into the same blocks, given room.
     pub(crate) fn lays_out_like(&self, other: &Settings) -> bool {
         *self == Settings { gc_threshold: self.gc_threshold, fraction: self.fraction, ..*other }

@@ -157,12 +157,13 @@ fn native_op(function: &str) -> Option<&str> {
 }
 
 fn python_role(file: &str, function: &str) -> Role {
+    let is_optimizers = file.rsplit(['/', '\\']).next().is_some_and(|name| name.contains("optim"));
     match function {
         "empty_cache" => Role::EmptyCache,
         "backward" | "_engine_run_backward" | "recompute_fn" => Role::Backward,
         "forward" | "_call_impl" => Role::Forward,
         _ if file.contains("torch/optim/") || file.contains("torch\\optim\\") => Role::Optimizer,
-        "step" if file.contains("optim") => Role::Optimizer,
+        "step" | "__init__" if is_optimizers => Role::Optimizer,
         "__init__" | "_apply" | "from_pretrained" => Role::Setup,
         _ => Role::Unknown,
     }
