@@ -3,7 +3,7 @@
 usage: python compiled.py
 
 Each side is measured against its own plain step: the compiler against the compiled one, lowtide
-against the eager one. lowtide's limit is the same share of its plain peak that the compiler reached.
+against the eager one. lowtide's limit is the share of its plain peak that the compiler reached.
 """
 
 import torch

@@ -162,7 +162,8 @@ def main() -> None:
     gaps = gaps_to_optimum(range(60))
     optimal = sum(gap < 1e-9 for gap in gaps)
     print(
-        f"{len(gaps)} random graphs of 14 ops: {optimal} optimal, the worst {max(gaps):.1f} points off"
+        f"{len(gaps)} random graphs of 14 ops: {optimal} optimal, "
+        f"the worst {max(gaps):.1f} points off"
     )
 
 

@@ -9,6 +9,7 @@ from lowtide._native import StepReport
 if TYPE_CHECKING:
     from lowtide import fp8
     from lowtide._budget import Budget
+    from lowtide._chunked import chunked
     from lowtide._errors import BudgetError, ReplayError
     from lowtide._regions import checkpoint, keep
 
@@ -19,6 +20,7 @@ __all__ = [
     "StepReport",
     "__version__",
     "checkpoint",
+    "chunked",
     "fp8",
     "keep",
 ]
@@ -29,6 +31,7 @@ _HOMES = {
     "BudgetError": "_errors",
     "ReplayError": "_errors",
     "checkpoint": "_regions",
+    "chunked": "_chunked",
     "keep": "_regions",
 }
 
@@ -39,6 +42,8 @@ if not TYPE_CHECKING:
             return importlib.import_module("lowtide.fp8")
         if name not in _HOMES:
             raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+        # First, because `lowtide run` imports our modules as soon as this returns.
+        importlib.import_module("torch")
         globals()[name] = getattr(importlib.import_module(f"lowtide.{_HOMES[name]}"), name)
         return globals()[name]
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from lowtide import _native
+from lowtide import _native, _steps
 from lowtide._torch import devices, pool, session
 
 Size = int | float | str
@@ -100,14 +100,23 @@ class Budget:
         simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
         return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated})"
 
+    def attach(self, model: torch.nn.Module) -> _steps.Attachment:
+        """Budgets every step of ``model``, under any trainer, until the result's ``remove()``.
+
+        A step opens when the model, or a part of it, is called with gradients on, and ends with
+        its backward. The model is not changed.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"Budget.attach needs a torch.nn.Module, not {type(model).__name__}\n"
+                "help: pass the model that the trainer calls, or use `with budget:` around the step"
+            )
+        return _steps.Attachment(functools.partial(self._begin, floor=0), model)
+
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as stack:
-            if recorder := session.recorder():
-                stack.enter_context(recorder.only_block())
-                self._open_on(recorder, self._device or devices.likely(), is_guess=True)
-                stack.push(functools.partial(self._close, recorder))
-                stack.enter_context(recorder.recording(shadow_hooks=False))
-            self._open.append(stack.pop_all())
+        _steps.end_step()
+        recorder = session.recorder()
+        self._open.append(self._begin(recorder, None) if recorder else contextlib.ExitStack())
         return self
 
     def __exit__(
@@ -117,6 +126,18 @@ class Budget:
         traceback: TracebackType | None,
     ) -> None:
         self._open.pop().__exit__(kind, error, traceback)
+
+    def _begin(self, recorder: session.Recorder, floor: int | None) -> contextlib.ExitStack:
+        """Opens the user's own `with` block or, above `floor` lasting modes, an unmarked step."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(recorder.only_block())
+            self._open_on(recorder, self._device or devices.likely(), is_guess=True)
+            stack.push(functools.partial(self._close, recorder, floor is None))
+            if floor is None:
+                stack.enter_context(recorder.recording(shadow_hooks=False))
+            else:
+                stack.enter_context(recorder.recording_beneath(floor))
+            return stack.pop_all()
 
     def _open_on(
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
@@ -135,6 +156,7 @@ class Budget:
     def _close(
         self,
         recorder: session.Recorder,
+        is_marked: bool,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
@@ -142,7 +164,7 @@ class Budget:
         with self._pool.closing(error) as refused:
             if recorder.is_broken:
                 self._state.recover()
-            elif warning := recorder.exit(self._state, error is not None, refused):
+            elif warning := recorder.exit(self._state, error is not None, refused, is_marked):
                 warnings.warn(warning, RuntimeWarning, stacklevel=4)
 
 

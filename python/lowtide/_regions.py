@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 import torch
 import torch.utils.checkpoint
 
+from lowtide import _steps
 from lowtide._torch import session
 
 T = TypeVar("T")
@@ -59,10 +60,17 @@ def checkpoint(*args: Any, **kwargs: Any) -> Any:
     recorder = session.recorder() if torch.is_grad_enabled() else None
     if recorder is None:
         return function(*rest, **kwargs)
+    with _steps.as_outermost_call(function), region(recorder):
+        return function(*rest, **kwargs)
+
+
+@contextlib.contextmanager
+def region(recorder: session.Recorder) -> Iterator[None]:
+    """What is made and saved inside is dropped at the end."""
     with recorder.recording(shadow_hooks=True):
         recorder.begin_region()
         try:
-            return function(*rest, **kwargs)
+            yield
         finally:
             recorder.end_region()
 

@@ -35,6 +35,11 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Whether a search over limits, which plans a dozen times, would take minutes.
+    pub fn is_too_long_to_search(&self) -> bool {
+        self.steps.len() > 40_000
+    }
+
     /// The cost of running every op once.
     pub fn forward_cost(&self) -> u64 {
         self.graph.ops().map(|op| self.graph[op].cost).sum()

@@ -89,8 +89,12 @@ pub fn polish(
     checked(problem, limit, anneal(problem, limit, &start, effort.moves(problem))?)
 }
 
-/// The plan found with the lowest peak among those that run at most `forwards` extra forwards.
+/// The plan found with the lowest peak among those that run at most `forwards` extra forwards;
+/// `None` if the problem [is too long](Problem::is_too_long_to_search).
 pub fn lowest(problem: &Problem, forwards: u64, effort: Effort) -> Option<Solution> {
+    if problem.is_too_long_to_search() {
+        return None;
+    }
     let most_cost = problem.forward_cost().saturating_mul(forwards);
     let any = |limit| tactics(problem).iter().find_map(|&it| greedy(problem, limit, most_cost, it));
     let mut best = any(u64::MAX)?;
@@ -113,15 +117,13 @@ pub fn lowest(problem: &Problem, forwards: u64, effort: Effort) -> Option<Soluti
 /// Plans at about `count` limits, from the plain peak down to the lowest. Each has a lower peak
 /// and a higher cost than the one before.
 pub fn frontier(problem: &Problem, forwards: u64, count: u64, effort: Effort) -> Vec<Outcome> {
-    let (Some(plain), Some(lowest)) =
-        (solve(problem, u64::MAX, 0, effort), lowest(problem, forwards, effort))
-    else {
-        return Vec::new();
-    };
-    let (top, bottom) = (plain.outcome.peak, lowest.outcome.peak);
+    let Some(plain) = solve(problem, u64::MAX, 0, effort) else { return Vec::new() };
+    let lowest = lowest(problem, forwards, effort);
+    let top = plain.outcome.peak;
+    let bottom = lowest.as_ref().map_or(problem.lower_bound(), |it| it.outcome.peak);
     let limits = (1..count).map(|index| bottom + top.saturating_sub(bottom) / count * index);
     let between = limits.filter_map(|limit| solve(problem, limit, forwards, effort));
-    let mut outcomes: Vec<_> = between.chain([plain, lowest]).map(|it| it.outcome).collect();
+    let mut outcomes: Vec<_> = between.chain([plain]).chain(lowest).map(|it| it.outcome).collect();
     outcomes.sort_by_key(|outcome| (outcome.cost, outcome.peak));
     outcomes.dedup_by(|dearer, cheaper| dearer.peak >= cheaper.peak);
     outcomes

@@ -81,6 +81,8 @@ pub struct Torch {
     pub counts_results: bool,
     /// The limit is a total, so NumPy and shared memory count although no allocator made them.
     pub counts_foreign: bool,
+    /// The first batch norm that took its statistics from a chunk.
+    pub batch_norm: Option<Site>,
 }
 
 impl Torch {

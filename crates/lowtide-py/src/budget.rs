@@ -1,6 +1,6 @@
 //! A budget's state between blocks, and its report, for Python.
 
-use lowtide_report::{Counting, Limit, LimitKind};
+use lowtide_report::{Counting, Limit, LimitKind, Tally};
 use lowtide_tape::{Budget, DeviceProfile, DeviceTag, Report};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -11,6 +11,7 @@ pub struct BudgetState {
     limit: Limit,
     kind: LimitKind,
     budget: Option<Budget>,
+    pub tally: Tally,
     #[pyo3(get)]
     pub last: Option<Py<StepReport>>,
 }
@@ -22,7 +23,13 @@ impl BudgetState {
         let kind = if is_extra { LimitKind::Extra } else { LimitKind::Total };
         let limit =
             Limit::parse(text).map_err(|it| PyValueError::new_err(format!("{kind}: {it}")))?;
-        Ok(BudgetState { limit, kind, budget: Some(Budget::new(limit, kind)), last: None })
+        Ok(BudgetState {
+            limit,
+            kind,
+            budget: Some(Budget::new(limit, kind)),
+            tally: Tally::default(),
+            last: None,
+        })
     }
 
     /// Whether the limit depends on what the device has free.
@@ -41,6 +48,11 @@ impl BudgetState {
     #[getter]
     pub fn is_total(&self) -> bool {
         self.kind == LimitKind::Total
+    }
+
+    /// A few lines on all the steps so far.
+    fn summary(&self, title: &str) -> String {
+        self.tally.render(title)
     }
 
     /// Starts afresh if an internal error has kept the tape from giving the budget back.

@@ -10,6 +10,7 @@ use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 
 use crate::files::{self, Fits, Report};
+use crate::launch::Run;
 
 /// Fit a PyTorch training step in the memory you have, with the same gradients.
 #[derive(Parser)]
@@ -21,6 +22,8 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a training script unchanged, with each of its steps under a budget.
+    Run(Run),
     /// Fine-tune a pretrained language model three ways, and compare memory, time and weights.
     Demo {
         /// A causal language model on the Hugging Face hub, or a folder [default: distilgpt2]
@@ -60,6 +63,7 @@ pub fn parse_command_line(
         PySystemExit::new_err(error.exit_code())
     })?;
     match line.command {
+        Command::Run(run) => Ok(("run", run.options(py)?)),
         Command::Demo { model, steps, batch, length, device } => {
             let options = [
                 ("model", model.into_py_any(py)?),

@@ -21,6 +21,9 @@ use crate::torch::{Bindings, bindings};
 /// A host scalar that a device op reads is a constant, not a transfer.
 const SCALAR_BYTES: u64 = 16;
 
+/// A compiled region's result is small if the largest is this many times its size.
+const SMALL_RESULT: u64 = 24;
+
 /// One call of an operator.
 pub struct Invocation<'a, 'py> {
     pub func: &'a Bound<'py, PyAny>,
@@ -106,14 +109,15 @@ impl<'py> Invocation<'_, 'py> {
             return Ok(Course::Pass);
         }
         let may_pass = tape.is_idle() && !tape.backend().counts_results;
-        let may_start = !tape.is_recording() && torch.is_grad_enabled.call0(py)?.is_truthy(py)?;
+        let may_start = !tape.is_recording()
+            && (operator.is_differentiated || torch.is_grad_enabled.call0(py)?.is_truthy(py)?);
         if may_pass && !may_start {
             return Ok(Course::Pass);
         }
         let arguments =
             Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs, may_start)?;
         let mark = Mark { structure: operator.signature, size: arguments.size };
-        if may_start && arguments.needs_grad {
+        if may_start && (arguments.needs_grad || operator.is_differentiated) {
             if let Some(device) = main_device(&arguments)
                 && recorder.settle_device(device.tag)
             {
@@ -138,6 +142,7 @@ impl<'py> Invocation<'_, 'py> {
             blank: rule.replay == Replay::Blank,
             returns_fresh: rule.returns_fresh,
             data_dependent: rule.data_dependent,
+            compiled: operator.is_compiled,
             ..Intent::default()
         };
         let mut ambient = None;
@@ -145,6 +150,9 @@ impl<'py> Invocation<'_, 'py> {
             let (site, is_compiled) = tape.backend().sites.here(py, operator.index)?;
             let in_function = !torch.is_outside_function.call0(py)?.is_truthy(py)?;
             intent.site = site;
+            if tape.in_chunks() && self.mixes_rows(operator, &arguments)? {
+                tape.backend().batch_norm.get_or_insert(site);
+            }
             intent.casts_weight = operator.name == "aten._to_copy.default"
                 && arguments.needs_grad
                 && arguments.operands[0]
@@ -161,7 +169,9 @@ impl<'py> Invocation<'_, 'py> {
             // Compiled code and custom Functions may write into results through raw pointers. On the
             // host a checksum shows whether they did. Elsewhere it would come too late to avoid an
             // error, so only a checkpoint region takes that risk, and not for likely buffers.
-            intent.watched = in_function && main_device(&arguments).is_some_and(|it| it.is_cpu);
+            intent.watched = in_function
+                && !operator.is_compiled
+                && main_device(&arguments).is_some_and(|it| it.is_cpu);
             let is_safe = !in_function || intent.watched || (tape.in_region() && !rule.prepares);
             // Autograd wraps even a trusted custom op in a Function.
             if !operator.is_aten
@@ -176,6 +186,13 @@ impl<'py> Invocation<'_, 'py> {
         let pending = tape.before_op(intent, &arguments.operands, estimate)?;
         let ambient = ambient.filter(|_| pending.wants_call());
         Ok(Course::Watch(Box::new(Watched { arguments, pending, ambient })))
+    }
+
+    /// Whether it is a batch norm in training mode. Instance norm is one too, on a batch of 1.
+    fn mixes_rows(&self, operator: &Operator, arguments: &Arguments) -> PyResult<bool> {
+        let Some(switch) = operator.rule.training_switch else { return Ok(false) };
+        let rows = arguments.template.shapes().first().and_then(|it| it.sizes.first().copied());
+        Ok(rows > Some(1) && self.args.get_item(switch).map_or(Ok(false), |it| it.is_truthy())?)
     }
 
     /// The state in which the op is about to run; `None` if it could not run again anyway.
@@ -303,6 +320,12 @@ fn describe_run(
         Ok(())
     })?;
 
+    if operator.is_compiled && made.iter().any(|it| !it.kind.device.is_cpu) {
+        // Among the small results are fused attention's seeds and row sums, partly never written.
+        let largest = fresh.iter().map(|it| it.bytes).max().unwrap_or(0);
+        fresh.iter_mut().for_each(|it| it.repeatable &= it.bytes > largest / SMALL_RESULT);
+    }
+
     let mut resized = false;
     for operand in arguments.operands.iter().filter(|operand| operand.access != Access::Read) {
         resized |= bytes_of(operand.tensor.storage.bind(py))? != operand.bytes;
@@ -311,6 +334,10 @@ fn describe_run(
     let kind = kind.or(arguments.operands.first().map(|operand| &operand.tensor.kind)).cloned();
     let cost = match (&kind, &first) {
         (Some(kind), _) if kind.device.is_cpu => nanos,
+        _ if operator.is_compiled => {
+            let made = fresh.iter().map(|it| it.bytes).sum();
+            lowtide_tape::compiled_nanos(&arguments.template.shapes(), made)
+        }
         (_, first) => {
             let result = first.as_ref().map(|layout| layout.shape.clone()).unwrap_or_default();
             operator.rule.class.roofline_nanos(&arguments.template.shapes(), &result)

@@ -9,6 +9,7 @@ mod autograd;
 mod backend;
 mod budget;
 mod bytes;
+mod chunks;
 mod cli;
 mod dispatch;
 mod errors;
@@ -16,6 +17,7 @@ mod files;
 mod fp8;
 mod handle;
 mod host;
+mod launch;
 mod operators;
 mod profile;
 mod recorder;
@@ -32,6 +34,8 @@ mod _native {
     #[pymodule_export]
     use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]
+    use crate::chunks::{ChunkReport, ChunkedCall, Chunker};
+    #[pymodule_export]
     use crate::cli::{Progress, demo_table, parse_command_line};
     #[pymodule_export]
     use crate::files::exports as files;
@@ -42,6 +46,10 @@ mod _native {
         Lease, Watch, adopt, available_memory, cached_bytes, disown, hook_cpu, hook_cuda,
         hook_pool, set_poison, set_uncounted,
     };
+    #[pymodule_export]
+    use crate::launch::{report_obstacle, report_path};
+    #[pymodule_export]
+    use crate::operators::compiled_obstacle;
     #[pymodule_export]
     use crate::profile::exports as profile;
     #[pymodule_export]

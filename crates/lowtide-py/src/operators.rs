@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use lowtide_tape::{Argument, Rule, Schema};
+use lowtide_tape::{Argument, CompiledGraph, Rule, Schema};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHasher};
 
@@ -31,10 +31,25 @@ pub struct Operator {
     pub rule: Rule,
     /// Its result sizes can be asked of the meta device without running users' code.
     pub is_aten: bool,
+    /// It stands for a whole compiled region.
+    pub is_compiled: bool,
+    /// It is the forward of a compiled backward, though it runs with gradients off.
+    pub is_differentiated: bool,
     pub argument_names: Vec<String>,
     pub run: Py<PyAny>,
     /// Keeps the address by which it is looked up from being used again.
     pub object: Py<PyAny>,
+}
+
+/// What keeps a compiled graph from being replayed, if anything does.
+#[pyfunction]
+pub fn compiled_obstacle(
+    listing: &str,
+    source: &str,
+    devices: Vec<String>,
+    trusted: Vec<String>,
+) -> Option<String> {
+    CompiledGraph { listing, source, devices: &devices, trusted: &trusted }.obstacle()
 }
 
 #[derive(Default)]
@@ -62,12 +77,18 @@ impl Operators {
         };
         let mut signature = FxHasher::default();
         it.full_name.hash(&mut signature);
+        if schema.namespace == "compiled" {
+            // They all have one name.
+            schema.name.hash(&mut signature);
+        }
         let operator = Arc::new(Operator {
             index: self.by_index.len() as u32,
             name: it.full_name,
             signature: signature.finish(),
             rule: Rule::of(&schema),
             is_aten: schema.namespace == "aten",
+            is_compiled: schema.namespace == "compiled",
+            is_differentiated: schema.tags.iter().any(|tag| tag == "differentiated"),
             argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),
             run: it.run,
             object: func.clone().unbind(),

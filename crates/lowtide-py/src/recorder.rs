@@ -3,13 +3,15 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lowtide_tape::{DeviceTag, Ending, Request};
+use lowtide_report::Note;
+use lowtide_tape::{DeviceTag, Ending, Request, Stage, Tape};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHasher;
 
 use crate::autograd::read_graph;
+use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
@@ -112,12 +114,14 @@ impl Recorder {
         Ok(ceiling)
     }
 
-    /// Closes the block, leaves its report in `state`, and returns a warning if one is due.
+    /// Closes the block, leaves its report in `state`, and returns a warning if one is due. Unless the
+    /// user has marked it, a block without a backward or an error was no step, and leaves nothing.
     fn exit(
         &self,
         state: &Bound<'_, BudgetState>,
         raised: bool,
         refused: bool,
+        is_marked: bool,
     ) -> PyResult<Option<String>> {
         let py = state.py();
         self.replace_guess(None);
@@ -128,13 +132,19 @@ impl Recorder {
         };
         self.tape.with(py, |tape| {
             (tape.backend().counts_results, tape.backend().counts_foreign) = (false, false);
+            let is_step =
+                is_marked || raised || matches!(tape.stage(), Stage::Lingering | Stage::Finished);
+            let ending = if is_step { ending } else { Ending::Raised };
             let Some((budget, report, verdict)) = tape.exit(ending) else { return Ok(None) };
-            let summary = &report.summary;
-            let warning = (summary.overshoot() > 0 && !raised).then(|| summary.overshoot_warning());
-            let report = Py::new(py, StepReport(report));
             let mut state = state.borrow_mut();
             state.give_back(budget);
-            state.last = Some(report?);
+            if !is_step {
+                return verdict.map(|()| None);
+            }
+            let summary = &report.summary;
+            let warning = (summary.overshoot() > 0 && !raised).then(|| summary.overshoot_warning());
+            state.tally.add(summary, raised || verdict.is_err());
+            state.last = Some(Py::new(py, StepReport(report))?);
             verdict.map(|()| warning)
         })
     }
@@ -205,6 +215,43 @@ impl Recorder {
         self.tape.with(py, |tape| tape.end_region())
     }
 
+    /// An FSDP2 unit is about to gather `bytes` and run.
+    fn enter_unit(&self, py: Python<'_>, key: usize, bytes: u64) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.enter_unit(key, bytes))
+    }
+
+    fn leave_unit(&self, py: Python<'_>, key: usize) -> PyResult<()> {
+        self.tell(py, |tape| tape.leave_unit(key))
+    }
+
+    fn begin_chunks(&self, py: Python<'_>, measures: bool) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.begin_chunks(measures))
+    }
+
+    fn end_chunks(&self, py: Python<'_>) -> PyResult<()> {
+        self.tell(py, Tape::end_chunks)
+    }
+
+    /// A compiled region is kept, because of `obstacle` or else because it is a CUDA graph.
+    fn note_kept(&self, py: Python<'_>, obstacle: Option<String>) -> PyResult<()> {
+        self.tell(py, |tape| tape.note(obstacle.map_or(Note::CudaGraph, Note::CompiledKept)))
+    }
+
+    /// An outermost module call has returned. Returns whether that ends its step.
+    fn call_returned(&self, py: Python<'_>) -> bool {
+        self.tell(py, Tape::call_returned).is_err()
+            || matches!(self.stage(py), Stage::Finished | Stage::Fruitless)
+    }
+
+    /// Whether a further module call belongs to the open step.
+    fn expects_backward(&self, py: Python<'_>) -> bool {
+        self.stage(py) == Stage::Forward
+    }
+
+    fn is_step_over(&self, py: Python<'_>) -> bool {
+        self.stage(py) == Stage::Finished
+    }
+
     fn set_keeping(&self, py: Python<'_>, begins: bool) -> PyResult<()> {
         self.tape.with(py, |tape| {
             if begins {
@@ -218,6 +265,15 @@ impl Recorder {
 }
 
 impl Recorder {
+    /// Runs `work`, which cannot fail, on the tape.
+    fn tell<T>(&self, py: Python<'_>, work: impl FnOnce(&mut Tape<Torch>) -> T) -> PyResult<T> {
+        self.tape.with(py, |tape| Ok(work(tape)))
+    }
+
+    fn stage(&self, py: Python<'_>) -> Stage {
+        self.tell(py, |tape| tape.stage()).unwrap_or(Stage::Finished)
+    }
+
     fn replace_guess(&self, guess: Option<Guess>) -> Option<Guess> {
         std::mem::replace(&mut self.guess.lock().unwrap_or_else(PoisonError::into_inner), guess)
     }

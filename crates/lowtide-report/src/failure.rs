@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::note::{Note, Notes};
 use crate::size::{Bytes, LimitKind};
 use crate::step::{Holder, HolderKind, Holders};
 
@@ -53,6 +54,8 @@ pub struct BudgetFailure {
     pub shortfall: Shortfall,
     /// What made up the peak.
     pub holders: Vec<Holder>,
+    /// Why it could not save more.
+    pub notes: Vec<Note>,
 }
 
 impl fmt::Display for BudgetFailure {
@@ -66,7 +69,7 @@ impl fmt::Display for BudgetFailure {
         };
         writeln!(f, "out of memory on {device}: {what} the budget of {kind}={limit}")?;
         writeln!(f, "the least limit that could work is {floor}")?;
-        writeln!(f, "{}", Holders(&self.holders))?;
+        writeln!(f, "{}{}", Holders(&self.holders), Notes(&self.notes))?;
         match self.shortfall {
             Shortfall::Step => writeln!(
                 f,
@@ -96,10 +99,17 @@ impl fmt::Display for BudgetFailure {
         if matters(HolderKind::Pinned) {
             writeln!(
                 f,
-                "help: results of lowtide.keep(), custom ops, compiled code, fused RNNs and, on a \
+                "help: results of lowtide.keep(), custom ops, fused RNNs and, on a \
                  GPU, custom Functions are never recomputed; a stock checkpoint can drop them"
             )?;
         }
+        // accelerate and Lightning know an out-of-memory error by these words, not by its type.
+        let words = match device.split(':').next() {
+            Some("cpu") => "DefaultCPUAllocator: can't allocate memory",
+            Some("mps") => "MPS backend out of memory.",
+            _ => "CUDA out of memory.",
+        };
+        writeln!(f, "note: batch-size finders can treat this as \"{words}\"")?;
         f.write_str(AFTERMATH)
     }
 }

@@ -2,14 +2,18 @@
 
 mod demo;
 mod failure;
+mod note;
 mod size;
 mod step;
 mod table;
+mod tally;
 mod tradeoff;
 
 pub use demo::{DemoRun, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
+pub use note::Note;
 pub use size::{Bytes, Limit, LimitError, LimitKind};
 pub use step::{Counting, Holder, HolderKind, StepSummary};
 pub use table::table;
+pub use tally::Tally;
 pub use tradeoff::{Choice, tradeoff_table};

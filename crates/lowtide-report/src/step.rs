@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::failure::Floor;
+use crate::note::{Note, Notes};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
 
@@ -69,6 +70,8 @@ pub struct StepSummary {
     pub counting: Counting,
     /// What made up the peak.
     pub holders: Vec<Holder>,
+    /// Why it could not save more.
+    pub notes: Vec<Note>,
 }
 
 impl StepSummary {
@@ -115,7 +118,11 @@ impl StepSummary {
             (false, _) => "cautious: not planned yet",
         };
         let (rows, holders) = (table(rows, &[]), Holders(&self.holders));
-        format!("lowtide step on {} ({policy})\n{rows}\n{holders}", self.device)
+        format!(
+            "lowtide step on {} ({policy})\n{rows}\n{holders}{}",
+            self.device,
+            Notes(&self.notes)
+        )
     }
 }
 

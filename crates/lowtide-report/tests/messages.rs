@@ -33,6 +33,7 @@ fn a_step() {
         planned: true,
         counting: Counting::Sampled,
         holders: holders(),
+        notes: Vec::new(),
     };
     insta::assert_snapshot!(summary.render(Floor { bytes: 520 * MIB, is_lower_bound: false }));
 }
@@ -46,6 +47,7 @@ fn a_limit_out_of_reach() {
         floor: Floor { bytes: 520 * MIB, is_lower_bound: true },
         shortfall: Shortfall::Step,
         holders: holders(),
+        notes: Vec::new(),
     });
 }
 

@@ -25,6 +25,7 @@ pub(crate) struct Backward {
     /// The first position of the checkpoint region that was last replayed in one go.
     pub whole_from: u64,
     pub retains_graph: bool,
+    creates_graph: bool,
     served: Vec<HandleId>,
     pub replayed: Vec<ValueRef>,
 }
@@ -68,6 +69,7 @@ impl<B: Backend> Tape<B> {
             handle: None,
             whole_from: u64::MAX,
             retains_graph,
+            creates_graph: request.creates_graph,
             served: Vec::new(),
             replayed: Vec::new(),
         });
@@ -136,8 +138,9 @@ impl<B: Backend> Tape<B> {
 
         self.open_step(Some(mark), true)?;
         let mut targets = needs.to_vec();
-        targets.extend(self.planned_loads());
-        targets.extend(self.rest_of_region(id, &needs)?);
+        let unit = self.saved.get(id).map(|handle| handle.unit).unwrap_or_default();
+        let early = self.planned_loads().into_iter().chain(self.rest_of_region(id, &needs)?);
+        targets.extend(early.filter(|&value| self.entries[value].unit.is_open_to(unit)));
         self.with_replayer(|replayer, tape| replayer.restore(tape, &targets))?;
         for value in needs {
             self.lend(value);
@@ -207,6 +210,9 @@ impl<B: Backend> Tape<B> {
         }
         let closed = self.close_step();
         let Some(backward) = self.backward.take() else { return closed };
+        if let Some(block) = &mut self.block {
+            block.calls.differentiated |= !backward.creates_graph;
+        }
         for id in backward.served {
             let Some(handle) = self.saved.get(id) else { continue };
             let Some(entry) = handle.value.map(|value| &mut self.entries[value]) else { continue };

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use lowtide_plan::OpId;
-use lowtide_report::{Counting, Floor};
+use lowtide_report::{Counting, Floor, Note};
 
 use crate::backend::{Backend, Done, Reading};
 use crate::budget::{Budget, DeviceProfile, FloorEvidence};
+use crate::calls::Calls;
 use crate::coast::Coast;
 use crate::episode::{Episode, Mark, REPLAY_NANOS};
 use crate::plans::MOST_FORWARDS;
@@ -56,6 +57,10 @@ pub(crate) struct Block<B: Backend> {
     /// What recording took. On an asynchronous device it overlaps with the kernels.
     pub recording_cost: u64,
     pub entered: Instant,
+    pub calls: Calls,
+    pub notes: Vec<Note>,
+    /// The most that one compiled region returned.
+    pub largest_compiled: u64,
 }
 
 impl<B: Backend> Block<B> {
@@ -96,6 +101,9 @@ impl<B: Backend> Block<B> {
             replay_cost: 0,
             recording_cost: 0,
             entered: Instant::now(),
+            calls: Calls::default(),
+            notes: Vec::new(),
+            largest_compiled: 0,
         }
     }
 
@@ -120,6 +128,13 @@ impl<B: Backend> Block<B> {
 }
 
 impl<B: Backend> Tape<B> {
+    /// Adds a remark to the open block's report.
+    pub fn note(&mut self, note: Note) {
+        if let Some(block) = self.block.as_mut().filter(|block| !block.notes.contains(&note)) {
+            block.notes.push(note);
+        }
+    }
+
     /// Starts to record: an op needs gradients, or a checkpoint region opens.
     pub fn start_recording(&mut self) -> Done<(), B> {
         if !std::mem::replace(&mut self.recording, true) {

@@ -131,7 +131,8 @@ impl FloorEvidence {
             // Costs are measured, so another run plans a little differently.
             Some(peak + peak.saturating_sub(trace.start) / 200)
         });
-        let is_lower_bound = self.incomplete || self.traces.iter().any(|trace| trace.partial);
+        let is_unplanned = |it: &Arc<Trace>| it.partial || it.problem.is_too_long_to_search();
+        let is_lower_bound = self.incomplete || self.traces.iter().any(is_unplanned);
         let bytes = match is_lower_bound {
             true => self.undroppable,
             false => planned.fold(self.undroppable, u64::max) + self.jitter,

@@ -116,6 +116,13 @@ impl OpClass {
     }
 }
 
+/// Nanoseconds for a compiled region on an accelerator. Its ops are not known, so it is charged for
+/// its traffic at the rate of a transformer block, which its matrix products dominate.
+pub fn compiled_nanos(inputs: &[&TensorShape], result_bytes: u64) -> u64 {
+    const BYTES_PER_NANO: u64 = 200;
+    20_000 + (inputs.iter().map(|input| input.bytes()).sum::<u64>() + result_bytes) / BYTES_PER_NANO
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -35,6 +35,11 @@ impl Holdings {
         }
     }
 
+    pub fn pinned(&self) -> u64 {
+        let shares = self.accounts.iter().flat_map(|account| KINDS.into_iter().zip(account.now));
+        shares.filter(|share| share.0 == HolderKind::Pinned).map(|share| share.1).sum()
+    }
+
     pub fn mark_peak(&mut self) {
         for module in self.changed.drain(..) {
             let account = &mut self.accounts[module];

@@ -67,6 +67,8 @@ pub struct Intent {
     pub casts_weight: bool,
     /// What it saves is hidden from the tape, by a custom Function or by other hooks.
     pub hidden: bool,
+    /// It is a whole compiled region, whose inputs make good checkpoints even if nobody saves them.
+    pub compiled: bool,
 }
 
 /// A storage that an op made.
@@ -129,6 +131,8 @@ impl<B: Backend> Tape<B> {
             if let Some(&id) = self.links.get(&operand.key) {
                 let id = self.confirm(id)?;
                 self.entries[id].as_made.take_if(|_| !intent.watched);
+                self.entries[id].boundary |= intent.compiled && !self.is_root(id);
+                self.fence(id);
             }
         }
         self.protect_from(operands)?;
@@ -220,6 +224,7 @@ impl<B: Backend> Tape<B> {
         let borrowed = self.backend.borrow(&operand.tensor)?;
         let bytes = self.charge(operand.bytes, operand.device);
         let mut entry = Entry { module: site.module, key: Some(operand.key), ..Entry::default() };
+        entry.is_trained = borrowed.needs_grad;
         let small = if borrowed.is_weight { SMALL_WEIGHT } else { SMALL_ROOT };
         let is_small = operand.bytes <= small && (!borrowed.needs_grad || operand.bytes == 0);
         if !written && !is_small {
@@ -260,6 +265,10 @@ impl<B: Backend> Tape<B> {
         if self.block.is_some() && intent.node > 0 {
             let repeated = if intent.hidden { growth } else { growth - fresh_bytes };
             self.saved.hint(intent.node, repeated, intent.hidden);
+        }
+
+        if let Some(block) = self.block.as_mut().filter(|_| intent.compiled && self.recording) {
+            block.largest_compiled = block.largest_compiled.max(fresh_bytes);
         }
 
         let mut op =

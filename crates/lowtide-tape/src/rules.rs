@@ -101,6 +101,8 @@ pub struct Rule {
     pub overwrites: Vec<bool>,
     /// An argument that, when true, makes even the CPU kernel add atomically.
     pub racy_switch: Option<usize>,
+    /// It is a batch norm. Unless the argument with this index is false, it mixes the batch's rows.
+    pub training_switch: Option<usize>,
 }
 
 const ALIASING: &[&str] = &["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"];
@@ -217,6 +219,10 @@ impl Rule {
             writes: schema.arguments.iter().map(writes).collect(),
             overwrites: schema.arguments.iter().map(overwrites).collect(),
             racy_switch: schema.arguments.iter().position(|arg| arg.name == "accumulate"),
+            training_switch: name
+                .contains("batch_norm")
+                .then(|| schema.arguments.iter().position(|arg| arg.name == "training"))
+                .flatten(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The tensors that autograd saves for backward, known to the tape by their handles.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use lowtide_plan::ValueId;
 use rustc_hash::FxHashMap;
@@ -10,6 +11,7 @@ use crate::backend::{Backend, Done, StorageKey};
 use crate::estimate::TensorShape;
 use crate::forecast::{Saves, digest};
 use crate::tape::Tape;
+use crate::units::Unit;
 use crate::values::Origin;
 
 /// Names a saved tensor. Ids rise in the order of packing and are never used again.
@@ -24,6 +26,7 @@ pub(crate) struct Handle {
     pub node: u64,
     /// The position of the next op when it was packed.
     pub position: u64,
+    pub unit: Unit,
 }
 
 #[derive(Default)]
@@ -60,6 +63,10 @@ impl SavedTensors {
 
     pub fn between(&self, first: HandleId, last: HandleId) -> impl Iterator<Item = ValueId> + '_ {
         self.handles.range(first.min(last)..=last).filter_map(|(_, handle)| handle.value)
+    }
+
+    pub fn any_in(&self, handles: Range<HandleId>) -> bool {
+        self.handles.range(handles).next().is_some()
     }
 
     pub fn of_node(&self, node: u64) -> &[HandleId] {
@@ -139,9 +146,10 @@ impl<B: Backend> Tape<B> {
     /// keeps the tensor, and the handle only marks a moment at which the tape can make room.
     pub fn pack(&mut self, key: Option<StorageKey>, shape: &TensorShape, node: u64) -> HandleId {
         let value = key.filter(|&key| self.owns(key)).map(|key| self.links[&key]);
+        value.into_iter().for_each(|id| self.fence(id));
         let value = value.map(|id| self.offer_packing(id));
         let position = self.graph.next_position();
-        let handle = self.saved.insert(Handle { value, node, position }, shape);
+        let handle = self.saved.insert(Handle { value, node, position, unit: self.unit() }, shape);
         if let Some(id) = value {
             if !self.entries[id].is_saved() && !self.is_root(id) {
                 let bytes = self.graph[id].bytes() as f64;

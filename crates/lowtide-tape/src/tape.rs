@@ -10,6 +10,7 @@ use crate::holdings::Holdings;
 use crate::region::Region;
 use crate::replay::Unsettled;
 use crate::saved::SavedTensors;
+use crate::units::Unit;
 use crate::values::{Entry, ValueRef};
 
 /// How to run an op again.
@@ -41,6 +42,9 @@ pub struct Tape<B: Backend> {
     pub(crate) block: Option<Block<B>>,
     pub(crate) backward: Option<Backward>,
     pub(crate) regions: Vec<Region>,
+    /// The sharded units that are running, by the caller's keys, outermost first.
+    pub(crate) units: Vec<(usize, Unit)>,
+    pub(crate) chunk_depth: u32,
     /// Sites that failed to replay outside any budget.
     pub(crate) distrusted: FxHashSet<Site>,
     /// For a backward after its block has ended: the most to keep of what it replays.
@@ -75,6 +79,8 @@ impl<B: Backend> Tape<B> {
             block: None,
             backward: None,
             regions: Vec::new(),
+            units: Vec::new(),
+            chunk_depth: 0,
             distrusted: FxHashSet::default(),
             leftover_cap: None,
             copy_credit: 0,
@@ -97,9 +103,9 @@ impl<B: Backend> Tape<B> {
         self.recording
     }
 
-    /// Whether a checkpoint region is open.
+    /// Whether the user has asked for the running code to be recomputed, as a region or a chunk.
     pub fn in_region(&self) -> bool {
-        !self.regions.is_empty()
+        !self.regions.is_empty() || self.in_chunks()
     }
 
     /// Whether an op that needs no gradients can run without the tape's knowledge.

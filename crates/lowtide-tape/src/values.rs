@@ -11,6 +11,7 @@ use crate::backend::{Backend, DeviceTag, Done, StorageKey};
 use crate::region::Span;
 use crate::saved::HandleId;
 use crate::tape::Tape;
+use crate::units::Unit;
 
 /// Each poll looks at this many of the newest shared values, and now and then at all of them.
 const POLL_WINDOW: usize = 512;
@@ -48,6 +49,9 @@ pub(crate) struct Entry<B: Backend> {
     /// The tape's epoch when an outside value was last known to be current.
     pub epoch: u64,
     pub module: u32,
+    pub unit: Unit,
+    /// It comes from outside, and needs gradients.
+    pub is_trained: bool,
     /// Allocated, but not yet written by any op that the tape saw.
     pub blank: bool,
     /// The ops that made it leave at most two distinct elements.
@@ -67,7 +71,7 @@ pub(crate) struct Entry<B: Backend> {
     pub replayed: bool,
     /// The closed checkpoint region to which it is internal.
     pub region: Option<Span>,
-    /// A checkpoint region reads it from outside.
+    /// A checkpoint region or a compiled one reads it from outside.
     pub boundary: bool,
     /// The episode that made it, and its id in that episode's trace.
     pub traced: Option<(u64, ValueId)>,
@@ -83,6 +87,8 @@ impl<B: Backend> Default for Entry<B> {
             key: None,
             epoch: 0,
             module: 0,
+            unit: Unit::default(),
+            is_trained: false,
             blank: false,
             two_valued: false,
             packed: None,
@@ -127,7 +133,8 @@ impl<B: Backend> Tape<B> {
         let id = self.graph.add_value(bytes, residence);
         self.next_serial += 1;
         self.links.extend(entry.key.map(|key| (key, id)));
-        self.entries[id] = Entry { serial: self.next_serial, epoch: self.epoch, ..entry };
+        self.entries[id] =
+            Entry { serial: self.next_serial, epoch: self.epoch, unit: self.unit(), ..entry };
         if residence == Residence::Shared && self.entries[id].origin == Origin::Made {
             self.shared.push(self.reference(id));
         }

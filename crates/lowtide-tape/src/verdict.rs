@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::{Effort, solve};
 use lowtide_report::{
-    BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Shortfall, StepSummary,
+    BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Note, Shortfall, StepSummary,
 };
 
 use crate::backend::{Backend, Done, Error};
@@ -122,7 +122,8 @@ impl<B: Backend> Tape<B> {
     ) {
         self.graph.set_smallest_candidate(if self.force_replay { 1 } else { device.smallest_drop });
         self.holdings.mark_peak();
-        self.block = Some(Block::new(budget, device, meter, now, free));
+        let block = self.block.insert(Block::new(budget, device, meter, now, free));
+        block.calls.start = Some(self.saved.next_id());
     }
 
     /// Closes the block without a verdict, to open it again on the device where the step runs.
@@ -134,6 +135,7 @@ impl<B: Backend> Tape<B> {
     pub fn exit(&mut self, ending: Ending) -> Option<(Budget, Report, Done<(), B>)> {
         let mut verdict = self.close_step();
         if self.regions.is_empty() {
+            self.units.clear();
             verdict = verdict.and(self.stop_recording());
         }
         let block = self.block.as_mut()?;
@@ -252,6 +254,7 @@ impl<B: Backend> Tape<B> {
             floor,
             shortfall,
             holders,
+            notes: block.notes(),
         }))
     }
 
@@ -279,6 +282,12 @@ impl<B: Backend> Block<B> {
         evidence
     }
 
+    fn notes(&self) -> Vec<Note> {
+        let is_whole = 2 * self.largest_compiled > self.plain_peak.saturating_sub(self.baseline);
+        let whole = is_whole.then_some(Note::CompiledWhole(self.largest_compiled));
+        self.notes.iter().cloned().chain(whole).collect()
+    }
+
     fn report(&self, holders: Vec<Holder>) -> Report {
         // Where ops are not timed, a backward is taken to cost two forwards.
         let modelled = 3 * self.forward_cost;
@@ -297,6 +306,7 @@ impl<B: Backend> Block<B> {
             planned: self.planned == Some(true),
             counting: self.device.counting,
             holders,
+            notes: self.notes(),
         };
         let floor = self.floor.map_or_else(OnceLock::new, OnceLock::from);
         Report {

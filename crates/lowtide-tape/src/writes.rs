@@ -99,7 +99,7 @@ impl<B: Backend> Tape<B> {
     }
 
     /// The nearest resident or saved values made from `root`, and the bytes that pinning them
-    /// would cost; `None` if that is more than the credit.
+    /// would cost; `None` if that is more than the credit, or needs weights that are sharded now.
     fn frontier(&self, root: ValueId) -> Option<(Vec<ValueId>, u64)> {
         let (mut frontier, mut cost) = (Vec::new(), 0);
         let (mut stack, mut seen) = (vec![root], FxHashSet::default());
@@ -110,6 +110,9 @@ impl<B: Backend> Tape<B> {
                 if !value.is_resident() && !self.entries[next].is_saved() {
                     stack.push(next);
                     continue;
+                }
+                if !value.is_resident() && !self.entries[next].unit.is_open_to(self.unit()) {
+                    return None;
                 }
                 // After backward, nothing would drop a resident value anyway.
                 cost += if value.is_resident() && !self.recording { 0 } else { value.bytes() };

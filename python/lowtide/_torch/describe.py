@@ -48,6 +48,8 @@ class OpDescription:
 
 
 def describe_op(op: Any) -> OpDescription:
+    if isinstance(own := getattr(op, "description", None), OpDescription):
+        return own
     if not isinstance(op, torch._ops.OpOverload):
         return OpDescription(str(op), op)
     schema = op._schema

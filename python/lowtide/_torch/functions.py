@@ -28,7 +28,8 @@ def remembering_originals(save: Callable[..., None]) -> Callable[..., None]:
             if isinstance(tensor, torch.Tensor) and _has_identity(tensor)
         }
         if originals and not hasattr(ctx, "_lowtide_originals"):
-            ctx.__class__ = _restoring(type(ctx))
+            context: type = type(ctx)
+            ctx.__class__ = _restoring(context)
         if hasattr(ctx, "_lowtide_originals"):
             ctx._lowtide_originals = originals
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,52 @@ def suspended(recorder: Any) -> Iterator[None]:
             _python_dispatch._pop_mode()
         for mode in (recorder, *reversed(above)):
             _python_dispatch._push_mode(mode)
+
+
+def unseen() -> contextlib.AbstractContextManager[None]:
+    """Suspends this thread's recorder, if it has one."""
+    recorder = active()
+    return contextlib.nullcontext() if recorder is None else suspended(recorder)
+
+
+@contextlib.contextmanager
+def beneath(recorder: Any, floor: int) -> Iterator[None]:
+    """Puts `recorder` under all but the lowest `floor` modes, and its hooks under all others.
+
+    Whoever entered those can then leave them, or enter more, while the recorder stays.
+    """
+    with _lifted(lambda mode: C._len_torch_dispatch_stack() <= floor, lambda: False):
+        _python_dispatch._push_mode(recorder)
+        hooks_of(recorder).__enter__()
+    try:
+        yield
+    finally:
+        with _lifted(lambda mode: mode is recorder, hooks_are_ours):
+            _python_dispatch._pop_mode()
+            C._autograd._pop_saved_tensors_default_hooks()
+
+
+@contextlib.contextmanager
+def _lifted(
+    stops_at_mode: Callable[[Any], bool], stops_at_hooks: Callable[[], bool]
+) -> Iterator[None]:
+    """Takes modes and hooks off their stacks, down to the first that is to stay."""
+    with contextlib.ExitStack() as restore:
+        while (count := C._len_torch_dispatch_stack()) and not stops_at_mode(
+            C._get_dispatch_stack_at(count - 1)
+        ):
+            restore.callback(_python_dispatch._push_mode, _python_dispatch._pop_mode())
+        while (
+            hooks := C._autograd._top_saved_tensors_default_hooks(True)
+        ) and not stops_at_hooks():
+            C._autograd._pop_saved_tensors_default_hooks()
+            restore.callback(C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def depth() -> int:
+    """How many modes are on."""
+    return int(C._len_torch_dispatch_stack())
 
 
 def hooks_of(recorder: _native.Recorder) -> torch.autograd.graph.saved_tensors_hooks:

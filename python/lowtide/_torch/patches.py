@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowtide._torch import C, functions, modes, optimizers
+from lowtide._torch import C, compiled, functions, modes, optimizers, parallel
 
 # These composite ops take another path when any mode is active. It gives other bits, or saves other
 # tensors than a stock checkpoint's second run will.
@@ -80,6 +80,10 @@ def _install(stack: contextlib.ExitStack) -> None:
     wrap(torch.autograd.function.FunctionCtx, "save_for_backward", functions.remembering_originals)
     for owner, name in _POINTER_METHODS:
         wrap(owner, name, _exposing)
+    if graph_type := compiled.graph_type():
+        wrap(graph_type, "__call__", compiled.as_one_op)
+    for owner, name, wrapper in parallel.sharding_wrappers() or ():
+        wrap(owner, name, wrapper)
     stack.callback(register_optimizer_step_pre_hook(_announce_update).remove)
 
     library = torch.library.Library("aten", "IMPL")
@@ -110,8 +114,17 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         accumulates = kwargs.get("accumulate_grad", True)
         options = (bool(retain_graph), bool(create_graph), len(inputs), accumulates)
         nodes = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
-        with modes.suspended(recorder):
-            return recorder.run_backward(run, [it for it in nodes if it is not None], options)
+        roots = [it for it in nodes if it is not None]
+        try:
+            with modes.suspended(recorder):
+                result = recorder.run_backward(run, roots, options)
+        except BaseException as error:
+            if recorder.after_backward:
+                recorder.after_backward(error)
+            raise
+        if recorder.after_backward:
+            recorder.after_backward(None)
+        return result
 
     return run_backward
 
@@ -147,11 +160,6 @@ def _announce_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -
         recorder.before_update(optimizers.new_state_bytes(optimizer, recorder.device.torch_device))
 
 
-def _unseen() -> contextlib.AbstractContextManager[None]:
-    recorder = modes.active()
-    return contextlib.nullcontext() if recorder is None else modes.suspended(recorder)
-
-
 def _smooths_weighted_labels(
     x: Any, target: Any, weight: Any = None, reduction: int = 1, skip: int = 0, smoothing: float = 0
 ) -> bool:
@@ -162,14 +170,14 @@ def _decompose_unseen(name: str, *args: Any, **kwargs: Any) -> Any:
     is_shy = name != "cross_entropy_loss" or _smooths_weighted_labels(*args, **kwargs)
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    with _unseen() if is_shy else contextlib.nullcontext():
+    with modes.unseen() if is_shy else contextlib.nullcontext():
         # `decompose` would prefer a Python decomposition, which rounds differently.
         return op._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def _autocast_unseen(op: Any, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     keys = keys.remove(getattr(C.DispatchKey, key))
-    with _unseen():
+    with modes.unseen():
         if not C._len_torch_dispatch_stack():
             keys = keys.remove(C.DispatchKey.Python)
         return op.redispatch(keys, *args, **kwargs)

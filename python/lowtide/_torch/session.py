@@ -5,13 +5,23 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide import _native
-from lowtide._torch import C, bindings, devices, modes, patches, selftest
+from lowtide._torch import (
+    C,
+    bindings,
+    compiled,
+    devices,
+    functions,
+    modes,
+    parallel,
+    patches,
+    selftest,
+)
 
 
 class Recorder(_native.Recorder, TorchDispatchMode):
@@ -23,7 +33,9 @@ class Recorder(_native.Recorder, TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         # The device of the open block.
         self.device: devices.Device | None = None
-        self._in_block = False
+        self.in_block = False
+        # Set while a step is open that ends with its backward. It is given any exception.
+        self.after_backward: Callable[[BaseException | None], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -32,16 +44,16 @@ class Recorder(_native.Recorder, TorchDispatchMode):
 
     @contextlib.contextmanager
     def only_block(self) -> Iterator[None]:
-        if self._in_block:
+        if self.in_block:
             raise RuntimeError(
                 "a Budget is already open on this thread\n"
                 "help: budgets do not nest; put the whole step inside one `with budget:`"
             )
-        self._in_block = True
+        self.in_block = True
         try:
             yield
         finally:
-            self._in_block, self.device = False, None
+            self.in_block, self.device = False, None
 
     @contextlib.contextmanager
     def recording(self, shadow_hooks: bool) -> Iterator[None]:
@@ -53,10 +65,29 @@ class Recorder(_native.Recorder, TorchDispatchMode):
             if modes.active() is not self:
                 stack.enter_context(patches.installed())
                 stack.enter_context(self)
+                stack.enter_context(self._minding_shards())
             has_hooks = C._autograd._top_saved_tensors_default_hooks(False) is not None
             if C._autograd._saved_tensors_hooks_is_enabled() and (shadow_hooks or not has_hooks):
                 stack.enter_context(modes.hooks_of(self))
             yield
+
+    @contextlib.contextmanager
+    def recording_beneath(self, floor: int) -> Iterator[None]:
+        """Like `recording`, for a step that does not nest with the user's `with` blocks."""
+        with patches.installed(), modes.beneath(self, floor), self._minding_shards():
+            yield
+
+    @contextlib.contextmanager
+    def _minding_shards(self) -> Iterator[None]:
+        """If FSDP2's units cannot be fenced, nothing is safe to replay."""
+        if parallel.sharding_wrappers() is not None:
+            yield
+            return
+        self.set_keeping(True)
+        try:
+            yield
+        finally:
+            self.set_keeping(False)
 
 
 _threads = threading.local()
@@ -64,13 +95,17 @@ _threads = threading.local()
 
 def recorder() -> Recorder | None:
     """This thread's recorder, or `None` if lowtide is off."""
-    if _is_set("LOWTIDE_DISABLE") or not _is_supported():
+    if is_disabled() or not _is_supported():
         return None
     current: Recorder | None = getattr(_threads, "recorder", None)
     if current is None or current.is_broken:
         current = _threads.recorder = Recorder()
     current.set_force_replay(_is_set("LOWTIDE_FORCE_REPLAY"))
     return current
+
+
+def is_disabled() -> bool:
+    return _is_set("LOWTIDE_DISABLE")
 
 
 def _is_set(variable: str) -> bool:
@@ -82,6 +117,8 @@ def _is_supported() -> bool:
     try:
         table = bindings.Bindings()
         selftest.run(table)
+        runs_in_forward = (compiled, functions, modes, parallel, patches)
+        compiled.hide_from_dynamo(__name__, *(it.__name__ for it in runs_in_forward))
     except (AttributeError, TypeError, selftest.Surprise) as error:
         warnings.warn(
             f"lowtide does not work with PyTorch {torch.__version__} ({error}), so it keeps every "

@@ -27,8 +27,8 @@ impl Skyline {
         let (first, last) = (from as usize + self.leaves, to as usize + self.leaves - 1);
         let (mut left, mut right) = (first, last + 1);
         while left < right {
-            for node in [(left & 1 == 1).then_some(left), (right & 1 == 1).then_some(right - 1)] {
-                if let Some(node) = node {
+            for (is_edge, node) in [(left & 1 == 1, left), (right & 1 == 1, right - 1)] {
+                if is_edge {
                     self.highest[node] += bytes;
                     self.added[node] += bytes;
                 }

@@ -1,0 +1,13 @@
+//! The decisions behind `lowtide.chunked`: what to split, where to cut, and what may be joined.
+//!
+//! It knows arguments and outputs only as lists of [`Leaf`], and memory only as numbers.
+
+mod account;
+mod batch;
+mod join;
+mod sizer;
+
+pub use account::{Account, batch_norm_warning};
+pub use batch::{Batch, BatchError, Content, Leaf};
+pub use join::{JoinError, check_output};
+pub use sizer::{Cut, Sizer};

@@ -1,0 +1,49 @@
+//! Remarks on what a step could not save, and what to do about it.
+
+use std::fmt;
+
+use crate::size::Bytes;
+
+/// One remark.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// A compiled region ran as a CUDA graph.
+    CudaGraph,
+    /// A compiled region contains this, which cannot be replayed.
+    CompiledKept(String),
+    /// One compiled region returned these bytes, most of the step's memory.
+    CompiledWhole(u64),
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Note::CudaGraph => f.write_str(
+                "a compiled region runs as a CUDA graph, which owns its memory, so its results are \
+                 kept; to have them recomputed, use mode=\"max-autotune-no-cudagraphs\" or the \
+                 default mode",
+            ),
+            Note::CompiledKept(cause) => write!(
+                f,
+                "a compiled region cannot be run again because it contains {cause}, so its results \
+                 are kept"
+            ),
+            Note::CompiledWhole(bytes) => write!(
+                f,
+                "one compiled region saves {} at once. lowtide drops whole regions and what lies \
+                 between them, never a part of one: compile each block instead of the model, or \
+                 call lowtide.checkpoint inside the compiled code",
+                Bytes(*bytes)
+            ),
+        }
+    }
+}
+
+/// Shows each note on a line that it begins itself.
+pub(crate) struct Notes<'a>(pub &'a [Note]);
+
+impl fmt::Display for Notes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|note| write!(f, "\nnote: {note}"))
+    }
+}

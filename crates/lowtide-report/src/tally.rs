@@ -1,0 +1,79 @@
+//! The summary of all the steps of a script.
+
+use crate::note::{Note, Notes};
+use crate::size::Bytes;
+use crate::step::StepSummary;
+use crate::table::table;
+
+/// Adds up steps, in memory that does not grow with their number.
+#[derive(Default)]
+pub struct Tally {
+    steps: u64,
+    failed: u64,
+    overshot: u64,
+    recomputed_ops: u64,
+    plain_peak: u64,
+    /// The step with the highest peak.
+    highest: Option<StepSummary>,
+    /// Of the last step that finished, since the first ones are cautious.
+    slowdown: Option<f64>,
+    notes: Vec<Note>,
+}
+
+impl Tally {
+    /// Counts a step, which may have ended in an exception.
+    pub fn add(&mut self, step: &StepSummary, failed: bool) {
+        self.steps += 1;
+        self.failed += u64::from(failed);
+        self.overshot += u64::from(!failed && step.overshoot() > 0);
+        self.recomputed_ops += step.recomputed_ops;
+        self.plain_peak = self.plain_peak.max(step.plain_peak);
+        if !failed {
+            self.slowdown = Some(step.slowdown);
+        }
+        for note in &step.notes {
+            let is_alike = |known: &Note| match (known, note) {
+                (Note::CompiledWhole(_), Note::CompiledWhole(_)) => true,
+                _ => known == note,
+            };
+            if !self.notes.iter().any(is_alike) {
+                self.notes.push(note.clone());
+            }
+        }
+        if self.highest.as_ref().is_none_or(|highest| highest.peak < step.peak) {
+            self.highest = Some(step.clone());
+        }
+    }
+
+    /// A few lines, headed by `title`.
+    pub fn render(&self, title: &str) -> String {
+        let Some(highest) = &self.highest else {
+            return format!(
+                "{title}: no training step was seen in this process\nhelp: a step is a call of an nn.Module with \
+                 gradients on, from code that is not compiled, and then a backward; mark any other \
+                 kind with `with lowtide.Budget(...):`"
+            );
+        };
+        let row = |name: &str, text: String| vec![name.to_owned(), text];
+        let limit = highest.limit.map_or("as low as possible".into(), |it| Bytes(it).to_string());
+        let share = 100.0 * highest.peak as f64 / self.plain_peak.max(1) as f64;
+        let (peak, plain) = (Bytes(highest.peak), Bytes(self.plain_peak));
+        let mut rows = vec![
+            row("limit", format!("{limit}, {}", highest.kind)),
+            row("peak", format!("{peak}, {share:.0}% of the plain peak ({plain})")),
+            row("recomputed", format!("{} ops", self.recomputed_ops)),
+        ];
+        if let Some(slowdown) = self.slowdown {
+            rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
+        }
+        for (name, count) in [("OVERSHOOT", self.overshot), ("FAILED", self.failed)] {
+            rows.extend((count > 0).then(|| row(name, format!("in {}", steps(count)))));
+        }
+        let (rows, notes) = (table(rows, &[]), Notes(&self.notes));
+        format!("{title}: {} on {}\n{rows}{notes}", steps(self.steps), highest.device)
+    }
+}
+
+fn steps(count: u64) -> String {
+    format!("{count} step{}", if count == 1 { "" } else { "s" })
+}

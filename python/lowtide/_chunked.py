@@ -1,0 +1,227 @@
+"""`chunked`: a whole batch's outputs, in one chunk's memory."""
+
+import contextlib
+import functools
+import inspect
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, Self
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lowtide import _native, _steps
+from lowtide._regions import keep, region
+from lowtide._structures import Builder, Leaf, take_apart
+from lowtide._torch import compiled, parallel, session
+
+
+def chunked(
+    fn: Callable[..., Any],
+    size: int | Literal["auto"] = 64,
+    *,
+    split: Iterable[str | int] | str | int | None = None,
+) -> "Chunked":
+    """Returns a callable that is used like ``fn``, but runs the batch a chunk at a time.
+
+    Its outputs are ordinary full-batch tensors, so any loss may follow. The result is that of
+    running the chunks one after the other with all their graphs kept. ``fn`` runs once for each
+    chunk, and backward replays its recorded ops.
+
+    Args:
+        fn: A module or a function. Given a module, the result is a module with the same weights
+            and state dict.
+        size: The rows in a chunk, or, inside a `Budget`, ``"auto"`` for the most that fit.
+        split: The names, keys or positions of the arguments that carry the batch. By default,
+            every tensor is split along its first dimension, unless that is 1.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"lowtide.chunked: fn must be a module or a function, not {type(fn).__name__}\n"
+            "help: write lowtide.chunked(encoder)(x), not lowtide.chunked(encoder(x))"
+        )
+    is_number = isinstance(size, numbers.Integral) and not isinstance(size, bool)
+    if not (int(size) >= 1 if is_number else size == "auto"):
+        raise (ValueError if is_number or isinstance(size, str) else TypeError)(
+            f'lowtide.chunked: size must be a whole number of at least 1, or "auto", not {size!r}'
+            "\nhelp: it is the number of rows that fit in memory at once"
+        )
+    names = [split] if isinstance(split, str | int) else split
+    kind = ChunkedModule if isinstance(fn, torch.nn.Module) else Chunked
+    return kind(fn, int(size) if is_number else None, names)
+
+
+class Chunked:
+    """What `chunked` returns. Attributes that it does not have are those of ``fn``."""
+
+    def __init__(self, fn: Any, size: int | None, split: Iterable[str | int] | None) -> None:
+        # Not by `setattr`, with which a module would adopt `fn` as a child.
+        vars(self).update(_fn=fn, _runner=_Runner(size, split))
+
+    @property
+    def last(self) -> _native.ChunkReport | None:
+        """What the last call did, and what it holds until backward."""
+        report: _native.ChunkReport | None = self._runner.last
+        return report
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._runner.call(self._fn, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_fn" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._fn, name)
+
+    def __repr__(self) -> str:
+        return f"chunked({self._fn!r}, size={self._runner.size or 'auto'!r})"
+
+
+class ChunkedModule(Chunked, torch.nn.Module):
+    """Stands in for a module: it has the same children, weights and buffers, by the same names."""
+
+    def __init__(self, fn: Any, size: int | None, split: Iterable[str | int] | None) -> None:
+        torch.nn.Module.__init__(self)
+        Chunked.__init__(self, fn, size, split)
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: getattr(fn, name) for name in shared})
+        del vars(self)["training"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Module.__call__(self, *args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._runner.call(self._fn, args, kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self._fn.train(mode)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._fn._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fn.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._fn._load_from_state_dict(*args, **kwargs)
+
+
+class _Runner:
+    def __init__(self, size: int | None, split: Iterable[str | int] | None) -> None:
+        self.size, self.split = size, None if split is None else [str(it) for it in split]
+        self.last: _native.ChunkReport | None = None
+        self._chunker, self._has_warned = _native.Chunker(), False
+        _hide_from_dynamo()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Runner, (self.size, self.split)
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with _steps.as_outermost_call(fn):
+            if (ddp := parallel.ddp_of(fn)) is None:
+                return self._in_chunks(fn, fn, *args, **kwargs)
+            # Its forward has collectives, and ranks may have different numbers of chunks.
+            with parallel.inner_call_wrapped(ddp, functools.partial(self._in_chunks, ddp.module)):
+                return fn(*args, **kwargs)
+
+    def _in_chunks(self, owner: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = session.recorder() if torch.is_grad_enabled() else None
+        if self.size is None and recorder is not None and not recorder.in_block:
+            raise ValueError(
+                'lowtide.chunked: size="auto" needs a limit to fill, but no Budget is open\n'
+                "help: call it inside `with lowtide.Budget(...):`, or give size a number"
+            )
+        leaves: list[Leaf] = []
+        names = _positional_names(owner, len(args))
+        positional = [take_apart(it, [names[at]], at, leaves) for at, it in enumerate(args)]
+        keywords = {key: take_apart(it, [key], None, leaves) for key, it in kwargs.items()}
+        call = _native.ChunkedCall(leaves, self.split, self.size, self._chunker, recorder)
+        cutters = [_cutter(*it, self.size) for it in zip(leaves, call.is_split, strict=True)]
+
+        def run_chunk(rows: slice) -> tuple[Builder, list[Any]]:
+            new = (cut(rows) for cut in cutters)
+            its_args = [build(new) for build in positional]
+            result = fn(*its_args, **{key: build(new) for key, build in keywords.items()})
+            output: list[Leaf] = []
+            build = take_apart(result, ["output"], None, output)
+            call.check_output(output)
+            return build, [_compact(leaf.value) for leaf in output]
+
+        outputs = []
+        with _recording(recorder, measures=self.size is None) as each_chunk:
+            while span := call.next_chunk():
+                with each_chunk():
+                    build, output = run_chunk(slice(*span))
+                outputs.append(output)
+            # Making the joined tensor again would take every chunk.
+            with keep():
+                joined = build(iter([_join(parts) for parts in zip(*outputs, strict=True)]))
+            del outputs, output, build
+        self.last = call.report()
+        if (warning := call.batch_norm_warning(_batch_norm_in(owner))) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        return joined
+
+
+@contextlib.contextmanager
+def _recording(
+    recorder: session.Recorder | None, measures: bool
+) -> Iterator[Callable[[], contextlib.AbstractContextManager[object]]]:
+    """Gives the context for one chunk. Under a budget, that decides what to drop."""
+    if recorder is None:
+        yield contextlib.nullcontext
+        return
+    each_chunk = (
+        contextlib.nullcontext if recorder.in_block else functools.partial(region, recorder)
+    )
+    # The region around them all lets chunks share the tape's copies of small tensors.
+    with each_chunk():
+        try:
+            recorder.begin_chunks(measures)
+            yield each_chunk
+        finally:
+            recorder.end_chunks()
+
+
+def _positional_names(fn: Any, count: int) -> list[str]:
+    names: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):  # It has no signature.
+        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+        names = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"argument {at}" for at in range(len(names), count))]
+
+
+def _cutter(leaf: Leaf, is_split: bool, size: int | None) -> Callable[[slice], Any]:
+    if not is_split:
+        return lambda rows: leaf.value
+    if size is None or leaf.shape is None:
+        return lambda rows: leaf.value[rows]
+    # The gradient of each slice would be as large as the batch.
+    pieces = leaf.value.split(size)
+    return lambda rows: pieces[rows.start // size]
+
+
+def _compact(value: Any) -> Any:
+    """A slice such as `hidden[:, 0]` would hold all of `hidden` until the chunks are joined."""
+    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
+    return value.clone() if is_dense and value.untyped_storage().nbytes() > value.nbytes else value
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else parts[0]
+
+
+def _batch_norm_in(fn: Any) -> str | None:
+    for name, layer in fn.named_modules() if isinstance(fn, torch.nn.Module) else ():
+        if isinstance(layer, _BatchNorm) and layer.training:
+            return f"{name} ({type(layer).__name__})" if name else type(layer).__name__
+    return None
+
+
+@functools.cache
+def _hide_from_dynamo() -> None:
+    if session.recorder() is not None:
+        compiled.hide_from_dynamo(__name__, take_apart.__module__)

@@ -1,0 +1,85 @@
+"""Takes arguments and outputs apart, and puts them together again with other contents."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from typing import Any
+
+import torch
+
+# Makes an object like the original, taking its leaves from an iterator.
+Builder = Callable[[Iterator[Any]], Any]
+
+
+@dataclasses.dataclass
+class Leaf:
+    """Mirrored by `Described` in the `lowtide-py` crate."""
+
+    path: list[str]
+    position: int | None
+    value: Any
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return tuple(self.value.shape) if isinstance(self.value, torch.Tensor) else None
+
+    @property
+    def length(self) -> int | None:
+        value = self.value
+        is_array = not isinstance(value, torch.Tensor) and bool(getattr(value, "ndim", 0))
+        is_list = isinstance(value, list | tuple)
+        return len(value) if isinstance(value, Sized) and (is_list or is_array) else None
+
+
+def take_apart(value: Any, path: list[str], position: int | None, leaves: list[Leaf]) -> Builder:
+    """Appends the leaves of `value`. A list without tensors, as of strings, is one leaf."""
+    parts = _parts(value)
+    inner: list[Leaf] = []
+    builders = {
+        key: take_apart(part, [*path, str(key)], position, inner) for key, part in parts.items()
+    }
+    is_flat = type(value) in (list, tuple) and all(leaf.shape is None for leaf in inner)
+    if not parts or is_flat:
+        leaves.append(Leaf(path, position, value))
+        return next
+    leaves += inner
+    remake = _remaker(value)
+    return lambda new: remake({key: build(new) for key, build in builders.items()})
+
+
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if _is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
+
+
+def _remaker(value: Any) -> Callable[[dict[Any, Any]], Any]:
+    kind: Any = type(value)
+    if isinstance(value, list | tuple):
+        make = getattr(kind, "_make", kind)
+        return lambda parts: make(list(parts.values()))
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return lambda parts: kind(parts)
+
+    # Filling a copy keeps whatever else it carries, and runs no constructor's checks.
+    def remake(parts: dict[Any, Any]) -> Any:
+        new = copy.copy(value)
+        if isinstance(value, UserDict):
+            new.data = {}
+        for key, part in parts.items():
+            if isinstance(value, Mapping):
+                new[key] = part
+            else:
+                object.__setattr__(new, key, part)
+        return new
+
+    return remake

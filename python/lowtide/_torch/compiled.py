@@ -1,0 +1,114 @@
+"""Makes each graph that Inductor has compiled one op on the tape, and hides lowtide from Dynamo."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from lowtide import _native
+from lowtide._torch import C, describe, fallback, modes
+
+
+class Region:
+    """A compiled graph, in the place of an operator."""
+
+    def __init__(self, graph: Any, call: Callable[[Any, list[Any]], Any], arity: int) -> None:
+        self._graph, self._call = graph, call
+        wants_cuda_graph = graph.fx_kwargs.get("cudagraphs") and graph.cudagraph_info is not None
+        self.is_cuda_graph = bool(wants_cuda_graph) and not graph.disabled_cudagraphs_reason
+        self.obstacle = _native.compiled_obstacle(
+            graph.inductor_post_grad_graph_str,
+            graph.source_code,
+            list(graph.device_types),
+            list(describe.TRUSTED_OPS),
+        )
+        is_inference = graph.fx_kwargs.get("is_inference")
+        self.description = describe.OpDescription(
+            full_name="a compiled region",
+            run=self._run,
+            namespace="compiled",
+            name=graph.cache_key,
+            arguments=[("", index in graph.mutated_input_idxs, False) for index in range(arity)],
+            # Seeds are drawn inside.
+            tags=["nondeterministic_seeded", *([] if is_inference else ["differentiated"])],
+            trusted=self.obstacle is None and not self.is_cuda_graph,
+        )
+
+    def _run(self, *inputs: Any) -> Any:
+        with untraced():
+            results = self._call(self._graph, list(inputs))
+        # CUDA graphs reuse memory by watching its references, so the tape must not take any.
+        return iter(results) if self.is_cuda_graph else results
+
+
+# By the address of a graph, which its region keeps alive. `None` for one that is not understood.
+_regions: dict[int, Region | None] = {}
+
+
+def graph_type() -> Any:
+    """Inductor's class of compiled graphs, unless nothing can have been compiled."""
+    if "torch._dynamo" in sys.modules:
+        with fallback.optional("torch.compile"):
+            from torch._inductor.output_code import CompiledFxGraph
+
+            return CompiledFxGraph
+    return None
+
+
+def as_one_op(call: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Wraps `CompiledFxGraph.__call__`."""
+
+    def __call__(graph: Any, inputs: Any) -> Any:
+        if (recorder := modes.active()) is None:
+            return call(graph, inputs)
+        if id(graph) not in _regions:
+            _regions[id(graph)] = None
+            with fallback.optional("torch.compile"):
+                _regions[id(graph)] = Region(graph, call, len(inputs))
+        if (region := _regions[id(graph)]) is None:
+            return call(graph, inputs)
+        if region.is_cuda_graph or region.obstacle:
+            recorder.note_kept(None if region.is_cuda_graph else region.obstacle)
+        arguments = tuple(inputs)
+        if isinstance(inputs, list):
+            inputs.clear()  # The caller expects its list to be emptied.
+        with modes.suspended(recorder):
+            results = recorder.__torch_dispatch__(region, (), arguments)
+        return list(results) if region.is_cuda_graph else results
+
+    return __call__
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keeps Dynamo from compiling what is called inside."""
+    tracer = C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        yield
+    finally:
+        C._dynamo.eval_frame.set_eval_frame(tracer)
+
+
+def hide_from_dynamo(*module_names: str) -> None:
+    """Dynamo compiles the frames that run after a graph break. It is to leave these modules' alone,
+    but not the users' code that they call."""
+    frames = C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    for name in module_names:
+        pending = [it for it in vars(sys.modules[name]).values() if _is_from(it, name)]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, type):
+                pending += [it for it in vars(item).values() if _is_from(it, name)]
+            elif isinstance(item, CodeType):
+                frames.set_code_exec_strategy(item, skip)
+                pending += [it for it in item.co_consts if isinstance(it, CodeType)]
+            elif inspect.isfunction(function := inspect.unwrap(item)):
+                pending.append(function.__code__)
+
+
+def _is_from(item: object, module_name: str) -> bool:
+    # Public classes call themselves `lowtide`'s.
+    return callable(item) and getattr(item, "__module__", None) in (module_name, "lowtide")

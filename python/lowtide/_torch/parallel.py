@@ -1,0 +1,88 @@
+"""What FSDP2 and DDP need."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lowtide._torch import fallback, modes
+
+Method = Callable[..., Any]
+Wrapper = Callable[[Method], Method]
+
+
+def sharding_wrappers() -> list[tuple[Any, str, Wrapper]] | None:
+    """The methods of FSDP2 to wrap, if it is in use; `None` if it is, and they cannot be found."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
+    with fallback.optional("FSDP2"):
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+        wrappers = {"pre_forward": _entering, "post_forward": _leaving, "unshard": _unseen}
+        for name in wrappers:
+            getattr(FSDPParamGroup, name)
+        return [(FSDPParamGroup, name, wrapper) for name, wrapper in wrappers.items()]
+    return None
+
+
+def _unseen(method: Method) -> Method:
+    """Gathering refills each weight's storage with the bytes that it had, so it is not a write."""
+
+    @functools.wraps(method)
+    def unseen(group: Any, *args: Any, **kwargs: Any) -> Any:
+        with modes.unseen():
+            return method(group, *args, **kwargs)
+
+    return unseen
+
+
+def _entering(method: Method) -> Method:
+    @functools.wraps(method)
+    def pre_forward(group: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = modes.active()
+        with modes.unseen():
+            if recorder is not None:
+                recorder.enter_unit(id(group), _gathering_bytes(group))
+            return method(group, *args, **kwargs)
+
+    return pre_forward
+
+
+def _leaving(method: Method) -> Method:
+    @functools.wraps(method)
+    def post_forward(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := modes.active()) is not None:
+            recorder.leave_unit(id(group))
+        with modes.unseen():
+            return method(group, *args, **kwargs)
+
+    return post_forward
+
+
+def _gathering_bytes(group: Any) -> int:
+    """The weights are gathered into one buffer, and then copied out of it."""
+    with contextlib.suppress(AttributeError):
+        weights = [it.sharded_param for it in group.fsdp_params]
+        return 2 * sum(int(weight.numel() * weight.element_size()) for weight in weights)
+    return 0
+
+
+def ddp_of(function: object) -> Any:
+    """The DDP module that `function` is, or is a compiled form of; otherwise `None`."""
+    if isinstance(function, torch.nn.Module):
+        function = function._modules.get("_orig_mod", function)
+    return function if isinstance(function, DistributedDataParallel) else None
+
+
+@contextlib.contextmanager
+def inner_call_wrapped(ddp: Any, wrapper: Method) -> Iterator[None]:
+    """Passes what a DDP module runs between its collectives, and its arguments, to `wrapper`."""
+    vars(ddp)["_run_ddp_forward"] = functools.partial(wrapper, ddp._run_ddp_forward)
+    try:
+        yield
+    finally:
+        del vars(ddp)["_run_ddp_forward"]

@@ -1,0 +1,42 @@
+"""The manual's recipe for negatives across ranks, on two gloo ranks with unequal chunk counts."""
+
+import copy
+import re
+from pathlib import Path
+
+import lowtide
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+manual = (Path(__file__).parents[2] / "docs" / "chunked.md").read_text()
+recipe = {}
+exec(re.search(r"```py\n(.*?)```", manual, re.DOTALL)[1], recipe)
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).double()
+net.register_buffer("broadcast_at_each_forward", torch.ones(3))
+whole, (queries, keys) = copy.deepcopy(net), torch.randn(2, 37, 8, dtype=torch.double)
+nn.functional.cross_entropy(whole(queries) @ whole(keys).T, torch.arange(37)).backward()
+
+ddp, reductions = nn.parallel.DistributedDataParallel(net), []
+
+
+def counting_hook(state, bucket):
+    reductions.append(bucket.index())
+    return allreduce_hook(None, bucket)
+
+
+ddp.register_comm_hook(None, counting_hook)
+mine = slice(0, 7) if dist.get_rank() == 0 else slice(7, None)
+encode = lowtide.chunked(ddp, size=4)
+for step in range(1, 4):
+    net.zero_grad()
+    recipe["contrastive_loss"](encode(queries[mine]), encode(keys[mine])).backward()
+    assert reductions == [0] * step
+    for found, expected in zip(net.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-9, atol=1e-12)
+print(f"{encode.last.chunks} chunks\n", end="", flush=True)
+dist.destroy_process_group()

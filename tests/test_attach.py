@@ -1,0 +1,171 @@
+"""`Budget.attach`: steps that the user's code does not mark."""
+
+import contextlib
+import copy
+import pickle
+
+import lowtide
+import pytest
+import torch
+from harness import DEVICE, MIB, Tower, outcome, peak_of, replay_forced, state_of
+from lowtide._torch import session
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def is_off():
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch._C._len_torch_dispatch_stack() == 0 and hooks is None
+
+
+def assert_identical_when_attached(train):
+    """`train(model)` returns tensors."""
+    budget = lowtide.Budget(extra="min")
+
+    def step(attach):
+        model = Tower(3)
+        with attach(model):
+            return train(model), state_of(model)
+
+    expected = outcome(step, contextlib.nullcontext)
+    with replay_forced():
+        assert outcome(step, budget.attach) == expected
+    assert budget.last.recomputed_ops > 0
+
+
+def test_each_step_holds_the_limit_until_it_is_removed():
+    tower, x, budget = Tower(), torch.randn(2048, 64), lowtide.Budget(extra=16 * MIB)
+    call, handle = nn.Module.__call__, budget.attach(tower)
+    for _ in range(3):
+        assert peak_of(lambda: tower.train_on(x)) <= 16 * MIB
+        assert is_off()
+    assert "(planned)" in str(budget.last)
+    handle.remove(), handle.remove()
+    assert nn.Module.__call__ is call
+    assert peak_of(lambda: tower.train_on(x)) > 40 * MIB
+
+
+def test_code_between_the_calls_of_a_step_is_seen():
+    def train(model):
+        h = torch.randn(64, 64)
+        for block in model.blocks:
+            h = block(h)
+            h += 1
+        nn.MSELoss()(h, h.detach().sin()).backward()
+
+    assert_identical_when_attached(train)
+
+
+def test_a_gan_with_a_gradient_penalty():
+    def train(model):
+        generator, critic = model.blocks[0], model.blocks[1]
+        optimizers = [torch.optim.SGD(it.parameters(), 0.1) for it in (generator, critic)]
+        for _ in range(3):
+            fake, real = generator(torch.randn(32, 64)), torch.randn(32, 64, requires_grad=True)
+            (slope,) = torch.autograd.grad(critic(real).sum(), real, create_graph=True)
+            (critic(fake.detach()).mean() + slope.square().mean()).backward()
+            optimizers[1].step()
+            critic(fake).mean().backward()
+            optimizers[0].step()
+        assert is_off()
+
+    assert_identical_when_attached(train)
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_step_may_open_inside_the_users_own_contexts():
+    def train(model):
+        with torch.autograd.graph.save_on_cpu(), Passing(), torch.autocast(DEVICE):
+            h = model.blocks[0](torch.randn(64, 64))
+        h = torch.utils.checkpoint.checkpoint(model.blocks[1], h, use_reentrant=False)
+        loss = lowtide.checkpoint(model.blocks[2], h).sum()
+        with Passing():
+            loss.backward()
+        assert is_off()
+
+    assert_identical_when_attached(train)
+
+
+def test_evaluation_and_other_models_are_left_alone():
+    tower, other, budget = Tower(1), Tower(1), lowtide.Budget(extra="min")
+    states = []
+    for model in (tower, other):
+        model.blocks[0].register_forward_hook(lambda *_: states.append(is_off()))
+    with budget.attach(tower):
+        for context in (torch.no_grad, torch.inference_mode):
+            with context():
+                tower(torch.randn(8, 64))
+        other.train_on(torch.randn(8, 64))
+        tower.requires_grad_(False)(torch.randn(8, 64))
+        torch.func.grad(tower)(torch.randn(8, 64))
+    assert states == [True] * 5
+    assert budget.last is None
+
+
+def test_evaluation_without_no_grad_leaks_nothing_and_is_no_step():
+    tower, x, budget = Tower(2), torch.randn(8, 64), lowtide.Budget(extra="min")
+    with budget.attach(tower):
+        counts = []
+        for _ in range(30):
+            output = tower(x)
+            counts.append(session.recorder().record_count())
+        assert max(counts) <= 2 * counts[0]
+        assert budget.last is None
+        del output
+        with torch.no_grad():
+            tower(x)
+        assert is_off()
+
+
+def test_a_retained_graph_ends_its_step_at_the_next_call():
+    tower, x, budget = Tower(2), torch.randn(256, 64), lowtide.Budget(extra="min")
+    with budget.attach(tower):
+        for _ in range(2):
+            loss = tower(x)
+            loss.backward(retain_graph=True)
+        assert budget.last.recomputed_ops > 0
+
+
+def test_errors_close_the_step():
+    tower, x = Tower(), torch.randn(2048, 64)
+    with lowtide.Budget(extra=MIB).attach(tower):
+        with pytest.raises(RuntimeError, match="normalized_shape"):
+            tower(x[:, :5])
+        assert is_off()
+        with pytest.raises(lowtide.BudgetError):
+            tower.train_on(x)
+        assert is_off()
+        tower.train_on(x[:4])
+
+
+def test_a_marked_block_takes_precedence():
+    tower, x = Tower(1), torch.randn(8, 64)
+    attached, marked = lowtide.Budget(extra="min"), lowtide.Budget(extra="min")
+    with attached.attach(tower):
+        tower(x)
+        with marked:
+            tower.train_on(x)
+    assert attached.last is None
+    assert marked.last.peak_bytes > 0
+
+
+def test_the_model_is_not_changed():
+    tower = Tower(1)
+    before = pickle.dumps(tower.blocks[0].drop), set(vars(tower))
+    with lowtide.Budget().attach(tower):
+        assert (pickle.dumps(tower.blocks[0].drop), set(vars(copy.deepcopy(tower)))) == before
+    with pytest.raises(TypeError, match="Module, not dict"):
+        lowtide.Budget().attach({})
+
+
+def test_chunks_find_the_attached_budget():
+    tower, budget = Tower(2), lowtide.Budget(extra=4 * MIB)
+    chunked = lowtide.chunked(lambda x: tower.blocks[1](tower.blocks[0](x)), "auto")
+    with budget.attach(tower):
+        chunked(torch.randn(1024, 64)).std().backward()
+    assert chunked.last.chunks > 2
+    assert budget.last.peak_bytes <= 4 * MIB
