@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from lowtide._budget import Budget
     from lowtide._chunked import chunked
     from lowtide._errors import BudgetError, ReplayError
+    from lowtide._estimate import estimate
+    from lowtide._profile import profile
     from lowtide._regions import checkpoint, keep
 
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "__version__",
     "checkpoint",
     "chunked",
+    "estimate",
     "fp8",
     "keep",
+    "profile",
 ]
 
 # These import PyTorch, which the command line does not always need.
@@ -32,7 +36,9 @@ _HOMES = {
     "ReplayError": "_errors",
     "checkpoint": "_regions",
     "chunked": "_chunked",
+    "estimate": "_estimate",
     "keep": "_regions",
+    "profile": "_profile",
 }
 
 if not TYPE_CHECKING:

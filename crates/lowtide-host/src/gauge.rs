@@ -3,6 +3,7 @@
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use spin::mutex::SpinMutex;
 
+use crate::journal::{self, Change, Entry, new_serial};
 use crate::pool::Pool;
 use crate::switches::is_uncounted;
 use crate::{System, vacancy};
@@ -25,6 +26,12 @@ pub struct Reading {
     pub peak: u64,
 }
 
+/// What the CUDA allocator says of itself.
+pub(crate) struct Totals {
+    pub allocated: u64,
+    pub reserved: u64,
+}
+
 #[derive(Clone, Copy)]
 struct Block {
     bytes: u64,
@@ -40,6 +47,7 @@ pub(crate) struct Gauges {
     hidden: FxHashMap<usize, (Device, u64)>,
     hidden_bytes: [u64; 257],
     pub pool: Pool<System>,
+    pub journal: Vec<Entry>,
 }
 
 /// A spin lock, because it can be unlocked after a fork and is seldom held for long.
@@ -50,6 +58,7 @@ pub(crate) static GAUGES: SpinMutex<Gauges, spin::Yield> = SpinMutex::new(Gauges
     hidden: FxHashMap::with_hasher(FxBuildHasher),
     hidden_bytes: [0; 257],
     pool: Pool::new(),
+    journal: Vec::new(),
 });
 
 impl Device {
@@ -73,15 +82,44 @@ impl Gauges {
         self.in_use[0]
     }
 
-    /// A CUDA block has come or gone, which leaves `allocated` bytes by PyTorch's count.
-    pub(crate) fn reported(&mut self, index: u8, address: usize, change: i64, allocated: u64) {
+    pub(crate) fn host_blocks(&self) -> Vec<(u64, u64)> {
+        self.blocks.iter().map(|(&address, block)| (address as u64, block.bytes)).collect()
+    }
+
+    /// A CUDA block has come or gone, which leaves these totals by PyTorch's count.
+    pub(crate) fn reported(&mut self, index: u8, address: usize, change: i64, totals: Totals) {
         let device = Device::Cuda(index);
+        self.note(device, || Change::Reserved(totals.reserved));
         if change <= 0 {
             self.unhide(address);
+            self.note(device, || Change::Free { address: address as u64 });
         } else if is_uncounted() {
             self.hide(device, address, change as u64);
+        } else {
+            self.note_alloc(device, address, change as u64);
         }
-        self.set_total(device, allocated);
+        self.set_total(device, totals.allocated);
+    }
+
+    pub(crate) fn note(&mut self, device: Device, change: impl FnOnce() -> Change) {
+        journal::note(&mut self.journal, device, change);
+    }
+
+    pub(crate) fn note_refusal(&mut self, device: Device, bytes: u64) {
+        self.note(device, || Change::Refuse { bytes, serial: new_serial() });
+    }
+
+    pub(crate) fn note_host_reserve(&mut self) {
+        let held = if self.pool.is_leased() { self.in_use[0] + self.pool.cached() } else { 0 };
+        self.note(Device::Cpu, || Change::Reserved(held));
+    }
+
+    fn note_alloc(&mut self, device: Device, address: usize, bytes: u64) {
+        self.note(device, || Change::Alloc {
+            address: address as u64,
+            bytes,
+            serial: new_serial(),
+        });
     }
 
     fn set_total(&mut self, device: Device, allocated: u64) {
@@ -107,12 +145,17 @@ impl Gauges {
         let replaced = self.blocks.insert(address, Block { bytes, adopted });
         let in_use = self.in_use[0] + bytes - replaced.map_or(0, |block| block.bytes);
         self.set(Device::Cpu, in_use);
+        self.note_alloc(Device::Cpu, address, bytes);
+        self.note_host_reserve();
     }
 
     /// Blocks from before the hook are unknown, and pass through.
     pub(crate) fn freed(&mut self, address: usize) {
         self.unhide(address);
-        self.in_use[0] -= self.blocks.remove(&address).map_or(0, |block| block.bytes);
+        if let Some(block) = self.blocks.remove(&address) {
+            self.in_use[0] -= block.bytes;
+            self.note(Device::Cpu, || Change::Free { address: address as u64 });
+        }
     }
 }
 

@@ -12,7 +12,8 @@ use std::sync::{Once, OnceLock};
 
 use crate::HookError;
 use crate::arena::Arena;
-use crate::gauge::GAUGES;
+use crate::gauge::{Device, GAUGES, Totals};
+use crate::journal::{self, Change};
 use crate::pages::{self, System};
 use crate::pool::Answer;
 use crate::switches::{is_uncounted, poison};
@@ -21,6 +22,10 @@ use crate::switches::{is_uncounted, poison};
 type Allocate = unsafe extern "C-unwind" fn(usize) -> *mut c_void;
 type Free = unsafe extern "C-unwind" fn(*mut c_void);
 type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, TorchDevice);
+type ReportRefusal = unsafe extern "C-unwind" fn(i64, usize, usize, TorchDevice);
+// Python ends a daemon thread by unwinding it from the call that takes the lock.
+type ReleaseLock = unsafe extern "C-unwind" fn() -> *mut c_void;
+type TakeLock = unsafe extern "C-unwind" fn(*mut c_void);
 
 /// `c10::Device`.
 #[repr(C)]
@@ -33,10 +38,15 @@ struct TorchDevice {
 const ALLOCATE: &CStr = c"_ZN3c109alloc_cpuEm";
 const FREE: &CStr = c"_ZN3c108free_cpuEPv";
 const REPORT: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
+const REPORT_REFUSAL: &CStr = c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
+const RELEASE_LOCK: &CStr = c"PyEval_SaveThread";
+const TAKE_LOCK: &CStr = c"PyEval_RestoreThread";
 
 static REAL_ALLOCATE: OnceLock<Allocate> = OnceLock::new();
 static REAL_FREE: OnceLock<Free> = OnceLock::new();
 static REAL_REPORT: OnceLock<Report> = OnceLock::new();
+static REAL_REPORT_REFUSAL: OnceLock<ReportRefusal> = OnceLock::new();
+static REAL_LOCK: OnceLock<(ReleaseLock, TakeLock)> = OnceLock::new();
 
 unsafe extern "C-unwind" fn allocate(bytes: usize) -> *mut c_void {
     // SAFETY: the real function gets the argument that its caller meant for it.
@@ -70,7 +80,7 @@ unsafe extern "C" fn pool_allocate(out: *mut *mut c_void, alignment: usize, byte
         let in_use = gauges.host_in_use();
         gauges.pool.request(bytes, alignment, in_use)
     };
-    match answer {
+    let status = match answer {
         Answer::Refuse => libc::ENOMEM,
         // SAFETY: as in `allocate`.
         Answer::AskTheSystem => unsafe { libc::posix_memalign(out, alignment, bytes) },
@@ -79,7 +89,11 @@ unsafe extern "C" fn pool_allocate(out: *mut *mut c_void, alignment: usize, byte
             unsafe { out.write(address as *mut c_void) };
             0
         }
+    };
+    if status != 0 {
+        GAUGES.lock().note_refusal(Device::Cpu, bytes as u64);
     }
+    status
 }
 
 unsafe extern "C" fn pool_free(block: *mut c_void) {
@@ -88,6 +102,7 @@ unsafe extern "C" fn pool_free(block: *mut c_void) {
         let mut gauges = GAUGES.lock();
         let in_use = gauges.host_in_use();
         gauges.pool.give_back(block as usize, in_use);
+        gauges.note_host_reserve();
     } else {
         // SAFETY: as in `allocate`.
         unsafe { libc::free(block) }
@@ -108,9 +123,55 @@ unsafe extern "C-unwind" fn report(
     reserved: usize,
     device: TorchDevice,
 ) {
-    GAUGES.lock().reported(device.index as u8, block as usize, change, allocated as u64);
+    let totals = Totals { allocated: allocated as u64, reserved: reserved as u64 };
+    GAUGES.lock().reported(device.index as u8, block as usize, change, totals);
     // SAFETY: as in `allocate`.
     unsafe { REAL_REPORT.wait()(block, change, allocated, reserved, device) }
+}
+
+unsafe extern "C-unwind" fn report_refusal(
+    bytes: i64,
+    allocated: usize,
+    reserved: usize,
+    device: TorchDevice,
+) {
+    let mut gauges = GAUGES.lock();
+    gauges.note(Device::Cuda(device.index as u8), || Change::Reserved(reserved as u64));
+    gauges.note_refusal(Device::Cuda(device.index as u8), bytes as u64);
+    drop(gauges);
+    // SAFETY: as in `allocate`.
+    unsafe { REAL_REPORT_REFUSAL.wait()(bytes, allocated, reserved, device) }
+}
+
+unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
+    journal::before_release();
+    // SAFETY: as in `allocate`.
+    unsafe { REAL_LOCK.wait().0() }
+}
+
+unsafe extern "C-unwind" fn take_lock(thread: *mut c_void) {
+    // SAFETY: as in `allocate`.
+    unsafe { REAL_LOCK.wait().1(thread) };
+    journal::after_acquire();
+}
+
+/// Tells the journal when PyTorch gives up the interpreter's lock to run an op, and takes it back.
+pub fn hook_interpreter_lock() -> Result<(), HookError> {
+    static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
+    let install = || {
+        let process = Library(libc::RTLD_DEFAULT);
+        let (release, take) = (process.find(RELEASE_LOCK)?, process.find(TAKE_LOCK)?);
+        let library = Library::loaded("libtorch_python.so")?;
+        // SAFETY: these are the signatures in Python's stable ABI.
+        unsafe {
+            let release = std::mem::transmute::<*mut c_void, ReleaseLock>(release);
+            let take = std::mem::transmute::<*mut c_void, TakeLock>(take);
+            REAL_LOCK.get_or_init(|| (release, take));
+            library.redirect(RELEASE_LOCK, release_lock as *const c_void)?;
+            library.redirect(TAKE_LOCK, take_lock as *const c_void)
+        }
+    };
+    DONE.get_or_init(install).clone()
 }
 
 /// Counts every block that PyTorch's CPU allocator hands out from now on.
@@ -169,11 +230,15 @@ pub fn hook_pool() -> Result<(), HookError> {
 pub fn hook_cuda_allocator() -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
-        let real = Library::loaded("libc10.so")?.find(REPORT)?;
-        // SAFETY: the mangled name spells out this very signature.
+        let (core, library) = (Library::loaded("libc10.so")?, Library::loaded("libc10_cuda.so")?);
+        let (real, refusal) = (core.find(REPORT)?, core.find(REPORT_REFUSAL)?);
+        // SAFETY: the mangled names spell out these very signatures.
         unsafe {
             REAL_REPORT.get_or_init(|| std::mem::transmute::<*mut c_void, Report>(real));
-            Library::loaded("libc10_cuda.so")?.redirect(REPORT, report as *const c_void)
+            REAL_REPORT_REFUSAL
+                .get_or_init(|| std::mem::transmute::<*mut c_void, ReportRefusal>(refusal));
+            library.redirect(REPORT_REFUSAL, report_refusal as *const c_void)?;
+            library.redirect(REPORT, report as *const c_void)
         }
     };
     DONE.get_or_init(install).clone()
@@ -227,6 +292,7 @@ fn survive_forks() {
     extern "C" fn start_child() {
         unlock();
         crate::set_poison(None);
+        journal::close();
         GAUGES.lock().pool.stand_down();
     }
     static REGISTERED: Once = Once::new();

@@ -19,6 +19,7 @@ impl Lease {
         let mut gauges = GAUGES.lock();
         let in_use = gauges.host_in_use();
         gauges.pool.open(self.0, terms, in_use);
+        gauges.note_host_reserve();
     }
 
     /// The block ends. Returns the size of the last allocation that it refused.
@@ -32,6 +33,7 @@ impl Drop for Lease {
         let mut gauges = GAUGES.lock();
         let in_use = gauges.host_in_use();
         gauges.pool.dismiss(self.0, in_use);
+        gauges.note_host_reserve();
     }
 }
 

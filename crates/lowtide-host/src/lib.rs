@@ -11,6 +11,7 @@ mod arena;
 mod gauge;
 #[cfg(target_os = "linux")]
 mod hook;
+pub mod journal;
 mod lease;
 mod openmp;
 #[cfg(target_os = "linux")]
@@ -21,7 +22,7 @@ mod system;
 
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
-pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_pool};
+pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
 pub use lease::{Lease, cached_bytes};
 pub use openmp::openmp_team;
 #[cfg(target_os = "linux")]
@@ -47,17 +48,11 @@ pub fn hook_cpu_allocator() -> Result<(), HookError> {
     Err(HookError::Unsupported)
 }
 
-/// Always fails on this operating system.
 #[cfg(not(target_os = "linux"))]
-pub fn hook_cuda_allocator() -> Result<(), HookError> {
-    Err(HookError::Unsupported)
-}
-
-/// Always fails on this operating system.
-#[cfg(not(target_os = "linux"))]
-pub fn hook_pool() -> Result<(), HookError> {
-    Err(HookError::Unsupported)
-}
+pub use {
+    hook_cpu_allocator as hook_cuda_allocator, hook_cpu_allocator as hook_interpreter_lock,
+    hook_cpu_allocator as hook_pool,
+};
 
 /// There are no pages to pool on this operating system.
 #[cfg(not(target_os = "linux"))]

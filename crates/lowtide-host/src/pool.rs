@@ -66,6 +66,10 @@ impl<P: Pages> Pool<P> {
         self.arena.as_ref().map_or(0, |arena| arena.cached() as u64)
     }
 
+    pub fn is_leased(&self) -> bool {
+        self.allowance().is_some()
+    }
+
     pub fn admit(&mut self) -> usize {
         let index = crate::vacancy(&mut self.tenants);
         self.tenants[index] = Some(Tenant::default());

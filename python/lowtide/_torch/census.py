@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -17,16 +19,40 @@ def count(storage: torch.UntypedStorage) -> None:
             weakref.finalize(storage, _native.disown, address).atexit = False
 
 
-def take() -> None:
-    """Counts every tensor that Python can reach, and its gradient."""
+def reachable(*classes: type) -> list[list[Any]]:
+    """For each class, the instances that Python can reach."""
     # `isinstance` would wake lazy proxies by asking for their `__class__`.
-    tensors = [it for it in gc.get_objects() if issubclass(type(it), torch.Tensor)]
+    found = [it for it in gc.get_objects() if issubclass(type(it), classes)]
+    return [[it for it in found if issubclass(type(it), kind)] for kind in classes]
+
+
+def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    """The tensors with ordinary storages that make up `tensor`, if it is one."""
+    if not isinstance(tensor, torch.Tensor):
+        return
+    keys = C._dispatch_keys(tensor)
+    if keys.has(C.DispatchKey.Python):
+        for value in list(vars(tensor).values()):
+            # A wrapper subclass has no bytes of its own, and wraps no more than a few layers.
+            if isinstance(value, torch.Tensor) and type(value) is not type(tensor):
+                yield from plain_parts(value)
+    elif C._has_storage(tensor):
+        try:
+            storages.address_of(tensor.untyped_storage())
+        except RuntimeError:  # Functional and batched wrappers refuse.
+            return
+        yield tensor
+
+
+def all_storages() -> list[torch.UntypedStorage]:
+    """Those of every tensor that Python can reach, and of its gradient."""
+    [tensors] = reachable(torch.Tensor)
     with C.DisableTorchFunction():
         tensors += [it.grad for it in tensors if it.is_leaf and it.grad is not None]
-        for tensor in tensors:
-            # Wrapper subclasses have no bytes of their own, and their parts are found separately.
-            if not C._dispatch_keys(tensor).has(C.DispatchKey.Python) and C._has_storage(tensor):
-                try:
-                    count(tensor.untyped_storage())
-                except RuntimeError:  # Functional and batched wrappers refuse.
-                    continue
+        return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
+
+
+def take() -> None:
+    """Counts every CPU tensor that Python can reach, and its gradient."""
+    for storage in all_storages():
+        count(storage)

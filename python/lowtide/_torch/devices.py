@@ -41,6 +41,10 @@ class Device:
         """How much more this process could allocate."""
         raise NotImplementedError
 
+    def totals(self) -> tuple[int, int]:
+        """The bytes that an accelerator's allocator has in use, and holds."""
+        raise NotImplementedError
+
     def take_census(self) -> None:
         """Makes the meter count tensors from before it started."""
 
@@ -53,7 +57,7 @@ def _sampling(read: Callable[[], int]) -> Meter:
     return lambda: (now := read(), now)
 
 
-def _may_hook() -> bool:
+def may_hook() -> bool:
     return os.environ.get("LOWTIDE_NO_HOOK") != "1"
 
 
@@ -75,7 +79,7 @@ class Cpu(Device):
         if self.counting != "exact":
             self.counting = "outputs"
             with contextlib.suppress(OSError):
-                if _may_hook():
+                if may_hook():
                     _native.hook_cpu()
                     if _sees_allocations(_native.Watch(), self.torch_device):
                         self.counting = "exact"
@@ -104,7 +108,7 @@ class Cuda(Device):
 
     def meter(self) -> Meter:
         allocated = functools.partial(torch.cuda.memory_allocated, self.index)
-        if self.counting != "exact" and _may_hook():
+        if self.counting != "exact" and may_hook():
             with contextlib.suppress(OSError):
                 _native.hook_cuda(self.index, allocated())
                 watch = _native.Watch(self.index)
@@ -117,6 +121,11 @@ class Cuda(Device):
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.index))
         reserved = torch.cuda.memory_reserved(self.index)
         return max(min(free + reserved, allowed) - torch.cuda.memory_allocated(self.index), 0)
+
+    def totals(self) -> tuple[int, int]:
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.index)
+        active, reserved = (statistics[f"{it}_bytes"]["all"] for it in ("allocated", "reserved"))
+        return active["current"], reserved["current"]
 
     @contextlib.contextmanager
     def on_stream(self, ids: Any) -> Iterator[None]:
@@ -139,6 +148,9 @@ class Mps(Device):
 
     def free_bytes(self) -> int:
         return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
+
+    def totals(self) -> tuple[int, int]:
+        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
 
 
 _TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "mps": Mps}
@@ -172,10 +184,16 @@ def require(name: torch.device | str | int) -> Device:
     )
 
 
+def accelerators_in_use() -> list[Device]:
+    """The current CUDA device and the MPS device, if they hold tensors."""
+    found = []
+    if torch.cuda.is_initialized() and torch.cuda.memory_allocated():
+        found.append(_get("cuda", torch.cuda.current_device()))
+    if torch.mps.is_available() and torch.mps.current_allocated_memory():
+        found.append(_get("mps", 0))
+    return found
+
+
 def likely() -> Device:
     """Where the next step will probably run. Its first op has the last word."""
-    if torch.cuda.is_initialized() and torch.cuda.memory_allocated():
-        return _get("cuda", torch.cuda.current_device())
-    if torch.mps.is_available() and torch.mps.current_allocated_memory():
-        return _get("mps", 0)
-    return _get("cpu", None)
+    return next(iter(accelerators_in_use()), _get("cpu", None))

@@ -1,0 +1,241 @@
+//! Predicts what a GPU would allocate, from ops that ran on tensors with no data.
+
+mod autocast;
+mod floor;
+mod gpu;
+mod scratch;
+
+use std::time::Instant;
+
+use lowtide_host::journal::{Change, this_thread};
+use lowtide_memory::{Device, DeviceKind};
+use lowtide_tape::{OpClass, Rule, TensorShape};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use self::autocast::Cast;
+use self::floor::{Flow, Usage};
+pub use self::gpu::{Attention, AttentionKernel, Gpu, UnknownGpu};
+use self::scratch::Scratch;
+use crate::profile::{Entry, Profile};
+
+/// The device that an estimate speaks of.
+pub const EMULATED: Device = Device { kind: DeviceKind::Cuda, index: 0 };
+
+/// Autograd runs these in place on real tensors, but copies under a dispatch mode.
+const IN_PLACE_IN_BACKWARD: &[&str] = &["add", "index_add", "index_put", "scatter", "scatter_add"];
+
+/// A tensor that an op reads or returns.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// Identifies its storage, for as long as that lives, and is its address. It is even.
+    pub key: u64,
+    /// The size of its storage.
+    pub bytes: u64,
+    /// Its layout.
+    pub shape: TensorShape,
+    /// It is a view, so its base holds the storage too.
+    pub is_view: bool,
+    /// The op writes to it.
+    pub is_written: bool,
+}
+
+/// An op that has run.
+#[derive(Debug)]
+pub struct Call<'a> {
+    /// As in `addmm`.
+    pub name: &'a str,
+    /// What the tape knows of it.
+    pub rule: &'a Rule,
+    /// In the order of the arguments.
+    pub inputs: Vec<Operand>,
+    /// In order.
+    pub outputs: Vec<Operand>,
+    /// Identifies the autograd node that is running, in backward.
+    pub node: Option<u64>,
+    /// A custom Function is running it, so a budget would keep its results.
+    pub in_function: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Placed {
+    address: u64,
+    bytes: u64,
+}
+
+/// Writes into a [`Profile`] what the CUDA allocator would be asked for.
+pub struct Emulator {
+    gpu: Gpu,
+    storages: FxHashMap<u64, Placed>,
+    blocks: u64,
+    active: u64,
+    usage: Usage,
+    /// A result that may turn out to have been written over this operand's storage.
+    postponed: Option<(Operand, u64)>,
+    /// By size, and by whether autograd's thread has it.
+    workspaces: FxHashSet<(u64, bool)>,
+    flow: Flow,
+    names: FxHashSet<String>,
+}
+
+impl Emulator {
+    /// An empty device.
+    pub fn new(gpu: Gpu) -> Emulator {
+        Emulator {
+            gpu,
+            storages: FxHashMap::default(),
+            blocks: 0,
+            active: 0,
+            usage: Usage::default(),
+            postponed: None,
+            workspaces: FxHashSet::default(),
+            flow: Flow::default(),
+            names: FxHashSet::default(),
+        }
+    }
+
+    /// What is emulated.
+    pub fn gpu(&self) -> Gpu {
+        self.gpu
+    }
+
+    /// These storages have been freed, in this order, since the last op.
+    pub fn release(&mut self, profile: &mut Profile, keys: &[u64]) {
+        if let Some((result, operand)) = self.postponed.take() {
+            match keys.contains(&operand).then(|| self.storages.remove(&operand)).flatten() {
+                Some(placed) => {
+                    profile.relocate(EMULATED, operand, result.key);
+                    self.storages.insert(result.key, Placed { address: result.key, ..placed });
+                }
+                None => self.place(profile, &result),
+            }
+            self.flow.raise_last_peak(self.active);
+        }
+        for key in keys {
+            self.flow.release(*key);
+            if let Some(placed) = self.storages.remove(key) {
+                self.give(profile, placed);
+            }
+        }
+    }
+
+    /// Allocates what `call` did. [`Emulator::conclude`] must follow.
+    pub fn run(&mut self, profile: &mut Profile, call: &Call<'_>) {
+        if !self.names.contains(call.name) {
+            self.names.insert(call.name.into());
+        }
+        // Some tensors, such as literals, are made without an op.
+        call.inputs.iter().for_each(|input| self.place(profile, input));
+        self.usage = Usage { before: self.active, peak: self.active };
+        if let ([result], [operand, ..]) = (&call.outputs[..], &call.inputs[..])
+            && call.node.is_some()
+            && IN_PLACE_IN_BACKWARD.contains(&call.name)
+            && !operand.is_view
+            && (result.bytes == operand.bytes && result.key != operand.key)
+        {
+            self.postponed = Some((result.clone(), operand.key));
+            return;
+        }
+
+        let scratch = Scratch::of(call, self.gpu);
+        let mut held: Vec<_> = scratch.before.iter().map(|&it| self.take(profile, it)).collect();
+        // Dropout makes its mask first.
+        let first = usize::from(call.name == "native_dropout").min(call.outputs.len());
+        let (late, early) = call.outputs.split_at(first);
+        early.iter().chain(late).for_each(|result| self.place(profile, result));
+        held.extend(scratch.after.iter().map(|&bytes| self.take(profile, bytes)));
+        for group in scratch.passing {
+            let blocks: Vec<_> = group.into_iter().map(|bytes| self.take(profile, bytes)).collect();
+            blocks.into_iter().for_each(|block| self.give(profile, block));
+        }
+        match scratch.workspace {
+            Some(bytes) if !self.gpu.keeps_workspaces => held.push(self.take(profile, bytes)),
+            Some(bytes) if self.workspaces.insert((bytes, call.node.is_some())) => {
+                let address = self.take(profile, bytes).address;
+                let tensor = profile.labels.name("cuBLAS workspace");
+                let kind = Some(lowtide_memory::Kind::Scratch);
+                profile.own(EMULATED, address, crate::Owner { kind, tensor, ..Default::default() });
+            }
+            _ => {}
+        }
+        held.into_iter().rev().for_each(|block| self.give(profile, block));
+    }
+
+    /// Notes how `call` fits into its step, once it is known whether it belongs to a forward.
+    pub fn conclude(&mut self, call: &Call<'_>, is_forward: bool) {
+        if call.rule.class != OpClass::View {
+            self.flow.record(call, is_forward, self.usage);
+        }
+    }
+
+    /// A backward has returned.
+    pub fn end_backward(&mut self) {
+        self.flow.end_episode();
+    }
+
+    /// About the least total limit at which a budget could run the same steps.
+    pub fn floor(&self) -> u64 {
+        self.flow.floor()
+    }
+
+    /// What the ops that ran add to the estimate's assumptions.
+    pub fn caveats(&self) -> Vec<String> {
+        let ran = |word: &str| self.names.iter().any(|name| name.contains(word));
+        let caveats = [
+            (ran("convolution"), "cuDNN's workspaces for convolutions are not counted."),
+            (
+                ran("attention") && self.gpu.capability >= 90,
+                "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in.",
+            ),
+            (
+                ran("nonzero"),
+                "Where a size depends on values, every element is taken to be selected.",
+            ),
+            (
+                self.flow.episodes() == 1,
+                "Only one step ran. Later ones often need more, as optimizer state is there from \
+                 their start: run two.",
+            ),
+        ];
+        caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1.into()).collect()
+    }
+
+    /// Gives `operand`'s storage a block, if it is new or has been resized.
+    fn place(&mut self, profile: &mut Profile, operand: &Operand) {
+        if self.storages.get(&operand.key).is_none_or(|placed| placed.bytes != operand.bytes) {
+            if let Some(old) = self.storages.remove(&operand.key) {
+                self.give(profile, old);
+            }
+            let placed = self.take_at(profile, operand.key, operand.bytes);
+            self.storages.insert(operand.key, placed);
+        }
+    }
+
+    /// A block of no storage, at an odd address.
+    fn take(&mut self, profile: &mut Profile, bytes: u64) -> Placed {
+        self.take_at(profile, 2 * self.blocks + 1, bytes)
+    }
+
+    fn take_at(&mut self, profile: &mut Profile, address: u64, bytes: u64) -> Placed {
+        if bytes > 0 {
+            note(profile, Change::Alloc { address, bytes, serial: self.blocks });
+            self.active += rounded(bytes);
+            self.usage.peak = self.usage.peak.max(self.active);
+        }
+        self.blocks += 1;
+        Placed { address, bytes }
+    }
+
+    fn give(&mut self, profile: &mut Profile, block: Placed) {
+        note(profile, Change::Free { address: block.address });
+        self.active -= rounded(block.bytes);
+    }
+}
+
+fn note(profile: &mut Profile, change: Change) {
+    profile.record(Entry { at: Instant::now(), device: EMULATED, thread: this_thread(), change });
+}
+
+/// The allocator's smallest unit.
+fn rounded(bytes: u64) -> u64 {
+    bytes.next_multiple_of(512)
+}

@@ -1,0 +1,230 @@
+//! Reads ops on the meta device for the emulator, and hands back its estimate.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lowtide_memory::cuda::Settings;
+use lowtide_profile::emulate::{self, Attention, Call, Cast, Gpu, Operand};
+use lowtide_profile::{Estimate, Phase};
+use lowtide_report::Limit;
+use lowtide_tape::TensorShape;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
+use rustc_hash::FxHashMap;
+
+use super::observer::Observer;
+use super::recording::Recording;
+use super::stack::Probes;
+use crate::operators::Operators;
+use crate::tensors::{bytes_of, each_tensor, storage_of};
+use crate::torch::bindings;
+
+type Freed = Arc<Mutex<Vec<u64>>>;
+
+/// The callback of a weak reference to a storage. It can run at any moment, so it only takes note.
+#[pyclass(frozen)]
+struct Reaper(u64, Freed);
+
+#[pymethods]
+impl Reaper {
+    fn __call__(&self, _reference: &Bound<'_, PyAny>) {
+        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(self.0);
+    }
+}
+
+/// Mirrors the dictionary that `lowtide._torch.kernels` makes.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct AttentionCall {
+    shapes: (Vec<u64>, Vec<u64>, Vec<u64>),
+    dtype: String,
+    rows_are_dense: bool,
+    has_mask: bool,
+    is_causal: bool,
+    enable_gqa: bool,
+    has_dropout: bool,
+    needs_grad: bool,
+    enabled: (bool, bool),
+}
+
+struct State {
+    observer: Observer,
+    emulator: emulate::Emulator,
+    operators: Operators,
+    watched: FxHashMap<u64, Py<PyWeakrefReference>>,
+    freed: Freed,
+}
+
+impl State {
+    fn release(&mut self) {
+        let keys = std::mem::take(&mut *self.freed.lock().unwrap_or_else(PoisonError::into_inner));
+        keys.iter().for_each(|key| drop(self.watched.remove(key)));
+        self.emulator.release(&mut self.observer.profile, &keys);
+    }
+
+    fn read(&mut self, value: &Bound<'_, PyAny>, is_written: bool) -> PyResult<Vec<Operand>> {
+        let (py, mut operands) = (value.py(), Vec::new());
+        each_tensor(bindings(py)?, value, &mut |tensor| {
+            if !tensor.getattr(intern!(py, "is_meta"))?.is_truthy()? {
+                return Ok(());
+            }
+            let storage = storage_of(tensor)?;
+            let key = storage.as_ptr() as u64;
+            if !self.watched.contains_key(&key) {
+                let reaper = Reaper(key, self.freed.clone());
+                self.watched.insert(key, PyWeakrefReference::new_with(&storage, reaper)?.unbind());
+            }
+            let shape = TensorShape {
+                sizes: tensor.getattr(intern!(py, "shape"))?.extract::<Vec<i64>>()?.into(),
+                strides: tensor.call_method0(intern!(py, "stride"))?.extract::<Vec<i64>>()?.into(),
+                item_bytes: tensor.getattr(intern!(py, "itemsize"))?.extract()?,
+            };
+            let is_view = !tensor.getattr(intern!(py, "_base"))?.is_none();
+            operands.push(Operand { key, bytes: bytes_of(&storage)?, shape, is_view, is_written });
+            Ok(())
+        })?;
+        Ok(operands)
+    }
+}
+
+/// One `lowtide.estimate()`.
+#[pyclass(frozen, module = "lowtide._native.profile")]
+pub struct Emulator {
+    state: Mutex<State>,
+    gpu: Gpu,
+    capacity: u64,
+    settings: Settings,
+}
+
+impl Emulator {
+    fn state(&self, py: Python<'_>) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
+        state.release();
+        state
+    }
+}
+
+#[pymethods]
+impl Emulator {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        probes: Probes,
+        capacity: &str,
+        gpu: &str,
+        torch: (u32, u32),
+        caches_workspaces: bool,
+    ) -> PyResult<Emulator> {
+        let refuse = |text: String| PyValueError::new_err(text);
+        let Ok(Limit::Bytes(capacity)) = Limit::parse(capacity) else {
+            return Err(refuse(format!(
+                "capacity: {capacity:?} is not a size\nhelp: write what the card has free, as in \
+                 \"4GiB\" or \"3.5 GB\""
+            )));
+        };
+        let gpu = Gpu::new(gpu, torch, caches_workspaces).map_err(|it| refuse(it.to_string()))?;
+        let settings = Settings::from_env().map_err(|it| refuse(it.to_string()))?;
+        let state = State {
+            observer: Observer::new(py, probes)?,
+            emulator: emulate::Emulator::new(gpu),
+            operators: Operators::default(),
+            watched: FxHashMap::default(),
+            freed: Freed::default(),
+        };
+        Ok(Emulator { state: Mutex::new(state), gpu, capacity, settings })
+    }
+
+    /// `func` has run. `place` is autograd's running node, and whether a custom Function is.
+    fn op(
+        &self,
+        func: &Bound<'_, PyAny>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+        result: &Bound<'_, PyAny>,
+        place: (Option<u64>, bool),
+    ) -> PyResult<()> {
+        let py = func.py();
+        let state = &mut *self.state(py);
+        let operator = state.operators.get(func)?;
+        let mut inputs = Vec::new();
+        for (index, name) in operator.argument_names.iter().enumerate() {
+            if let Some(value) = args.get_item(index).ok().or(kwargs.get_item(name)?) {
+                inputs.extend(state.read(&value, operator.rule.writes[index])?);
+            }
+        }
+        let outputs = state.read(result, false)?;
+        if inputs.is_empty() && outputs.is_empty() {
+            return Ok(());
+        }
+        let name = operator.name.split('.').nth(1).unwrap_or_default();
+        let (node, in_function) = place;
+        let call = Call { name, rule: &operator.rule, inputs, outputs, node, in_function };
+        state.emulator.run(&mut state.observer.profile, &call);
+        let op = state.observer.profile.labels.name(&operator.name);
+        let phase = state.observer.claim(py, 0, true, op)?;
+        state.emulator.conclude(&call, phase == Some(Phase::Forward));
+        Ok(())
+    }
+
+    fn end_backward(&self, py: Python<'_>) -> PyResult<()> {
+        let state = &mut *self.state(py);
+        state.emulator.end_backward();
+        let site = state.observer.here(py)?;
+        state.observer.end_backward(py, site)
+    }
+
+    /// Names the tensors of a module, an optimizer or a list.
+    fn inspect(&self, holder: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.state(holder.py()).observer.inspect(holder)
+    }
+
+    /// `Flash`, `Efficient` or `Math`.
+    fn attention_kernel(&self, call: AttentionCall) -> String {
+        let (query, key, value) = call.shapes;
+        let call = Attention {
+            query,
+            key,
+            value,
+            dtype: call.dtype,
+            rows_are_dense: call.rows_are_dense,
+            has_mask: call.has_mask,
+            is_causal: call.is_causal,
+            enable_gqa: call.enable_gqa,
+            has_dropout: call.has_dropout,
+            needs_grad: call.needs_grad,
+            enabled: call.enabled,
+        };
+        format!("{:?}", self.gpu.attention_kernel(&call))
+    }
+
+    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> Outcome {
+        let State { observer, emulator, .. } = &*self.state(py);
+        let profile = &observer.profile;
+        let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions);
+        Outcome {
+            fits: estimate.verdict.fits,
+            smallest_capacity: estimate.verdict.smallest_capacity,
+            floor_bytes: estimate.floor,
+            text: estimate.to_string(),
+            recording: Recording::new(estimate.timeline, "estimate"),
+        }
+    }
+}
+
+/// What an estimate found.
+#[derive(IntoPyObject)]
+pub struct Outcome {
+    fits: bool,
+    smallest_capacity: u64,
+    floor_bytes: u64,
+    text: String,
+    recording: Recording,
+}
+
+/// What CUDA's autocast does to the op `name`: `Lower`, `Float`, `FloatResult` or `Widest`.
+#[pyfunction]
+pub fn autocast_rule(name: &str) -> String {
+    format!("{:?}", Cast::of(name))
+}

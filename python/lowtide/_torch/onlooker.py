@@ -1,0 +1,132 @@
+"""A profile where the allocators cannot be hooked: macOS, Windows, or `LOWTIDE_NO_HOOK=1`.
+
+A dispatch mode counts the results of forward ops. An accelerator's own totals, sampled, give the
+rest.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from lowtide import _native
+from lowtide._torch import C, bindings, census, devices, modes, patches, probes, storages
+
+NOTE = (
+    "The allocators are not hooked here, so op results and gradients are counted but kernel "
+    "scratch is not. On an accelerator, totals sampled every millisecond make up the rest."
+)
+_SAMPLE_SECONDS = 0.001
+
+
+class _Onlooker(TorchDispatchMode):
+    supports_higher_order_operators = True
+    is_onlooker = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, profiler: _native.profile.Profiler) -> None:
+        TorchDispatchMode.__init__(self)
+        self.profiler = profiler
+        self.finalizers: dict[tuple[str, int], Any] = {}
+        self._lazy_bit_keys = bindings.Bindings().lazy_bit_keys
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if probes.has_handler(types):
+            return NotImplemented
+        # A handler runs with lazy conjugation off, which breaks kernels that use it inside.
+        excluded = C._dispatch_tls_local_exclude_set() - self._lazy_bit_keys
+        with C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded):
+            result = func(*args, **(kwargs or {}))
+        self.count(_pytree.tree_leaves(result))
+        self.sample()
+        self.profiler.after(str(func))
+        return result
+
+    def count(self, tensors: list[Any]) -> None:
+        with C.DisableTorchFunction():
+            for part in (part for it in tensors for part in census.plain_parts(it)):
+                self.count_storage(part.untyped_storage())
+
+    def count_storage(self, storage: torch.UntypedStorage) -> None:
+        census.count(storage)
+        place = str(storage.device), storages.address_of(storage)
+        if storage.device.type in ("cuda", "mps") and place[1] and place not in self.finalizers:
+            self.profiler.report(*place, storage.nbytes())
+            self.finalizers[place] = weakref.finalize(storage, self._forget, place)
+
+    def _forget(self, place: tuple[str, int]) -> None:
+        del self.finalizers[place]
+        self.profiler.report(*place, 0)
+
+    def sample(self) -> None:
+        for device in devices.accelerators_in_use():
+            self.profiler.sample(str(device.torch_device), *device.totals())
+
+    def run_backward(self, engine: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """With a mode on, derivative formulas would round differently."""
+        if self not in _get_current_dispatch_mode_stack():
+            return engine(outputs, *args, **kwargs)
+        leaves = _leaves_of(outputs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(modes.suspended(self))
+            stack.callback(self._end_backward, leaves)
+            if devices.accelerators_in_use():
+                stack.enter_context(_repeating(self.sample))
+            return engine(outputs, *args, **kwargs)
+
+    def _end_backward(self, leaves: list[torch.Tensor]) -> None:
+        self.count([leaf.grad for leaf in leaves])
+        self.sample()
+        self.profiler.after(None)
+
+
+def _leaves_of(outputs: Any) -> list[torch.Tensor]:
+    waiting = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if isinstance(node, C._functions.AccumulateGrad)]
+
+
+@contextlib.contextmanager
+def _repeating(work: Callable[[], None]) -> Iterator[None]:
+    finished = threading.Event()
+
+    def repeat() -> None:
+        while not finished.wait(_SAMPLE_SECONDS):
+            work()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def watching(profiler: _native.profile.Profiler) -> Iterator[None]:
+    """Feeds `profiler` from this thread's ops."""
+    onlooker = _Onlooker(profiler)
+    try:
+        for storage in census.all_storages():
+            onlooker.count_storage(storage)
+        onlooker.sample()
+        profiler.end_opening()
+        backward = probes.wrapped(torch.autograd, "_engine_run_backward", onlooker.run_backward)
+        with patches.installed(), backward, onlooker:
+            yield
+    finally:
+        for finalizer in list(onlooker.finalizers.values()):
+            finalizer.detach()

@@ -1,0 +1,243 @@
+"""`lowtide.profile()` on the CPU. `mockgpu/profiles.py` has what concerns CUDA."""
+
+import contextlib
+import inspect
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import lowtide
+import pytest
+import torch
+from harness import MIB, Tower, outcome, peak_of, state_of
+from lowtide._torch import devices, probes
+from torch import nn
+
+pytestmark = pytest.mark.cpu
+needs_hook = pytest.mark.skipif(sys.platform != "linux", reason="the allocator hook needs Linux")
+
+
+@pytest.fixture(params=[pytest.param("hooked", marks=needs_hook), "unhooked"])
+def either_way(request, monkeypatch):
+    if request.param == "unhooked":
+        monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+
+
+def rows(profile, what, column="at_peak"):
+    return {row.name: getattr(row, column) for row in profile.by(what)}
+
+
+def growth(profile):
+    return profile.peak_active - profile.over_time()["active"][0]
+
+
+def line_number():
+    return inspect.currentframe().f_back.f_lineno
+
+
+def allocated_at(profile, number):
+    lines = rows(profile, "line", "allocated")
+    return sum(size for name, size in lines.items() if f"{__file__}:{number} " in name)
+
+
+def report(path):
+    command = [sys.executable, "-m", "lowtide", "report", "--json", path]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["devices"]
+
+
+@needs_hook
+@pytest.mark.parametrize("limit", [None, "12MiB"])
+def test_the_peak_is_the_one_that_pytorchs_profiler_sees(limit):
+    model, x, profile = Tower(4), torch.randn(2048, 64), lowtide.profile()
+
+    def step():
+        with profile, lowtide.Budget(extra=limit) if limit else contextlib.nullcontext():
+            model.train_on(x)
+
+    assert peak_of(step) == pytest.approx(growth(profile), abs=16 * 1024)
+    assert profile.peak_reserved >= profile.peak_active
+    assert profile.device == "cpu"
+    assert rows(profile, "kind")["activations"] > growth(profile) / 2
+
+
+@pytest.mark.parametrize("limit", [None, "8MiB"])
+def test_no_result_changes(either_way, limit):
+    def step(profile):
+        model, x = Tower(2), torch.randn(1024, 64)
+        optimizer, labels = torch.optim.AdamW(model.parameters()), torch.arange(64)
+        with profile, lowtide.Budget(extra=limit) if limit else contextlib.nullcontext():
+            logits = model.blocks[0](x[:64])
+            loss = nn.functional.cross_entropy(logits, labels, x[0].abs(), label_smoothing=0.1)
+            spectrum = torch.linalg.svdvals(logits).sum() + torch.fft.fft(logits).abs().sum()
+            (model(x) + loss + spectrum).backward()
+            optimizer.step()
+        return state_of(model)
+
+    assert outcome(step, lowtide.profile()) == outcome(step, contextlib.nullcontext())
+
+
+@pytest.mark.parametrize("is_built_inside", [False, True])
+def test_kinds_phases_and_modules(either_way, is_built_inside):
+    def build():
+        model = nn.Sequential(nn.Linear(512, 1024, False), nn.Tanh(), nn.Linear(1024, 256, False))
+        return model, torch.optim.Adam(model.parameters())
+
+    def train(model, optimizer):
+        for _ in range(3):
+            model(torch.ones(4096, 512)).sum().backward()
+            optimizer.step()
+
+    built = None if is_built_inside else build()
+    with lowtide.profile() as profile:
+        train(*(built or build()))
+    tensors = rows(profile, "tensor")
+    assert tensors["0.weight float32[1024, 512]"] == 2 * MIB
+    assert tensors["2.weight.grad float32[256, 1024]"] == MIB
+    assert tensors["0.weight.exp_avg_sq float32[1024, 512]"] == 2 * MIB
+    kinds, first = rows(profile, "kind"), {k: v[0] for k, v in profile.over_time().items()}
+    assert kinds["weights"] - first["weights"] == 3 * MIB * is_built_inside
+    assert kinds["gradients"] - first["gradients"] == 3 * MIB
+    assert kinds["optimizer"] - first["optimizer"] == 6 * MIB + 8
+    assert kinds["activations"] >= 16 * MIB
+    assert rows(profile, "module", "allocated")["1"] == 3 * 16 * MIB
+    assert {"forward", "backward", "optimizer"} <= set(rows(profile, "phase"))
+
+
+def test_each_line_gets_its_own_bytes_even_with_no_module_and_no_call(either_way):
+    x = torch.ones(MIB, requires_grad=True)
+    with lowtide.profile() as profile:
+        first = line_number() + 1
+        y = x * 2
+        z = y[: MIB // 2] + 1
+        z.sin().sum().backward()
+    assert allocated_at(profile, first) == pytest.approx(4 * MIB, abs=64)
+    assert allocated_at(profile, first + 1) == pytest.approx(2 * MIB, abs=64)
+    assert rows(profile, "phase", "allocated")["forward"] == pytest.approx(8 * MIB, abs=64)
+    assert profile.over_time()["gradients"][-1] - profile.over_time()["gradients"][0] == 4 * MIB
+
+
+@needs_hook
+def test_the_columns_add_up_and_the_pools_cache_shows():
+    model, x, budget = Tower(2), torch.randn(2048, 64), lowtide.Budget(extra="64MiB")
+    with lowtide.profile() as profile, budget:
+        model.train_on(x)
+    columns = profile.over_time()
+    assert max(columns.pop("active")) == profile.peak_active
+    assert sorted(columns["seconds"]) == columns.pop("seconds")
+    reserved = columns.pop("reserved")
+    assert [sum(row) for row in zip(*columns.values(), strict=True)] == reserved
+    assert columns["cached"][-1] > 8 * MIB
+
+
+@needs_hook
+def test_a_step_that_ran_out_of_memory_is_saved(tmp_path):
+    model, x, path = Tower(), torch.randn(2048, 64), tmp_path / "step.lowtide"
+    budget = lowtide.Budget(extra="3MiB", simulate_oom=True)
+    with pytest.raises(torch.OutOfMemoryError), lowtide.profile() as profile, budget:
+        model.train_on(x)
+    profile.save(path)
+    assert "out of memory" in str(profile).lower()
+    expected = {"peak_active": profile.peak_active, "peak_reserved": profile.peak_reserved}
+    assert report(path) == [{"device": "cpu", **expected}]
+    assert [it.name for it in tmp_path.iterdir()] == [path.name]
+
+
+def test_pages_keep_names_as_text(tmp_path):
+    model = nn.Sequential()
+    model.add_module("<img src=x onerror=alert(1)>", nn.Linear(1024, 4096))
+    with lowtide.profile() as profile:
+        model(torch.ones(8, 1024))
+        profile.save(tmp_path / "early.svg")
+    profile.save(tmp_path / "step.html")
+    for page in ((tmp_path / "step.html").read_text(), profile._repr_html_()):
+        assert "onerror=alert(1)" in page
+        assert "<img src=x" not in page
+    assert "<svg" in (tmp_path / "early.svg").read_text()
+
+
+def test_compiled_code_stays_compiled(either_way):
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    model = nn.Linear(64, 64)
+    compiled = torch.compile(lambda x: model(x).sin(), backend=backend, fullgraph=True)
+    with lowtide.profile() as profile:
+        for _ in range(2):
+            compiled(torch.ones(4096, 64)).sum().backward()
+    assert len(runs) == 2
+    assert growth(profile) >= 3 * MIB
+
+
+@needs_hook
+def test_profiles_nest_and_see_other_threads():
+    def allocate():
+        torch.ones(4 * MIB)
+
+    with lowtide.profile() as outer:
+        kept = torch.ones(MIB)
+        with lowtide.profile() as inner:
+            thread = threading.Thread(target=allocate)
+            thread.start()
+            thread.join()
+    assert (growth(outer), growth(inner)) == (kept.nbytes + 16 * MIB, 16 * MIB)
+    assert allocated_at(inner, allocate.__code__.co_firstlineno + 1) == 16 * MIB
+
+
+@needs_hook
+def test_a_long_run_is_thinned_but_keeps_its_peak():
+    many = [torch.ones(1)] * 5000
+    with lowtide.profile() as profile:
+        for step in range(80):
+            torch._foreach_neg(many)
+            if step == 25:
+                torch.ones(4 * MIB)
+    assert growth(profile) == max(profile.over_time()["active"]) - profile.over_time()["active"][0]
+    assert growth(profile) == 16 * MIB
+    assert len(profile.over_time()["active"]) < 600_000
+    assert "left out" in profile.notes[0]
+
+
+@needs_hook
+def test_an_interrupt_that_lands_in_the_profiler_is_not_lost(monkeypatch):
+    with pytest.raises(KeyboardInterrupt), lowtide.profile(), monkeypatch.context() as patch:
+        patch.setattr(probes, "_walk", lambda *args: signal.raise_signal(signal.SIGINT))
+        nn.Linear(4, 4)(torch.ones(4))
+        sum(range(10))
+
+
+def test_an_accelerators_totals_make_up_what_is_not_seen(monkeypatch):
+    class Mps:
+        torch_device, levels = "mps:0", (5 * MIB, 32 * MIB)
+
+        def totals(self):
+            return self.levels
+
+    device = Mps()
+    monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+    monkeypatch.setattr(devices, "accelerators_in_use", lambda: [device])
+    with lowtide.profile() as profile:
+        for device.levels in [(9 * MIB, 64 * MIB), (MIB, 64 * MIB)]:
+            torch.ones(1)
+    assert (profile.device, profile.peak_active, profile.peak_reserved) == (
+        "mps",
+        9 * MIB,
+        64 * MIB,
+    )
+    assert "not hooked" in profile.notes[0]
+
+
+def test_mistakes_have_clear_errors(tmp_path):
+    profile = lowtide.profile()
+    assert repr(profile) == "lowtide.profile()"
+    with pytest.raises(RuntimeError, match="recorded nothing yet"):
+        profile.save(tmp_path / "step.lowtide")
+    with profile, pytest.raises(RuntimeError, match="already open"):
+        profile.__enter__()
+    with pytest.raises(ValueError, match='cannot be grouped by "layer"'):
+        profile.by("layer")
+    with pytest.raises(FileNotFoundError, match="missing"):
+        profile.save(tmp_path / "missing" / "step.lowtide")
