@@ -37,10 +37,14 @@ def suspended(recorder: Any) -> Iterator[None]:
             _python_dispatch._push_mode(mode)
 
 
-def unseen() -> contextlib.AbstractContextManager[None]:
-    """Suspends this thread's recorder, if it has one."""
-    recorder = active()
-    return contextlib.nullcontext() if recorder is None else suspended(recorder)
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Suspends this thread's recorder, if it has one, and the modes of profiles."""
+    with contextlib.ExitStack() as stack:
+        for mode in _python_dispatch._get_current_dispatch_mode_stack():
+            if isinstance(mode, _native.Recorder) or getattr(mode, "is_onlooker", False):
+                stack.enter_context(suspended(mode))
+        yield
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lowtide import _native
-from lowtide._torch import C, census, devices, onlooker, probes, storages
+from lowtide._torch import C, census, compiled, devices, onlooker, probes, storages
 
 
 def _locate(tensor: torch.Tensor) -> tuple[str, int]:
@@ -22,6 +22,7 @@ class Tap:
         self._notes: list[str] = []
         self._owns_history = False
         self._is_open = True
+        compiled.hide_from_dynamo(__name__, onlooker.__name__, probes.__name__)
         is_hooked = _hook_allocators()
         census.take()
         self._profiler = _native.profile.Profiler(probes.Probes(_locate))
