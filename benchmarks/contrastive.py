@@ -1,0 +1,65 @@
+"""`lowtide.chunked` against sentence-transformers' cached loss, on all-MiniLM-L6-v2.
+
+usage: python contrastive.py [--batch N] [--size N] [--length N] [--rounds N]
+
+Both get the same tokens, chunk size and seed, with dropout on, and take turns on one thread.
+"""
+
+import argparse
+
+import lowtide
+import torch
+from meter import MIB, peak_bytes, user_seconds
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+from torch.nn import functional as F
+
+
+def compare(batch: int, size: int, length: int, rounds: int) -> None:
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").train()
+    tokens = torch.randint(1000, 20_000, (2, batch, length))
+    towers = [{"input_ids": it, "attention_mask": torch.ones_like(it)} for it in tokens]
+    cached = CachedMultipleNegativesRankingLoss(model, scale=20.0, mini_batch_size=size)
+    encode = lowtide.chunked(lambda features: model(features)["sentence_embedding"], size)
+
+    def chunked() -> None:
+        queries, keys = (F.normalize(encode(features)) for features in towers)
+        F.cross_entropy(20 * queries @ keys.T, torch.arange(batch)).backward()
+
+    def spare() -> None:
+        with budget:
+            chunked()
+
+    def fresh(meter, step):
+        model.zero_grad()
+        torch.manual_seed(0)
+        return meter(step)
+
+    steps = {"cached loss": lambda: cached(towers, None).backward(), "chunked": chunked}
+    budget = lowtide.Budget(extra=4 * fresh(peak_bytes, chunked))
+    steps["chunked, 4 times the memory"] = spare
+    peaks, errors = {}, {}
+    for name, step in steps.items():
+        peaks[name] = fresh(peak_bytes, step)
+        found = torch.cat([it.grad.flatten() for it in model.parameters() if it.grad is not None])
+        if not errors:
+            expected = found
+        errors[name] = (found - expected).norm() / expected.norm()
+    times = dict.fromkeys(steps, float("inf"))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name] = min(times[name], fresh(user_seconds, step))
+    for name in steps:
+        print(
+            f"{name:28} {peaks[name] / MIB:4.0f} MiB {times[name]:6.2f} s"
+            f" {times[name] / times['cached loss']:.2f}  gradients off by {errors[name]:.0e}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, default in {"batch": 256, "size": 32, "length": 16, "rounds": 3}.items():
+        parser.add_argument(f"--{option}", type=int, default=default)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    compare(**vars(parser.parse_args()))
