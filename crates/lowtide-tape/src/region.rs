@@ -82,6 +82,11 @@ impl<B: Backend> Tape<B> {
         dropped
     }
 
+    pub(crate) fn is_in_open_region(&self, id: ValueId) -> bool {
+        let first = self.regions.first().map(|region| region.first_position);
+        first.is_some_and(|first| self.graph.position_of(id) >= Some(first))
+    }
+
     pub(crate) fn join_region(&mut self, id: ValueId) {
         let member = self.reference(id);
         if let Some(region) = self.regions.last_mut() {

@@ -142,6 +142,8 @@ impl<B: Backend> Tape<B> {
             Some(backward) if just_used && !backward.retains_graph => true,
             Some(_) if just_used => self.plan_keeps(id).unwrap_or(!entry.replayed),
             None if self.force_replay => false,
+            // The region's end would drop it too, but by then it has left the processor's cache.
+            None if self.is_in_open_region(id) => false,
             // Nothing else is as cheap to drop.
             None if entry.packed.is_some() && self.is_pressed() && !self.follows_plan() => false,
             _ => self.worth_keeping(id),
