@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lowtide import _native, _steps
 from lowtide._regions import keep, region
 from lowtide._structures import Builder, Leaf, take_apart
-from lowtide._torch import compiled, parallel, session
+from lowtide._torch import compiled, parallel, pool, session
 
 
 def chunked(
@@ -113,6 +113,7 @@ class _Runner:
         self.size, self.split = size, None if split is None else [str(it) for it in split]
         self.last: _native.ChunkReport | None = None
         self._chunker, self._has_warned = _native.Chunker(), False
+        self._pool = pool.Claim(simulate_oom=False)
         _hide_from_dynamo()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,6 +139,10 @@ class _Runner:
         positional = [take_apart(it, [names[at]], at, leaves) for at, it in enumerate(args)]
         keywords = {key: take_apart(it, [key], None, leaves) for key, it in kwargs.items()}
         call = _native.ChunkedCall(leaves, self.split, self.size, self._chunker, recorder)
+        is_on_cpu = all(leaf.value.is_cpu for leaf in leaves if leaf.shape is not None)
+        if recorder is not None and not recorder.in_block and is_on_cpu:
+            # Every chunk takes the same blocks, and would otherwise pay for their pages afresh.
+            self._pool.cache_without_limit()
         cutters = [_cutter(*it, self.size) for it in zip(leaves, call.is_split, strict=True)]
 
         def run_chunk(rows: slice) -> tuple[Builder, list[Any]]:

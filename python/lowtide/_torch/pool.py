@@ -32,6 +32,13 @@ class Claim:
         else:
             self._lease = _native.Lease()
 
+    def cache_without_limit(self) -> None:
+        """Caches from now on, up to the peak of the bytes in use."""
+        cpu = devices.require("cpu")
+        cpu.meter()
+        self.open(cpu, None)
+        self._lease.close()
+
     @contextlib.contextmanager
     def closing(self, error: BaseException | None) -> Iterator[bool]:
         """Lifts the limit, and tells whether `error` is an allocator's refusal."""
