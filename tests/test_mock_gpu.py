@@ -1,5 +1,6 @@
 """Runs `mockgpu/scenarios.py` under PyTorch's real CUDA allocator, with no GPU."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -18,10 +19,15 @@ MOCK = Path(__file__).parent / "mockgpu"
     reason="the mock GPU needs Linux, a C compiler and a CUDA 13 build of PyTorch",
 )
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="the mock GPU imitates what 2.16 calls")
-def test_scenarios_on_the_mock_gpu():
+@pytest.mark.parametrize(
+    ("scenarios", "capability"),
+    [("scenarios", "80"), ("fp8_scenarios", "80"), ("fp8_scenarios", "90")],
+)
+def test_scenarios_on_the_mock_gpu(scenarios, capability):
+    env = os.environ | {"MOCK_CUDA_CC": capability}
     command = [MOCK / "run", sys.executable, "-m", "pytest", "-q", "--noconftest", "--tb=short"]
     done = subprocess.run(
-        [*command, MOCK / "scenarios.py"], capture_output=True, text=True, check=False
+        [*command, MOCK / f"{scenarios}.py"], env=env, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

@@ -5,7 +5,7 @@ import functools
 import numbers
 import warnings
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
 
 import torch
 
@@ -47,6 +47,8 @@ class Budget:
         extra: Instead of ``total``, the most growth above what was live on entry.
         device: The device to count. By default, the one on which the step runs.
         simulate_oom: On CPU, refuse any allocation beyond the limit, as a card of that size would.
+        lossy: With ``"fp8"``, a saved activation may be stored as FP8 when that is cheaper than
+            recomputing it. Gradients are then approximate, and the report says what was rounded.
     """
 
     __module__ = "lowtide"
@@ -58,14 +60,22 @@ class Budget:
         extra: Size | None = None,
         device: torch.device | str | int | None = None,
         simulate_oom: bool = False,
+        lossy: Literal["fp8"] | None = None,
     ) -> None:
         if total is not None and extra is not None:
             raise ValueError(
                 "a Budget takes total or extra, not both\n"
                 "help: total counts weights and optimizer state too; extra counts only growth"
             )
+        if lossy not in (None, "fp8"):
+            raise ValueError(
+                f'lossy must be "fp8" or None, not {lossy!r}\n'
+                "help: leave it out for bit-identical gradients"
+            )
+        self._lossy = lossy
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
-        self._state = _native.BudgetState(_as_text(self._name, self._limit), extra is not None)
+        limit = _as_text(self._name, self._limit)
+        self._state = _native.BudgetState(limit, extra is not None, lossy is not None)
         if simulate_oom and self._state.is_min:
             raise ValueError(
                 'simulate_oom needs a limit to refuse at, and "min" has none\n'
@@ -98,7 +108,8 @@ class Budget:
     def __repr__(self) -> str:
         device = f", device='{self._named_device.torch_device}'" if self._named_device else ""
         simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
-        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated})"
+        lossy = f", lossy={self._lossy!r}" if self._lossy else ""
+        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated}{lossy})"
 
     def attach(self, model: torch.nn.Module) -> _steps.Attachment:
         """Budgets every step of ``model``, under any trainer, until the result's ``remove()``.

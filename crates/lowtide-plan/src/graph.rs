@@ -337,7 +337,7 @@ impl Index<OpId> for Graph {
 }
 
 /// A side table with an entry for every value, which starts as `T::default()`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ValueMap<T> {
     entries: Vec<T>,
     blank: T,

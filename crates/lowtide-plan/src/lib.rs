@@ -13,6 +13,7 @@ mod greedy;
 mod plan;
 mod problem;
 mod replay;
+mod rounding;
 mod search;
 mod sequence;
 
@@ -21,5 +22,6 @@ pub use graph::{Graph, Input, NewOp, Op, OpId, Residence, Value, ValueId, ValueM
 pub use plan::Plan;
 pub use problem::{Problem, Step};
 pub use replay::{Machine, Replayer};
+pub use rounding::{Roundable, after_rounding, solve_rounding};
 pub use search::{Effort, Solution, frontier, lowest, polish, solve};
 pub use sequence::SequenceOp;

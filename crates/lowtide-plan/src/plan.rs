@@ -14,6 +14,7 @@ pub struct Plan {
     replays: Vec<Vec<OpId>>,
     /// By value index.
     copies: Vec<SmallVec<[Lifetime; 2]>>,
+    pub(crate) rounded: ValueMap<bool>,
 }
 
 impl Plan {
@@ -41,7 +42,12 @@ impl Plan {
             step.makes.iter().for_each(|&value| copies[value.index()].push((now, now)));
             step.needs.iter().chain(&step.makes).for_each(|&value| held[value] = true);
         }
-        Plan { replays, copies }
+        Plan { replays, copies, rounded: ValueMap::default() }
+    }
+
+    /// Whether `value` is stored rounded. The rest of the plan is for what that leaves.
+    pub fn rounds(&self, value: ValueId) -> bool {
+        self.rounded[value]
     }
 
     /// The ops that run again before `step`.

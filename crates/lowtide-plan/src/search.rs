@@ -56,13 +56,9 @@ pub fn solve(problem: &Problem, limit: u64, forwards: u64, effort: Effort) -> Op
         return None;
     }
     let most_cost = problem.forward_cost().saturating_mul(forwards);
-    let mut best: Option<Solution> = None;
-    for &tactic in tactics(problem) {
-        let to_beat = best.as_ref().map_or(most_cost, |best| best.outcome.cost);
-        best = greedy(problem, limit, to_beat, tactic).or(best);
-        if best.as_ref().is_some_and(|best| best.outcome.cost == 0) {
-            return best;
-        }
+    let best = greedy_best(problem, limit, most_cost);
+    if best.as_ref().is_some_and(|best| best.outcome.cost == 0) {
+        return best;
     }
     // Near the floor, greed can fail at one limit and succeed at a lower one.
     let best = best.or_else(|| {
@@ -127,6 +123,24 @@ pub fn frontier(problem: &Problem, forwards: u64, count: u64, effort: Effort) ->
     outcomes.sort_by_key(|outcome| (outcome.cost, outcome.peak));
     outcomes.dedup_by(|dearer, cheaper| dearer.peak >= cheaper.peak);
     outcomes
+}
+
+/// The cheapest plan of any tactic.
+pub(crate) fn greedy_best(problem: &Problem, limit: u64, most_cost: u64) -> Option<Solution> {
+    let mut best: Option<Solution> = None;
+    for &tactic in tactics(problem) {
+        let to_beat = best.as_ref().map_or(most_cost, |best| best.outcome.cost);
+        best = greedy(problem, limit, to_beat, tactic).or(best);
+        if best.as_ref().is_some_and(|best| best.outcome.cost == 0) {
+            break;
+        }
+    }
+    best
+}
+
+/// The plan of the tactic that is most often the best, for searches that ask many times.
+pub(crate) fn sketch(problem: &Problem, limit: u64, most_cost: u64) -> Option<Solution> {
+    (limit >= problem.lower_bound()).then(|| greedy(problem, limit, most_cost, TACTICS[0]))?
 }
 
 fn tactics(problem: &Problem) -> &'static [Tactic] {

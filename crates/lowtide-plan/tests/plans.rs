@@ -134,3 +134,30 @@ fn the_checker_names_each_violation() {
     problem.steps[3].may_replay = false;
     assert_eq!(verdict(&problem, 3, &ops[..1]), Err(Violation::ReplayForbidden { step: 3 }));
 }
+
+#[test]
+fn rounding_is_chosen_only_where_it_is_cheaper_and_what_it_leaves_passes_the_checker() {
+    for seed in 0..20 {
+        let problem = training_step(seed, 100);
+        let options = |cost: u64| -> Vec<_> {
+            let forward = problem.steps.iter().enumerate().take(101);
+            let offers =
+                forward.flat_map(|(now, step)| step.offers.iter().map(move |&it| (it, now)));
+            let bytes = |value: ValueId| problem.graph[value].bytes() / 4;
+            offers
+                .map(|(value, step)| Roundable { value, step, bytes: bytes(value), cost })
+                .collect()
+        };
+        let limit = check(&problem, &keeping_everything(&problem)).unwrap().peak / 2;
+        let exact = solve(&problem, limit, 64, Effort::Quick).unwrap().outcome.cost;
+        assert!(solve_rounding(&problem, &options(exact), limit, exact, Effort::Quick).is_none());
+
+        let found = solve_rounding(&problem, &options(1), limit, exact, Effort::Quick).unwrap();
+        let chosen: Vec<_> =
+            options(1).into_iter().filter(|it| found.plan.rounds(it.value)).collect();
+        let (rest, cost) = after_rounding(&problem, &chosen);
+        let outcome = check(&rest, &found.plan).unwrap();
+        assert!(outcome.peak <= limit && outcome.cost + cost == found.outcome.cost);
+        assert!(found.outcome.cost < exact / 2, "seed {seed}");
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use lowtide_fp8::Blocks;
 use lowtide_report::{OpSite, ReplayCause};
 use lowtide_tape::{Backend, Borrowed, Codec, OpClass, Reading, Site, StorageKey, Verdict};
 use pyo3::intern;
@@ -54,6 +55,8 @@ pub enum Call {
     Allocate { bytes: u64, kind: Arc<Kind> },
     /// Stores a mask of this kind as `bytes` bytes of bits, or the reverse.
     Convert { packs: bool, bytes: u64, kind: Arc<Kind> },
+    /// Stores floats of this kind as FP8 in `bytes` bytes, or the reverse.
+    Round { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
     /// `kind` is that of any tensor on the op's device.
     Run {
         operator: Arc<Operator>,
@@ -199,6 +202,13 @@ impl Backend for Torch {
                     };
                     result.into_iter().map(|storage| self.made(storage, *bytes, kind)).collect()
                 }
+                Call::Round { packs, bytes, blocks, kind } => {
+                    let helper = if *packs { &torch.round_floats } else { &torch.restore_floats };
+                    let sizes = (blocks.elements, blocks.count(), Blocks::WIDTH);
+                    let storage =
+                        torch.helper(py, helper, (&inputs[0].storage, kind.empty(py), sizes))?;
+                    Ok(vec![self.made(storage, *bytes, kind)?])
+                }
                 Call::Run { operator, template, ambient, made, kind } => {
                     let storages: SmallVec<[_; 4]> =
                         inputs.iter().map(|it| it.storage.bind(py)).collect();
@@ -238,6 +248,14 @@ impl Backend for Torch {
             return None;
         };
         let call = |packs, bytes| Call::Convert { packs, bytes, kind: kind.clone() };
+        Some(Codec { pack: call(true, bytes), unpack: call(false, *whole), bytes, cost })
+    }
+
+    fn rounding(&mut self, exact: &Buffer) -> Option<Codec<Call>> {
+        let Buffer { bytes: whole, kind, .. } = exact;
+        let blocks = Blocks::of(*whole, kind.item_bytes).filter(|_| kind.is_float)?;
+        let call = |packs, bytes| Call::Round { packs, bytes, blocks, kind: kind.clone() };
+        let (bytes, cost) = (blocks.bytes(), blocks.nanos(kind.device.is_cpu));
         Some(Codec { pack: call(true, bytes), unpack: call(false, *whole), bytes, cost })
     }
 

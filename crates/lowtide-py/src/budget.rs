@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 pub struct BudgetState {
     limit: Limit,
     kind: LimitKind,
+    is_lossy: bool,
     budget: Option<Budget>,
     pub tally: Tally,
     #[pyo3(get)]
@@ -19,14 +20,15 @@ pub struct BudgetState {
 #[pymethods]
 impl BudgetState {
     #[new]
-    fn new(text: &str, is_extra: bool) -> PyResult<Self> {
+    fn new(text: &str, is_extra: bool, is_lossy: bool) -> PyResult<Self> {
         let kind = if is_extra { LimitKind::Extra } else { LimitKind::Total };
         let limit =
             Limit::parse(text).map_err(|it| PyValueError::new_err(format!("{kind}: {it}")))?;
         Ok(BudgetState {
             limit,
             kind,
-            budget: Some(Budget::new(limit, kind)),
+            is_lossy,
+            budget: Some(Budget::new(limit, kind).lossy(is_lossy)),
             tally: Tally::default(),
             last: None,
         })
@@ -57,7 +59,7 @@ impl BudgetState {
 
     /// Starts afresh if an internal error has kept the tape from giving the budget back.
     fn recover(&mut self) {
-        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind));
+        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind).lossy(self.is_lossy));
     }
 }
 
@@ -142,6 +144,12 @@ impl StepReport {
     #[getter]
     fn recomputed_ops(&self) -> u64 {
         self.0.summary.recomputed_ops
+    }
+
+    /// The size of the saved tensors that `lossy="fp8"` rounded. If 0, the gradients are exact.
+    #[getter]
+    fn rounded_bytes(&self) -> u64 {
+        self.0.summary.rounded.iter().flatten().map(|rounded| rounded.bytes).sum()
     }
 
     /// The least limit that could work. The first use takes a search.

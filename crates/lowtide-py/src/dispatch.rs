@@ -166,6 +166,11 @@ impl<'py> Invocation<'_, 'py> {
                 intent.node = torch.newest_node(py)?;
                 intent.hidden = in_function || is_compiled || !recorder.hooks_are_on_top(py)?;
             }
+            if tape.is_lossy() {
+                intent.node = torch.newest_node(py)?;
+                intent.tolerates_rounding =
+                    Some(!in_function && !is_compiled && self.tolerates_rounding(operator));
+            }
             // Compiled code and custom Functions may write into results through raw pointers. On the
             // host a checksum shows whether they did. Elsewhere it would come too late to avoid an
             // error, so only a checkpoint region takes that risk, and not for likely buffers.
@@ -193,6 +198,13 @@ impl<'py> Invocation<'_, 'py> {
         let Some(switch) = operator.rule.training_switch else { return Ok(false) };
         let rows = arguments.template.shapes().first().and_then(|it| it.sizes.first().copied());
         Ok(rows > Some(1) && self.args.get_item(switch).map_or(Ok(false), |it| it.is_truthy())?)
+    }
+
+    /// The derivative of a power below one divides by what was saved.
+    fn tolerates_rounding(&self, operator: &Operator) -> bool {
+        let exponent = || self.args.get_item(1).ok()?.extract::<f64>().ok();
+        let is_mild = || operator.name.ends_with(".Tensor_Scalar") && exponent() >= Some(1.0);
+        operator.rule.tolerates_rounding && (!operator.name.starts_with("aten.pow") || is_mild())
     }
 
     /// The state in which the op is about to run; `None` if it could not run again anyway.
@@ -249,7 +261,7 @@ impl<'py> Invocation<'_, 'py> {
         let (class, shapes) = (operator.rule.class, arguments.template.shapes());
         let results = match class.result_bound(&shapes) {
             _ if !operator.rule.returns_fresh => Some(0),
-            None if operator.is_aten && !arguments.has_opaque => {
+            None if (operator.is_aten || class == OpClass::Fp8Matmul) && !arguments.has_opaque => {
                 let call = (&operator.object, self.args, self.kwargs);
                 torch.helper(self.func.py(), &torch.result_bytes, call)?.extract()?
             }

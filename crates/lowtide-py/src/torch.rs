@@ -48,6 +48,8 @@ pub struct Bindings {
     pub device_checksum: Py<PyAny>,
     pub pack_booleans: Py<PyAny>,
     pub unpack_booleans: Py<PyAny>,
+    pub round_floats: Py<PyAny>,
+    pub restore_floats: Py<PyAny>,
     pub first_mismatch: Py<PyAny>,
     pub count_storage: Py<PyAny>,
     pub budget_error: Py<PyAny>,

@@ -3,6 +3,7 @@
 mod demo;
 mod failure;
 mod note;
+mod rounded;
 mod size;
 mod step;
 mod table;
@@ -12,6 +13,7 @@ mod tradeoff;
 pub use demo::{DemoRun, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
 pub use note::Note;
+pub use rounded::Rounded;
 pub use size::{Bytes, Limit, LimitError, LimitKind};
 pub use step::{Counting, Holder, HolderKind, StepSummary};
 pub use table::table;

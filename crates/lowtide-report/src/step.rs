@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::failure::Floor;
 use crate::note::{Note, Notes};
+use crate::rounded::{Rounded, Roundings};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
 
@@ -62,6 +63,8 @@ pub struct StepSummary {
     pub plain_peak: u64,
     /// How many ops ran again.
     pub recomputed_ops: u64,
+    /// What was stored as FP8; `None` unless the budget is lossy.
+    pub rounded: Option<Vec<Rounded>>,
     /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
     /// Whether a plan from an earlier step was followed throughout.
@@ -106,20 +109,25 @@ impl StepSummary {
             row("recomputed", format!("{} ops", self.recomputed_ops)),
             row("slowdown", format!("about {:+.0}% expected", 100.0 * self.slowdown)),
         ];
+        if let Some(rounded) = &self.rounded {
+            rows.insert(4, row("rounded", Roundings(rounded).total()));
+        }
         if self.overshoot() > 0 {
             rows.insert(2, row("OVERSHOOT", format!("{:#} over", Bytes(self.overshoot()))));
         }
         if let Some(caveat) = self.counting.caveat() {
             rows.push(row("counting", caveat.into()));
         }
+        let rounded = self.rounded.as_deref().filter(|rounded| !rounded.is_empty());
         let policy = match (self.planned, self.recomputed_ops) {
             (true, _) => "planned",
-            (false, 0) => "nothing to recompute",
+            (false, 0) if rounded.is_none() => "nothing to recompute",
             (false, _) => "cautious: not planned yet",
         };
         let (rows, holders) = (table(rows, &[]), Holders(&self.holders));
+        let rounded = rounded.map_or(String::new(), |it| format!("\n{}", Roundings(it)));
         format!(
-            "lowtide step on {} ({policy})\n{rows}\n{holders}{}",
+            "lowtide step on {} ({policy})\n{rows}\n{holders}{rounded}{}",
             self.device,
             Notes(&self.notes)
         )

@@ -11,6 +11,7 @@ pub struct Tally {
     steps: u64,
     failed: u64,
     overshot: u64,
+    rounded: u64,
     recomputed_ops: u64,
     plain_peak: u64,
     /// The step with the highest peak.
@@ -26,6 +27,7 @@ impl Tally {
         self.steps += 1;
         self.failed += u64::from(failed);
         self.overshot += u64::from(!failed && step.overshoot() > 0);
+        self.rounded += u64::from(step.rounded.as_ref().is_some_and(|it| !it.is_empty()));
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
         if !failed {
@@ -66,7 +68,11 @@ impl Tally {
         if let Some(slowdown) = self.slowdown {
             rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
         }
-        for (name, count) in [("OVERSHOOT", self.overshot), ("FAILED", self.failed)] {
+        for (name, count) in [
+            ("rounded to FP8", self.rounded),
+            ("OVERSHOOT", self.overshot),
+            ("FAILED", self.failed),
+        ] {
             rows.extend((count > 0).then(|| row(name, format!("in {}", steps(count)))));
         }
         let (rows, notes) = (table(rows, &[]), Notes(&self.notes));

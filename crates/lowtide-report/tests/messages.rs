@@ -20,21 +20,26 @@ fn holders() -> Vec<Holder> {
     layers.chain(others).collect()
 }
 
-#[test]
-fn a_step() {
-    let summary = StepSummary {
+fn step() -> StepSummary {
+    StepSummary {
         device: "cuda:0".into(),
         kind: LimitKind::Total,
         limit: Some(600_000_000),
         peak: 575 * MIB,
         plain_peak: 2300 * MIB,
         recomputed_ops: 212,
+        rounded: None,
         slowdown: 0.124,
         planned: true,
         counting: Counting::Sampled,
         holders: holders(),
         notes: Vec::new(),
-    };
+    }
+}
+
+#[test]
+fn a_step() {
+    let summary = step();
     insta::assert_snapshot!(summary.render(Floor { bytes: 520 * MIB, is_lower_bound: false }));
 }
 
@@ -63,4 +68,24 @@ fn a_mismatch() {
         site: site("aten.add.Tensor"),
         suspects: vec![site("aten.index_add.default")],
     });
+}
+
+#[test]
+fn a_lossy_step_says_what_it_rounded() {
+    let rounded = |op: &str, count| Rounded {
+        site: OpSite { op: op.into(), line: "train.py:12".into(), module: None },
+        count,
+        bytes: count * 4 * MIB,
+    };
+    let rounded = Some(vec![rounded("aten.gelu.default", 1), rounded("aten.mm.default", 6)]);
+    let summary = StepSummary { rounded, holders: Vec::new(), ..step() };
+    let text = summary.render(Floor { bytes: MIB, is_lower_bound: false });
+    assert!(text.contains("7 saved tensors to FP8 (28.0 MiB), so the gradients are approximate"));
+    assert!(text.contains(
+        "rounded to FP8:\n  24.0 MiB  6 saved tensors from aten.mm.default at train.py:12\n   \
+         4.0 MiB  1 saved tensor from aten.gelu.default at train.py:12"
+    ));
+    let mut tally = Tally::default();
+    tally.add(&summary, false);
+    assert!(tally.render("train.py").contains("rounded to FP8  in 1 step"));
 }

@@ -103,6 +103,9 @@ pub trait Backend {
     /// How to store `buffer` as bits, if its elements have at most two values and its device can.
     fn codec(&mut self, buffer: &Self::Buffer) -> Option<Codec<Self::Call>>;
 
+    /// How to store `buffer` as FP8, if it holds floats.
+    fn rounding(&mut self, buffer: &Self::Buffer) -> Option<Codec<Self::Call>>;
+
     /// The key under which later ops will present this storage.
     fn key(&self, buffer: &Self::Buffer) -> StorageKey;
 

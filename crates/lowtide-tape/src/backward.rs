@@ -90,7 +90,10 @@ impl<B: Backend> Tape<B> {
         running: impl FnOnce() -> Result<Option<u64>, B::Error>,
     ) -> Done<Option<&B::Buffer>, B> {
         let Some(handle) = self.saved.get(id) else { return Ok(None) };
-        let at_hand = handle.value.is_none_or(|id| self.graph[id].residence() == Residence::Shared);
+        let is_lent = |id: ValueId| {
+            self.graph[id].residence() == Residence::Shared || self.decoded(id).is_some()
+        };
+        let at_hand = handle.value.is_none_or(is_lent);
         match self
             .backward
             .as_ref()
@@ -113,7 +116,7 @@ impl<B: Backend> Tape<B> {
             None => self.serve(id, None, Stretch::default())?,
         }
         let value = self.saved.get(id).and_then(|handle| handle.value);
-        Ok(value.and_then(|id| self.entries[id].buffer.as_ref()))
+        Ok(value.and_then(|id| self.decoded(id).or(self.entries[id].buffer.as_ref())))
     }
 
     /// Brings in all that `node` saved, and makes room for the nodes up to the next unpack.
@@ -137,13 +140,13 @@ impl<B: Backend> Tape<B> {
         }
 
         self.open_step(Some(mark), true)?;
-        let mut targets = needs.to_vec();
         let unit = self.saved.get(id).map(|handle| handle.unit).unwrap_or_default();
         let early = self.planned_loads().into_iter().chain(self.rest_of_region(id, &needs)?);
-        targets.extend(early.filter(|&value| self.entries[value].unit.is_open_to(unit)));
-        self.with_replayer(|replayer, tape| replayer.restore(tape, &targets))?;
+        let extras: Vec<_> =
+            early.filter(|&value| self.entries[value].unit.is_open_to(unit)).collect();
+        let rounded = self.restore_or_decode(&needs, &extras)?;
         for value in needs {
-            self.lend(value);
+            if rounded.contains(&value) { self.trace_need(value) } else { self.lend(value) }
         }
         handles.into_iter().for_each(|handle| self.mark_served(handle));
         self.reserve_stretch(stretch)

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use lowtide_plan::OpId;
 use lowtide_report::{Counting, Floor, Note};
+use rustc_hash::FxHashMap;
 
-use crate::backend::{Backend, Done, Reading};
+use crate::backend::{Backend, Done, Reading, Site};
 use crate::budget::{Budget, DeviceProfile, FloorEvidence};
 use crate::calls::Calls;
 use crate::coast::Coast;
@@ -52,6 +53,8 @@ pub(crate) struct Block<B: Backend> {
     pub floor: Option<Floor>,
     pub planned: Option<bool>,
     pub recomputed_ops: u64,
+    /// How many saved values from each site were stored as FP8, and their bytes before that.
+    pub rounded: FxHashMap<Site, (u64, u64)>,
     pub forward_cost: u64,
     pub replay_cost: u64,
     /// What recording took. On an asynchronous device it overlaps with the kernels.
@@ -97,6 +100,7 @@ impl<B: Backend> Block<B> {
             floor: None,
             planned: None,
             recomputed_ops: 0,
+            rounded: FxHashMap::default(),
             forward_cost: 0,
             replay_cost: 0,
             recording_cost: 0,
@@ -322,6 +326,8 @@ impl<B: Backend> Tape<B> {
         let Some(block) = &self.block else {
             return Ok(self.leftover_cap.map_or(0, |cap| evictable.saturating_sub(cap)));
         };
+        let episode = block.episode.as_ref().filter(|_| self.backward.is_none());
+        let need = need + episode.map_or(0, |episode| episode.rounding_room);
         let over = |ceiling: u64| (block.now + need).saturating_sub(ceiling);
         // Below a peak that has been reached anyway, keeping more costs nothing.
         let frugal = || {

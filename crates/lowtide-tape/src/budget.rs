@@ -59,6 +59,7 @@ impl Measurements {
 pub struct Budget {
     pub(crate) limit: Limit,
     pub(crate) kind: LimitKind,
+    pub(crate) is_lossy: bool,
     pub(crate) growths: Measurements,
     pub(crate) costs: Measurements,
     pub(crate) plans: Plans,
@@ -83,6 +84,7 @@ impl Budget {
         Budget {
             limit,
             kind,
+            is_lossy: false,
             growths: Measurements::default(),
             costs: Measurements::default(),
             plans: Plans::default(),
@@ -94,6 +96,11 @@ impl Budget {
             update_temporaries: None,
             auto_margin: None,
         }
+    }
+
+    /// Whether saved values may be stored as FP8.
+    pub fn lossy(self, is_lossy: bool) -> Budget {
+        Budget { is_lossy, ..self }
     }
 
     /// The most bytes that may be in use, if `now` are and the device has `free` more.

@@ -5,7 +5,10 @@
 
 use std::sync::Arc;
 
-use lowtide_plan::{Input, NewOp, OpId, Plan, Problem, Residence, Step, ValueId, ValueMap};
+use lowtide_plan::{
+    Input, NewOp, OpId, Plan, Problem, Residence, Roundable, Step, ValueId, ValueMap,
+};
+use rustc_hash::FxHashSet;
 
 use crate::backend::Backend;
 use crate::block::Block;
@@ -48,6 +51,8 @@ pub(crate) struct Tick {
 pub(crate) struct Trace {
     pub problem: Problem,
     pub ticks: Vec<Tick>,
+    /// What a lossy budget may store as FP8.
+    pub roundable: Vec<Roundable>,
     /// A digest of all ticks.
     pub signature: u64,
     /// What its recorded ops took.
@@ -85,6 +90,11 @@ pub(crate) struct Episode {
     /// The tape's value for each traced one.
     live: ValueMap<Option<ValueRef>>,
     is_needed: ValueMap<bool>,
+    /// The autograd nodes that can do with rounded values, of those up to the newest.
+    pub tolerant_nodes: FxHashSet<u64>,
+    pub newest_node: Option<u64>,
+    /// What the cautious policy leaves free in forward, once it has lacked the room to round.
+    pub rounding_room: u64,
     pub evictions: u64,
     pub replay_cost: u64,
     pub most_saved: u64,
@@ -96,6 +106,11 @@ impl Episode {
     pub fn new(number: u64, start: u64, dictated: bool) -> Episode {
         let trace = Trace { start, dictated, ..Trace::default() };
         Episode { number, trace, ..Episode::default() }
+    }
+
+    /// A hold on a value that episode `number` traced has ended, with nothing to keep.
+    pub fn lose(&mut self, number: u64, traced: ValueId) {
+        self.next.losses.extend((number == self.number).then_some(traced));
     }
 
     pub fn has_offers(&self) -> bool {

@@ -82,6 +82,7 @@ impl OpClass {
             }
             OpClass::Matmul if widest == 2 => sum(&|_| true) + 2 * results + workspace,
             OpClass::Matmul => sum(&|input| !input.is_dense()) + workspace,
+            OpClass::Fp8Matmul => 4 * sum(&|_| true) + 2 * results + workspace,
             OpClass::Convolution => {
                 // Without a tuned kernel, as in float64, the input is unfolded once per tap.
                 let taps = inputs.get(1).map_or(1, |w| w.sizes.iter().skip(2).product::<i64>());
@@ -102,6 +103,7 @@ impl OpClass {
             (OpClass::Matmul, [.., right]) => {
                 right.size_from_end(1.min(right.sizes.len().max(1) - 1))
             }
+            (OpClass::Fp8Matmul, [left, ..]) => left.size_from_end(0),
             (OpClass::Convolution, [_, weight, ..]) => {
                 weight.elements() / weight.sizes.first().map_or(1, |&n| n.max(1) as u64)
             }

@@ -24,6 +24,7 @@ mod plans;
 mod record;
 mod region;
 mod replay;
+mod rounding;
 mod rules;
 mod saved;
 mod tape;

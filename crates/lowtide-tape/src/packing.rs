@@ -13,13 +13,13 @@ use crate::values::Entry;
 /// Below this size the two extra ops cost more than they can save.
 const SMALLEST_MASK: u64 = 64 << 10;
 
-/// How to store a two-valued buffer as bits, and to get it back.
+/// How to store a buffer in fewer bytes, as bits or as FP8, and to get it back.
 pub struct Codec<Call> {
-    /// Takes the buffer and makes the bits. It makes nothing if there is a third value.
+    /// Takes the buffer and makes the small form. It makes no bits if there is a third value.
     pub pack: Call,
-    /// Takes the bits and makes the buffer.
+    /// Takes the small form and makes the buffer.
     pub unpack: Call,
-    /// The size of the bits.
+    /// The size of the small form.
     pub bytes: u64,
     /// What either call takes, in nanoseconds.
     pub cost: u64,

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use lowtide_plan::{Effort, Plan, Solution, lowest, polish, solve};
+use lowtide_plan::{Effort, Plan, Solution, lowest, polish, solve, solve_rounding};
 
 use crate::episode::{Mark, Script, Trace};
 
@@ -116,15 +116,23 @@ impl Solved {
         let problem = &trace.problem;
         // The slack lets the plan outlast a slow drift, such as a growing list of losses.
         let limit = room.map(|room| trace.start + room - room / 2000);
-        let solution = match (old.and_then(|old| old.plan), limit) {
+        // A plan that rounds is no start for one that does not.
+        let old = old.and_then(|old| old.plan).filter(|_| trace.roundable.is_empty());
+        let solution = match (old, limit) {
             (Some((plan, rise)), _) => {
                 polish(problem, limit.unwrap_or(0).max(trace.start + rise), Some(&plan), effort)
             }
             (None, Some(limit)) => solve(problem, limit, MOST_FORWARDS, effort),
             (None, None) => lowest(problem, FRUGAL_FORWARDS, effort),
         };
+        let rounding = solution.as_ref().filter(|it| it.outcome.cost > 0).and_then(|exact| {
+            // Exact gradients are worth a little time.
+            let to_beat = exact.outcome.cost - exact.outcome.cost / 8;
+            let limit = limit.unwrap_or(exact.outcome.peak);
+            solve_rounding(problem, &trace.roundable, limit, to_beat, effort)
+        });
         let keep = |it: Solution| (Arc::new(it.plan), it.outcome.peak.saturating_sub(trace.start));
-        Solved { room, plan: solution.map(keep), effort }
+        Solved { room, plan: rounding.or(solution).map(keep), effort }
     }
 
     fn suits(&self, room: Option<u64>) -> bool {

@@ -69,6 +69,8 @@ pub struct Intent {
     pub hidden: bool,
     /// It is a whole compiled region, whose inputs make good checkpoints even if nobody saves them.
     pub compiled: bool,
+    /// Its derivative is still close if what it saves is rounded; `None` if that was not asked.
+    pub tolerates_rounding: Option<bool>,
 }
 
 /// A storage that an op made.
@@ -262,6 +264,7 @@ impl<B: Backend> Tape<B> {
         let fresh_bytes: u64 = ran.fresh.iter().map(|f| self.charge(f.bytes, f.device)).sum();
         let growth = measured.as_ref().ok().copied().flatten().unwrap_or(pending.growth);
         let (intent, growth) = (pending.intent, growth.max(fresh_bytes));
+        self.note_tolerance(intent);
         if self.block.is_some() && intent.node > 0 {
             let repeated = if intent.hidden { growth } else { growth - fresh_bytes };
             self.saved.hint(intent.node, repeated, intent.hidden);

@@ -51,6 +51,9 @@ impl<B: Backend> Machine for Tape<B> {
     }
 
     fn distance(&self, id: ValueId) -> Option<u64> {
+        if self.entries[id].rounded.is_some() {
+            return None;
+        }
         let now = self.backward.as_ref().map_or(self.graph.next_position(), |it| it.position);
         let entry = &self.entries[self.user_of(id)];
         match entry.waiting.partition_point(|&(_, position)| position <= now) {
@@ -80,6 +83,7 @@ impl<B: Backend> Machine for Tape<B> {
             && let Some(block) = &mut self.block
         {
             block.note_eviction();
+            self.round_if_cheaper(id)?;
         }
         self.drop_value(id)
     }
@@ -127,8 +131,11 @@ fn resident<T>(buffer: &Option<T>) -> &T {
 }
 
 impl<B: Backend> Tape<B> {
-    /// Bits are needed when their mask is.
+    /// Bits are needed when their mask is, and FP8 codes when their exact value is.
     fn user_of(&self, id: ValueId) -> ValueId {
+        if let Some(exact) = self.entries[id].rounds.and_then(|it| self.resolve(it)) {
+            return exact;
+        }
         let unpack = self.graph[id].readers().next().filter(|_| self.entries[id].is_bits);
         unpack.and_then(|op| self.graph[op].results().next()).unwrap_or(id)
     }

@@ -56,6 +56,8 @@ pub enum OpClass {
     Lookup,
     /// A matrix product, possibly batched and with a bias.
     Matmul,
+    /// The product of an FP8 layer, which may decode its operands as it goes.
+    Fp8Matmul,
     /// A convolution.
     Convolution,
     /// Fused attention.
@@ -89,6 +91,8 @@ pub struct Rule {
     pub prepares: bool,
     /// It may work with complex numbers inside, even on real arguments.
     pub may_conjugate: bool,
+    /// What it saves may be rounded, which changes its derivative by about as much.
+    pub tolerates_rounding: bool,
     /// It draws from a generator.
     pub random: bool,
     /// It returns a tensor that is not one of its arguments.
@@ -164,6 +168,37 @@ const ATOMIC: &[&str] = &[
 ];
 const LOOKUPS: &[&str] = &["embedding", "index", "index_select", "gather", "nll_loss_forward"];
 const MATMULS: &[&str] = &["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_scaled_mm"];
+/// Any other derivative may magnify an error in what was saved. Attention and `log_softmax`
+/// exponentiate it, `log` and `div` divide by it, `amax` compares it, and `tanh` cancels it.
+const TOLERANT: &[&str] = &[
+    "mul",
+    "addcmul",
+    "pow",
+    "relu",
+    "leaky_relu",
+    "_prelu_kernel",
+    "elu",
+    "gelu",
+    "silu",
+    "mish",
+    "hardswish",
+    "softplus",
+    "glu",
+    "_softmax",
+    "_safe_softmax",
+    "native_layer_norm",
+    "native_group_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "_fused_rms_norm",
+    "max_pool2d_with_indices",
+    "max_pool3d_with_indices",
+    "avg_pool2d",
+    "avg_pool3d",
+    "_adaptive_avg_pool2d",
+];
 /// Their schemas declare no writes.
 const COLLECTIVES: &[&str] = &["c10d", "_c10d_functional", "c10d_functional", "fsdp"];
 
@@ -174,6 +209,7 @@ impl Rule {
         let name = if is_aten { schema.name.as_str() } else { "" };
         let functional_name = name.strip_suffix('_').unwrap_or(name);
         let tagged = |tag: &str| schema.tags.iter().any(|own| own == tag);
+        let is_fp8_linear = schema.namespace == "lowtide" && schema.name == "fp8_linear";
         let only_metadata = tagged("inplace_view") && !RESIZING.contains(&name);
         let class = match name {
             _ if is_aten && (schema.always_view || only_metadata) => OpClass::View,
@@ -182,6 +218,7 @@ impl Rule {
             _ if is_aten && tagged("pointwise") => OpClass::Pointwise,
             _ if LOOKUPS.contains(&name) => OpClass::Lookup,
             _ if MATMULS.contains(&name) => OpClass::Matmul,
+            _ if is_fp8_linear => OpClass::Fp8Matmul,
             "convolution" | "_convolution" => OpClass::Convolution,
             _ if name.contains("attention") => OpClass::Attention,
             _ => OpClass::Other,
@@ -213,6 +250,8 @@ impl Rule {
             prepares: PREPARING
                 .contains(&name.trim_start_matches("new_").trim_end_matches("_like")),
             may_conjugate: !is_aten || ["linalg", "fft"].iter().any(|word| name.contains(word)),
+            tolerates_rounding: matches!(class, OpClass::Matmul | OpClass::Convolution)
+                || TOLERANT.contains(&functional_name),
             random: tagged("nondeterministic_seeded"),
             returns_fresh: schema.returns_fresh,
             data_dependent: tagged("dynamic_output_shape"),

@@ -9,6 +9,7 @@ use crate::block::Block;
 use crate::holdings::Holdings;
 use crate::region::Region;
 use crate::replay::Unsettled;
+use crate::rounding::Decoded;
 use crate::saved::SavedTensors;
 use crate::units::Unit;
 use crate::values::{Entry, ValueRef};
@@ -34,6 +35,7 @@ pub struct Tape<B: Backend> {
     /// Copies of outside tensors that are still linked to their originals.
     pub(crate) snapshots: Vec<ValueRef>,
     pub(crate) saved: SavedTensors,
+    pub(crate) decoded: Vec<Decoded<B>>,
     pub(crate) holdings: Holdings,
     /// The bytes that a plain step would hold for backward, of those that could be dropped.
     pub(crate) plain_saved_bytes: u64,
@@ -72,6 +74,7 @@ impl<B: Backend> Tape<B> {
             polls_since_full: 0,
             snapshots: Vec::new(),
             saved: SavedTensors::default(),
+            decoded: Vec::new(),
             holdings: Holdings::default(),
             plain_saved_bytes: 0,
             replayer: Replayer::default(),

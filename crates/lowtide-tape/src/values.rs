@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, DeviceTag, Done, StorageKey};
 use crate::region::Span;
+use crate::rounding::RoundedCopy;
 use crate::saved::HandleId;
 use crate::tape::Tape;
 use crate::units::Unit;
@@ -59,6 +60,12 @@ pub(crate) struct Entry<B: Backend> {
     /// The bits from which it is made again. See `packing.rs`.
     pub packed: Option<ValueRef>,
     pub is_bits: bool,
+    /// Its FP8 copy. See `rounding.rs`.
+    pub rounded: Option<RoundedCopy<B>>,
+    /// The value whose FP8 copy it is.
+    pub rounds: Option<ValueRef>,
+    /// Backward holds what was decoded from that copy.
+    pub is_decoded: bool,
     /// See [`crate::Intent::casts_weight`].
     pub is_cast: bool,
     /// Handles that the backward in progress has not unpacked, in the order of packing.
@@ -93,6 +100,9 @@ impl<B: Backend> Default for Entry<B> {
             two_valued: false,
             packed: None,
             is_bits: false,
+            rounded: None,
+            rounds: None,
+            is_decoded: false,
             is_cast: false,
             waiting: SmallVec::new(),
             served: SmallVec::new(),
@@ -165,8 +175,8 @@ impl<B: Backend> Tape<B> {
     pub(crate) fn account(&mut self, id: ValueId, sign: i64) {
         let (value, entry) = (&self.graph[id], &self.entries[id]);
         let bytes = sign * value.bytes() as i64;
-        if value.producer().is_some() && value.residence() != Residence::Shared && entry.is_saved()
-        {
+        let is_lent = value.residence() == Residence::Shared || entry.is_decoded;
+        if value.producer().is_some() && !is_lent && entry.is_saved() {
             self.plain_saved_bytes = self.plain_saved_bytes.saturating_add_signed(bytes);
         }
         let kind = match value.residence() {
@@ -204,6 +214,10 @@ impl<B: Backend> Tape<B> {
 
     /// Frees a droppable value, with a checksum if backward may ask for it.
     pub(crate) fn drop_value(&mut self, id: ValueId) -> Done<(), B> {
+        if self.entries[id].rounds.is_some() {
+            self.discard_codes(id);
+            return Ok(());
+        }
         self.checksum_if_saved(id)?;
         if !self.is_root(id) {
             self.vacate(id);
@@ -248,6 +262,11 @@ impl<B: Backend> Tape<B> {
             if !self.graph.contains(id) {
                 continue;
             }
+            if let Some(codes) = self.codes_of(id).filter(|_| !self.entries[id].is_saved()) {
+                self.entries[id].rounded = None;
+                stack.extend([id, codes]);
+                continue;
+            }
             let (value, entry) = (&self.graph[id], &self.entries[id]);
             let is_live = value.residence() == Residence::Shared && entry.origin == Origin::Made;
             // In backward, no new op will read a live tensor. The loss would keep all its history.
@@ -289,6 +308,7 @@ impl<B: Backend> Tape<B> {
     fn poll_from(&mut self, first: usize) -> Done<usize, B> {
         let mut released = SmallVec::<[ValueRef; 8]>::new();
         let mut kept = first;
+        self.poll_decoded();
         for index in first..self.shared.len() {
             let value = self.shared[index];
             let Some(id) = self.resolve(value) else { continue };
@@ -317,7 +337,10 @@ impl<B: Backend> Tape<B> {
             self.trace_offer(id);
             self.set_residence(id, Residence::Private);
         }
-        released.iter().try_for_each(|&value| self.review(value))?;
+        for &value in &released {
+            self.resolve(value).map_or(Ok(()), |id| self.offer_rounding(id))?;
+            self.review(value)?;
+        }
         Ok(released.len())
     }
 

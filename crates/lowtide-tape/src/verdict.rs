@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::{Effort, solve};
 use lowtide_report::{
-    BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Note, Shortfall, StepSummary,
+    BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Note, Rounded, Shortfall,
+    StepSummary,
 };
 
 use crate::backend::{Backend, Done, Error};
@@ -152,7 +153,7 @@ impl<B: Backend> Tape<B> {
             verdict = self.judge(self.plain_saved_bytes > 0);
         }
 
-        let holders = self.holders();
+        let (holders, rounded) = (self.holders(), self.rounded_so_far());
         let mut block = self.block.take()?;
         let unfinished = block.episode.as_ref().is_some_and(|episode| {
             ending != Ending::Normal || self.plain_saved_bytes > episode.most_saved / 10
@@ -165,7 +166,7 @@ impl<B: Backend> Tape<B> {
         let private = self.graph.private_bytes();
         self.leftover_cap = (self.plain_saved_bytes > private)
             .then(|| private.max(self.saved.frugal_allowance(self.plain_saved_bytes)));
-        let report = block.report(block.budget.holders.clone());
+        let report = block.report(block.budget.holders.clone(), rounded);
         Some((block.budget, report, verdict))
     }
 
@@ -288,7 +289,7 @@ impl<B: Backend> Block<B> {
         self.notes.iter().cloned().chain(whole).collect()
     }
 
-    fn report(&self, holders: Vec<Holder>) -> Report {
+    fn report(&self, holders: Vec<Holder>, rounded: Option<Vec<Rounded>>) -> Report {
         // Where ops are not timed, a backward is taken to cost two forwards.
         let modelled = 3 * self.forward_cost;
         let elapsed = self.entered.elapsed().as_nanos() as u64;
@@ -304,6 +305,7 @@ impl<B: Backend> Block<B> {
             recomputed_ops: self.recomputed_ops,
             slowdown: ours as f64 / plain_cost.max(1) as f64,
             planned: self.planned == Some(true),
+            rounded,
             counting: self.device.counting,
             holders,
             notes: self.notes(),

@@ -38,6 +38,9 @@ class StepReport:
     def recomputed_ops(self) -> int:
         """How many ops ran again."""
     @property
+    def rounded_bytes(self) -> int:
+        """The size of the saved tensors that `lossy="fp8"` rounded. If 0, gradients are exact."""
+    @property
     def floor_bytes(self) -> int:
         """The least limit that could work. The first use takes a search."""
     def _tradeoff(self) -> tuple[list[Choice], str]: ...
@@ -47,7 +50,7 @@ class BudgetState:
     is_auto: bool
     is_min: bool
     is_total: bool
-    def __init__(self, text: str, is_extra: bool) -> None: ...
+    def __init__(self, text: str, is_extra: bool, is_lossy: bool) -> None: ...
     def summary(self, title: str) -> str: ...
     def recover(self) -> None: ...
 

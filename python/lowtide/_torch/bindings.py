@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import C, census, describe, devices, storages
+from lowtide._torch import C, census, describe, devices, fp8_kernels, storages
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object], bool]
 
@@ -94,6 +94,8 @@ class Bindings:
         self.device_checksum = storages.checksum
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
+        self.round_floats = fp8_kernels.round_storage
+        self.restore_floats = fp8_kernels.restore_storage
         self.first_mismatch = storages.first_mismatch
         self.count_storage = census.count
         self.budget_error = BudgetError

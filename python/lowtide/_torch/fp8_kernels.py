@@ -39,50 +39,87 @@ def engine_of(device: torch.device) -> native.Engine:
 
 def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = None) -> Rounded:
     """Rounds `matrix * weights.T`. On the host, a transposed matrix gets transposed codes."""
-    engine = engine_of(matrix.device).name
     matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
-    if engine == "host" or matrix.numel() == 0:
-        if 1 not in matrix.stride():
-            matrix = matrix.contiguous()
+    if engine_of(matrix.device).name == "host":
+        matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
         codes = _empty_as_it_lies(matrix, torch.uint8)
-        scales = matrix.new_ones(len(matrix) if scheme.by_rows else 1, 1, dtype=torch.float32)
-        if matrix.numel():
-            native.quantize(matrix, weights, scheme, codes, scales, torch.get_num_threads())
-        return Rounded(codes, scales, scheme)
-
-    matrix = matrix if weights is None else matrix * weights.t()
-    dims = (1,) if scheme.by_rows else (0, 1)
-    peaks = torch.maximum(matrix.amax(dims, keepdim=True), -matrix.amin(dims, keepdim=True))
-    peaks = peaks.float().clamp_min(scheme.least_peak).contiguous()
-    # `largest / peaks` would multiply by a reciprocal, and so round twice.
-    multipliers = torch.full_like(peaks, scheme.largest) / peaks
-    rounded = Rounded(matrix.new_empty(matrix.shape, dtype=torch.uint8), 1 / multipliers, scheme)
-    if engine == "table":
-        _look_up(matrix, multipliers.expand(len(matrix), 1), rounded)
     else:
-        torch.mul(matrix, multipliers, out=rounded.as_float8())
+        codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
+    scales = matrix.new_ones(len(matrix) if scheme.by_rows else 1, 1, dtype=torch.float32)
+    rounded = Rounded(codes, scales, scheme)
+    if matrix.numel():
+        _encode(matrix, weights, rounded)
     return rounded
 
 
-def _look_up(matrix: Tensor, multipliers: Tensor, rounded: Rounded) -> None:
-    bounds = _tables(rounded.scheme, matrix.device)[1]
+def _encode(matrix: Tensor, weights: Tensor | None, into: Rounded) -> None:
+    (codes, scales, scheme), engine = into, engine_of(matrix.device).name
+    if engine == "host":
+        native.quantize(matrix, weights, scheme, codes, scales, torch.get_num_threads())
+        return
+    matrix = matrix if weights is None else matrix * weights.t()
+    dims = (1,) if scheme.by_rows else (0, 1)
+    peaks = torch.maximum(matrix.amax(dims, keepdim=True), -matrix.amin(dims, keepdim=True))
+    peaks = peaks.float().clamp_min(scheme.least_peak)
+    # `largest / peaks` would multiply by a reciprocal, and so round twice.
+    multipliers = torch.full_like(peaks, scheme.largest) / peaks
+    torch.reciprocal(multipliers, out=scales)
+    if engine != "table":
+        torch.mul(matrix, multipliers, out=into.as_float8())
+        return
     for rows, columns, _ in _tiles(matrix, matrix.shape[1]):
-        scaled = matrix[rows, columns] * multipliers[rows]
-        codes = torch.bucketize(scaled.abs().contiguous(), bounds, out_int32=True)
-        rounded.codes[rows, columns] = codes.add_(scaled.signbit(), alpha=0x80)
+        scaled = matrix[rows, columns] * multipliers.expand(len(matrix), 1)[rows]
+        bounds = _tables(scheme, matrix.device)[1]
+        unsigned = torch.bucketize(scaled.abs().contiguous(), bounds, out_int32=True)
+        codes[rows, columns] = unsigned.add_(scaled.signbit(), alpha=0x80)
 
 
 def dequantize(rounded: Rounded, dtype: torch.dtype) -> Tensor:
     """Each code's value times its scale."""
-    codes, scales, scheme = rounded
-    engine = engine_of(codes.device).name
-    if engine == "host" and dtype != torch.float64:
-        values = _empty_as_it_lies(codes, dtype)
-        native.dequantize(codes, scales, scheme, values, torch.get_num_threads())
-        return values
-    if engine == "table":
-        return _tables(scheme, codes.device)[0][codes.int()].mul_(scales).to(dtype)
-    return rounded.as_float8().float().mul_(scales).to(dtype)
+    values = _empty_as_it_lies(rounded.codes, torch.float32 if dtype == torch.float64 else dtype)
+    _decode(rounded, values)
+    return values.to(dtype)
+
+
+def _decode(rounded: Rounded, into: Tensor) -> None:
+    (codes, scales, scheme), engine = rounded, engine_of(into.device).name
+    if engine == "host":
+        native.dequantize(codes, scales, scheme, into, torch.get_num_threads())
+    elif engine == "table":
+        for rows, columns, _ in _tiles(codes, codes.shape[1]):
+            into[rows, columns] = _tables(scheme, into.device)[0][codes[rows, columns].int()]
+        into.mul_(scales)
+    else:
+        into.copy_(rounded.as_float8()).mul_(scales)
+
+
+def round_storage(storage: torch.UntypedStorage, like: Tensor, sizes: tuple[int, ...]) -> object:
+    """Its floats, of the dtype of `like`, as the `Blocks` of the `lowtide-fp8` crate."""
+    elements, count, width = sizes
+    packed = like.new_empty(4 * count + elements, dtype=torch.uint8)
+    for values, rounded in _blocks(like.new_empty(0).set_(storage), packed, count, width):
+        _encode(values, None, rounded)
+    return packed.untyped_storage()
+
+
+def restore_storage(storage: torch.UntypedStorage, like: Tensor, sizes: tuple[int, ...]) -> object:
+    elements, count, width = sizes
+    floats, packed = like.new_empty(elements), like.new_empty(0, dtype=torch.uint8).set_(storage)
+    for values, rounded in _blocks(floats, packed, count, width):
+        _decode(rounded, values)
+    return floats.untyped_storage()
+
+
+def _blocks(floats: Tensor, packed: Tensor, count: int, width: int) -> list[tuple[Tensor, Rounded]]:
+    """The whole blocks as one matrix, and a last short one as another."""
+    scales, codes = packed[: 4 * count].view(torch.float32)[:, None], packed[4 * count :]
+    whole, rest = divmod(len(floats), width)
+
+    def part(first: int, rows: int, columns: int) -> tuple[Tensor, Rounded]:
+        cut = [it[first * width :][: rows * columns].view(rows, columns) for it in (floats, codes)]
+        return cut[0], Rounded(cut[1], scales[first : first + rows], scheme_of("rowwise", False))
+
+    return [part(*it) for it in ((0, whole, width), (whole, 1, rest)) if it[1] * it[2]]
 
 
 def multiply(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 //! The tape against a toy backend.
 
+mod rounding;
 mod toy;
 
 use std::rc::Rc;

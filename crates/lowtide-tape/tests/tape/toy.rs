@@ -57,6 +57,16 @@ impl Mix {
     }
 }
 
+pub enum Call {
+    Mix(Mix),
+    Round { bytes: u64 },
+}
+
+/// What is left of some content once it has been stored rounded.
+pub fn round(content: u64) -> u64 {
+    content & !0xff
+}
+
 pub struct Toy {
     pub heap: Rc<Heap>,
     /// Checksums are compared only when asked, as on a GPU.
@@ -70,7 +80,7 @@ fn key_of(tensor: &Tensor) -> StorageKey {
 impl Backend for Toy {
     type Tensor = Tensor;
     type Buffer = Tensor;
-    type Call = Mix;
+    type Call = Call;
     type Checksum = u64;
     type Pending = bool;
     type Meter = ();
@@ -92,12 +102,23 @@ impl Backend for Toy {
         Ok(allocate(&self.heap, buffer.bytes, *buffer.content.borrow()))
     }
 
-    fn run(&mut self, call: &Mix, inputs: &[&Tensor]) -> Result<Vec<Tensor>, Infallible> {
-        Ok(call.apply(&self.heap, inputs).into_iter().collect())
+    fn run(&mut self, call: &Call, inputs: &[&Tensor]) -> Result<Vec<Tensor>, Infallible> {
+        Ok(match *call {
+            Call::Mix(mix) => mix.apply(&self.heap, inputs).into_iter().collect(),
+            Call::Round { bytes } => {
+                vec![allocate(&self.heap, bytes, round(*inputs[0].content.borrow()))]
+            }
+        })
     }
 
-    fn codec(&mut self, _: &Tensor) -> Option<Codec<Mix>> {
+    fn codec(&mut self, _: &Tensor) -> Option<Codec<Call>> {
         None
+    }
+
+    fn rounding(&mut self, exact: &Tensor) -> Option<Codec<Call>> {
+        let call = |bytes| Call::Round { bytes };
+        let bytes = exact.bytes / 4;
+        Some(Codec { pack: call(bytes), unpack: call(exact.bytes), bytes, cost: 100 })
     }
 
     fn key(&self, buffer: &Tensor) -> StorageKey {
@@ -150,6 +171,10 @@ impl Driver {
         Driver { tape, heap, budget: Some(Budget::new(limit, LimitKind::Extra)), saved: Vec::new() }
     }
 
+    pub fn lossy(self) -> Driver {
+        Driver { budget: self.budget.map(|budget| budget.lossy(true)), ..self }
+    }
+
     pub fn enter(&mut self) {
         let device = DeviceProfile {
             name: "toy".into(),
@@ -196,6 +221,8 @@ impl Driver {
             site: Site { line, ..Site::default() },
             replayable,
             returns_fresh: mix.bytes.is_some(),
+            node: self.saved.len() as u64,
+            tolerates_rounding: Some(!line.is_multiple_of(7)),
             ..Intent::default()
         };
         let pending =
@@ -208,7 +235,8 @@ impl Driver {
             repeatable: true,
             is_boolean: false,
         });
-        let ran = Ran { call: Some(mix), fresh: fresh.collect(), cost: 1 + mix.salt % 9 };
+        let ran =
+            Ran { call: Some(Call::Mix(mix)), fresh: fresh.collect(), cost: 1 + mix.salt % 9 };
         self.tape.after_op(pending, Some(ran)).unwrap();
         result
     }
