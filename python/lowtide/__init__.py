@@ -8,6 +8,7 @@ from lowtide._native import StepReport
 
 if TYPE_CHECKING:
     from lowtide import fp8
+    from lowtide._audit import audit
     from lowtide._budget import Budget
     from lowtide._chunked import chunked
     from lowtide._errors import BudgetError, ReplayError
@@ -21,6 +22,7 @@ __all__ = [
     "ReplayError",
     "StepReport",
     "__version__",
+    "audit",
     "checkpoint",
     "chunked",
     "estimate",
@@ -34,6 +36,7 @@ _HOMES = {
     "Budget": "_budget",
     "BudgetError": "_errors",
     "ReplayError": "_errors",
+    "audit": "_audit",
     "checkpoint": "_regions",
     "chunked": "_chunked",
     "estimate": "_estimate",

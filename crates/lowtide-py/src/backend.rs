@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use crate::ambient::{Ambient, LastSettings};
 use crate::arguments::Template;
 use crate::bytes;
+use crate::dispatch::Invocation;
 use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
 use crate::tensors::{Kind, Kinds, bytes_of, each_tensor, storage_of, version_of};
@@ -215,7 +216,10 @@ impl Backend for Torch {
                     let is_compound =
                         matches!(operator.rule.class, OpClass::Other | OpClass::Attention);
                     let (args, kwargs) = template.fill(py, &storages, is_compound)?;
-                    let run = || operator.run.bind(py).call(args, Some(&kwargs));
+                    let func = operator.object.bind(py);
+                    let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
+                    let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
+                    let run = || crate::audit::replay(call, plainly);
                     let result = ambient.reinstate(torch, &kind.device, py, run)?;
                     let mut tensors = SmallVec::<[_; 4]>::new();
                     each_tensor(torch, &result, &mut |tensor| {

@@ -53,7 +53,12 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
 
     Whoever entered those can then leave them, or enter more, while the recorder stays.
     """
-    with _lifted(lambda mode: C._len_torch_dispatch_stack() <= floor, lambda: False):
+
+    def stays(mode: Any) -> bool:
+        # An audit's own runs are not part of the step, and its repairs are.
+        return depth() <= floor or isinstance(mode, _native.audit.Auditor)
+
+    with _lifted(stays, lambda: False):
         _python_dispatch._push_mode(recorder)
         hooks_of(recorder).__enter__()
     try:

@@ -1,4 +1,30 @@
-//! The bindings of `lowtide._native.audit`.
+//! The bindings of `lowtide._native.audit`: a dispatch mode that hands every op to the
+//! `lowtide-audit` crate.
+
+mod auditor;
+mod batches;
+mod bench;
+mod check;
+mod finding;
+mod functions;
+mod held;
+mod histories;
+mod parsed;
+mod places;
+mod regions;
+mod tools;
+mod watch;
+
+pub use auditor::replay;
 
 #[pyo3::pymodule(submodule, name = "audit")]
-pub mod exports {}
+pub mod exports {
+    #[pymodule_export]
+    use super::auditor::Auditor;
+    #[pymodule_export]
+    use super::finding::Finding;
+    #[pymodule_export]
+    use super::regions::Region;
+    #[pymodule_export]
+    use super::tools::bind;
+}

@@ -1,0 +1,260 @@
+//! Is a custom Function's backward the derivative of its forward?
+//!
+//! For random `u` and `v`, backward gives `u·Jv` and so does a central difference along `v`. The
+//! second difference measures all that makes the latter unreliable: rounding, kinks and jumps. A
+//! formula is wrong only if two step sizes agree with each other and none agrees with it.
+
+use crate::words::{figure, relative};
+use crate::{Array, Dtype, Finding, Kind, Place, Spec};
+
+/// Relative to each element, in the order of their chance to settle the matter.
+const STEPS: [f64; 6] = [1e-5, 1e-3, 1e-4, 1e-2, 1e-7, 1e-9];
+const DIRECTIONS: usize = 2;
+/// Formulas with rounded constants are this close, relative to the size of the derivative.
+const TOLERANCE: f64 = 3e-4;
+/// A difference with more noise than this, relative to the derivative, says nothing.
+const USELESS: f64 = 0.1;
+
+/// Calls the Function on copies of its differentiable inputs. Each returns `None` if it cannot.
+pub trait Function {
+    /// What stops the check, such as an interrupt.
+    type Error;
+
+    /// Its differentiable outputs.
+    fn forward(&mut self, inputs: &[&Array]) -> Result<Option<Vec<Array>>, Self::Error>;
+
+    /// The gradient of each input, given those of the outputs.
+    fn backward(
+        &mut self,
+        inputs: &[&Array],
+        gradients: &[Array],
+    ) -> Result<Option<Vec<Array>>, Self::Error>;
+
+    /// The least precise floating-point type that any of its ops has made since the last call.
+    fn take_precision(&mut self) -> Result<Dtype, Self::Error>;
+}
+
+/// The outcome of a check.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// Every gradient agrees with a finite difference.
+    Right,
+    /// No reliable difference could be taken.
+    Unsure,
+    /// One does not.
+    Wrong(Disagreement),
+}
+
+/// Two values of one directional derivative.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disagreement {
+    /// The index among the differentiable inputs.
+    pub input: usize,
+    backward: f64,
+    difference: f64,
+}
+
+/// A finite difference: its value, its uncertainty, and the size that such values typically have.
+struct Estimate {
+    value: f64,
+    noise: f64,
+    scale: f64,
+}
+
+fn flatten(arrays: &[Array]) -> Vec<f64> {
+    arrays.iter().flat_map(|array| array.view().values()).collect()
+}
+
+fn norm(values: impl Iterator<Item = f64>) -> f64 {
+    values.map(|value| value * value).sum::<f64>().sqrt()
+}
+
+/// Random numbers of size about 1, none near zero.
+fn noise(random: &mut fastrand::Rng) -> f64 {
+    let value = random.f64() * 2.0 - 1.0;
+    value + 0.5_f64.copysign(value)
+}
+
+/// Checks `function` at `inputs`, in the widest dtype in which it computes the same thing.
+pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Verdict, F::Error> {
+    let forward = |function: &mut F, inputs: &[Array]| function.forward(&Vec::from_iter(inputs));
+    let Some(native) = forward(function, inputs)? else { return Ok(Verdict::Unsure) };
+    let (expected, epsilon) = (flatten(&native), function.take_precision()?.epsilon());
+    let widenings: [fn(Dtype) -> Dtype; 3] =
+        [Dtype::widened, |dtype| if dtype.is_half() { Dtype::F32 } else { dtype }, |dtype| dtype];
+    let mut tried = Vec::new();
+    for widen in widenings {
+        let dtypes: Vec<_> = inputs.iter().map(|it| widen(it.spec().dtype)).collect();
+        if tried == dtypes {
+            continue;
+        }
+        let inputs: Vec<_> =
+            inputs.iter().zip(&dtypes).map(|(it, &to)| it.map(to, |x| x)).collect();
+        tried = dtypes;
+        function.take_precision()?;
+        let Some(outputs) = forward(function, &inputs)? else { continue };
+        let centre = flatten(&outputs);
+        // A raw kernel may take the wider bytes for its own dtype.
+        let gap = norm(centre.iter().zip(&expected).map(|(a, b)| a - b).filter(|it| !it.is_nan()));
+        let size = norm(expected.iter().copied().filter(|it| it.is_finite()));
+        if centre.len() != expected.len() || gap > (8.0 * epsilon).max(1e-3) * size {
+            continue;
+        }
+        let mut point = Point { function, inputs: &inputs, centre, weights: Vec::new(), epsilon };
+        if let Some(verdict) = point.check(&outputs)? {
+            return Ok(verdict);
+        }
+    }
+    Ok(Verdict::Unsure)
+}
+
+struct Point<'a, F> {
+    function: &'a mut F,
+    inputs: &'a [Array],
+    /// The outputs here, and the `u` that they are weighted with.
+    centre: Vec<f64>,
+    weights: Vec<f64>,
+    epsilon: f64,
+}
+
+impl<F: Function> Point<'_, F> {
+    /// `None` if backward does not run in these dtypes.
+    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict>, F::Error> {
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut weigh = |output: &Array| {
+            let dense = Array::converted(output.view(), output.spec().row_major());
+            dense.map(
+                output.spec().dtype,
+                |it| if it.is_finite() { noise(&mut random) } else { 0.0 },
+            )
+        };
+        let weights: Vec<_> = outputs.iter().map(&mut weigh).collect();
+        let Some(gradients) = self.function.backward(&Vec::from_iter(self.inputs), &weights)?
+        else {
+            return Ok(None);
+        };
+        self.weights = flatten(&weights);
+        self.epsilon = self.function.take_precision()?.epsilon();
+        let mut verdict = Verdict::Right;
+        for (input, gradient) in gradients.iter().enumerate() {
+            let gradient = gradient.view().values();
+            for _ in 0..DIRECTIONS {
+                match self.along(input, &gradient, &mut random)? {
+                    Verdict::Right => {}
+                    Verdict::Unsure => verdict = Verdict::Unsure,
+                    wrong => return Ok(Some(wrong)),
+                }
+            }
+        }
+        Ok(Some(verdict))
+    }
+
+    /// Compares along one random direction of one input.
+    fn along(
+        &mut self,
+        input: usize,
+        gradient: &[f64],
+        random: &mut fastrand::Rng,
+    ) -> Result<Verdict, F::Error> {
+        let start = self.inputs[input].view().values();
+        // Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
+        let is_zero = start.iter().all(|&value| value == 0.0);
+        let length = |value: f64| {
+            if is_zero {
+                1.0
+            } else if value.is_finite() {
+                value.abs()
+            } else {
+                0.0
+            }
+        };
+        let direction: Vec<_> = start.iter().map(|&it| length(it) * noise(random)).collect();
+        let terms =
+            || gradient.iter().zip(&direction).filter(|(_, v)| **v != 0.0).map(|(g, v)| g * v);
+        let (backward, size) = (terms().sum::<f64>(), norm(terms()));
+        let size = if size.is_finite() { size } else { 0.0 };
+
+        let (mut reliable, mut is_confirmed) = (Vec::<Estimate>::new(), None);
+        for step in STEPS {
+            let Some(estimate) = self.difference(input, &start, &direction, step)? else {
+                continue;
+            };
+            let scale = estimate.scale.max(size);
+            let slack = estimate.noise + (TOLERANCE + 8.0 * self.epsilon) * scale;
+            if estimate.noise > USELESS * scale {
+                continue;
+            }
+            if (estimate.value - backward).abs() <= slack {
+                return Ok(Verdict::Right);
+            }
+            let error = (estimate.value - backward).abs().min(f64::MAX);
+            if reliable.iter().any(|other| (other.value - estimate.value).abs() <= error / 10.0) {
+                is_confirmed.get_or_insert(estimate.value);
+            }
+            reliable.push(estimate);
+        }
+        let wrong = |difference| Verdict::Wrong(Disagreement { input, backward, difference });
+        Ok(is_confirmed.map_or(Verdict::Unsure, wrong))
+    }
+
+    fn difference(
+        &mut self,
+        input: usize,
+        start: &[f64],
+        direction: &[f64],
+        step: f64,
+    ) -> Result<Option<Estimate>, F::Error> {
+        if step < 100.0 * self.epsilon {
+            return Ok(None);
+        }
+        let mut sides = Vec::new();
+        for step in [step, -step] {
+            let values: Vec<_> = start.iter().zip(direction).map(|(x, v)| x + step * v).collect();
+            let moved = Array::from_values(self.inputs[input].spec().clone(), &values);
+            let mut inputs = Vec::from_iter(self.inputs);
+            inputs[input] = &moved;
+            let side = self.function.forward(&inputs)?.map(|outputs| flatten(&outputs));
+            sides.extend(side.filter(|side| side.len() == self.centre.len()));
+        }
+        let [above, below] = &sides[..] else { return Ok(None) };
+        let used = || (0..self.centre.len()).filter(|&at| self.weights[at] != 0.0);
+        let slope = |at: usize| (above[at] - below[at]) / (2.0 * step);
+        let bend = |at: usize| (above[at] + below[at] - 2.0 * self.centre[at]) / (2.0 * step);
+        let moved = used().filter(|&at| self.centre[at].abs() < 1e30).map(|at| self.centre[at]);
+        let estimate = Estimate {
+            value: used().map(|at| self.weights[at] * slope(at)).sum(),
+            noise: 4.0 * norm(used().map(bend)) + self.epsilon * norm(moved) / step,
+            scale: norm(used().map(slope)),
+        };
+        Ok((estimate.value + estimate.noise).is_finite().then_some(estimate))
+    }
+}
+
+impl Disagreement {
+    /// The finding for a Function at `place`, whose `argument` has the wrong gradient.
+    pub fn finding(&self, place: Place, argument: usize, inputs: Vec<Spec>) -> Finding {
+        let Disagreement { backward, difference, .. } = *self;
+        let error = ((backward - difference) / difference).abs();
+        let error = if error.is_nan() { f64::INFINITY } else { error };
+        let size = match (backward, difference) {
+            (_, 0.0) => "not zero, although forward does not change with it".into(),
+            (0.0, _) => "zero or missing, although forward changes with it".into(),
+            _ => format!("off by {}", relative(error)),
+        };
+        Finding {
+            inputs,
+            message: format!(
+                "the gradient of argument {argument} is {size}\nalong a random direction, backward \
+                 gives {} and a finite difference of forward gives {}",
+                figure(backward),
+                figure(difference),
+            ),
+            help: format!(
+                "correct {0}.backward; if this is deliberate, as in a straight-through estimator, \
+                 pass ignore=[{0}]",
+                place.op
+            ),
+            ..Finding::new(Kind::Formula, "wrong-derivative", place, error)
+        }
+    }
+}

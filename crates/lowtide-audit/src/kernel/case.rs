@@ -1,0 +1,198 @@
+//! One call of an op as plain data, which can be altered and run again.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use super::Rule;
+use crate::words::list;
+use crate::{Array, Dtype, Spec};
+
+/// An argument.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Arg {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    /// The call's operand with this index.
+    Tensor(usize),
+    List(Vec<Arg>),
+    Dtype(Dtype),
+    Device(Arc<str>),
+    /// Anything else: an index that the [`Lab`] understands, and how Python would write it.
+    Other(usize, Arc<str>),
+}
+
+impl Arg {
+    /// As Python source, with `tensor` naming the operands.
+    pub(crate) fn source(&self, tensor: &impl Fn(usize) -> String) -> String {
+        match self {
+            Arg::None => "None".into(),
+            Arg::Bool(value) => if *value { "True" } else { "False" }.into(),
+            Arg::Int(value) => value.to_string(),
+            Arg::Float(value) if value.is_finite() => format!("{value:?}"),
+            Arg::Float(value) => format!("float(\"{value}\")"),
+            Arg::Tensor(index) => tensor(*index),
+            Arg::List(items) => format!("[{}]", list(items.iter().map(|it| it.source(tensor)))),
+            Arg::Dtype(dtype) => format!("torch.{}", dtype.name()),
+            Arg::Device(name) => format!("torch.device(\"{name}\")"),
+            Arg::Other(_, source) => source.to_string(),
+        }
+    }
+
+    /// A copy with `change` applied to everything that is not a list.
+    pub(crate) fn map(&self, change: &impl Fn(&Arg) -> Option<Arg>) -> Arg {
+        match self {
+            Arg::List(items) => Arg::List(items.iter().map(|item| item.map(change)).collect()),
+            leaf => change(leaf).unwrap_or_else(|| leaf.clone()),
+        }
+    }
+
+    pub(crate) fn any(&self, test: &impl Fn(&Arg) -> bool) -> bool {
+        match self {
+            Arg::List(items) => items.iter().any(|item| item.any(test)),
+            leaf => test(leaf),
+        }
+    }
+
+    /// Floats are left out: a learning rate changes every step, and picks no other code path.
+    fn hash_path(&self, state: &mut impl Hasher) {
+        match self {
+            Arg::Bool(value) => value.hash(state),
+            Arg::Int(value) => value.hash(state),
+            Arg::List(items) => items.iter().for_each(|item| item.hash_path(state)),
+            Arg::Dtype(dtype) => dtype.hash(state),
+            other => std::mem::discriminant(other).hash(state),
+        }
+    }
+}
+
+/// An op and its arguments, without the operands' values.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// What is known about the op.
+    pub rule: Arc<Rule>,
+    /// Each with the index of its parameter in the schema.
+    pub args: Vec<(usize, Arg)>,
+    /// How many of them were passed by position.
+    pub positional: usize,
+    /// The operands that the op writes to.
+    pub written: Vec<usize>,
+}
+
+impl Call {
+    /// The argument for the parameter called `name`, if it was given.
+    pub fn arg(&self, name: &str) -> Option<&Arg> {
+        let mut args = self.args.iter();
+        args.find(|(parameter, _)| self.rule.parameters[*parameter] == name).map(|(_, arg)| arg)
+    }
+
+    /// Whether this call draws random numbers. Attention and RNN kernels do only with dropout.
+    pub fn draws(&self) -> bool {
+        let dropout = ["dropout_p", "dropout"].into_iter().find(|name| self.rule.takes(name));
+        let is_on = |name| self.arg(name).is_some_and(|it| *it != Arg::Float(0.0));
+        self.rule.is_random && dropout.is_none_or(is_on)
+    }
+
+    /// Whether the op was told not to compute this output, and may return anything for it.
+    pub fn masks(&self, output: usize) -> bool {
+        matches!(self.arg("output_mask"), Some(Arg::List(mask))
+            if mask.get(output) == Some(&Arg::Bool(false)))
+    }
+
+    /// Feeds `state` what decides the kernel's code path, apart from the operands' layouts.
+    pub fn hash_path(&self, state: &mut impl Hasher) {
+        self.rule.op.hash(state);
+        self.args.iter().for_each(|(_, arg)| arg.hash_path(state));
+    }
+
+    /// The name of the parameter that takes an operand, as in `indices` or `tensors[2]`.
+    pub(crate) fn operand_name(&self, operand: usize) -> String {
+        let is_it = |arg: &Arg| *arg == Arg::Tensor(operand);
+        let named = self.args.iter().find_map(|(parameter, arg)| {
+            let name = &self.rule.parameters[*parameter];
+            match arg {
+                Arg::List(items) => items.iter().position(is_it).map(|at| format!("{name}[{at}]")),
+                _ => is_it(arg).then(|| name.clone()),
+            }
+        });
+        named.unwrap_or_default()
+    }
+
+    pub(crate) fn map(&self, change: impl Fn(&Arg) -> Option<Arg>) -> Call {
+        let args = self.args.iter().map(|(parameter, arg)| (*parameter, arg.map(&change)));
+        Call { args: args.collect(), ..self.clone() }
+    }
+
+    /// Spells out the dtype of a factory such as `arange`, so that the reference can widen it.
+    pub fn with_result_dtype<'a>(
+        &self,
+        mut operands: impl Iterator<Item = &'a Spec>,
+        mut outputs: impl Iterator<Item = &'a Spec>,
+    ) -> Call {
+        let mut call = self.clone();
+        let parameter = self.rule.parameters.iter().position(|name| name == "dtype");
+        if let (Some(parameter), Some(output)) = (parameter, outputs.next())
+            && self.rule.takes("layout")
+            && !operands.any(|operand| operand.dtype.rounds())
+        {
+            call.args.retain(|(own, _)| *own != parameter);
+            call.args.push((parameter, Arg::Dtype(output.dtype)));
+        }
+        call
+    }
+
+    /// The call as the reference makes it: in double precision, on the host.
+    pub fn for_reference(&self) -> Call {
+        let mut call = self.on_host().map(|arg| match arg {
+            Arg::Dtype(dtype) => Some(Arg::Dtype(dtype.widened())),
+            _ => None,
+        });
+        for (parameter, arg) in &mut call.args {
+            if self.rule.parameters[*parameter] == "half_to_float" {
+                *arg = Arg::Bool(false);
+            }
+        }
+        call
+    }
+
+    /// The call with every device replaced by the host.
+    pub fn on_host(&self) -> Call {
+        self.map(|arg| matches!(arg, Arg::Device(_)).then(|| Arg::Device("cpu".into())))
+    }
+}
+
+/// A call with its operands as they were before it ran.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Case {
+    pub call: Call,
+    pub operands: Vec<Array>,
+}
+
+/// The tensors that an op returned, then those that it wrote to. `None` where there is no tensor,
+/// or where a returned one is among the written.
+pub type Outputs = Vec<Option<Array>>;
+
+/// Where and how to run a [`Case`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Venue {
+    /// On the host, in double precision.
+    Reference,
+    /// On the host, in the operands' own dtypes.
+    Host,
+    /// As the user's step did.
+    Device,
+    /// The same, with fresh allocations full of NaNs.
+    DirtyDevice,
+}
+
+/// Runs ops.
+pub trait Lab {
+    /// What stops an investigation, such as an interrupt.
+    type Error;
+
+    /// Runs `case` on copies of its operands. `None` if the op refuses them.
+    fn run(&mut self, case: &Case, venue: Venue) -> Result<Option<Outputs>, Self::Error>;
+}

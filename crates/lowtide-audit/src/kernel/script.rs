@@ -1,0 +1,66 @@
+//! A standalone script that shows a faulty kernel to its maintainers.
+
+use super::{Arg, Call, Case};
+use crate::Finding;
+use crate::words::{list, shape};
+
+const TEMPLATE: &str = include_str!("script.py.in");
+
+/// The smallest case known to show a fault.
+#[derive(Clone, Debug)]
+pub struct Reproduction {
+    /// The call and its data.
+    pub case: Case,
+    error: f64,
+    is_stale: bool,
+}
+
+impl Reproduction {
+    pub(crate) fn new(case: Case, error: f64, is_stale: bool) -> Reproduction {
+        Reproduction { case, error, is_stale }
+    }
+
+    /// A name for its files, without an extension.
+    pub fn stem(&self) -> String {
+        let name = self.case.call.rule.op.split('.').nth(1).unwrap_or("op");
+        format!("repro_{}", name.trim_matches('_'))
+    }
+
+    /// The script. It loads a list of the operands, row-major, from the `.pt` file of its own name.
+    pub fn script(&self, finding: &Finding, torch_version: &str) -> String {
+        let Case { call, operands } = &self.case;
+        let layouts = operands.iter().enumerate().map(|(index, operand)| {
+            let spec = operand.spec();
+            format!(
+                "    ({}, {}, \"{}\"),  # {}: {}{}\n",
+                shape(&spec.strides),
+                spec.offset,
+                spec.device.as_deref().unwrap_or("cpu"),
+                call.operand_name(index),
+                spec.dtype.name(),
+                shape(&spec.sizes),
+            )
+        });
+        let trigger = finding.trigger.iter().map(|trigger| format!("trigger: {trigger}"));
+        let notes = finding.message.lines().map(String::from).chain(trigger);
+        let outputs = (0..8).filter(|&index| !call.rule.defines(index) || call.masks(index));
+        TEMPLATE
+            .replace("@OP@", &call.rule.op)
+            .replace("@VERSION@", torch_version)
+            .replace("@NOTES@", &notes.collect::<Vec<_>>().join("\n"))
+            .replace("@LAYOUTS@\n", &layouts.collect::<String>())
+            .replace("@SCRATCH@", &list(outputs.map(|index| index.to_string())))
+            .replace("@LIMIT@", &format!("{:.1e}", self.error.min(1.0) / 4.0))
+            .replace("@STALE@", &Arg::Bool(self.is_stale).source(&|_| String::new()))
+            .replace("@REFERENCE@", &arguments(&call.for_reference()))
+            .replace("@ARGUMENTS@", &arguments(call))
+    }
+}
+
+fn arguments(call: &Call) -> String {
+    list(call.args.iter().enumerate().map(|(index, (parameter, arg))| {
+        let value = arg.source(&|operand| format!("x[{operand}]"));
+        let name = &call.rule.parameters[*parameter];
+        if index < call.positional { value } else { format!("{name}={value}") }
+    }))
+}

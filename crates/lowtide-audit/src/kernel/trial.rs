@@ -1,0 +1,272 @@
+//! Decides whether a result that failed the screen is wrong, or only badly conditioned.
+//!
+//! An honest kernel returns the exact result for inputs that are off by rounding. So the reference
+//! is run on such inputs, and how far each element moves is added to that element's allowance.
+//! This covers cancellation, thresholds and ties without knowing anything about the op.
+
+use super::screen::{MASK, are_comparable};
+use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
+use crate::{Array, Dtype};
+
+/// Elements this close in row-major order share a scale.
+const NEIGHBOURS: usize = 32;
+/// An allowance of more than this share of the result proves nothing.
+const MEANINGLESS: f64 = 0.25;
+/// A device may be this much less accurate than the host is in the same dtype.
+const BEYOND_HOST: f64 = 4.0;
+
+/// How an output is wrong.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mismatch {
+    /// Its index among the [`Outputs`].
+    pub output: usize,
+    /// The norm of the error over that of the reference.
+    pub error: f64,
+    /// How many components are beyond their allowance, and how many there are.
+    pub wrong: (usize, usize),
+    /// The worst of them, as found and as expected. `None` if the shapes differ.
+    pub worst: Option<(f64, f64)>,
+}
+
+/// The outcome of a trial.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// Within what rounding explains.
+    Right,
+    /// Rounding or overflow could explain almost any result.
+    Unsure,
+    /// Beyond it.
+    Wrong(Mismatch),
+}
+
+#[derive(Clone, Copy)]
+enum Probe {
+    /// Each input moves up or down by about `roundings`. The opposite sign undoes every move.
+    Shake { seed: u64, roundings: f64 },
+    /// All of the first operand moves one way, which carries a quotient over any nearby step.
+    Tilt { roundings: f64 },
+    /// Scalars and wider operands are rounded to the working precision.
+    Round,
+    /// The host's own kernel runs in the same dtype.
+    Host,
+}
+
+const PROBES: [Probe; 8] = [
+    Probe::Shake { seed: 1, roundings: 1.0 },
+    Probe::Round,
+    Probe::Shake { seed: 1, roundings: -1.0 },
+    Probe::Shake { seed: 2, roundings: 2.0 },
+    Probe::Shake { seed: 2, roundings: -2.0 },
+    Probe::Tilt { roundings: 1.0 },
+    Probe::Tilt { roundings: -1.0 },
+    Probe::Host,
+];
+
+/// A case, its reference, and what has been learnt of its conditioning.
+pub struct Trial<'a> {
+    case: &'a Case,
+    reference: &'a Outputs,
+    tolerance: &'a Tolerance,
+    /// For each output and component, the furthest that a probe has moved it.
+    movement: Vec<Vec<f32>>,
+    probes_run: usize,
+}
+
+impl<'a> Trial<'a> {
+    /// Runs nothing yet.
+    pub fn new(case: &'a Case, reference: &'a Outputs, tolerance: &'a Tolerance) -> Trial<'a> {
+        let movement = vec![Vec::new(); reference.len()];
+        Trial { case, reference, tolerance, movement, probes_run: 0 }
+    }
+
+    /// Judges `outputs`, probing no more than it takes to excuse them.
+    pub fn judge<L: Lab>(&mut self, lab: &mut L, outputs: &Outputs) -> Result<Verdict, L::Error> {
+        let mut verdict = Verdict::Right;
+        for (index, pair) in outputs.iter().zip(self.reference).enumerate() {
+            let (Some(actual), Some(reference)) = pair else { continue };
+            if screen(actual.view(), reference.view(), self.tolerance.usual(actual.spec())) {
+                continue;
+            }
+            if !are_comparable(actual.view(), reference.view()) {
+                let wrong = (0, 0);
+                let mismatch = Mismatch { output: index, error: f64::INFINITY, wrong, worst: None };
+                return Ok(Verdict::Wrong(mismatch));
+            }
+            let (found, expected) = (actual.view().values(), reference.view().values());
+            loop {
+                match self.weigh(index, actual, &found, &expected) {
+                    Verdict::Wrong(_) if self.probes_run < PROBES.len() => self.probe(lab)?,
+                    Verdict::Wrong(_) if self.may_overflow(&found, &expected) => {
+                        break verdict = Verdict::Unsure;
+                    }
+                    Verdict::Wrong(mismatch) => return Ok(Verdict::Wrong(mismatch)),
+                    Verdict::Unsure => break verdict = Verdict::Unsure,
+                    Verdict::Right => break,
+                }
+            }
+        }
+        Ok(verdict)
+    }
+
+    fn probe<L: Lab>(&mut self, lab: &mut L) -> Result<(), L::Error> {
+        let probe = PROBES[self.probes_run];
+        self.probes_run += 1;
+        let is_on_device = self.case.operands.iter().any(|it| it.spec().device.is_some());
+        let (outputs, weight) = match probe {
+            Probe::Host if !is_on_device => return Ok(()),
+            Probe::Host => (lab.run(self.case, Venue::Host)?, BEYOND_HOST / self.amplification()),
+            _ => (lab.run(&self.altered(probe), Venue::Reference)?, 1.0),
+        };
+        for (index, pair) in outputs.unwrap_or_default().iter().zip(self.reference).enumerate() {
+            let (Some(moved), Some(reference)) = pair else { continue };
+            if !are_comparable(moved.view(), reference.view()) {
+                continue;
+            }
+            let (moved, expected) = (moved.view().values(), reference.view().values());
+            self.movement[index].resize(expected.len(), 0.0);
+            for ((most, moved), expected) in
+                self.movement[index].iter_mut().zip(moved).zip(expected)
+            {
+                *most = most.max((weight * gap(moved, expected, f64::MAX)) as f32);
+            }
+        }
+        Ok(())
+    }
+
+    /// How many input roundings the kernel's own error may be worth, at the least.
+    fn amplification(&self) -> f64 {
+        if self.tolerance.precision.is_half() { 2.0 } else { 4.0 }
+    }
+
+    fn altered(&self, probe: Probe) -> Case {
+        let (precision, call) = (self.tolerance.precision, &self.case.call);
+        let epsilon = precision.epsilon();
+        match probe {
+            Probe::Shake { seed, roundings } => {
+                let mut random = fastrand::Rng::with_seed(seed);
+                let is_sampling = call.rule.op.contains("grid_sampler");
+                let grid = self.case.operands.len().checked_sub(1).filter(|_| is_sampling);
+                // Zeros are exact, and stay so unless they may be tied for first place.
+                let tie = if call.rule.selects { Dtype::F32.underflow() } else { 0.0 };
+                let operands = self.widened(|operand, value| {
+                    let noise = random.f64() - 0.5;
+                    // A grid's coordinates are added to 1, and round as that sum does.
+                    let size = if grid == Some(operand) { 2.0 } else { value.abs() + tie };
+                    value
+                        + roundings
+                            * epsilon
+                            * (noise + 0.5_f64.copysign(noise))
+                            * size.min(f64::MAX)
+                });
+                Case { call: call.clone(), operands }
+            }
+            Probe::Tilt { roundings } => {
+                let factor = |operand| if operand == 0 { 1.0 + roundings * epsilon } else { 1.0 };
+                Case { call: call.clone(), operands: self.widened(|at, value| value * factor(at)) }
+            }
+            Probe::Round | Probe::Host => {
+                let round = |arg: &Arg| match arg {
+                    Arg::Float(value) => Some(Arg::Float(precision.round(*value))),
+                    _ => None,
+                };
+                Case { call: call.map(round), operands: self.widened(|_, it| precision.round(it)) }
+            }
+        }
+    }
+
+    /// The operands in double precision, after `change` of an operand's index and a component.
+    fn widened(&self, mut change: impl FnMut(usize, f64) -> f64) -> Vec<Array> {
+        let widen = |(index, operand): (usize, &Array)| match operand.spec().dtype {
+            dtype if dtype.rounds() => operand.map(dtype.widened(), |value| change(index, value)),
+            _ => operand.clone(),
+        };
+        self.case.operands.iter().enumerate().map(widen).collect()
+    }
+
+    /// What the small results of a [cancelling](super::Rule::cancels) op are differences of.
+    fn minuend(&self) -> f64 {
+        let rule = &self.case.call.rule;
+        match self.case.operands.first().map(Array::range) {
+            _ if !rule.cancels => 0.0,
+            Some((least, most, _)) if rule.op.contains("backward") => most.max(-least).max(0.0),
+            _ => 1.0,
+        }
+    }
+
+    fn weigh(&self, output: usize, actual: &Array, found: &[f64], expected: &[f64]) -> Verdict {
+        let (dtype, precision) = (actual.spec().dtype, self.tolerance.precision);
+        let movement = |at: usize| self.movement[output].get(at).map_or(0.0, |&it| f64::from(it));
+        let relative = self.tolerance.worst(actual.spec());
+        let gain =
+            (relative / precision.epsilon().max(f64::MIN_POSITIVE)).max(self.amplification());
+        let spread = |at: usize| relative * expected[at].abs() + gain * movement(at);
+        let everywhere = typical((0..expected.len()).map(spread));
+        let absolute = dtype.underflow().max(precision.underflow())
+            + 8.0 * precision.epsilon() * self.minuend();
+
+        let (mut wrong, mut worst, mut most) = (0, None, 0.0);
+        for start in (0..expected.len()).step_by(NEIGHBOURS) {
+            let near = start..expected.len().min(start + NEIGHBOURS);
+            let shared = typical(near.clone().map(spread)).max(everywhere) + absolute;
+            for at in near {
+                let error = gap(found[at], expected[at], dtype.largest());
+                let allowance = match dtype.rounds() {
+                    true if expected[at].is_finite() => spread(at) + shared,
+                    true => gain * movement(at),
+                    false if movement(at) > 0.0 => f64::INFINITY,
+                    false => 0.0,
+                };
+                wrong += usize::from(error > allowance);
+                if error > allowance && error > most {
+                    (most, worst) = (error, Some((found[at], expected[at])));
+                }
+            }
+        }
+        let size = typical(expected.iter().copied());
+        if wrong == 0 {
+            let proves_nothing = dtype.rounds() && everywhere > MEANINGLESS * size;
+            return if proves_nothing { Verdict::Unsure } else { Verdict::Right };
+        }
+        let error = distance(found, expected, dtype);
+        Verdict::Wrong(Mismatch { output, error, wrong: (wrong, expected.len()), worst })
+    }
+
+    /// Kernels differ in what they make of NaNs and infinities, and in where they overflow.
+    fn may_overflow(&self, found: &[f64], expected: &[f64]) -> bool {
+        let limit = self.tolerance.precision.largest().sqrt() / 100.0;
+        let limit = limit.max(Dtype::F16.largest().sqrt());
+        let is_finite = found.iter().chain(expected).all(|value| value.is_finite());
+        let is_made_wild = expected.iter().any(|value| value.abs() > limit || value.is_nan());
+        self.case.operands.iter().filter(|it| it.spec().dtype.rounds()).any(|operand| {
+            // Huge negative numbers are masks, and common in healthy steps.
+            let (_, most, is_wild) = operand.range();
+            (most > limit && !(is_finite && self.tolerance.precision == Dtype::F16))
+                || (is_wild && is_made_wild && !is_finite)
+        })
+    }
+}
+
+/// How far apart two numbers are, in a type where everything from `largest` up is infinite.
+fn gap(first: f64, second: f64, largest: f64) -> f64 {
+    match (first.clamp(-largest, largest) - second.clamp(-largest, largest)).abs() {
+        gap if !gap.is_nan() => gap,
+        _ if first.is_finite() || second.is_finite() => f64::INFINITY,
+        _ => 0.0,
+    }
+}
+
+/// The root mean square, leaving out masks.
+fn typical(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len().max(1) as f64;
+    let squares = values.filter(|value| value.abs() < MASK * 1e-10).map(|value| value * value);
+    (squares.sum::<f64>() / count).sqrt()
+}
+
+/// The norm of the difference over that of `expected`.
+pub(crate) fn distance(found: &[f64], expected: &[f64], dtype: Dtype) -> f64 {
+    let gaps = found.iter().zip(expected).map(|(a, b)| gap(*a, *b, dtype.largest()).powi(2));
+    match (gaps.sum::<f64>() / expected.len().max(1) as f64).sqrt() {
+        0.0 => 0.0,
+        error => error / typical(expected.iter().copied()),
+    }
+}

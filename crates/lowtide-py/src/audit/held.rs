@@ -1,0 +1,165 @@
+//! A live tensor whose bytes an audit reads and writes.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use lowtide_audit::{Array, Spec, View, ViewMut};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::tools::{dtype_object, dtype_of, tools, use_tool};
+use crate::tensors::{bytes_of, is_plain_type, storage_of};
+use crate::torch::bindings;
+
+/// An ordinary strided tensor. Use it only where modes cannot see.
+#[derive(Clone)]
+pub struct Held<'py> {
+    pub tensor: Bound<'py, PyAny>,
+    pub storage: Bound<'py, PyAny>,
+    pub spec: Spec,
+}
+
+impl<'py> Held<'py> {
+    /// `None` for a tensor that its storage and strides do not describe, or of another dtype.
+    pub fn of(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Held<'py>>> {
+        let py = tensor.py();
+        let (torch, tools) = (bindings(py)?, tools(py)?);
+        let asks = |name| tensor.call_method0(name)?.is_truthy();
+        let is_ordinary = (is_plain_type(torch, tensor)
+            || tensor
+                .get_type()
+                .getattr(intern!(py, "__torch_dispatch__"))?
+                .is(&torch.no_dispatch))
+            && tensor.getattr(intern!(py, "layout"))?.is(&tools.strided)
+            && !tensor.getattr(intern!(py, "is_nested"))?.is_truthy()?
+            && !asks(intern!(py, "_is_zerotensor"))?;
+        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let (true, Some(dtype), Ok(storage)) = (is_ordinary, dtype, storage_of(tensor)) else {
+            return Ok(None);
+        };
+        let mut device = None;
+        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            let name: Option<String> = use_tool(py, |it| &it.device_name, (tensor,))?.extract()?;
+            let Some(name) = name else { return Ok(None) };
+            device = Some(name.into());
+        }
+        let spec = Spec {
+            dtype,
+            sizes: tensor.getattr(intern!(py, "shape"))?.extract()?,
+            strides: tensor.call_method0(intern!(py, "stride"))?.extract()?,
+            offset: tensor.call_method0(intern!(py, "storage_offset"))?.extract()?,
+            device,
+            is_conj: asks(intern!(py, "is_conj"))?,
+            is_neg: asks(intern!(py, "is_neg"))?,
+        };
+        let held = Held { tensor: tensor.clone(), storage, spec };
+        Ok((held.extent().end as u64 <= bytes_of(&held.storage)?).then_some(held))
+    }
+
+    /// A new tensor that `spec` describes, with the values of `source`.
+    pub fn new(py: Python<'py>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), dtype_object(py, spec.dtype)?)?;
+        options.set_item(intern!(py, "device"), spec.device.as_deref().unwrap_or("cpu"))?;
+        let empty = tools(py)?.empty_strided.bind(py);
+        let tensor = if spec.offset == 0 {
+            empty.call((&spec.sizes, &spec.strides), Some(&options))?
+        } else {
+            let whole = empty.call(([spec.offset + spec.span()], [1]), Some(&options))?;
+            whole.call_method1("as_strided", (&spec.sizes, &spec.strides, spec.offset))?
+        };
+        let torch = bindings(py)?;
+        for (is_set, set) in [(spec.is_conj, &torch.set_conj), (spec.is_neg, &torch.set_neg)] {
+            if is_set {
+                set.call1(py, (&tensor, true))?;
+            }
+        }
+        let held = Held { storage: storage_of(&tensor)?, tensor, spec };
+        held.write(source)?;
+        Ok(held)
+    }
+
+    /// The tensor that `array` stands for.
+    pub fn from_array(py: Python<'py>, array: &Array) -> PyResult<Held<'py>> {
+        Held::new(py, array.spec().clone(), array.view())
+    }
+
+    /// Its bytes within the storage, gaps included.
+    fn extent(&self) -> Range<usize> {
+        let start = self.spec.offset * self.spec.dtype.width();
+        if self.spec.span() == 0 { 0..0 } else { start..start + self.spec.span_bytes() }
+    }
+
+    /// A host storage that holds its bytes, and where they begin in memory.
+    fn on_host(&self) -> PyResult<(Bound<'py, PyAny>, *mut u8)> {
+        let (py, Range { start, end }) = (self.tensor.py(), self.extent());
+        let (storage, skip) = match self.spec.device {
+            Some(_) => (use_tool(py, |it| &it.download, (&self.storage, start, end))?, 0),
+            None => (self.storage.clone(), start),
+        };
+        let address: usize =
+            bindings(py)?.storage_address.bind(py).call1((&storage,))?.extract()?;
+        if address == 0 || bytes_of(&storage)? < (skip + end - start) as u64 {
+            return Err(PyRuntimeError::new_err("the tensor's memory has been freed"));
+        }
+        Ok((storage, (address + skip) as *mut u8))
+    }
+
+    /// Lends `work` its values. `work` must not resize or write to this tensor.
+    pub fn read<T>(&self, work: impl FnOnce(View<'_>) -> T) -> PyResult<T> {
+        let Self { spec, .. } = self;
+        if spec.span() == 0 {
+            return Ok(work(View { spec, bytes: &[] }));
+        }
+        let (_storage, address) = self.on_host()?;
+        // SAFETY: `on_host` checked that the storage, which is kept alive, has these bytes.
+        let bytes = unsafe { std::slice::from_raw_parts(address, spec.span_bytes()) };
+        Ok(work(View { spec, bytes }))
+    }
+
+    /// Overwrites its elements with those of `source`, which lives in another storage.
+    pub fn write(&self, source: View<'_>) -> PyResult<()> {
+        let Self { spec, .. } = self;
+        if spec.span() == 0 {
+            return Ok(());
+        }
+        let (storage, address) = self.on_host()?;
+        // SAFETY: as in `read`. The tensor is new, or its op is writing to it, so no other thread
+        // may be using it.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(address, spec.span_bytes()) };
+        ViewMut { spec, bytes }.copy_from(source);
+        if spec.device.is_some() {
+            let place = (&self.storage, self.extent().start, storage);
+            use_tool(self.tensor.py(), |it| &it.upload, place)?;
+        }
+        Ok(())
+    }
+
+    /// A copy of its values.
+    pub fn to_array(&self) -> PyResult<Array> {
+        self.read(Array::of)
+    }
+
+    /// The copy that the reference is given.
+    pub fn widened(&self) -> PyResult<Held<'py>> {
+        self.read(|view| Held::new(self.tensor.py(), self.spec.for_reference(), view))?
+    }
+
+    /// Whether it is within `tolerance` of `reference`, by the one-pass screen.
+    pub fn resembles(&self, reference: &Held<'_>, tolerance: f64) -> PyResult<bool> {
+        self.read(|own| {
+            reference.read(|other| lowtide_audit::kernel::screen(own, other, tolerance))
+        })?
+    }
+
+    pub fn needs_grad(&self) -> PyResult<bool> {
+        self.tensor.getattr(intern!(self.tensor.py(), "requires_grad"))?.is_truthy()
+    }
+
+    pub fn is_parameter(&self) -> PyResult<bool> {
+        let py = self.tensor.py();
+        self.tensor.get_type().is_subclass(bindings(py)?.parameter_type.bind(py))
+    }
+}
