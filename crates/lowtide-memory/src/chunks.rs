@@ -7,6 +7,7 @@ use std::ops::Index;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use crate::by_size::BySize;
 use crate::timeline::{Lane, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -50,7 +51,7 @@ pub(crate) struct Pool {
     pub lane: Lane,
     pub small: bool,
     /// By size, then address.
-    free: BTreeSet<(u64, u64, ChunkId)>,
+    free: BySize<(u64, ChunkId)>,
     /// The latest segment first, since drivers mostly hand out falling addresses.
     unmapped: BTreeSet<(Reverse<u64>, u64, ChunkId)>,
 }
@@ -84,21 +85,31 @@ impl Index<PoolId> for Chunks {
 impl Chunks {
     pub fn pool(&mut self, lane: Lane, small: bool) -> PoolId {
         *self.pool_ids.entry((lane, small)).or_insert_with(|| {
-            let (free, unmapped) = Default::default();
-            self.pools.push(Pool { lane, small, free, unmapped });
+            self.pools.push(Pool { lane, small, free: BySize::new(), unmapped: BTreeSet::new() });
             PoolId(self.pools.len() as u32 - 1)
         })
     }
 
-    /// The free chunks of at least `size`, smallest first.
-    pub fn free_from(&self, pool: PoolId, size: u64) -> impl DoubleEndedIterator<Item = ChunkId> {
-        self[pool].free.range((size, 0, ChunkId(0))..).map(|&(_, _, id)| id)
+    /// The smallest free chunk of at least `size`; of several, the lowest.
+    pub fn best_fit(&self, pool: PoolId, size: u64) -> Option<ChunkId> {
+        self[pool].free.first_from(size, (0, ChunkId(0))).map(|(_, id)| id)
+    }
+
+    /// The free chunk that follows another in that order.
+    pub fn next_best(&self, id: ChunkId) -> Option<ChunkId> {
+        let Chunk { pool, size, address, .. } = self[id];
+        self[pool].free.first_from(size, (address, ChunkId(id.0 + 1))).map(|(_, id)| id)
+    }
+
+    /// A pool's free chunks, smallest first.
+    pub fn free(&self, pool: PoolId) -> impl Iterator<Item = ChunkId> {
+        self[pool].free.iter().map(|(_, id)| id)
     }
 
     /// The free chunks of every pool that `wanted` accepts.
     pub fn free_in(&self, wanted: impl Fn(&Pool) -> bool) -> Vec<ChunkId> {
         let pools = self.pools.iter().filter(|pool| wanted(pool));
-        pools.flat_map(|pool| pool.free.iter().map(|&(_, _, id)| id)).collect()
+        pools.flat_map(|pool| pool.free.iter().map(|(_, id)| id)).collect()
     }
 
     pub fn unmapped(&self, pool: PoolId) -> impl Iterator<Item = ChunkId> {
@@ -139,10 +150,10 @@ impl Chunks {
         let chunk = &mut self.chunks[id.0 as usize];
         let pool = &mut self.pools[chunk.pool.0 as usize];
         match std::mem::replace(&mut chunk.state, State::Used) {
-            State::Free => pool.free.remove(&(chunk.size, chunk.address, id)),
-            State::Unmapped => pool.unmapped.remove(&(Reverse(chunk.base), chunk.address, id)),
-            State::Used => false,
-        };
+            State::Free => pool.free.remove(chunk.size, (chunk.address, id)),
+            State::Unmapped => _ = pool.unmapped.remove(&(Reverse(chunk.base), chunk.address, id)),
+            State::Used => {}
+        }
     }
 
     /// Shortens a used chunk to `size`, and returns the rest, if any, as another used chunk.
@@ -180,10 +191,10 @@ impl Chunks {
         (chunk.state, chunk.freed_at) = (state, self.clock);
         let pool = &mut self.pools[chunk.pool.0 as usize];
         match state {
-            State::Free => pool.free.insert((chunk.size, chunk.address, id)),
-            State::Unmapped => pool.unmapped.insert((Reverse(chunk.base), chunk.address, id)),
-            State::Used => false,
-        };
+            State::Free => pool.free.insert(chunk.size, (chunk.address, id)),
+            State::Unmapped => _ = pool.unmapped.insert((Reverse(chunk.base), chunk.address, id)),
+            State::Used => {}
+        }
         id
     }
 

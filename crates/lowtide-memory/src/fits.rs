@@ -68,11 +68,12 @@ pub fn fits(trace: &Trace, capacity: u64, settings: &Settings) -> Verdict {
     let script = Script::new(trace, &settings);
     let replay = script.run(capacity);
     let fits = replay.refusal.is_none();
-    let smallest_capacity = script.smallest_capacity(fits.then_some(capacity));
+    let (smallest_capacity, tightest) =
+        script.smallest_capacity(fits.then_some((capacity, replay)));
     Verdict {
         capacity,
         fits,
-        peaks: if replay.finished { replay.peaks } else { script.run(smallest_capacity).peaks },
+        peaks: if replay.finished { replay.peaks } else { tightest.peaks },
         smallest_capacity,
         retries: replay.retries,
         failure: replay.refusal.map(|refusal| Failure { event: replay.refused_at, refusal }),
@@ -82,22 +83,11 @@ pub fn fits(trace: &Trace, capacity: u64, settings: &Settings) -> Verdict {
     }
 }
 
-/// Other settings, and what they need.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Remedy {
-    /// The whole of the settings.
-    pub settings: Settings,
-    /// Their smallest capacity.
-    pub smallest_capacity: u64,
-}
-
 /// What to try after a no.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Advice {
-    /// The first settings found that fit or, if none does, expandable segments if they need less.
-    pub remedy: Option<Remedy>,
-    /// Whether the remedy fits the capacity.
-    pub remedy_fits: bool,
+    /// The first of the usual settings under which it fits.
+    pub settings: Option<Settings>,
     /// Whether the same settings fit if the opening's blocks lie close together.
     pub fits_if_packed: bool,
     /// Whether the requests alone are too much, however they are laid out.
@@ -106,31 +96,18 @@ pub struct Advice {
 
 /// Tries the usual settings on a trace that does not fit.
 pub fn advise(trace: &Trace, verdict: &Verdict) -> Advice {
+    let (capacity, current) = (verdict.capacity, &verdict.settings);
     if verdict.failure.is_none() {
         return Advice::default();
     }
-    let (capacity, current) = (verdict.capacity, &verdict.settings);
-    let expandable = Settings::recorded(EXPANDABLE);
-    let candidates = CANDIDATES.into_iter().map(Settings::recorded);
-
-    let works = |script: &Script| script.run(capacity).refusal.is_none();
-    let tensors_exceed = Script::packed(trace, &Settings::default()).floor() > capacity;
-    let fits_if_packed =
-        verdict.keeps_layout && !tensors_exceed && works(&Script::packed(trace, current));
-    let mut candidates = candidates.filter(|candidate| candidate != current && !tensors_exceed);
-    let fitting = candidates.find_map(|settings| {
-        let script = Script::new(trace, &settings);
-        works(&script).then(|| Remedy {
-            smallest_capacity: script.smallest_capacity(Some(capacity)),
-            settings,
-        })
-    });
-    let remedy_fits = fitting.is_some();
-    let remedy = fitting.or_else(|| {
-        let script = (*current != expandable).then(|| Script::new(trace, &expandable))?;
-        let smallest_capacity = script.smallest_capacity(None);
-        let remedy = Remedy { settings: expandable, smallest_capacity };
-        (smallest_capacity < verdict.smallest_capacity).then_some(remedy)
-    });
-    Advice { remedy, remedy_fits, fits_if_packed, tensors_exceed }
+    if Script::packed(trace, &Settings::default()).floor() > capacity {
+        return Advice { tensors_exceed: true, ..Advice::default() };
+    }
+    let works = |script: Script| script.probe(capacity).finished;
+    let mut candidates = CANDIDATES.into_iter().map(Settings::recorded);
+    Advice {
+        settings: candidates.find(|other| other != current && works(Script::new(trace, other))),
+        fits_if_packed: verdict.keeps_layout && works(Script::packed(trace, current)),
+        tensors_exceed: false,
+    }
 }

@@ -13,30 +13,41 @@ pub struct Level {
     pub by_kind: [u64; Kind::ALL.len()],
 }
 
+struct Meter {
+    level: Level,
+    is_active: Vec<bool>,
+}
+
+impl Meter {
+    #[inline]
+    fn apply(&mut self, trace: &Trace, action: Action) -> Level {
+        let Meter { level, is_active } = self;
+        match action {
+            Action::Alloc(id) if !is_active[id.0 as usize] => {
+                is_active[id.0 as usize] = true;
+                level.active += trace[id].size;
+                level.by_kind[trace[id].kind as usize] += trace[id].size;
+            }
+            Action::Defer(id) | Action::Free(id) if is_active[id.0 as usize] => {
+                is_active[id.0 as usize] = false;
+                level.active -= trace[id].size;
+                level.by_kind[trace[id].kind as usize] -= trace[id].size;
+            }
+            Action::Reserve(id) => level.reserved += trace[id].size,
+            Action::Release(id) => level.reserved -= trace[id].size.min(level.reserved),
+            Action::Reserved(bytes) => level.reserved = bytes,
+            _ => {}
+        }
+        Level { reserved: level.reserved.max(level.active), ..*level }
+    }
+}
+
 impl Trace {
     /// The level after each event, those of the opening included.
     pub fn levels(&self) -> impl Iterator<Item = Level> {
-        let mut level = Level::default();
-        let mut is_active = vec![false; self.blocks.len()];
-        self.events.iter().map(move |event| {
-            match event.action {
-                Action::Alloc(id) if !is_active[id.0 as usize] => {
-                    is_active[id.0 as usize] = true;
-                    level.active += self[id].size;
-                    level.by_kind[self[id].kind as usize] += self[id].size;
-                }
-                Action::Defer(id) | Action::Free(id) if is_active[id.0 as usize] => {
-                    is_active[id.0 as usize] = false;
-                    level.active -= self[id].size;
-                    level.by_kind[self[id].kind as usize] -= self[id].size;
-                }
-                Action::Reserve(id) => level.reserved += self[id].size,
-                Action::Release(id) => level.reserved -= self[id].size.min(level.reserved),
-                Action::Reserved(bytes) => level.reserved = bytes,
-                _ => {}
-            }
-            Level { reserved: level.reserved.max(level.active), ..level }
-        })
+        let mut meter =
+            Meter { level: Level::default(), is_active: vec![false; self.blocks.len()] };
+        self.events.iter().map(move |event| meter.apply(self, event.action))
     }
 
     /// The first event after which the state is one that really was: the last of the opening.

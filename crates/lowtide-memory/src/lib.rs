@@ -2,6 +2,7 @@
 //!
 //! Our own files and PyTorch's snapshots both become a [`Timeline`]. Everything else reads that.
 
+mod by_size;
 mod chunks;
 pub mod cuda;
 mod file;
@@ -17,7 +18,7 @@ mod timeline;
 mod usage;
 
 pub use file::{LoadError, Malformed, SaveError, create_atomically, write_atomically};
-pub use fits::{Advice, Failure, Remedy, Verdict, advise, fits};
+pub use fits::{Advice, Failure, Verdict, advise, fits};
 pub use gap::Gap;
 pub use labels::{Frame, Labels, NameId, StackId};
 pub use levels::Level;

@@ -49,8 +49,7 @@ fn replay(trace: &Trace, regime: Regime) -> Bounds {
         {
             let size = regime.buffer_size(trace[id].requested);
             let pool = chunks.pool(Lane::default(), size <= MIB);
-            let found = chunks.free_from(pool, size).next();
-            let chunk = found.unwrap_or_else(|| {
+            let chunk = chunks.best_fit(pool, size).unwrap_or_else(|| {
                 let heap = regime.heap_size(size);
                 (heaps, n_heaps) = (heaps + heap, n_heaps + 1);
                 // Addresses only break ties, in favour of the oldest heap.

@@ -1,6 +1,7 @@
 //! What `lowtide report` prints.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use lowtide_memory::{By, Kind, Labels, Level, Trace};
 use lowtide_report::{Bytes, table};
@@ -50,7 +51,7 @@ fn totals(trace: &Trace) -> String {
         title += &format!(", {} events", trace.events.len() - trace.opening);
     }
     if let Some(last) = trace.events.last().filter(|last| last.time_us > 0) {
-        title += &format!(" in {:.3} s", last.time_us as f64 / 1e6);
+        title += &format!(" in {:.1?}", Duration::from_micros(last.time_us));
     }
     if !trace.settings.is_empty() {
         title += &format!(", with {}", plain(&trace.settings));

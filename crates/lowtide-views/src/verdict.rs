@@ -131,19 +131,10 @@ fn failing_request(trace: &Trace, labels: &Labels, verdict: &Verdict, failure: F
 fn help(trace: &Trace, verdict: &Verdict) -> Vec<String> {
     let advice = advise(trace, verdict);
     let mut help = Vec::new();
-    if let Some(remedy) = &advice.remedy {
-        let settings = match remedy.settings.to_string() {
-            text if text.is_empty() => "the default settings".into(),
-            text => format!("PYTORCH_CUDA_ALLOC_CONF={text}"),
-        };
-        // A rounded figure might not be enough.
-        let need = format!("{} MiB", remedy.smallest_capacity.div_ceil(1 << 20));
-        help.push(if advice.remedy_fits {
-            format!("With {settings} it fits: the smallest capacity is then {need}.")
-        } else {
-            format!("With {settings} it would need {need}, which is less but still too much.")
-        });
-    }
+    help.extend(advice.settings.as_ref().map(|settings| match settings.to_string() {
+        text if text.is_empty() => "It fits with the default settings.".into(),
+        text => format!("It fits with PYTORCH_CUDA_ALLOC_CONF={text}"),
+    }));
     if advice.fits_if_packed {
         help.push(
             "It fits if the blocks that were live when recording began lie close together, as they \
@@ -158,7 +149,7 @@ fn help(trace: &Trace, verdict: &Verdict) -> Vec<String> {
                 .into(),
         );
     }
-    if !advice.remedy_fits {
+    if advice.settings.is_none() {
         let reason = if advice.tensors_exceed {
             "No setting is enough, since the tensors alone need more."
         } else {

@@ -116,7 +116,7 @@ pub fn remarks(trace: &Trace, labels: &Labels) -> Vec<String> {
     });
     if let [first, others @ ..] = &refused.collect::<Vec<_>>()[..] {
         let times = match others.len() {
-            0 => ",".into(),
+            0 => String::new(),
             n => format!(" {} times, first", n + 1),
         };
         let capacity =

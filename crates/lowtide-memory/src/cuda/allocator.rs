@@ -61,6 +61,7 @@ pub struct Allocator {
     pub(super) reserved: u64,
     /// `reserved`, with each segment rounded up as the driver rounds it.
     pub(super) charged: u64,
+    pub(super) most_charged: u64,
     pub(super) peaks: Peaks,
     pub(super) retries: u64,
     /// Freed blocks that wait for another stream.
@@ -88,6 +89,7 @@ impl Allocator {
             active: 0,
             reserved: 0,
             charged: 0,
+            most_charged: 0,
             peaks: Peaks::default(),
             retries: 0,
             deferred: FxHashSet::default(),
@@ -120,7 +122,7 @@ impl Allocator {
         self.chunks.clock += u64::from(!small && lane.pool == 0);
         let Some(id) = self.best_fit(pool, size).or_else(|| self.grow_or_release(pool, size))
         else {
-            let largest = self.chunks.free_from(pool, 0).next_back();
+            let largest = self.chunks.free(pool).last();
             return Err(Refusal {
                 requested: bytes,
                 wanted: self.last_wanted,
@@ -158,11 +160,10 @@ impl Allocator {
     }
 
     fn best_fit(&self, pool: PoolId, size: u64) -> Option<ChunkId> {
-        let mut candidates = self.chunks.free_from(pool, size);
-        let mut best = candidates.next()?;
+        let mut best = self.chunks.best_fit(pool, size)?;
         // The growing end of an expandable segment is used last.
-        while self.chunks[best].expandable
-            && let Some(next) = candidates.next()
+        while self.reach(best) > self.chunks[best].size
+            && let Some(next) = self.chunks.next_best(best)
             && self.reach(next) < self.reach(best)
         {
             best = next;
@@ -239,6 +240,7 @@ impl Allocator {
         let range = self.chunks.range(id);
         self.reserved += range.size;
         self.charged += charge(&range);
+        self.most_charged = self.most_charged.max(self.charged);
         self.peaks.reserved = self.peaks.reserved.max(self.reserved);
         self.log.iter_mut().for_each(|log| log.push(DriverCall::Reserve(range)));
     }

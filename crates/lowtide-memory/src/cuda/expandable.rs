@@ -9,7 +9,10 @@ const LARGEST_DEVICE: u64 = 1 << 44;
 impl Allocator {
     /// A free chunk's size, with the unmapped space that it could grow into.
     pub(super) fn reach(&self, id: ChunkId) -> u64 {
-        let next = self.chunks[id].next.map(|next| &self.chunks[next]);
+        let next = self.chunks[id]
+            .next
+            .filter(|_| self.chunks[id].expandable)
+            .map(|next| &self.chunks[next]);
         let unmapped = next.filter(|next| next.state == State::Unmapped);
         self.chunks[id].size + unmapped.map_or(0, |next| next.size)
     }

@@ -36,7 +36,9 @@ impl Allocator {
     pub(super) fn release_oversize(&mut self, pool: PoolId, size: u64) -> bool {
         let Some(limit) = self.settings.max_split else { return false };
         let needed = size.max(limit);
-        let oversize = self.chunks.free_from(pool, limit).filter(|&id| self.is_releasable(id));
+        let next = |&id: &ChunkId| self.chunks.next_best(id);
+        let oversize = std::iter::successors(self.chunks.best_fit(pool, limit), next)
+            .filter(|&id| self.is_releasable(id));
         let mut oversize: Vec<_> = oversize.collect();
         if let Some(&enough) = oversize.iter().find(|&&id| self.chunks[id].size >= needed) {
             oversize = vec![enough];

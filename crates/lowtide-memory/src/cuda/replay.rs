@@ -22,6 +22,8 @@ pub struct Replay {
     pub retries: u64,
     /// No capacity from this replay's up to this one would go otherwise.
     pub(super) next_capacity: u64,
+    /// The most that the driver had given at once.
+    pub(super) most_charged: u64,
     pub(super) n_events: usize,
 }
 
@@ -81,6 +83,8 @@ pub(crate) struct Script<'a> {
     layout: Option<(Vec<Segment>, Vec<BlockId>)>,
     /// The driver's address for the segment that each block caused, if ties go by address.
     addresses: FxHashMap<BlockId, u64>,
+    /// A replay that was never short of memory, if one has been run.
+    pub(super) roomy: Option<Replay>,
 }
 
 impl<'a> Script<'a> {
@@ -96,7 +100,8 @@ impl<'a> Script<'a> {
         for event in &trace.events[..trace.opening] {
             match event.action {
                 Action::Reserve(id) => ranges.insert(trace[id]),
-                Action::Alloc(id) => blocks.push(id),
+                Action::Release(id) => _ = ranges.remove(&trace[id]),
+Action::Alloc(id) => blocks.push(id),
                 _ => {}
             }
         }
@@ -114,19 +119,34 @@ impl<'a> Script<'a> {
     fn choose_tie_rule(&mut self) {
         let recorded = self.trace.peaks().reserved;
         let capacity = self.trace.capacity.unwrap_or(UNLIMITED);
-        let error = |script: &Script| script.run(capacity).peaks.reserved.abs_diff(recorded);
-        let by_age = error(self);
-        if by_age > 0 {
+        let error = |replay: &Replay| replay.peaks.reserved.abs_diff(recorded);
+        let mut best = self.run(capacity);
+        if error(&best) > 0 {
             self.addresses = driver_addresses(self.trace);
-            if error(self) >= by_age {
-                self.addresses.clear();
+            match self.run(capacity) {
+                by_address if error(&by_address) < error(&best) => best = by_address,
+                _ => self.addresses.clear(),
             }
         }
+        self.roomy = Some(best).filter(|best| {
+            best.next_capacity == UNLIMITED && best.finished && self.ignores_spare_room()
+        });
+    }
+
+    /// Whether the capacity matters only when the driver refuses.
+    pub(super) fn ignores_spare_room(&self) -> bool {
+        !self.settings.expandable && self.settings.fraction.is_none()
     }
 
     /// Starts from an empty allocator, into which the opening's blocks are packed.
     pub fn packed(trace: &'a Trace, settings: &Settings) -> Script<'a> {
-        Script { trace, settings: settings.clone(), layout: None, addresses: FxHashMap::default() }
+        Script {
+            trace,
+            settings: settings.clone(),
+            layout: None,
+            addresses: FxHashMap::default(),
+            roomy: None,
+        }
     }
 
     pub fn keeps_layout(&self) -> bool {
@@ -134,11 +154,12 @@ impl<'a> Script<'a> {
     }
 
     pub fn run(&self, capacity: u64) -> Replay {
-        self.run_until(capacity, |_| false)
+        let known = self.roomy.filter(|roomy| roomy.most_charged <= capacity);
+        known.unwrap_or_else(|| self.run_until(capacity, |_| false))
     }
 
     /// Stops at the first refusal of any kind.
-    pub(super) fn probe(&self, capacity: u64) -> Replay {
+    pub fn probe(&self, capacity: u64) -> Replay {
         self.run_until(capacity, |replay| replay.refusal.is_some())
     }
 
@@ -146,8 +167,8 @@ impl<'a> Script<'a> {
         let mut run = Run::new(self, capacity);
         run.result.finished = run.open()
             && (0..self.trace.events.len()).all(|index| run.step(index) && !stop(&run.result));
-        let Allocator { peaks, retries, next_capacity, .. } = run.allocator;
-        Replay { peaks, retries, next_capacity, ..run.result }
+        let Allocator { peaks, retries, next_capacity, most_charged, .. } = run.allocator;
+        Replay { peaks, retries, next_capacity, most_charged, ..run.result }
     }
 }
 

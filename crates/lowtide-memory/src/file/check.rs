@@ -1,7 +1,12 @@
 //! What every trace from a file must satisfy, so that nothing downstream need distrust it.
 
+use rustc_hash::FxHashSet;
+
 use super::{MAX_ADDRESS, MAX_SIZE, MAX_TOTAL, Malformed};
 use crate::timeline::{Action, Trace};
+
+/// Each lane costs a replay some kilobytes.
+const MAX_LANES: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -22,6 +27,12 @@ fn fault(trace: &Trace) -> Option<String> {
     if blocks.chain(segments).any(|(address, size)| address > Some(MAX_ADDRESS) || size > MAX_SIZE)
     {
         return Some("a size or an address is impossibly large".into());
+    }
+    let lanes = trace.blocks.iter().map(|block| block.lane);
+    let lanes: FxHashSet<_> =
+        lanes.chain(trace.segments.iter().map(|segment| segment.lane)).collect();
+    if lanes.len() > MAX_LANES {
+        return Some(format!("there are more than {MAX_LANES} streams and pools"));
     }
     if trace.opening > trace.events.len() {
         return Some("the opening is longer than the trace".into());

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::opcode::{self as op, little_endian, split};
+use super::opcode::{self as op, split};
 use super::{Pickle, Shape, Span, Value};
 use crate::file::Malformed;
 
@@ -54,8 +54,7 @@ impl<'a> Machine<'a> {
     #[inline]
     fn execute(&mut self, code: u8, offset: usize, bytes: &'a [u8]) -> Result<&'a [u8], Malformed> {
         let invalid = || invalid(offset);
-        let number =
-            |width| split(bytes, width).map(|(digits, rest)| (little_endian(digits), rest));
+        let number = |width| op::split_number(bytes, width);
         match code {
             op::BINGET | op::LONG_BINGET => {
                 let (index, rest) = if code == op::BINGET { number(1)? } else { number(4)? };

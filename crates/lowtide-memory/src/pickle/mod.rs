@@ -85,6 +85,7 @@ impl<'a> Pickle<'a> {
     }
 
     /// The bytes of a string.
+    #[inline]
     pub fn bytes(&self, value: Value) -> Option<&'a [u8]> {
         let (code, argument) = self.scalar(value)?;
         let text =
@@ -96,7 +97,8 @@ impl<'a> Pickle<'a> {
         self.bytes(value).map(String::from_utf8_lossy)
     }
 
-    /// An integer or a truth value.
+    /// An integer of up to 120 bits, or a truth value.
+    #[inline]
     pub fn integer(&self, value: Value) -> Option<i128> {
         let (code, digits) = self.scalar(value)?;
         let signed = match code {
@@ -106,6 +108,9 @@ impl<'a> Pickle<'a> {
             _ => return None,
         };
         let negative = signed && digits.last().is_some_and(|&top| top >= 0x80);
+        if !negative && digits.len() <= 8 {
+            return Some(opcode::little_endian(digits).into());
+        }
         Some(digits.iter().rfold(-i128::from(negative), |n, &digit| n << 8 | i128::from(digit)))
     }
 
@@ -124,6 +129,7 @@ impl<'a> Pickle<'a> {
         Some(&self.items[start as usize..][..len as usize])
     }
 
+    #[inline]
     fn scalar(&self, value: Value) -> Option<(u8, &'a [u8])> {
         let (&code, rest) = self.bytes.get(value.0 as usize..)?.split_first()?;
         Some((code, opcode::split_scalar(code, rest)?.ok()?.0))

@@ -44,27 +44,39 @@ pub const CODE: &[u8] = b"c\x93Rbio\x81\x92\x82\x83\x84PQ";
 /// EMPTY_SET, FROZENSET, BYTEARRAY8 and LONG4: data, but in no snapshot.
 pub const OTHER_DATA: &[u8] = b"\x8f\x91\x96\x8b";
 
-/// An opcode's argument and the bytes after it.
-pub type Split<'a> = Result<(&'a [u8], &'a [u8]), Malformed>;
+/// The bytes ended too soon. Unlike `Malformed`, it costs nothing to pass around.
+pub struct Cut;
 
-#[inline]
-pub fn split(bytes: &[u8], length: usize) -> Split<'_> {
-    match bytes.split_at_checked(length) {
-        Some(parts) => Ok(parts),
-        None => Err(Malformed::Cut),
+impl From<Cut> for Malformed {
+    fn from(_: Cut) -> Malformed {
+        Malformed::Cut
     }
 }
 
+/// An opcode's argument and the bytes after it.
+pub type Split<'a> = Result<(&'a [u8], &'a [u8]), Cut>;
+
 #[inline]
-pub fn little_endian(digits: &[u8]) -> usize {
-    let number = digits.iter().rfold(0, |number, &digit| number << 8 | u64::from(digit));
-    number.try_into().unwrap_or(usize::MAX)
+pub fn split(bytes: &[u8], length: usize) -> Split<'_> {
+    bytes.split_at_checked(length).ok_or(Cut)
+}
+
+#[inline]
+pub fn little_endian(digits: &[u8]) -> u64 {
+    digits.iter().rfold(0, |number, &digit| number << 8 | u64::from(digit))
+}
+
+/// Reads a length or an index of `width` bytes, and returns the bytes after it.
+#[inline(always)]
+pub fn split_number(bytes: &[u8], width: usize) -> Result<(usize, &[u8]), Cut> {
+    let (digits, rest) = split(bytes, width)?;
+    Ok((little_endian(digits).try_into().unwrap_or(usize::MAX), rest))
 }
 
 /// Splits off the argument of a scalar's opcode. None for any other opcode.
-#[inline]
+#[inline(always)]
 pub fn split_scalar(code: u8, bytes: &[u8]) -> Option<Split<'_>> {
-    let counted = |width| split(bytes, width).and_then(|(n, rest)| split(rest, little_endian(n)));
+    let counted = |width| split_number(bytes, width).and_then(|(n, rest)| split(rest, n));
     Some(match code {
         NONE | NEWTRUE | NEWFALSE => split(bytes, 0),
         BININT1 => split(bytes, 1),

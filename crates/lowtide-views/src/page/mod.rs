@@ -4,9 +4,9 @@
 
 mod data;
 
+use crate::Named;
 use crate::json::to_json;
 use crate::words::{self, escape};
-use crate::{Named, summary};
 
 const STYLE: &str = include_str!("page.css");
 const BODY: &str = include_str!("body.html");
@@ -25,7 +25,7 @@ pub fn page(files: &[Named]) -> String {
     let headlines =
         words::headlines(files).into_iter().map(|line| format!("<p>{}</p>", escape(&line)));
     let headlines: String = headlines.collect();
-    let text = escape(&summary(files));
+
     // With no `<` in it, nothing can end the script element early.
     let data = to_json(&data::of(files)).replace('<', "\\u003c");
     format!(
@@ -39,7 +39,7 @@ pub fn page(files: &[Named]) -> String {
 <style>
 {STYLE}</style>
 <header id="headline">{headlines}</header>
-<noscript><pre>{text}</pre></noscript>
+<noscript>The chart needs JavaScript. For a picture, use lowtide report -o OUT.png.</noscript>
 {BODY}<script type="application/json" id="data">{data}</script>
 <script>
 {SCRIPT}</script>
