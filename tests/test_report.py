@@ -17,8 +17,7 @@ from recordings import MIB, Recording, answer, fragmented, lowtide, peaks
 
 pytestmark = pytest.mark.cpu
 
-ROOT = Path(__file__).parents[1]
-REAL = Path(os.environ.get("LOWTIDE_SNAPSHOTS", ROOT.parent / "shared/data/snapshots"))
+REAL = Path(__file__).parents[2] / "shared/data/snapshots"
 TRACED = {
     "empty_lm_train_amp": (984657920, 1205862400),
     "empty_lm_forward": (416297472, 463470592),
@@ -35,7 +34,9 @@ OTHERS = {
     "no_trace_pending_free": (24916034560, 26189234176),
     "mock216_oom_retries": (922370560, 1059061760),
 }
-needs_real = pytest.mark.skipif(not REAL.is_dir(), reason=f"there are no snapshots in {REAL}")
+needs_real = pytest.mark.skipif(
+    not REAL.is_dir(), reason="the real snapshots are not part of this repository"
+)
 
 
 @pytest.fixture

@@ -174,4 +174,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 3))
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 2))

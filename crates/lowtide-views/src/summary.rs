@@ -31,7 +31,11 @@ pub fn summary(files: &[Named]) -> String {
             }
             parts.extend(notes(&words::remarks(trace, &timeline.labels)));
         }
-        parts.extend(notes(&timeline.notes).filter(|_| files.len() == 1));
+        parts.extend(notes(&if files.len() == 1 {
+            words::notes(timeline)
+        } else {
+            timeline.notes.clone()
+        }));
     }
     if files.len() > 1 {
         parts.push(words::headlines(files).join("\n"));

@@ -27,7 +27,9 @@ pub fn verdict_text(file: Named, trace: &Trace, verdict: &Verdict) -> String {
         Some(bounds) => mps(&subject, trace, verdict.capacity, bounds),
         None => cuda(&subject, trace, &file.timeline.labels, verdict),
     };
-    let notes: Vec<_> = caveats(trace, verdict).map(|note| paragraph("note: ", note)).collect();
+    let own = file.timeline.notes.iter().map(|note| paragraph("note: ", note));
+    let notes: Vec<_> =
+        own.chain(caveats(trace, verdict).map(|note| paragraph("note: ", note))).collect();
     parts.push(notes.join("\n"));
     parts.join("\n\n")
 }

@@ -1,6 +1,6 @@
 //! The sentences that several views share, and the escaping of users' text.
 
-use lowtide_memory::{Action, Block, Gap, Labels, Origin, Trace};
+use lowtide_memory::{Action, Block, Gap, Kind, Labels, Origin, Timeline, Trace};
 use lowtide_report::Bytes;
 
 use crate::Named;
@@ -8,6 +8,9 @@ use crate::Named;
 pub const HOW_TO_RECORD: &str = "To record one, call torch.cuda.memory._record_memory_history() \
     before the steps and torch.cuda.memory._dump_snapshot(path) while it is still on; or run them \
     under lowtide.profile().";
+
+const INFERRED: &str = "A snapshot does not say what a block holds: kinds and phases are inferred \
+    from call stacks and lifetimes.";
 
 /// One reason why more is reserved than tensors need.
 pub struct Cause {
@@ -99,6 +102,13 @@ fn change(from: u64, to: u64, what: &str) -> String {
     let percent = 100.0 * (to as f64 / from as f64 - 1.0);
     let digits = usize::from(!(1.0..=99.0).contains(&percent.abs()) && percent < 100.0);
     format!("{amount} {way} {what} ({percent:+.digits$}%)")
+}
+
+/// The timeline's own notes, and how a snapshot's kinds came about.
+pub fn notes(timeline: &Timeline) -> Vec<String> {
+    let mut blocks = timeline.traces.iter().flat_map(|trace| &trace.blocks);
+    let inferred = timeline.origin == Origin::Snapshot && blocks.any(|it| it.kind != Kind::Other);
+    timeline.notes.iter().cloned().chain(inferred.then(|| INFERRED.into())).collect()
 }
 
 /// What a reader must know to judge a trace's figures.

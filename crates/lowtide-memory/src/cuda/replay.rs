@@ -101,7 +101,7 @@ impl<'a> Script<'a> {
             match event.action {
                 Action::Reserve(id) => ranges.insert(trace[id]),
                 Action::Release(id) => _ = ranges.remove(&trace[id]),
-Action::Alloc(id) => blocks.push(id),
+                Action::Alloc(id) => blocks.push(id),
                 _ => {}
             }
         }

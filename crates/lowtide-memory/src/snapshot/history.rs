@@ -43,6 +43,8 @@ pub(super) struct History {
     older_completed: Vec<BlockId>,
     /// Whether `free_requested` was seen to be left out.
     skips_requests: bool,
+    /// Whether there was any `free_completed`.
+    has_completions: bool,
     /// What the device had free at the last refusal, and that event's index.
     last_refusal: Option<(u64, usize)>,
     last_segments: Ranges,
@@ -63,7 +65,8 @@ impl History {
             Verb::Alloc => {
                 let id = self.add_block(Some(address), size, lane, site);
                 if let Some(unfreed) = self.live.insert(address, id) {
-                    self.contradicted = true;
+                    self.contradicted |=
+                        self.has_completions || !self.facts[unfreed.0 as usize].deferred;
                     self.trace.push(time, Action::Free(unfreed));
                 }
                 Action::Alloc(id)
@@ -79,6 +82,7 @@ impl History {
                 Action::Defer(id)
             }
             Verb::FreeCompleted => {
+                self.has_completions = true;
                 let known = self.live.remove(&address);
                 self.skips_requests |= known.is_some_and(|id| !self.facts[id.0 as usize].deferred);
                 let id = known.unwrap_or_else(|| self.add_older(&record));
@@ -127,8 +131,11 @@ impl History {
         settings.expandable |= segments().next().is_some() && segments().all(|it| it.expandable);
         self.trace.settings = settings.to_string();
 
-        let recorded = self.trace.events.len();
         let first_segments = self.undo_segment_events();
+        if !self.has_completions {
+            self.complete_frees_at_once();
+        }
+        let recorded = self.trace.events.len();
         for &segment in first_segments.iter() {
             let id = self.trace.add_segment(segment);
             self.trace.push(0, Action::Reserve(id));
@@ -152,6 +159,20 @@ impl History {
             segment_sites: self.segment_sites,
             complete,
         }
+    }
+
+    /// With `free_completed` left out, a requested free is taken as done unless it is still pending.
+    fn complete_frees_at_once(&mut self) {
+        let facts = |id: BlockId| self.facts[id.0 as usize];
+        self.trace.events.retain_mut(|event| match event.action {
+            Action::Free(id) => !facts(id).deferred,
+            Action::Defer(id) if !facts(id).exact => {
+                event.action = Action::Free(id);
+                true
+            }
+            _ => true,
+        });
+        self.live.retain(|_, id| !facts(*id).deferred);
     }
 
     /// The segments before the first event. On the way, learns their pools and the capacity.

@@ -23,8 +23,6 @@ use records::Records;
 
 const INCOMPLETE: &str = "Some events are missing from the snapshot (was skip_actions set?), so its \
                           figures are approximate.";
-const INFERRED: &str = "A snapshot does not say what a block holds: kinds and phases are inferred \
-                        from call stacks and lifetimes.";
 
 pub(crate) fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
     let (pickle, root) = Pickle::read(bytes)?;
@@ -74,18 +72,18 @@ pub(crate) fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
 
     let mut timeline = Timeline { origin: Origin::Snapshot, ..Timeline::default() };
     let (mut labels, roles) = stacks.finish();
-    let (mut complete, mut inferred) = (true, false);
+    let mut complete = true;
     for history in histories {
         let mut draft = history.finish(&settings);
         sizes::settle(&mut draft);
         releases::mark_emptied_caches(&mut draft, &roles);
-        inferred |= roles::infer(&mut draft, &roles, &mut labels);
+        roles::infer(&mut draft, &roles, &mut labels);
         complete &= draft.complete;
         timeline.traces.push(draft.trace);
     }
     timeline.labels = labels;
     timeline.notes.extend((!complete).then(|| INCOMPLETE.into()));
-    timeline.notes.extend(inferred.then(|| INFERRED.into()));
+
     Ok(timeline)
 }
 

@@ -5,8 +5,8 @@ use super::stacks::{Role, SiteFacts};
 use crate::labels::Labels;
 use crate::timeline::{Action, Event, Kind};
 
-/// Labels the blocks and marks the phases. True if the stacks told anything.
-pub(super) fn infer(draft: &mut Draft, sites: &[SiteFacts], labels: &mut Labels) -> bool {
+/// Labels the blocks and marks the phases.
+pub(super) fn infer(draft: &mut Draft, sites: &[SiteFacts], labels: &mut Labels) {
     let Draft { trace, facts, .. } = draft;
     let site = |index: usize| sites[facts[index].site.0 as usize];
     for (index, block) in trace.blocks.iter_mut().enumerate() {
@@ -14,7 +14,7 @@ pub(super) fn infer(draft: &mut Draft, sites: &[SiteFacts], labels: &mut Labels)
             (site(index).stack, site(index).op, lasting(site(index).role));
     }
     if trace.blocks.iter().all(|block| block.kind == Kind::Other) {
-        return false;
+        return;
     }
     let mut events = Vec::with_capacity(trace.events.len());
     events.extend_from_slice(&trace.events[..trace.opening]);
@@ -55,7 +55,6 @@ pub(super) fn infer(draft: &mut Draft, sites: &[SiteFacts], labels: &mut Labels)
     }
     close(&mut made, &freed, phase, Role::Unknown);
     trace.events = events;
-    true
 }
 
 fn next_phase(phase: Role, role: Role) -> Role {

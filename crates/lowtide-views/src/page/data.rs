@@ -144,7 +144,7 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
         colour: css(colour),
         main,
         settings: &trace.settings,
-        notes: [words::remarks(trace, labels), file.timeline.notes.clone()].concat(),
+        notes: [words::remarks(trace, labels), words::notes(file.timeline)].concat(),
         causes: causes.iter().map(|cause| (cause.name, cause.meaning)).collect(),
         steps: (trace.events.len() - first).max(1),
         peak_step: trace.peak_moment().map_or(0, |(event, _)| event - first),
