@@ -481,19 +481,3 @@ def test_forked_data_loader_workers():
         for batch in torch.utils.data.DataLoader(torch.randn(64, 64), 16, num_workers=2):
             tower.train_on(batch)
     assert budget.last.peak_bytes > 0
-
-
-def test_an_unknown_pytorch_keeps_every_tensor_and_warns_once():
-    in_fresh_process(
-        """
-        import warnings, torch, lowtide
-        del torch._C._is_fwd_grad_enabled
-        x = torch.ones(3, requires_grad=True)
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            with lowtide.Budget("min"):
-                lowtide.checkpoint(torch.exp, x).sum().backward()
-        assert [str(it.message)[:30] for it in seen] == ["lowtide does not work with PyT"], seen
-        assert torch.equal(x.grad, x.exp())
-        """
-    )

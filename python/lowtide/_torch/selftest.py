@@ -1,5 +1,6 @@
 """Checks, once, the undocumented PyTorch behaviour on which correctness rests."""
 
+import operator
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,12 +9,38 @@ import torch
 
 from lowtide._torch.bindings import Bindings
 
+# What recording calls beyond `Bindings`. A missing one must show now, not halfway through a step.
+_NAMES = (
+    "_C.DispatchKey.CompositeImplicitAutograd",
+    "_C._FunctionBase.saved_tensors",
+    "_C._SchemaInfo",
+    "_C._autograd._pop_saved_tensors_default_hooks",
+    "_C._autograd._push_saved_tensors_default_hooks",
+    "_C._autograd._saved_tensors_hooks_is_enabled",
+    "_C._dispatch_has_kernel",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._dispatch_keys",
+    "_C._get_dispatch_stack_at",
+    "_C._has_storage",
+    "Tensor._is_zerotensor",
+    "autograd._engine_run_backward",
+    "library.Library._destroy",
+    "nn.Module._call_impl",
+    "ops.aten.linalg_svdvals.default._op_dk",
+    "ops.aten.add.Tensor._op",
+    "ops.aten.add.Tensor._schema",
+    "utils._python_dispatch._get_current_dispatch_mode_stack",
+    "utils._python_dispatch._pop_mode",
+    "utils._python_dispatch._push_mode",
+)
+
 
 class Surprise(Exception):
     """This PyTorch does not behave as lowtide assumes."""
 
 
 def run(bindings: Bindings) -> None:
+    operator.attrgetter(*_NAMES)(torch)
     # A new thread has none of the caller's modes, hooks or profilers.
     with ThreadPoolExecutor(1) as pool:
         pool.submit(_check_all, bindings).result()
@@ -25,8 +52,6 @@ def _expect(holds: bool, what: str) -> None:
 
 
 def _check_all(bindings: Bindings) -> None:
-    _expect(hasattr(torch.autograd, "_engine_run_backward"), "backward has another entry point")
-
     tensor = torch.zeros(2, device="cpu")
     storage = tensor.untyped_storage()
     _expect(storage is tensor[1:].untyped_storage(), "a storage has several Python objects")
@@ -45,6 +70,8 @@ def _check_all(bindings: Bindings) -> None:
             _expect(not bindings.is_outside_function(), "custom Functions cannot be told apart")
             return x.clone()
 
-    node = Probe.apply(torch.zeros(2, device="cpu", requires_grad=True)).grad_fn
+    # In PyTorch 2.11 a node's Python object does not keep it alive, so the result has to.
+    result = Probe.apply(torch.zeros(2, device="cpu", requires_grad=True))
+    node = result.grad_fn
     _expect(node._sequence_nr() == bindings.next_sequence() - 1, "nodes are numbered differently")
     _expect(list(node._input_metadata[0].shape) == [2], "nodes do not tell their gradients' shapes")

@@ -119,7 +119,7 @@ def _is_supported() -> bool:
         selftest.run(table)
         runs_in_forward = (compiled, functions, modes, parallel, patches)
         compiled.hide_from_dynamo(__name__, *(it.__name__ for it in runs_in_forward))
-    except (AttributeError, TypeError, selftest.Surprise) as error:
+    except (AttributeError, RuntimeError, TypeError, selftest.Surprise) as error:
         warnings.warn(
             f"lowtide does not work with PyTorch {torch.__version__} ({error}), so it keeps every "
             "tensor and saves no memory. Install PyTorch 2.11 to 2.16, or a newer lowtide.",

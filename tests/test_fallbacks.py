@@ -1,0 +1,65 @@
+"""When a private PyTorch name is missing, a feature keeps its tensors and warns once."""
+
+import functools
+
+import lowtide
+import pytest
+import torch
+from harness import Tower, outcome, peak_of, state_of
+from lowtide._torch import fallback, session
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+
+@pytest.fixture
+def without(monkeypatch):
+    def remove(owner, name):
+        monkeypatch.delattr(owner, name)
+        monkeypatch.setattr(session, "_is_supported", functools.cache(is_supported))
+        fallback._warned.cache_clear()
+
+    is_supported = session._is_supported.__wrapped__
+    yield remove
+    monkeypatch.undo()
+
+
+def train(way):
+    tower, x, budget = Tower(4), torch.randn(512, 64), lowtide.Budget(extra="min")
+
+    def marked():
+        with budget:
+            tower.train_on(x)
+
+    def attached():
+        with budget.attach(tower):
+            tower.train_on(x)
+
+    step = {
+        "plain": lambda: tower.train_on(x),
+        "marked": marked,
+        "attached": attached,
+        "checkpoint": lambda: lowtide.checkpoint(tower, x).backward(),
+        "chunked": lambda: lowtide.chunked(lambda x: tower(x).expand(512), 512)(x)[0].backward(),
+    }[way]
+    step()
+    return peak_of(step) // 2**19, state_of(tower)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "way"),
+    [
+        (torch._C, "_is_fwd_grad_enabled", "marked"),
+        (torch._C, "_get_dispatch_stack_at", "attached"),
+        (torch._C, "_current_autograd_node", "chunked"),
+        (torch._C, "_SchemaInfo", "checkpoint"),
+        (torch._C, "_get_dispatch_mode", "attached"),
+        (torch._C._dynamo.eval_frame, "set_code_exec_strategy", "chunked"),
+        (FSDPParamGroup, "post_forward", "marked"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_it_keeps_every_tensor_and_warns_once(without, owner, name, way):
+    expected = outcome(train, "plain")
+    without(owner, name)
+    with pytest.warns(RuntimeWarning, match=f"lowtide does not work with.*{name}") as caught:
+        assert outcome(train, way) == expected
+    assert sum("lowtide" in str(it.message) for it in caught) == 1
