@@ -172,7 +172,8 @@ def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
 
     for _ in range(5):
         peak = peak_of(inside(budget, train, 1))
-    assert [count > 0 for count in records] == [True, True, True, False, False]
+    # The first op saves its three inputs before the tape hears of it.
+    assert [count > 3 for count in records] == [True, True, True, False, False]
     assert budget.last.peak_bytes == pytest.approx(peak, rel=0.01)
     assert "blocks." in str(budget.last)
     assert budget.last.floor_bytes < 0.7 * peak
