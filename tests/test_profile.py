@@ -60,6 +60,7 @@ def test_the_peak_is_the_one_that_pytorchs_profiler_sees(limit):
     assert profile.peak_reserved >= profile.peak_active
     assert profile.device == "cpu"
     assert rows(profile, "kind")["activations"] > growth(profile) / 2
+    assert rows(profile, "kind", "allocated")["scratch"] > 20 * MIB
 
 
 @pytest.mark.parametrize("limit", [None, "8MiB"])
@@ -116,6 +117,21 @@ def test_each_line_gets_its_own_bytes_even_with_no_module_and_no_call(either_way
     assert allocated_at(profile, first + 1) == pytest.approx(2 * MIB, abs=64)
     assert rows(profile, "phase", "allocated")["forward"] == pytest.approx(8 * MIB, abs=64)
     assert profile.over_time()["gradients"][-1] - profile.over_time()["gradients"][0] == 4 * MIB
+
+
+@needs_hook
+@pytest.mark.parametrize("way", ["budget", "checkpoint"])
+def test_what_backward_makes_again_counts_as_activations(way):
+    model, x = Tower(4), torch.randn(2048, 64)
+    with lowtide.profile() as profile:
+        if way == "budget":
+            with lowtide.Budget(extra="10MiB"):
+                model.train_on(x)
+        else:
+            torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).backward()
+    phases, kinds = rows(profile, "phase", "allocated"), rows(profile, "kind", "allocated")
+    assert kinds["activations"] > phases["forward"] + 10 * MIB
+    assert 20 * MIB < kinds["scratch"] < phases["backward"] - 10 * MIB
 
 
 @needs_hook

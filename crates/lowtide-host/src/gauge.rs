@@ -5,6 +5,7 @@ use spin::mutex::SpinMutex;
 
 use crate::journal::{self, Change, Entry, new_serial};
 use crate::pool::Pool;
+use crate::requests::List;
 use crate::switches::is_uncounted;
 use crate::{System, vacancy};
 
@@ -48,6 +49,7 @@ pub(crate) struct Gauges {
     hidden_bytes: [u64; 257],
     pub pool: Pool<System>,
     pub journal: Vec<Entry>,
+    pub lists: Vec<Option<List>>,
 }
 
 /// A spin lock, because it can be unlocked after a fork and is seldom held for long.
@@ -59,6 +61,7 @@ pub(crate) static GAUGES: SpinMutex<Gauges, spin::Yield> = SpinMutex::new(Gauges
     hidden_bytes: [0; 257],
     pool: Pool::new(),
     journal: Vec::new(),
+    lists: Vec::new(),
 });
 
 impl Device {
@@ -90,6 +93,10 @@ impl Gauges {
     pub(crate) fn reported(&mut self, index: u8, address: usize, change: i64, totals: Totals) {
         let device = Device::Cuda(index);
         self.note(device, || Change::Reserved(totals.reserved));
+        self.lists
+            .iter_mut()
+            .flatten()
+            .for_each(|list| list.note(device, (address as u64, change)));
         if change <= 0 {
             self.unhide(address);
             self.note(device, || Change::Free { address: address as u64 });

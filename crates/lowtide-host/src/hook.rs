@@ -144,7 +144,8 @@ unsafe extern "C-unwind" fn report_refusal(
 }
 
 unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
-    journal::before_release();
+    let mark = 0u8;
+    journal::before_release(&raw const mark as usize);
     // SAFETY: as in `allocate`.
     unsafe { REAL_LOCK.wait().0() }
 }
@@ -152,7 +153,8 @@ unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
 unsafe extern "C-unwind" fn take_lock(thread: *mut c_void) {
     // SAFETY: as in `allocate`.
     unsafe { REAL_LOCK.wait().1(thread) };
-    journal::after_acquire();
+    let mark = 0u8;
+    journal::after_acquire(&raw const mark as usize);
 }
 
 /// Tells the journal when PyTorch gives up the interpreter's lock to run an op, and takes it back.

@@ -4,12 +4,13 @@
 //! holds a lock of its own. So entries wait here, and the *listener* is called when their thread
 //! next takes or gives up the interpreter's lock. It is then still in the same line of Python.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use crate::gauge::{Device, GAUGES};
+use crate::nesting::Nesting;
 
 /// What happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,21 +42,19 @@ pub struct Entry<D = Device> {
 /// Why the listener is called. It has the interpreter's lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
-    /// The thread is about to give up the lock, and has allocated since the listener's last call.
+    /// The thread is about to start an outermost op, and has allocated since the listener's last call.
     BeforeOp,
     /// The thread has the lock back. Allocations from this serial on were made meanwhile.
     AfterOp(u64),
 }
 
-/// Returns whether to call it after this thread's next op even if that allocates nothing.
-pub type Listener = fn(Moment) -> bool;
+/// It is not called from inside itself.
+pub type Listener = fn(Moment);
 
 #[derive(Clone, Copy)]
 struct Thread {
     number: u32,
-    op_began: u64,
     has_allocated: bool,
-    is_awaited: bool,
     is_muted: bool,
 }
 
@@ -64,15 +63,11 @@ static SERIALS: AtomicU64 = AtomicU64::new(0);
 static THREADS: AtomicU32 = AtomicU32::new(0);
 static LISTENER: OnceLock<Listener> = OnceLock::new();
 
-thread_local!(static THREAD: Cell<Thread> = const {
-    Cell::new(Thread {
-        number: 0,
-        op_began: 0,
-        has_allocated: false,
-        is_awaited: false,
-        is_muted: false,
-    })
-});
+thread_local! {
+    static THREAD: Cell<Thread> =
+        const { Cell::new(Thread { number: 0, has_allocated: false, is_muted: false }) };
+    static NESTING: RefCell<Nesting> = const { RefCell::new(Nesting::new()) };
+}
 
 fn edit<T>(work: impl FnOnce(&mut Thread) -> T) -> T {
     let mut thread = THREAD.get();
@@ -153,25 +148,26 @@ pub(crate) fn note(journal: &mut Vec<Entry>, device: Device, change: impl FnOnce
     }
 }
 
-pub(crate) fn before_release() {
-    if is_open() && !THREAD.get().is_muted {
+/// `stack` is the address of one of the hook's variables.
+pub(crate) fn before_release(stack: usize) {
+    let is_nested = NESTING.with_borrow_mut(|nesting| nesting.release(stack, next_serial()));
+    if is_open() {
         this_thread();
-        if THREAD.get().has_allocated {
+        if !is_nested && THREAD.get().has_allocated {
             call(Moment::BeforeOp);
         }
-        edit(|thread| thread.op_began = next_serial());
     }
 }
 
-pub(crate) fn after_acquire() {
-    let thread = THREAD.get();
-    if is_open() && (thread.is_awaited || thread.op_began != next_serial()) {
-        call(Moment::AfterOp(thread.op_began));
+pub(crate) fn after_acquire(stack: usize) {
+    let began = NESTING.with_borrow_mut(|nesting| nesting.take(stack));
+    if let Some(began) = began.filter(|&began| is_open() && began != next_serial()) {
+        call(Moment::AfterOp(began));
     }
 }
 
 fn call(moment: Moment) {
-    if let Some(awaits) = LISTENER.get().and_then(|listener| muted(|| listener(moment))) {
-        edit(|thread| (thread.has_allocated, thread.is_awaited) = (false, awaits));
+    if LISTENER.get().and_then(|listener| muted(|| listener(moment))).is_some() {
+        edit(|thread| thread.has_allocated = false);
     }
 }

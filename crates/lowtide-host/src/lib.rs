@@ -13,10 +13,12 @@ mod gauge;
 mod hook;
 pub mod journal;
 mod lease;
+mod nesting;
 mod openmp;
 #[cfg(target_os = "linux")]
 mod pages;
 mod pool;
+mod requests;
 mod switches;
 mod system;
 
@@ -28,6 +30,7 @@ pub use openmp::openmp_team;
 #[cfg(target_os = "linux")]
 use pages::System;
 pub use pool::Terms;
+pub use requests::{Request, RequestLog};
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
 

@@ -3,7 +3,7 @@
 //! The profile knows whose each block is, and sees the whole run. The history knows segments,
 //! streams and requested sizes, but holds only the latest events.
 
-use lowtide_memory::{Action, Labels, Timeline, Trace};
+use lowtide_memory::{Action, Device, DeviceKind, Labels, Timeline, Trace};
 use rustc_hash::FxHashMap;
 
 use crate::ledger::{Happening, Ledger, Phases, Record};
@@ -12,6 +12,8 @@ use crate::thinning::STRETCH;
 
 /// How many events to ask PyTorch to keep. Thinning spares the blocks of at least as many.
 pub const HISTORY_EVENTS: usize = 4 * STRETCH;
+
+const HOST: Device = Device { kind: DeviceKind::Cpu, index: 0 };
 
 /// The timeline of `profile`, in which each trace of `history` stands in for the profile's own if
 /// it has the same peaks.
@@ -39,6 +41,11 @@ pub fn refine(profile: &Profile, history: &Timeline) -> Timeline {
         }
         *trace = labelled(detailed, ledger, &mut timeline.labels);
     }
+    // Beside an accelerator, the host often has nothing but a few scalars.
+    if timeline.traces.len() > 1 {
+        timeline.traces.retain(|it| it.device != HOST || profile.peaks(HOST).active >= 1 << 20);
+    }
+    timeline.traces.sort_by_key(|trace| (trace.device == HOST, trace.device));
     timeline
 }
 

@@ -2,6 +2,7 @@
 
 pub mod emulate;
 mod estimate;
+mod headroom;
 mod history;
 mod ledger;
 mod profile;
@@ -9,6 +10,7 @@ mod text;
 mod thinning;
 
 pub use estimate::Estimate;
+pub use headroom::Headroom;
 pub use history::{HISTORY_EVENTS, refine};
 pub use profile::{Entry, Owner, Phase, Profile, Site};
 pub use text::usage_table;

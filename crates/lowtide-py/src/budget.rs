@@ -72,6 +72,12 @@ impl BudgetState {
         })
     }
 
+    pub fn revise_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
+        if let Some(budget) = &mut self.budget {
+            budget.revise_margin(revise);
+        }
+    }
+
     pub fn give_back(&mut self, budget: Budget) {
         self.budget = Some(budget);
     }

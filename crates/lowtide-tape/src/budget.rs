@@ -103,6 +103,11 @@ impl Budget {
         Budget { is_lossy, ..self }
     }
 
+    /// Changes the [`DeviceProfile::margin`] that `"auto"` has come to use.
+    pub fn revise_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
+        self.auto_margin = self.auto_margin.map(revise);
+    }
+
     /// The most bytes that may be in use, if `now` are and the device has `free` more.
     pub(crate) fn ceiling(&mut self, device: &DeviceProfile, now: u64, free: u64) -> Option<u64> {
         match (self.limit, self.kind) {

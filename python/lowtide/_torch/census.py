@@ -1,6 +1,7 @@
 """Counts CPU storages that the allocator hook has not seen: older ones, NumPy's, mapped files."""
 
 import gc
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,9 @@ def count(storage: torch.UntypedStorage) -> None:
 def reachable(*classes: type) -> list[list[Any]]:
     """For each class, the instances that Python can reach."""
     # `isinstance` would wake lazy proxies by asking for their `__class__`.
-    found = [it for it in gc.get_objects() if issubclass(type(it), classes)]
+    objects = gc.get_objects()
+    is_wanted = map(issubclass, map(type, objects), itertools.repeat(classes))
+    found = list(itertools.compress(objects, is_wanted))
     return [[it for it in found if issubclass(type(it), kind)] for kind in classes]
 
 

@@ -1,30 +1,38 @@
-"""The host's caching pool as one budget uses it, and the allocator's switches for audits."""
+"""A budget's dealings with its device's allocator, and the allocator's switches for audits."""
 
 import contextlib
+import functools
+import os
+import pickle
 from collections.abc import Iterator
 
 import torch
 
 from lowtide import _native
 from lowtide._errors import BudgetError
-from lowtide._torch import devices
+from lowtide._torch import C, devices
 
 
 class Claim:
-    """Keeps the pool caching, within a budget's limit, for as long as that budget lives."""
+    """On CPU, keeps the pool caching within a budget's limit for as long as that budget lives.
+    On CUDA, fits the margin of "auto" to the fragmentation of its steps."""
 
-    def __init__(self, simulate_oom: bool) -> None:
+    def __init__(self, state: _native.BudgetState, simulate_oom: bool) -> None:
         self.simulate_oom = simulate_oom
+        self._state = state
         self._lease = _native.Lease()
+        self._headroom = _native.profile.Headroom()
 
-    def require(self, device: devices.Device) -> None:
-        """Raises if refusals are wanted and `device` cannot make them."""
+    def prepare(self, device: devices.Device) -> None:
+        """Comes before the block's limit is worked out."""
         if self.simulate_oom and not device.has_pool():
             raise RuntimeError(
                 f"simulate_oom needs lowtide's allocator hook, which {device.torch_device} does "
                 "not have here\nhelp: it works on CPU under Linux, without LOWTIDE_NO_HOOK; on "
                 'CUDA use torch.cuda.set_per_process_memory_fraction and Budget("auto")'
             )
+        if self._state.is_auto and isinstance(device, devices.Cuda) and device.counting == "exact":
+            self._headroom.begin(self._state, device.index, functools.partial(_survey, device))
 
     def open(self, device: devices.Device, ceiling: int | None) -> None:
         if device.has_pool():
@@ -45,6 +53,7 @@ class Claim:
         size = self._lease.close()
         is_simulated = size is not None and type(error) is RuntimeError
         is_real = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
+        self._headroom.end(is_real)
         try:
             yield is_simulated or is_real
         except BudgetError as verdict:
@@ -53,6 +62,20 @@ class Claim:
                 cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
                 verdict.args = (f"{cause}\n{verdict}",)
             raise
+
+
+def _survey(device: devices.Device) -> tuple[bytes, int]:
+    """A snapshot of the present segments and blocks, with no history, and the free bytes."""
+    segments = torch.cuda.memory_snapshot(include_traces=False)
+    for segment in segments:
+        for entry in (segment, *segment["blocks"]):
+            entry["frames"] = []
+    variables = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    # Older PyTorch cannot tell of settings that were changed at run time.
+    text = getattr(C, "_accelerator_getAllocatorSettings", lambda: variables)()
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": text}
+    snapshot = {"segments": segments, "device_traces": [], "allocator_settings": settings}
+    return pickle.dumps(snapshot), device.free_bytes()
 
 
 def can_poison() -> bool:

@@ -75,6 +75,7 @@ pub struct Emulator {
     workspaces: FxHashSet<(u64, bool)>,
     flow: Flow,
     names: FxHashSet<String>,
+    has_guessed_a_size: bool,
 }
 
 impl Emulator {
@@ -90,6 +91,7 @@ impl Emulator {
             workspaces: FxHashSet::default(),
             flow: Flow::default(),
             names: FxHashSet::default(),
+            has_guessed_a_size: false,
         }
     }
 
@@ -123,6 +125,8 @@ impl Emulator {
         if !self.names.contains(call.name) {
             self.names.insert(call.name.into());
         }
+        let has_mask = call.inputs.iter().skip(1).any(|input| input.shape.item_bytes == 1);
+        self.has_guessed_a_size |= call.name == "nonzero" || (call.rule.data_dependent && has_mask);
         // Some tensors, such as literals, are made without an op.
         call.inputs.iter().for_each(|input| self.place(profile, input));
         self.usage = Usage { before: self.active, peak: self.active };
@@ -187,7 +191,7 @@ impl Emulator {
                 "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in.",
             ),
             (
-                ran("nonzero"),
+                self.has_guessed_a_size,
                 "Where a size depends on values, every element is taken to be selected.",
             ),
             (

@@ -1,6 +1,7 @@
 //! The bindings of `lowtide._native.profile`.
 
 mod emulator;
+mod headroom;
 mod observer;
 mod profiler;
 mod recording;
@@ -10,6 +11,8 @@ mod stack;
 pub mod exports {
     #[pymodule_export]
     use super::emulator::{Emulator, autocast_rule};
+    #[pymodule_export]
+    use super::headroom::Headroom;
     #[pymodule_export]
     use super::profiler::{Profiler, hook_ops};
     #[pymodule_export]

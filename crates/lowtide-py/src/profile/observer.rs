@@ -42,10 +42,6 @@ impl Observer {
         })
     }
 
-    pub fn in_backward(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.probes.graph_task.call0(py)?.extract::<i64>(py)? != -1)
-    }
-
     /// Labels what this thread has allocated from the serial `since` on. `has_run` is false if an
     /// op is only about to start. Returns the phase, if it had to be found.
     pub fn claim(
@@ -55,26 +51,23 @@ impl Observer {
         has_run: bool,
         op: NameId,
     ) -> PyResult<Option<Phase>> {
-        let (thread, in_backward) = (journal::this_thread(), self.in_backward(py)?);
-        let is_due = match (in_backward, has_run) {
-            // What the engine itself has allocated waits for the end of backward,
-            (true, false) => false,
-            // which this may be.
-            (false, true) => true,
-            _ => self.profile.has_claim(thread, since),
-        };
-        if !is_due {
+        let thread = journal::this_thread();
+        let in_node = self.probes.graph_task.call0(py)?.extract::<i64>(py)? != -1;
+        let may_end_backward = has_run && !in_node;
+        // What the engine itself has allocated waits for the end of backward.
+        let is_due = (has_run || !in_node) && self.profile.has_claim(thread, since);
+        if !is_due && !may_end_backward {
             return Ok(None);
         }
         let calls = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
         let mut site = Site { stack: calls.stack, op, ..Site::default() };
-        if has_run
-            && !in_backward
-            && calls.at_engine
-            && calls.engines > 0
-            && op == NameId::default()
-        {
+        if may_end_backward && calls.at_engine && calls.engines > 0 && op == NameId::default() {
             return self.end_backward(py, site).map(|()| Some(Phase::Backward));
+        }
+        // Between nodes, and in its last callbacks, the engine does not say that it is running.
+        let in_backward = in_node || !calls.has_user || (calls.engines > 0 && !calls.at_engine);
+        if in_backward && !has_run {
+            return Ok(None);
         }
         let sequence = self.probes.next_sequence.call0(py)?.extract(py)?;
         let builds_graph = self.sequences.get(&thread).copied().unwrap_or(0) != sequence;

@@ -54,22 +54,16 @@ fn deliver(open: &mut Observers, entries: Vec<journal::Entry>) {
     }
 }
 
-fn listen(moment: Moment) -> bool {
+fn listen(moment: Moment) {
     let (since, has_run) = match moment {
         Moment::BeforeOp => (0, false),
         Moment::AfterOp(since) => (since, true),
     };
-    let mut in_backward = false;
     in_destructor(|py| {
-        let heard = with_open(py, |open| {
-            open.iter_mut().try_for_each(|(_, observer)| {
-                in_backward = observer.in_backward(py)?;
-                observer.claim(py, since, has_run, NameId::default()).map(drop)
-            })
-        });
+        let claim = |it: &mut (u64, Observer)| it.1.claim(py, since, has_run, NameId::default());
+        let heard = with_open(py, |open| open.iter_mut().try_for_each(|it| claim(it).map(drop)));
         heard.unwrap_or_else(raise_soon);
     });
-    in_backward
 }
 
 /// The listener has no caller to raise to, but a Ctrl-C that lands in it must not be lost.

@@ -42,6 +42,8 @@ pub struct Calls<'py> {
     /// A module was called after the latest backward or optimizer step began.
     pub in_module: bool,
     pub in_optimizer: bool,
+    /// Only autograd's own threads have no frame from outside PyTorch and lowtide.
+    pub has_user: bool,
     /// How many backwards are running on this thread.
     pub engines: u32,
     /// No Python but ours has been called since autograd's engine was, or since the thread began.
@@ -81,7 +83,8 @@ impl Codes {
                 }
                 Role::EngineCall => calls.engines += 1,
                 Role::OptimizerCall => calls.in_optimizer = true,
-                _ => {}
+                Role::User => calls.has_user = true,
+                Role::Torch | Role::Own => {}
             }
             next = Some(frame.getattr(intern!(py, "f_back"))?).filter(|frame| !frame.is_none());
         }

@@ -1,0 +1,135 @@
+"""Profiles, estimates and `Budget("auto")` against PyTorch's real allocator, on the mock GPU."""
+
+import contextlib
+import functools
+import gc
+import json
+import subprocess
+import sys
+
+import lowtide
+import pytest
+import torch
+from scenarios import MIB, empty_device, set_capacity  # noqa: F401
+from training import Encoder, Pretrained, training
+
+CUDA = torch.device("cuda")
+LLAMA = {"intermediate_size": 1376, "vocab_size": 4000, "use_cache": False}
+
+
+def peaks_of(train):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    train(CUDA)
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def fits(path, capacity):
+    command = [sys.executable, "-m", "lowtide", "fits", "--json", path, "--capacity", str(capacity)]
+    return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+
+
+def kinds_of(measurement):
+    return {row.name: row.at_peak for row in measurement.by("kind")}
+
+
+@pytest.mark.parametrize("limit", [None, "800MiB"])
+def test_a_profile_has_the_allocators_own_peaks(limit):
+    budget = lowtide.Budget(limit) if limit else contextlib.nullcontext()
+    earlier = torch.empty(30 * MIB, dtype=torch.uint8, device=CUDA)
+    with lowtide.profile() as profile:
+        peaks = peaks_of(training(Encoder, around=lambda: budget))
+    assert (profile.device, profile.peak_active, profile.peak_reserved) == ("cuda:0", *peaks)
+    assert profile.notes == []
+    kinds = kinds_of(profile)
+    assert kinds["optimizer"] == pytest.approx(2 * kinds["weights"], rel=0.05)
+    assert kinds["activations"] > 200 * MIB
+    assert kinds["other"] == pytest.approx(earlier.nbytes, abs=MIB)
+    assert all("training.py" in row.name for row in profile.by("line") if row.allocated > 31 * MIB)
+    assert max(profile.over_time()["gradients"]) == pytest.approx(kinds["weights"], rel=0.05)
+    assert not torch._C._cuda_isHistoryEnabled()
+
+
+def test_a_profile_that_ran_out_of_memory_tells_what_would_fit(tmp_path):
+    set_capacity(800 * MIB)
+    with pytest.raises(torch.OutOfMemoryError), lowtide.profile() as profile:
+        peaks_of(training(Encoder))
+    profile.save(tmp_path / "step.lowtide")
+    assert profile.peak_reserved == torch.cuda.max_memory_reserved()
+    assert not fits(tmp_path / "step.lowtide", 800 * MIB)["fits"]
+
+
+def test_the_users_own_history_is_left_running():
+    torch.cuda.memory._record_memory_history(context=None)
+    try:
+        with lowtide.profile() as profile:
+            peaks = peaks_of(training(Encoder, steps=1))
+        assert torch.cuda.memory._snapshot()["device_traces"][0]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    assert (profile.peak_active, profile.peak_reserved) == peaks
+
+
+def test_without_the_hook_a_profile_samples_the_device(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+    with lowtide.profile() as profile:
+        active, reserved = peaks_of(training(Encoder))
+    assert 0.8 * active < profile.peak_active <= 1.01 * active
+    assert profile.peak_reserved == reserved
+    assert kinds_of(profile)["activations"] > 500 * MIB
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (Encoder, (8, 512)),
+        (functools.partial(Encoder, checkpoints=True, norm_first=True), (8, 509)),
+        (functools.partial(Pretrained, "gpt2"), (3, 77)),
+        (functools.partial(Pretrained, "llama", num_key_value_heads=2, **LLAMA), (4, 1024)),
+    ],
+)
+def test_an_estimate_is_close_to_the_real_allocator(build, shape, dtype):
+    train = training(build, shape, dtype)
+    active, reserved = peaks_of(train)
+    estimate = lowtide.estimate(train, capacity="16GiB")
+    assert estimate.peak_active == pytest.approx(active, rel=0.01)
+    assert estimate.peak_reserved == pytest.approx(reserved, rel=0.03)
+
+
+def test_an_estimates_smallest_card_and_lowest_budget_hold():
+    estimate = lowtide.estimate(training(Encoder), capacity="1GiB")
+    budget = lowtide.Budget(estimate.floor_bytes)
+    assert peaks_of(training(Encoder, steps=3, around=lambda: budget))[0] <= estimate.floor_bytes
+    assert estimate.floor_bytes == pytest.approx(budget.last.floor_bytes, rel=0.05)
+    set_capacity(estimate.smallest_capacity * 102 // 100)
+    peaks_of(training(Encoder))
+    set_capacity(estimate.smallest_capacity * 98 // 100)
+    with pytest.raises(torch.OutOfMemoryError):
+        peaks_of(training(Encoder))
+
+
+def limits_under_auto(build, capacity):
+    set_capacity(capacity)
+    budget, limits = lowtide.Budget("auto"), []
+
+    @contextlib.contextmanager
+    def around():
+        with budget:
+            yield
+        limits.append(budget.last.limit_bytes / capacity)
+
+    training(build, (16, 512), steps=5, around=around)(CUDA)
+    return limits
+
+
+def test_auto_leaves_more_room_where_the_cache_fragments():
+    llama = functools.partial(Pretrained, "llama", num_hidden_layers=8, **LLAMA)
+    limits = limits_under_auto(llama, 1800 * MIB)
+    assert limits[-1] < limits[0] - 0.05
+
+
+def test_auto_takes_more_of_the_card_where_it_does_not():
+    limits = limits_under_auto(functools.partial(Encoder, depth=8, words=2048), 4000 * MIB)
+    assert limits[-1] > limits[0] + 0.05

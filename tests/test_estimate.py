@@ -1,0 +1,157 @@
+"""`lowtide.estimate`, with no GPU. `mockgpu/profiles.py` checks its figures."""
+
+import json
+import subprocess
+import sys
+
+import lowtide
+import pytest
+import torch
+from harness import MIB, Tower
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.cpu
+GIB = 2**30
+
+
+def estimate(function, **options):
+    return lowtide.estimate(function, **{"capacity": "80GiB", **options})
+
+
+def kinds_of(result):
+    return {row.name: row.at_peak for row in result.by("kind")}
+
+
+def train_tower(device, depth=8, rows=2**17, width=64):
+    with device:
+        model, x = Tower(depth, width), torch.randn(rows, width)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        model.train_on(x)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_seven_billion_parameters_take_no_memory():
+    result = estimate(lambda device: train_tower(device, depth=13, rows=512, width=8192))
+    kinds = kinds_of(result)
+    assert kinds["weights"] == pytest.approx(4 * 6.98e9, rel=0.01)
+    assert kinds["gradients"] == kinds["weights"] == kinds["optimizer"] / 2
+    # The default on a GPU updates all the weights at once, with one more copy.
+    assert result.peak_active == pytest.approx(5 * kinds["weights"], rel=0.01)
+    assert not result.fits
+    assert "A budget would not help" in str(result)
+
+
+def test_the_answer_agrees_with_the_saved_file(tmp_path):
+    result = estimate(train_tower, capacity="2GiB")
+    assert result.floor_bytes < GIB < 2 * GIB < result.peak_active <= result.smallest_capacity
+    assert str(result).startswith("Does not fit in 2.00 GiB")
+    assert 'should fit in Budget("auto")' in str(result)
+    assert estimate(train_tower, capacity=result.smallest_capacity).fits
+    result.save(tmp_path / "tower.lowtide")
+    command = [sys.executable, "-m", "lowtide", "fits", "--json", "--capacity", "2GiB"]
+    done = subprocess.run([*command, tmp_path / "tower.lowtide"], capture_output=True, check=False)
+    verdict = json.loads(done.stdout)
+    assert verdict == {name: getattr(result, name) for name in verdict}
+    assert "Does not fit" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "is_quadratic"),
+    [("sm80", torch.bfloat16, False), ("sm75", torch.bfloat16, True), ("sm75", torch.half, False)],
+)
+def test_attention_depends_on_the_generation(gpu, dtype, is_quadratic):
+    def attend(device):
+        x = torch.ones(1, 8, 8192, 64, dtype=dtype, device=device, requires_grad=True)
+        functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
+
+    assert (estimate(attend, gpu=gpu).peak_active > 8 * 8192**2) == is_quadratic
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "meta"])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_autocast_casts_as_on_cuda_also_in_a_checkpoint(device_type, use_reentrant):
+    seen = []
+
+    def region(x):
+        h = functional.linear(x, x)
+        results = h, h.softmax(0), functional.layer_norm(h, [8]), h.addcmul(h, x), h.relu()
+        seen.append([str(it.dtype).removeprefix("torch.") for it in results])
+        return sum(results).sin()
+
+    def train(device):
+        x = torch.ones(8, 8, device=device, requires_grad=True)
+        with torch.autocast(device_type, torch.bfloat16):
+            y = checkpoint(region, x, use_reentrant=use_reentrant)
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
+        y.sum().backward()
+
+    estimate(train)
+    assert seen == [["bfloat16", "float32", "float32", "float32", "bfloat16"]] * 2
+
+
+def test_a_usual_loop_runs_and_its_assumptions_are_stated():
+    printed = []
+
+    def train(device):
+        model = nn.Sequential(nn.Embedding(1024, 256), nn.Linear(256, 1024, bias=False))
+        model[1].weight = model[0].weight
+        model.to(device)
+        optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.GradScaler()
+        tokens = torch.arange(64).to(device)
+        with torch.autocast("cuda"):
+            loss = functional.cross_entropy(model(tokens[tokens > 3]), tokens)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        printed.extend([loss.item(), f"{loss:.1f}", tokens[:2].tolist(), bool(loss.isnan())])
+
+    result = estimate(train)
+    assert printed == [0.0, "0.0", [0, 0], False]
+    assert max(result.over_time()["weights"]) == MIB
+    assert max(result.over_time()["optimizer"]) == 2 * MIB + 512
+    notes = " ".join(result.notes)
+    for words in ("test_estimate.py:", "taken to be 0", "Only one step", "every element"):
+        assert words in notes
+
+
+def test_a_budget_inside_is_noted():
+    def train(device):
+        with lowtide.Budget("min"):
+            train_tower(device, depth=2)
+
+    result = estimate(train)
+    assert "drop nothing here" in result.notes[-1]
+    assert result.peak_active == estimate(lambda device: train_tower(device, depth=2)).peak_active
+
+
+@pytest.mark.parametrize("mistake", [lambda x: x.unique(), lambda x: 1 / x.sum().item()])
+def test_an_error_gets_a_note_and_pytorch_is_left_as_it_was(mistake):
+    before = (torch.autocast.__init__, torch.Tensor.__format__, torch.is_autocast_enabled)
+    with pytest.raises(Exception, match="tensors have no data"):
+        estimate(lambda device: mistake(torch.ones(4, device=device)))
+    assert before == (torch.autocast.__init__, torch.Tensor.__format__, torch.is_autocast_enabled)
+    assert not torch._C._dispatch_get_registrations_for_dispatch_key("AutocastIPU")
+    assert not torch.__future__.get_swap_module_params_on_conversion()
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (train_tower, {"capacity": "auto"}, 'capacity: "auto" is not a size'),
+        (train_tower, {"capacity": None}, "capacity"),
+        (train_tower, {"capacity": -1}, "is not a size"),
+        (train_tower, {"gpu": "A100"}, r'"sm80" \(A100\)'),
+        (nn.Linear(1, 1), {}, "takes a function of a device"),
+        (lambda device: torch.ones(4), {}, "made no tensor on the device"),
+        (lambda device: estimate(train_tower), {}, "do not nest"),
+    ],
+)
+def test_mistakes_have_clear_errors(function, options, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        estimate(function, **options)
