@@ -41,6 +41,16 @@ def test_compiled_blocks_with_dropout_are_identical_in_less_memory(attached):
     assert 0 < budget.last.recomputed_ops <= 4 * 8
 
 
+@pytest.mark.cpu
+def test_a_step_that_begins_inside_a_custom_function_is_recorded():
+    tower, x = Tower(), torch.randn(ROWS, 64, requires_grad=True)
+    for block in tower.blocks:
+        block.compile(backend="aot_eager")
+    tower.train_on(x)
+    step = inside(lowtide.Budget(extra="min"), tower.train_on, x)
+    assert peak_of(step) < 0.5 * peak_of(lambda: tower.train_on(x))
+
+
 def test_a_checkpoint_drops_a_compiled_block():
     tower, x = compiled_tower(), torch.randn(ROWS, 64, requires_grad=True)
 

@@ -109,15 +109,14 @@ impl<'py> Invocation<'_, 'py> {
             return Ok(Course::Pass);
         }
         let may_pass = tape.is_idle() && !tape.backend().counts_results;
-        let may_start = !tape.is_recording()
-            && (operator.is_differentiated || torch.is_grad_enabled.call0(py)?.is_truthy(py)?);
+        let may_start = !tape.is_recording() && torch.may_build_graph(py)?;
         if may_pass && !may_start {
             return Ok(Course::Pass);
         }
         let arguments =
             Arguments::new(&mut tape.backend().kinds, operator, self.args, self.kwargs, may_start)?;
         let mark = Mark { structure: operator.signature, size: arguments.size };
-        if may_start && (arguments.needs_grad || operator.is_differentiated) {
+        if may_start && arguments.needs_grad {
             if let Some(device) = main_device(&arguments)
                 && recorder.settle_device(device.tag)
             {

@@ -33,8 +33,6 @@ pub struct Operator {
     pub is_aten: bool,
     /// It stands for a whole compiled region.
     pub is_compiled: bool,
-    /// It is the forward of a compiled backward, though it runs with gradients off.
-    pub is_differentiated: bool,
     pub argument_names: Vec<String>,
     pub run: Py<PyAny>,
     /// Keeps the address by which it is looked up from being used again.
@@ -88,7 +86,6 @@ impl Operators {
             rule: Rule::of(&schema),
             is_aten: schema.namespace == "aten",
             is_compiled: schema.namespace == "compiled",
-            is_differentiated: schema.tags.iter().any(|tag| tag == "differentiated"),
             argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),
             run: it.run,
             object: func.clone().unbind(),

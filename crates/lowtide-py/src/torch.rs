@@ -29,6 +29,7 @@ pub struct Bindings {
     pub force_keys: Py<PyAny>,
     pub set_eval_frame: Py<PyAny>,
     pub is_grad_enabled: Py<PyAny>,
+    pub is_inference_mode: Py<PyAny>,
     pub is_outside_function: Py<PyAny>,
     pub top_hooks: Py<PyAny>,
     pub next_sequence: Py<PyAny>,
@@ -122,6 +123,13 @@ impl Bindings {
     ) -> PyResult<T> {
         let excluded = self.excluded_keys.bind(py).call0()?.sub(&self.lazy_bit_keys)?;
         within(self.force_keys.bind(py).call1((self.included_keys.call0(py)?, excluded))?, work)
+    }
+
+    /// Whether gradients are on, or may be off only because a custom Function's forward is running.
+    pub fn may_build_graph(&self, py: Python<'_>) -> PyResult<bool> {
+        let asks = |question: &Py<PyAny>| question.call0(py)?.is_truthy(py);
+        Ok(asks(&self.is_grad_enabled)?
+            || !(asks(&self.is_outside_function)? || asks(&self.is_inference_mode)?))
     }
 
     /// The sequence number of the newest autograd node of this thread.

@@ -73,6 +73,7 @@ class Bindings:
         self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
 
         self.is_grad_enabled = torch.is_grad_enabled
+        self.is_inference_mode = torch.is_inference_mode_enabled
         # Forward-mode AD is off inside a custom Function's forward, and in inference mode.
         self.is_outside_function = C._is_fwd_grad_enabled
         self.top_hooks = C._autograd._top_saved_tensors_default_hooks

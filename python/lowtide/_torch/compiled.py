@@ -24,7 +24,6 @@ class Region:
             list(graph.device_types),
             list(describe.TRUSTED_OPS),
         )
-        is_inference = graph.fx_kwargs.get("is_inference")
         self.description = describe.OpDescription(
             full_name="a compiled region",
             run=self._run,
@@ -32,7 +31,7 @@ class Region:
             name=graph.cache_key,
             arguments=[("", index in graph.mutated_input_idxs, False) for index in range(arity)],
             # Seeds are drawn inside.
-            tags=["nondeterministic_seeded", *([] if is_inference else ["differentiated"])],
+            tags=["nondeterministic_seeded"],
             trusted=self.obstacle is None and not self.is_cuda_graph,
         )
 
