@@ -155,6 +155,7 @@ def test_a_stored_weight_can_be_read_but_not_written():
     layer = model.bfloat16()[0]
     assert (layer.weight.dtype, layer.weight.shape) == (torch.bfloat16, (96, 64))
     assert error(layer.weight.t().float(), plain[0].weight.t()) < 0.04
+    assert "Stored as FP8: tensor([[" in repr(layer.weight)
     for write in (
         lambda: layer.weight.data.add_(1),
         lambda: layer.weight[0].zero_(),

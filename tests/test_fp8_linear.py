@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import DEVICE, peak_of
 from lowtide._native import fp8 as native
-from lowtide._torch import fp8_kernels
+from lowtide._torch import fp8_kernels, fp8_ops
 from torch import nn
 
 RECIPES = ["tensorwise", "rowwise"]
@@ -169,6 +169,22 @@ def test_gradients_that_nobody_needs_cost_nothing(x_trains, weight_trains, monke
     assert len(calls) == x_trains + weight_trains
     assert [it.dtype for it in saved if it.shape == x.shape] == [torch.uint8] * weight_trains
     assert layer.bias.grad.shape == (80,)
+
+
+def test_autograd_grad_computes_only_what_it_is_asked_for(monkeypatch):
+    calls, multiply = [], fp8_ops.multiply
+    monkeypatch.setattr(fp8_ops, "multiply", lambda *args: calls.append(1) or multiply(*args))
+    model = converted(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)))
+    leaf = torch.randn(5, 64, requires_grad=True)
+    hidden = model[0](leaf)
+    loss, inputs = model[1](hidden).sum(), [leaf, hidden, model[0].weight, model[1].weight]
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)
+    for tensor, right, products in zip(inputs, expected, [2, 1, 2, 1], strict=True):
+        calls.clear()
+        assert torch.equal(torch.autograd.grad(loss, tensor, retain_graph=True)[0], right)
+        assert len(calls) == products
+    loss.backward(inputs=[model[0].weight])
+    assert torch.equal(model[0].weight.grad, expected[2])
 
 
 def test_layers_that_read_one_activation_save_one_copy_until_it_changes():

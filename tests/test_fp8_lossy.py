@@ -14,6 +14,11 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+def chain():
+    """Nothing in it is cheap to recompute."""
+    return nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in range(24)))
+
+
 def compare(model, forward, share, steps=3, **options):
     """For each step at a share of the plain peak: its gradients' error, and its report."""
 
@@ -41,7 +46,7 @@ def compare(model, forward, share, steps=3, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_holds_the_limit_with_close_gradients_and_says_what_it_rounded(dtype):
-    model = nn.Sequential(*(nn.Linear(200, 200, bias=False, dtype=dtype) for _ in range(24)))
+    model = chain().to(dtype)
     x = torch.randn(1001 if dtype.itemsize == 4 else 401, 200, dtype=dtype)
     for distance, report in compare(model, lambda: model(x).sum(), 0.75):
         assert 0 < distance < 0.05
@@ -51,12 +56,12 @@ def test_it_holds_the_limit_with_close_gradients_and_says_what_it_rounded(dtype)
 
 
 def test_it_recomputes_less_than_an_exact_budget():
-    model, x = Tower(depth=10, width=128), torch.randn(512, 128)
-    lossy = compare(model, lambda: model(x), 0.6)[-1][1]
+    model, x = chain(), torch.randn(1001, 200)
+    lossy = compare(model, lambda: model(x).sum(), 0.6)[-1][1]
     exact = lowtide.Budget(extra=lossy.limit_bytes)
     for _ in range(3):
         model.zero_grad()
-        inside(exact, model.train_on, x)()
+        inside(exact, lambda: model(x).sum().backward())()
     assert lossy.recomputed_ops < exact.last.recomputed_ops / 2
     assert exact.last.rounded_bytes == 0
     assert "rounded" not in repr(exact.last)
@@ -78,9 +83,9 @@ def test_it_mixes_with_replays_and_a_second_backward(share, options):
 def test_convolutions_and_batch_norm_are_rounded():
     layers = [(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(10)]
     model, x = nn.Sequential(*(it for each in layers for it in each)), torch.randn(8, 32, 24, 24)
-    for distance, report in compare(model, lambda: (model(x) - x).square().mean(), 0.6):
-        assert distance < 0.1
-        assert report.rounded_bytes > 0
+    distance, report = compare(model, lambda: (model(x) - x).square().mean(), 0.5)[-1]
+    assert 0 < distance < 0.1
+    assert "aten.convolution.default" in repr(report)
 
 
 class Opaque(torch.autograd.Function):

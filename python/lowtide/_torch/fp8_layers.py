@@ -130,6 +130,12 @@ class _ReadOnlyWeight(Tensor):
             _refuse_write()
         super().__setattr__(name, value)
 
+    def __repr__(self, **_: Any) -> str:
+        return f"Stored as FP8: {self.decode()!r}"
+
+    def tolist(self) -> Any:
+        return self.decode().tolist()
+
     def requires_grad_(self, mode: bool = True) -> Any:
         self.requires_grad = mode
         return self

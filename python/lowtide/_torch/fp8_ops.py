@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lowtide._torch import describe
+from lowtide._torch import C, describe
 from lowtide._torch.fp8_kernels import Rounded, dequantize, multiply, quantize, scheme_of
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
@@ -135,12 +135,24 @@ class _Fp8Linear(torch.autograd.Function):
                 "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
                 "it\nhelp: leave such layers out with lowtide.fp8.convert(model, only=...)"
             )
-        needed = ctx.needs_input_grad
-        grads = [None, None, grad.sum(0) if needed[2] else None]
-        if needed[0] or needed[1]:
-            both = _backward_op(grad, *ctx.saved_tensors, *ctx.options)
-            grads[:2] = both[0] if needed[0] else None, both[1] if needed[1] else None
+        for_x, for_weight = _is_needed(ctx, 0), _is_needed(ctx, 1)
+        grads = [None, None, grad.sum(0) if ctx.needs_input_grad[2] else None]
+        if for_x or for_weight:
+            saved, nothing = ctx.saved_tensors, (None, None)
+            x, weight = saved[:2] if for_weight else nothing, saved[2:] if for_x else nothing
+            both = _backward_op(grad, *x, *weight, *ctx.options)
+            grads[:2] = both[0] if for_x else None, both[1] if for_weight else None
         return *grads, *[None] * 8
+
+
+def _is_needed(ctx: Any, index: int) -> Any:
+    """`needs_input_grad` does not know that `autograd.grad` may ask for only some gradients."""
+    if torch.compiler.is_compiling() or not ctx.needs_input_grad[index]:
+        return ctx.needs_input_grad[index]
+    try:
+        return C._will_engine_execute_node(ctx.next_functions[index][0])
+    except RuntimeError:  # It refuses to answer for a leaf that was asked for.
+        return True
 
 
 # The last input that was rounded, its state then, and its codes and scales. All are weak.
