@@ -90,6 +90,8 @@ def test_it_is_no_further_off_than_torchao(recipe, name):
 @pytest.mark.parametrize("kind", ["meta", "mps"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_devices_round_as_the_cpu_does(recipe, name, kind, dtype, monkeypatch):
+    if (recipe, kind, dtype) == ("rowwise", "meta", torch.bfloat16) and torch.__version__ < "2.16":
+        pytest.skip("on the CPU, this scaled matmul has no row scales")
     layer, x, grad = case(name)
     layer, x = converted(layer, recipe).to(dtype), x.to(dtype)
     expected = [it.float() for it in results(layer, x, grad)]
