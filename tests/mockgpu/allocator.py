@@ -133,17 +133,20 @@ def agree_on_snapshots(real, seed, path):
     def peaks(answer):
         return answer["peak_active"], answer["peak_reserved"]
 
-    roomy = 16 << 30
-    for start in (120, 0):
-        expected = run_program(real, seed, roomy, start)
+    def repeats(capacity, start):
+        expected = run_program(real, seed, capacity, start)
         path.write_bytes(pickle.dumps(real.snapshot))
         assert peaks(lowtide("report", path)["devices"][0]) == expected, (seed, start)
-    answer = lowtide("fits", path, "--capacity", roomy)
-    assert answer["fits"] and peaks(answer) == expected, seed
-    smallest = answer["smallest_capacity"]
+        answer = lowtide("fits", path, "--capacity", capacity)
+        assert answer["fits"] and peaks(answer) == expected, (seed, start)
+        return answer["smallest_capacity"]
+
+    smallest = repeats(16 << 30, start=0)
     tight = peaks(lowtide("fits", path, "--capacity", smallest))
     assert run_program(real, seed, smallest) == tight, seed
     assert run_program(real, seed, smallest - 2 * MIB) is None, seed
+    # This recording begins mid-run, and holds releases that the allocator was forced to make.
+    repeats(smallest, start=120)
 
 
 def check(settings, seeds):

@@ -95,6 +95,12 @@ impl Chunks {
         self[pool].free.first_from(size, (0, ChunkId(0))).map(|(_, id)| id)
     }
 
+    /// The free chunk of just this size and address.
+    pub fn free_at(&self, pool: PoolId, size: u64, address: u64) -> Option<ChunkId> {
+        let (_, id) = self[pool].free.first_from(size, (address, ChunkId(0)))?;
+        (self[id].size == size && self[id].address == address).then_some(id)
+    }
+
     /// The free chunk that follows another in that order.
     pub fn next_best(&self, id: ChunkId) -> Option<ChunkId> {
         let Chunk { pool, size, address, .. } = self[id];

@@ -73,6 +73,11 @@ impl Trace {
         self.moments().reduce(|best, next| if next.1.active > best.1.active { next } else { best })
     }
 
+    /// Whether any request failed.
+    pub fn ran_out(&self) -> bool {
+        self.events.iter().any(|event| matches!(event.action, Action::Refuse(_)))
+    }
+
     /// Whether any request was recorded. If not, the trace shows one moment and no peak.
     pub fn has_history(&self) -> bool {
         let mut recorded = self.events.iter().skip(self.opening);

@@ -163,11 +163,10 @@ fn help(trace: &Trace, verdict: &Verdict) -> Vec<String> {
 }
 
 fn caveats(trace: &Trace, verdict: &Verdict) -> impl Iterator<Item = &'static str> {
-    let refused = trace.events.iter().any(|event| matches!(event.action, Action::Refuse(_)));
     let mps = verdict.bounds.is_some();
     let had_layout = trace.opening > 0 && !trace.segments.is_empty();
     let caveats = [
-        (refused, REFUSED),
+        (trace.ran_out(), REFUSED),
         (had_layout && !mps && !verdict.keeps_layout, REPACKED),
         (
             !trace.has_history(),

@@ -62,8 +62,18 @@ pub fn origin(origin: Origin) -> &'static str {
     }
 }
 
-/// What the files show, in a sentence for one file or for each file after the first.
+/// What the files show, and which of them fell short of their need.
 pub fn headlines(files: &[Named]) -> Vec<String> {
+    let short = files.iter().filter(|file| file.timeline.main_trace().is_some_and(Trace::ran_out));
+    let warning = |file: &Named| {
+        let name = if files.len() > 1 { plain(file.name) } else { "It".into() };
+        format!("{name} ran out of memory, so it needs more than it shows.")
+    };
+    figures(files).into_iter().chain(short.map(warning)).collect()
+}
+
+/// A sentence for one file, or for each file after the first.
+fn figures(files: &[Named]) -> Vec<String> {
     let peaks = |file: &Named| file.timeline.main_trace().map(Trace::peaks).unwrap_or_default();
     let [first, others @ ..] = files else { return Vec::new() };
     let base = peaks(first);

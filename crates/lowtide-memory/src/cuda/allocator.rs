@@ -72,8 +72,8 @@ pub struct Allocator {
     pub(super) dead_pools: FxHashSet<u32>,
     /// The least capacity at which some failed call to the driver would have succeeded.
     pub(super) next_capacity: u64,
-    /// Where the driver puts the next segment, if that is known.
-    pub(super) known_address: Option<u64>,
+    /// Where a recording put the next request. It settles a tie, or places a new segment.
+    pub(super) recorded_address: Option<u64>,
     pub(super) log: Option<Vec<DriverCall>>,
     last_wanted: u64,
     cursor: u64,
@@ -96,7 +96,7 @@ impl Allocator {
             n_waits: 0,
             dead_pools: FxHashSet::default(),
             next_capacity: UNLIMITED,
-            known_address: None,
+            recorded_address: None,
             log: None,
             last_wanted: 0,
             cursor: FIRST_ADDRESS,
@@ -168,7 +168,9 @@ impl Allocator {
         {
             best = next;
         }
-        self.settings.may_take(size, self.chunks[best].size).then_some(best)
+        let found = self.chunks[best].size;
+        let recorded = self.recorded_address.and_then(|at| self.chunks.free_at(pool, found, at));
+        self.settings.may_take(size, found).then_some(recorded.unwrap_or(best))
     }
 
     fn grow_or_release(&mut self, pool: PoolId, size: u64) -> Option<ChunkId> {
@@ -228,7 +230,7 @@ impl Allocator {
     }
 
     pub(super) fn new_address(&mut self, size: u64) -> u64 {
-        self.known_address.take().unwrap_or_else(|| {
+        self.recorded_address.take().unwrap_or_else(|| {
             // Addresses only break ties, so starting over does no harm.
             let address = if self.cursor > UNLIMITED { FIRST_ADDRESS } else { self.cursor };
             self.cursor = address + size;

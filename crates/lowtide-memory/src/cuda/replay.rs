@@ -2,10 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
+use super::adopt::Layout;
 use super::allocator::DriverCall;
-use super::{Allocator, Deferred, Placed, Refusal, Settings, UNLIMITED};
-use crate::ranges::Ranges;
-use crate::timeline::{Action, BlockId, Peaks, Segment, Trace};
+use super::{Allocator, DRIVER_PAGE, Deferred, Placed, Refusal, Settings, UNLIMITED};
+
+use crate::timeline::{Action, BlockId, Peaks, Trace};
 
 /// How a replay went.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,9 +81,9 @@ pub(crate) struct Script<'a> {
     pub(super) trace: &'a Trace,
     pub(super) settings: Settings,
     /// The segments and blocks of the opening, if the replay starts from them.
-    layout: Option<(Vec<Segment>, Vec<BlockId>)>,
-    /// The driver's address for the segment that each block caused, if ties go by address.
-    addresses: FxHashMap<BlockId, u64>,
+    layout: Option<Layout>,
+    /// Whether ties go as they went in the recording, rather than to the oldest segment.
+    follows_addresses: bool,
     /// A replay that was never short of memory, if one has been run.
     pub(super) roomy: Option<Replay>,
 }
@@ -96,41 +97,32 @@ impl<'a> Script<'a> {
         {
             return script;
         }
-        let (mut ranges, mut blocks) = (Ranges::default(), Vec::new());
-        for event in &trace.events[..trace.opening] {
-            match event.action {
-                Action::Reserve(id) => ranges.insert(trace[id]),
-                Action::Release(id) => _ = ranges.remove(&trace[id]),
-                Action::Alloc(id) => blocks.push(id),
-                _ => {}
-            }
-        }
-        if ranges.iter().next().is_some() {
-            script.layout = Some((ranges.iter().copied().collect(), blocks));
-        }
+        script.layout = Layout::of(trace, settings);
         if !settings.expandable {
             script.choose_tie_rule();
         }
         script
     }
 
-    /// Older PyTorch breaks ties by the driver's addresses, and a file does not tell its version.
-    /// So the addresses are used if they bring the replay closer to the recording.
+    /// Older PyTorch breaks ties by the driver's addresses, and no file tells its version, or the
+    /// age of the opening's segments. So if age does not repeat the recording, it is followed.
     fn choose_tie_rule(&mut self) {
-        let recorded = self.trace.peaks().reserved;
-        let capacity = self.trace.capacity.unwrap_or(UNLIMITED);
-        let error = |replay: &Replay| replay.peaks.reserved.abs_diff(recorded);
-        let mut best = self.run(capacity);
-        if error(&best) > 0 {
-            self.addresses = driver_addresses(self.trace);
-            match self.run(capacity) {
-                by_address if error(&by_address) < error(&best) => best = by_address,
-                _ => self.addresses.clear(),
-            }
-        }
-        self.roomy = Some(best).filter(|best| {
-            best.next_capacity == UNLIMITED && best.finished && self.ignores_spare_room()
+        let trace = self.trace;
+        // Whatever the driver refused in the recording, it refuses at the peak too.
+        let peak = || trace.peaks().reserved.next_multiple_of(DRIVER_PAGE);
+        let capacity = trace.capacity.or_else(|| self.ignores_spare_room().then(peak));
+        let mut levels = trace.levels();
+        let replay = self.run_until(capacity.unwrap_or(UNLIMITED), |index, run| {
+            let Allocator { active, reserved, .. } = run.allocator;
+            let differs =
+                levels.next().is_some_and(|it| (it.active, it.reserved) != (active, reserved));
+            differs
+                && index >= trace.opening
+                && matches!(trace.events[index].action, Action::Alloc(_))
         });
+        self.follows_addresses = !replay.finished;
+        let never_short = replay.finished && replay.next_capacity == UNLIMITED;
+        self.roomy = (never_short && self.ignores_spare_room()).then_some(replay);
     }
 
     /// Whether the capacity matters only when the driver refuses.
@@ -144,7 +136,7 @@ impl<'a> Script<'a> {
             trace,
             settings: settings.clone(),
             layout: None,
-            addresses: FxHashMap::default(),
+            follows_addresses: false,
             roomy: None,
         }
     }
@@ -155,31 +147,21 @@ impl<'a> Script<'a> {
 
     pub fn run(&self, capacity: u64) -> Replay {
         let known = self.roomy.filter(|roomy| roomy.most_charged <= capacity);
-        known.unwrap_or_else(|| self.run_until(capacity, |_| false))
+        known.unwrap_or_else(|| self.run_until(capacity, |_, _| false))
     }
 
     /// Stops at the first refusal of any kind.
     pub fn probe(&self, capacity: u64) -> Replay {
-        self.run_until(capacity, |replay| replay.refusal.is_some())
+        self.run_until(capacity, |_, run| run.result.refusal.is_some())
     }
 
-    fn run_until(&self, capacity: u64, stop: impl Fn(&Replay) -> bool) -> Replay {
+    fn run_until(&self, capacity: u64, mut stop: impl FnMut(usize, &Run) -> bool) -> Replay {
         let mut run = Run::new(self, capacity);
         run.result.finished = run.open()
-            && (0..self.trace.events.len()).all(|index| run.step(index) && !stop(&run.result));
+            && (0..self.trace.events.len()).all(|index| run.step(index) && !stop(index, &run));
         let Allocator { peaks, retries, next_capacity, most_charged, .. } = run.allocator;
         Replay { peaks, retries, next_capacity, most_charged, ..run.result }
     }
-}
-
-/// The address of the segment that each block's request was given in the recording.
-fn driver_addresses(trace: &Trace) -> FxHashMap<BlockId, u64> {
-    let pairs = trace.events[trace.opening..].windows(2);
-    let caused = pairs.filter_map(|pair| match (pair[0].action, pair[1].action) {
-        (Action::Reserve(segment), Action::Alloc(block)) => Some((block, trace[segment].address)),
-        _ => None,
-    });
-    caused.collect()
 }
 
 /// One replay in progress.
@@ -200,9 +182,9 @@ impl<'a> Run<'a> {
 
     /// Takes on the opening layout. False if what cannot be released of it is too much.
     fn open(&mut self) -> bool {
-        let Some((segments, blocks)) = &self.script.layout else { return true };
+        let Some(layout) = &self.script.layout else { return true };
         let allocator = &mut self.allocator;
-        self.active.extend(allocator.adopt(self.script.trace, segments, blocks));
+        self.active.extend(allocator.adopt(self.script.trace, layout));
         let holds = |it: &mut Allocator| it.driver_has(0) && it.fraction_allows(0);
         if !holds(allocator) {
             allocator.empty_cache();
@@ -257,7 +239,7 @@ impl<'a> Run<'a> {
 
     fn request(&mut self, index: usize, id: BlockId) -> Option<Placed> {
         let block = &self.script.trace[id];
-        self.allocator.known_address = self.script.addresses.get(&id).copied();
+        self.allocator.recorded_address = block.address.filter(|_| self.script.follows_addresses);
         let placed = self.allocator.alloc(block.requested, block.lane);
         if let (Err(refusal), None) = (placed, self.result.refusal) {
             (self.result.refusal, self.result.refused_at) = (Some(refusal), Some(index));

@@ -1,6 +1,7 @@
 // The canvas. A position is a share of the whole horizontal axis, from 0 to 1.
 
 const MARGIN = { left: 72, right: 12, top: 12, bottom: 44 };
+const NARROW_PHASE = 24;
 
 class Chart {
   constructor(canvas) {
@@ -155,17 +156,30 @@ class Chart {
       this.fill(columns, height, DATA.kinds[kind][1]);
     }
     this.stroke(columns, (it) => it.reserved, this.colour("faint"));
-    const starts = trace.phases.map(([step]) => this.toX(this.position(trace, step)));
-    trace.phases.forEach(([, name], index) => {
-      const from = Math.max(MARGIN.left, starts[index]);
-      const to = Math.min(MARGIN.left + this.width, starts[index + 1] ?? Infinity);
-      if (to - from < 3 || !name) return;
+    this.drawPhases(trace);
+  }
+
+  // Phases that are too short to name share a band, as backward and recomputation do.
+  drawPhases(trace) {
+    const right = MARGIN.left + this.width;
+    const xOf = (phase) => (phase ? this.toX(this.position(trace, phase[0])) : right);
+    const bands = [];
+    trace.phases.forEach((phase, index) => {
+      const from = Math.max(MARGIN.left, xOf(phase));
+      const to = Math.min(right, xOf(trace.phases[index + 1]));
+      if (to < from) return;
+      const [last, narrow] = [bands.at(-1), to - from < NARROW_PHASE];
+      if (narrow && last?.narrow) last.to = to;
+      else bands.push({ from, to, narrow, names: new Set() });
+      if (phase[1]) bands.at(-1).names.add(phase[1]);
+    });
+    for (const { from, to, names } of bands.filter((band) => band.names.size && band.to > band.from + 2)) {
       this.pen.fillStyle = this.colour("grid");
       this.pen.fillRect(from, this.bottom + 3, to - from - 1, 17);
-      if (this.pen.measureText(name).width < to - from - 4) {
-        this.label(name, (from + to) / 2, this.bottom + 16, "center");
-      }
-    });
+      const fits = (text) => this.pen.measureText(text).width < to - from - 4;
+      const text = [[...names].join(", "), `${[...names][0]}…`].find(fits);
+      if (text) this.label(text, (from + to) / 2, this.bottom + 16, "center");
+    }
   }
 
   drawOutline(trace, columns) {
@@ -180,7 +194,7 @@ class Chart {
     const middle = this.byTime ? 0 : 0.5 / trace.steps;
     const xOf = (step) => this.toX(this.position(trace, step) + middle);
     const refusals = new Set(trace.refusals.map(([step]) => Math.round(xOf(step))));
-    pen.fillStyle = this.colour("alarm");
+    pen.fillStyle = this.traces.length === 1 ? this.colour("alarm") : trace.colour;
     refusals.forEach((x) => pen.fillRect(x, MARGIN.top, 1, this.bottom - MARGIN.top));
     const first = [...refusals].find((x) => x >= MARGIN.left);
     if (first !== undefined) {

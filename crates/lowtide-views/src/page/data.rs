@@ -34,6 +34,7 @@ struct TraceData<'a> {
     colour: String,
     /// Whether it stands for its file in the overlay.
     main: bool,
+    has_history: bool,
     settings: &'a str,
     notes: Vec<String>,
     /// Name and meaning of each cause of the gap.
@@ -143,6 +144,7 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
         origin: words::origin(file.timeline.origin),
         colour: css(colour),
         main,
+        has_history: trace.has_history(),
         settings: &trace.settings,
         notes: [words::remarks(trace, labels), words::notes(file.timeline)].concat(),
         causes: causes.iter().map(|cause| (cause.name, cause.meaning)).collect(),

@@ -51,7 +51,7 @@ function panel(trace, grouping, groupingName) {
   const [active, reserved] = [trace.active[step], trace.reserved[step]];
   const { groups, rounded } = trace.liveAt(step, grouping);
   let moment = step === trace.peak_step ? "At the peak" : "At the chosen moment";
-  moment = trace.steps > 1 ? `${moment} (${trace.describe(step)})` : "At the one moment recorded";
+  moment = trace.has_history ? `${moment} (${trace.describe(step)})` : "At the one moment recorded";
   const settings = trace.settings && `, with ${trace.settings}`;
 
   const amounts = trace.gapAt(step, rounded);
@@ -70,19 +70,22 @@ function panel(trace, grouping, groupingName) {
     name || UNKNOWN,
   ];
   const usageTitles = ["at the peak", "allocated", "blocks", "most active", "most reserved", groupingName];
+  const wholeRecording = [
+    element("h3", "", "Over the whole recording"),
+    table("usage", usageTitles, 5, trace.usage[grouping], usageRow),
+    element("p", "hint", "Most active and most reserved are the device's totals just after the row's allocations."),
+  ];
   return element(
     "section",
     "panel",
     element("h2", "", `${trace.file} (${trace.device})`),
     element("p", "faint", trace.origin + settings),
+    ...trace.notes.map((note) => element("p", "note", note)),
     element("p", "moment", `${moment}: ${bytes(active)} active, ${bytes(reserved)} reserved.`),
     element("h3", "", "What is live"),
     table("live", ["size", "share", "blocks", groupingName], 3, groups, liveRow),
-    element("h3", "", `Why ${bytes(reserved - active)} more is reserved`),
+    element("h3", "", `The gap between active and reserved: ${bytes(reserved - active)}`),
     table("gap", [], 1, causes, (cells) => cells),
-    element("h3", "", "Over the whole recording"),
-    table("usage", usageTitles, 5, trace.usage[grouping], usageRow),
-    element("p", "hint", "Most active and most reserved are the device's totals just after the row's allocations."),
-    ...trace.notes.map((note) => element("p", "note", note)),
+    ...(trace.has_history ? wholeRecording : []),
   );
 }

@@ -3,7 +3,7 @@
 use lowtide_memory::{Kind, Level, Peaks, Trace};
 use lowtide_report::Bytes;
 
-use super::samples::{Samples, sample};
+use super::samples::{Band, Samples, sample};
 use super::{Anchor, Point, Scene, Shape};
 use crate::palette::{self, ALARM, CACHED, FAINT_INK, GRID, INK, KINDS};
 use crate::{Named, words};
@@ -127,20 +127,21 @@ impl Chart {
             (series.peaks.reserved, "reserved", FAINT_INK),
             (series.peaks.active, "active", INK),
         ]);
-        self.mark_refusals(samples);
+        self.mark_refusals(samples, ALARM);
 
         let base = self.y(0);
-        let ends = samples.phases.iter().skip(1).map(|&(end, _)| end).chain([1.0]);
-        for (&(start, name), end) in samples.phases.iter().zip(ends) {
-            let width = x(end) - x(start);
-            if width > 3.0 {
-                self.line(vec![(x(start), base), (x(start), base + 7.0)], FAINT_INK, 1.0, false);
-            }
-            if width > name.chars().count() as f32 * 12.0 * CHARACTER && !name.is_empty() {
+        for Band { start, end, names, .. } in samples.bands() {
+            let (left, width) = (x(start), x(end) - x(start));
+            self.line(vec![(left, base), (left, base + 7.0)], FAINT_INK, 1.0, false);
+            let fits = |text: &String| text.chars().count() as f32 * 11.0 * CHARACTER < width;
+            let short = names.first().map(|first| format!("{first}…"));
+            if let Some(text) =
+                short.and_then(|short| [names.join(", "), short].into_iter().find(fits))
+            {
                 self.text(
-                    (x(start) + width / 2.0, base + 17.0),
-                    name,
-                    12.0,
+                    (left + width / 2.0, base + 17.0),
+                    &text,
+                    11.0,
                     FAINT_INK,
                     Anchor::Middle,
                 );
@@ -177,7 +178,7 @@ impl Chart {
             self.area(active.clone(), colour, 0.16);
             self.line(active, colour, 1.5, false);
             self.line(self.steps(&series.samples, |level| level.reserved), colour, 1.5, true);
-            self.mark_refusals(&series.samples);
+            self.mark_refusals(&series.samples, colour);
             row += ROW;
             self.line(vec![(LEFT, row - 4.5), (LEFT + 12.0, row - 4.5)], colour, 12.0, false);
             let label = format!(
@@ -210,14 +211,14 @@ impl Chart {
         }
     }
 
-    fn mark_refusals(&mut self, samples: &Samples) {
+    fn mark_refusals(&mut self, samples: &Samples, colour: u32) {
         for &position in &samples.refusals {
-            self.line(vec![(x(position), self.top), (x(position), self.y(0))], ALARM, 1.0, true);
+            self.line(vec![(x(position), self.top), (x(position), self.y(0))], colour, 1.0, true);
         }
         if let Some(&first) = samples.refusals.first() {
             let (shift, anchor) =
                 if first > 0.15 { (-5.0, Anchor::End) } else { (5.0, Anchor::Start) };
-            self.text((x(first) + shift, self.top + 10.0), "out of memory", SMALL, ALARM, anchor);
+            self.text((x(first) + shift, self.top + 10.0), "out of memory", SMALL, colour, anchor);
         }
     }
 }

@@ -6,8 +6,36 @@ use lowtide_memory::{Action, Labels, Level, Trace};
 pub struct Samples<'a> {
     /// Each level lasts until the next. It has the most active, and the most reserved, of its span.
     pub levels: Vec<(f32, Level)>,
-    pub phases: Vec<(f32, &'a str)>,
+    phases: Vec<(f32, &'a str)>,
     pub refusals: Vec<f32>,
+}
+
+/// A phase, or a run of phases that are each too short to name.
+pub struct Band<'a> {
+    pub start: f32,
+    pub end: f32,
+    pub names: Vec<&'a str>,
+    narrow: bool,
+}
+
+const NARROW_PHASE: f32 = 0.025;
+const MAX_NAMES: usize = 8;
+
+impl<'a> Samples<'a> {
+    pub fn bands(&self) -> Vec<Band<'a>> {
+        let mut bands: Vec<Band> = Vec::new();
+        let ends = self.phases.iter().skip(1).map(|&(end, _)| end).chain([1.0]);
+        for (&(start, name), end) in self.phases.iter().zip(ends) {
+            let narrow = end - start < NARROW_PHASE;
+            let shared = bands.pop_if(|last| narrow && last.narrow);
+            let mut band = shared.unwrap_or(Band { start, end, names: Vec::new(), narrow });
+            if !name.is_empty() && !band.names.contains(&name) && band.names.len() < MAX_NAMES {
+                band.names.push(name);
+            }
+            bands.push(Band { end, ..band });
+        }
+        bands
+    }
 }
 
 pub fn sample<'a>(trace: &Trace, labels: &'a Labels, columns: usize) -> Samples<'a> {
