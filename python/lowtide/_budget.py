@@ -81,7 +81,7 @@ class Budget:
                 'simulate_oom needs a limit to refuse at, and "min" has none\n'
                 'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
             )
-        self._pool = pool.Claim(self._state, bool(simulate_oom))
+        self._pool = pool.Claim(bool(simulate_oom))
         self._named_device = None if device is None else devices.require(device)
         self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()
@@ -154,7 +154,7 @@ class Budget:
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
     ) -> None:
         meter = device.meter()
-        self._pool.prepare(device)
+        self._pool.prepare(device, self._state)
         if self._state.is_total and device not in self._counted:
             device.take_census()
             self._counted.add(device)

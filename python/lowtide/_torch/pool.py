@@ -17,13 +17,12 @@ class Claim:
     """On CPU, keeps the pool caching within a budget's limit for as long as that budget lives.
     On CUDA, fits the margin of "auto" to the fragmentation of its steps."""
 
-    def __init__(self, state: _native.BudgetState, simulate_oom: bool) -> None:
+    def __init__(self, simulate_oom: bool) -> None:
         self.simulate_oom = simulate_oom
-        self._state = state
         self._lease = _native.Lease()
         self._headroom = _native.profile.Headroom()
 
-    def prepare(self, device: devices.Device) -> None:
+    def prepare(self, device: devices.Device, state: _native.BudgetState) -> None:
         """Comes before the block's limit is worked out."""
         if self.simulate_oom and not device.has_pool():
             raise RuntimeError(
@@ -31,8 +30,8 @@ class Claim:
                 "not have here\nhelp: it works on CPU under Linux, without LOWTIDE_NO_HOOK; on "
                 'CUDA use torch.cuda.set_per_process_memory_fraction and Budget("auto")'
             )
-        if self._state.is_auto and isinstance(device, devices.Cuda) and device.counting == "exact":
-            self._headroom.begin(self._state, device.index, functools.partial(_survey, device))
+        if state.is_auto and isinstance(device, devices.Cuda) and device.counting == "exact":
+            self._headroom.begin(state, device.index, functools.partial(_survey, device))
 
     def open(self, device: devices.Device, ceiling: int | None) -> None:
         if device.has_pool():
