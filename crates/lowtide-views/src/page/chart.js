@@ -46,7 +46,9 @@ class Chart {
   }
 
   zoom(from, to) {
-    const finest = this.byTime ? 10 / this.duration : 8 / Math.max(...this.traces.map((it) => it.steps));
+    const finest = this.byTime
+      ? 10 / this.duration
+      : 8 / Math.max(...this.traces.map((it) => it.steps));
     const span = Math.min(1, Math.max(to - from, finest));
     const start = Math.max(0, Math.min(1 - span, (from + to - span) / 2));
     this.view = [start, start + span];
@@ -75,7 +77,9 @@ class Chart {
     this.bottom = canvas.clientHeight - MARGIN.bottom;
 
     const columns = this.traces.map((trace) => {
-      const end = this.byTime ? this.toX((trace.duration * 1.005) / this.duration) - MARGIN.left : Infinity;
+      const end = this.byTime
+        ? this.toX((trace.duration * 1.005) / this.duration) - MARGIN.left
+        : Infinity;
       const length = Math.max(0, Math.round(Math.min(this.width, end)));
       return Array.from({ length }, (_, x) => this.column(trace, MARGIN.left + x));
     });
@@ -112,7 +116,11 @@ class Chart {
     const power = 10 ** Math.floor(Math.log10(rough));
     const round = [1, 2, 5, 10].map((it) => it * power).find((it) => it >= rough);
     const gap = unit ? round : Math.max(1, round);
-    for (let index = Math.ceil((this.view[0] * total) / gap); index * gap < this.view[1] * total; index++) {
+    for (
+      let index = Math.ceil((this.view[0] * total) / gap);
+      index * gap < this.view[1] * total;
+      index++
+    ) {
       const text = (index * gap).toLocaleString("en", { maximumFractionDigits: 8 }) + unit;
       const x = this.toX((index * gap) / total);
       if (x < MARGIN.left + this.width - 20) this.label(text, x, this.bottom + 36, "center");
@@ -173,7 +181,9 @@ class Chart {
       else bands.push({ from, to, narrow, names: new Set() });
       if (phase[1]) bands.at(-1).names.add(phase[1]);
     });
-    for (const { from, to, names } of bands.filter((band) => band.names.size && band.to > band.from + 2)) {
+    for (const { from, to, names } of bands.filter(
+      (band) => band.names.size && band.to > band.from + 2,
+    )) {
       this.pen.fillStyle = this.colour("grid");
       this.pen.fillRect(from, this.bottom + 3, to - from - 1, 17);
       const fits = (text) => this.pen.measureText(text).width < to - from - 4;
@@ -199,7 +209,13 @@ class Chart {
     const first = [...refusals].find((x) => x >= MARGIN.left);
     if (first !== undefined) {
       const roomy = first > MARGIN.left + 100;
-      this.label("out of memory", first + (roomy ? -4 : 4), MARGIN.top + 9, roomy ? "right" : "left", "alarm");
+      this.label(
+        "out of memory",
+        first + (roomy ? -4 : 4),
+        MARGIN.top + 9,
+        roomy ? "right" : "left",
+        "alarm",
+      );
     }
     const x = xOf(trace.chosen);
     pen.fillStyle = this.traces.length === 1 ? this.colour("ink") : trace.colour;

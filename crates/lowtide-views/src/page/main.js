@@ -52,7 +52,11 @@ function show(shown, tab) {
   for (const other of byId("tabs").children) other.setAttribute("aria-pressed", other === tab);
   const clocked = shown.every((trace) => trace.duration > 0);
   byId("axis-choice").hidden = !clocked;
-  Object.assign(chart, { traces: shown, view: [0, 1], byTime: clocked && byId("axis").value === "time" });
+  Object.assign(chart, {
+    traces: shown,
+    view: [0, 1],
+    byTime: clocked && byId("axis").value === "time",
+  });
   byId("legend").replaceChildren(...legend(shown));
   const known = (key) => shown.some((trace) => trace.usage[key].some(([name]) => name));
   for (const option of byId("grouping").options) option.disabled = !known(option.value);
@@ -82,7 +86,9 @@ function showTip(x) {
     const { step } = chart.column(trace, x);
     const totals = `${bytes(trace.active[step])} active, ${bytes(trace.reserved[step])} reserved`;
     if (chart.traces.length > 1) return [`${trace.file.slice(-40)}: ${totals}`];
-    const kinds = trace.byKind.map((levels, kind) => levels?.[step] && `${trace.kindName(kind)}: ${bytes(levels[step])}`);
+    const kinds = trace.byKind.map(
+      (levels, kind) => levels?.[step] && `${trace.kindName(kind)}: ${bytes(levels[step])}`,
+    );
     return [trace.describe(step), totals, ...kinds.filter(Boolean).reverse()];
   });
   const tip = Object.assign(byId("tip"), { hidden: false, textContent: lines.join("\n") });

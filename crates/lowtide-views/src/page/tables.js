@@ -20,13 +20,21 @@ function swatch(colour) {
 // The first `numbers` columns are numeric. `cells` makes a row of an item, when it is shown.
 function table(className, titles, numbers, items, cells) {
   const row = (tag, values) =>
-    element("tr", "", ...values.map((value, at) => element(tag, at < numbers ? "number" : "", value)));
+    element(
+      "tr",
+      "",
+      ...values.map((value, at) => element(tag, at < numbers ? "number" : "", value)),
+    );
   const rows = (from, to) => items.slice(from, to).map((item) => row("td", cells(item)));
   const body = element("tbody", "", ...rows(0, FIRST_ROWS));
   const head = titles.length ? [element("thead", "", row("th", titles))] : [];
   const box = element("div", "", element("table", className, ...head, body));
   if (items.length > FIRST_ROWS) {
-    const more = element("button", "more", `Show ${Math.min(items.length, MOST_ROWS) - FIRST_ROWS} more`);
+    const more = element(
+      "button",
+      "more",
+      `Show ${Math.min(items.length, MOST_ROWS) - FIRST_ROWS} more`,
+    );
     more.onclick = () => {
       body.append(...rows(FIRST_ROWS, MOST_ROWS));
       more.remove();
@@ -41,9 +49,16 @@ function groupName(trace, group) {
   const [kind, , module, tensor, op, stack] = group.site;
   const name = [swatch(DATA.kinds[kind][1]), group.name || UNKNOWN];
   const facts = [tensor, module, op].map((index) => trace.strings[index]).filter(Boolean);
-  const lines = [`Largest block: ${[bytes(group.largest), trace.kindName(kind), ...facts].join(", ")}`];
+  const lines = [
+    `Largest block: ${[bytes(group.largest), trace.kindName(kind), ...facts].join(", ")}`,
+  ];
   lines.push(...trace.stacks[stack].map((index) => trace.strings[index]));
-  return element("details", "", element("summary", "", ...name), element("pre", "", lines.join("\n")));
+  return element(
+    "details",
+    "",
+    element("summary", "", ...name),
+    element("pre", "", lines.join("\n")),
+  );
 }
 
 function panel(trace, grouping, groupingName) {
@@ -55,7 +70,11 @@ function panel(trace, grouping, groupingName) {
   const settings = trace.settings && `, with ${trace.settings}`;
 
   const amounts = trace.gapAt(step, rounded);
-  const causes = trace.causes.map(([name, meaning], at) => [bytes(amounts[at]), name, element("span", "faint", meaning)]);
+  const causes = trace.causes.map(([name, meaning], at) => [
+    bytes(amounts[at]),
+    name,
+    element("span", "faint", meaning),
+  ]);
   const liveRow = (group) => [
     bytes(group.bytes),
     `${((100 * group.bytes) / (active || 1)).toFixed(0)}%`,
@@ -69,11 +88,22 @@ function panel(trace, grouping, groupingName) {
     ...[peakActive, peakReserved].map((level) => (level ? bytes(level) : "")),
     name || UNKNOWN,
   ];
-  const usageTitles = ["at the peak", "allocated", "blocks", "most active", "most reserved", groupingName];
+  const usageTitles = [
+    "at the peak",
+    "allocated",
+    "blocks",
+    "most active",
+    "most reserved",
+    groupingName,
+  ];
   const wholeRecording = [
     element("h3", "", "Over the whole recording"),
     table("usage", usageTitles, 5, trace.usage[grouping], usageRow),
-    element("p", "hint", "Most active and most reserved are the device's totals just after the row's allocations."),
+    element(
+      "p",
+      "hint",
+      "Most active and most reserved are the device's totals just after the row's allocations.",
+    ),
   ];
   return element(
     "section",
