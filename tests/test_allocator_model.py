@@ -7,7 +7,8 @@ import sys
 import test_mock_gpu
 
 # The same conditions for skipping.
-pytestmark = test_mock_gpu.test_scenarios_on_the_mock_gpu.pytestmark
+MARKS = test_mock_gpu.test_scenarios_on_the_mock_gpu.pytestmark
+pytestmark = [mark for mark in MARKS if mark.name == "skipif"]
 
 
 def test_the_model_agrees_with_the_real_allocator_under_each_setting():
