@@ -2,6 +2,7 @@
 //! has a hand in its own trial.
 
 use crate::dtype::{load, store};
+use crate::slabs::{slabs, threads};
 use crate::spec::{RUN, for_each_run};
 use crate::{Dtype, Spec};
 
@@ -35,6 +36,20 @@ impl View<'_> {
 impl ViewMut<'_> {
     /// Copies a tensor of the same sizes, converting between floating-point types.
     pub fn copy_from(&mut self, source: View<'_>) {
+        let Some(slabs) = slabs(source.spec, self.spec) else { return self.copy_alone(source) };
+        let (mut rest, mut done, mut jobs) = (&mut *self.bytes, 0, Vec::new());
+        for ((from, taken), (spec, part)) in &slabs {
+            let (bytes, after) = rest[part.start - done..].split_at_mut(part.len());
+            (rest, done) = (after, part.end);
+            jobs.push((
+                View { spec: from, bytes: &source.bytes[taken.clone()] },
+                ViewMut { spec, bytes },
+            ));
+        }
+        threads().run(jobs, |(source, mut target)| target.copy_alone(source));
+    }
+
+    fn copy_alone(&mut self, source: View<'_>) {
         let (from, to) = (source.spec.dtype, self.spec.dtype);
         let (width, mut buffer) = (to.part().width(), [0.0; RUN]);
         for_each_run(source.spec, self.spec, |run| {

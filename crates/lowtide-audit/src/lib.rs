@@ -11,6 +11,7 @@ pub mod kernel;
 mod ledger;
 pub mod recompute;
 mod schedule;
+mod slabs;
 mod spec;
 mod words;
 
@@ -19,4 +20,5 @@ pub use dtype::Dtype;
 pub use finding::{Finding, Kind, Phase, Place, Site};
 pub use ledger::{Ledger, Unchecked};
 pub use schedule::{Duty, Names, Schedule};
+pub use slabs::set_threads;
 pub use spec::Spec;

@@ -39,7 +39,7 @@ class Auditor(_native.audit.Auditor, _python_dispatch.TorchDispatchMode):
 
     @contextlib.contextmanager
     def auditing(self, announce: Callable[[str], None]) -> Iterator[None]:
-        is_needed = self.open()
+        is_needed = self.open(torch.get_num_threads())
         try:
             with contextlib.ExitStack() as stack:
                 if is_needed:

@@ -1,5 +1,6 @@
 """The PyTorch functions that the Rust side of an audit calls."""
 
+import functools
 import inspect
 import random
 import sys
@@ -61,6 +62,7 @@ class Tools:
         self.device_type = torch.device
         self.strided = torch.strided
         self.empty_strided = torch.empty_strided
+        self.host_storage = functools.partial(torch.UntypedStorage, device="cpu")
         self.active = active
         self.version = str(torch.__version__)
 
@@ -88,7 +90,7 @@ class Tools:
         blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
         blocks.clear()
 
-    def may_use_memory(self, device: str) -> bool:
+    def has_room_on_device(self) -> bool:
         """Whether an op may run a second time: under a budget, a GPU has no room for that."""
         return patches._users == 0
 

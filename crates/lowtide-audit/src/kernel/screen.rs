@@ -4,6 +4,7 @@ use multiversion::multiversion;
 
 use crate::View;
 use crate::dtype::load;
+use crate::slabs::{slabs, threads};
 use crate::spec::{RUN, for_each_run};
 
 const LANES: usize = 8;
@@ -16,23 +17,50 @@ pub fn screen(actual: View<'_>, reference: View<'_>, tolerance: f64) -> bool {
     if !are_comparable(actual, reference) {
         return false;
     }
-    let (mut found, mut expected) = ([0.0; RUN], [0.0; RUN]);
-    let (mut excess, mut squares, mut count) = (0.0, 0.0, 0);
-    for_each_run(reference.spec, actual.spec, |run| {
-        load(reference.spec.dtype, reference.bytes, run.first, &mut expected[..run.len]);
-        load(actual.spec.dtype, actual.bytes, run.second, &mut found[..run.len]);
-        let padded = run.len.next_multiple_of(LANES);
-        found[run.len..padded].fill(0.0);
-        expected[run.len..padded].fill(0.0);
-        let (over, sum) = measure(&found[..padded], &expected[..padded], tolerance);
-        if over > tolerance * (sum / run.len as f64).sqrt() {
-            excess = over.max(excess);
-        }
-        squares += sum;
-        count += run.len;
-    });
-    let underflow = actual.spec.dtype.underflow();
-    excess <= tolerance * (squares / count.max(1) as f64).sqrt() + underflow
+    let mut tallies = vec![Tally::default()];
+    if let Some(slabs) = slabs(reference.spec, actual.spec) {
+        tallies.resize(slabs.len(), Tally::default());
+        threads().run(slabs.iter().zip(&mut tallies).collect(), |((first, second), tally)| {
+            let reference = View { spec: &first.0, bytes: &reference.bytes[first.1.clone()] };
+            let actual = View { spec: &second.0, bytes: &actual.bytes[second.1.clone()] };
+            *tally = Tally::of(actual, reference, tolerance);
+        });
+    } else {
+        tallies[0] = Tally::of(actual, reference, tolerance);
+    }
+    let squares: f64 = tallies.iter().map(|it| it.squares).sum();
+    let count: usize = tallies.iter().map(|it| it.count).sum();
+    let allowed =
+        tolerance * (squares / count.max(1) as f64).sqrt() + actual.spec.dtype.underflow();
+    tallies.iter().all(|it| it.excess <= allowed)
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    /// The greatest error that neither an element's own size nor its neighbours' excuses.
+    excess: f64,
+    squares: f64,
+    count: usize,
+}
+
+impl Tally {
+    fn of(actual: View<'_>, reference: View<'_>, tolerance: f64) -> Tally {
+        let (mut found, mut expected, mut tally) = ([0.0; RUN], [0.0; RUN], Tally::default());
+        for_each_run(reference.spec, actual.spec, |run| {
+            load(reference.spec.dtype, reference.bytes, run.first, &mut expected[..run.len]);
+            load(actual.spec.dtype, actual.bytes, run.second, &mut found[..run.len]);
+            let padded = run.len.next_multiple_of(LANES);
+            found[run.len..padded].fill(0.0);
+            expected[run.len..padded].fill(0.0);
+            let (over, squares) = measure(&found[..padded], &expected[..padded], tolerance);
+            if over > tolerance * (squares / run.len as f64).sqrt() {
+                tally.excess = over.max(tally.excess);
+            }
+            tally.squares += squares;
+            tally.count += run.len;
+        });
+        tally
+    }
 }
 
 /// Whether two tensors hold the same numbers.

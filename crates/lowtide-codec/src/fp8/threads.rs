@@ -17,13 +17,13 @@ pub struct Threads {
 
 impl Threads {
     /// How many are worth using on so many elements. Starting one takes far longer than waking one.
-    pub(super) fn for_elements(self, elements: usize) -> usize {
+    pub fn for_elements(self, elements: usize) -> usize {
         let each = if self.team.is_some() { 1 << 16 } else { 1 << 20 };
         self.count.min(elements / each).max(1)
     }
 
     /// Does the jobs side by side. If the system refuses a thread, the others do its share.
-    pub(super) fn run<Job: Send>(self, jobs: Vec<Job>, work: impl Fn(Job) + Sync) {
+    pub fn run<Job: Send>(self, jobs: Vec<Job>, work: impl Fn(Job) + Sync) {
         let helpers = jobs.len().saturating_sub(1);
         let jobs = Mutex::new(jobs.into_iter());
         let drain = || std::iter::from_fn(|| jobs.lock().ok()?.next()).for_each(&work);

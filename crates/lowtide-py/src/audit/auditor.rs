@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_audit::kernel::{Reproduction, Role, Rule};
 use lowtide_audit::{Duty, Ledger, Names, Phase, Place, Schedule, Site, Unchecked};
+use lowtide_codec::fp8::Threads;
 use lowtide_tape::OpClass;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -16,10 +17,12 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::batches::in_groups;
+use super::bench::device_of;
 use super::check::{Brief, Check, Copies, Outcome, signature};
 use super::finding::Finding;
 use super::parsed::{Op, Parsed};
 use super::places::Places;
+use super::scratch::Scratch;
 use super::tools::{attempt, hidden, use_tool};
 use super::watch::Watch;
 use crate::dispatch::Invocation;
@@ -43,6 +46,7 @@ pub struct State {
     reproductions: FxHashMap<usize, Arc<Reproduction>>,
     /// The calls that have had the costlier checks in this step.
     signatures: FxHashSet<u64>,
+    scratch: Scratch,
     was_in_backward: bool,
     /// The process that opened the block. Data-loader workers inherit the mode, and are left alone.
     process: u32,
@@ -105,6 +109,7 @@ impl Auditor {
             rules: FxHashMap::default(),
             reproductions: FxHashMap::default(),
             signatures: FxHashSet::default(),
+            scratch: Scratch::default(),
             was_in_backward: false,
             process: 0,
         };
@@ -131,7 +136,8 @@ impl Auditor {
     }
 
     /// A block opens. Returns whether its ops have to be seen at all.
-    fn open(&self, py: Python<'_>) -> PyResult<bool> {
+    fn open(&self, py: Python<'_>, threads: usize) -> PyResult<bool> {
+        lowtide_audit::set_threads(Threads { count: threads, team: lowtide_host::openmp_team() });
         let mut state = self.state(py);
         state.places.interrupt(py)?;
         state.schedule.enter();
@@ -146,6 +152,7 @@ impl Auditor {
         OPEN_BLOCKS.fetch_sub(1, Relaxed);
         let mut state = self.state(py);
         state.places.interrupt(py)?;
+        state.scratch = Scratch::default();
         Ok(state.ledger.news())
     }
 
@@ -310,19 +317,23 @@ impl Auditor {
         run: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let op = &parsed.call.rule.op;
-        let brief = {
-            let mut state = self.state(py);
-            let (is_culprit, is_first) =
-                (state.ledger.is_culprit(op), state.is_first(signature(parsed)));
-            Brief { repairs: self.repairs, is_culprit, is_first, blank }
-        };
-        let copies = attempt(py, Copies::take(py, parsed))?;
+        let mut state = self.state(py);
+        let (is_culprit, is_first) =
+            (state.ledger.is_culprit(op), state.is_first(signature(parsed)));
+        let mut scratch = std::mem::take(&mut state.scratch);
+        drop(state);
+        let has_room = || use_tool(py, |it| &it.has_room_on_device, ())?.is_truthy();
+        let runs_dirty =
+            is_first && !is_culprit && (device_of(&parsed.operands).is_none() || has_room()?);
+        let brief = Brief { repairs: self.repairs, is_culprit, is_first, runs_dirty, blank };
+        let copies = attempt(py, Copies::take(py, parsed, &brief, &mut scratch))?;
         let mut result = run()?;
         let mut judge = |copies| match Check::new(parsed, &brief, copies, &result)? {
             Some(check) => check.judge(&mut result, || self.place(py, site)).map(Some),
             None => Ok(None),
         };
         let outcome = attempt(py, copies.map_or(Ok(None), &mut judge))?.flatten();
+        self.state(py).scratch = scratch;
         let skipped = match outcome {
             None if brief.is_culprit && self.repairs => return Err(unrepairable(site)),
             None => Some(Unchecked::NoReference),

@@ -12,6 +12,7 @@ use rustc_hash::FxHasher;
 use super::bench::{Bench, device_of, to_arrays};
 use super::held::Held;
 use super::parsed::{Live, Parsed, substitute};
+use super::scratch::Scratch;
 use super::tools::{hidden, use_tool};
 use crate::torch::bindings;
 
@@ -22,6 +23,8 @@ pub struct Brief {
     pub is_culprit: bool,
     /// It is the step's first call with these shapes, which also gets the costlier checks.
     pub is_first: bool,
+    /// Among those, it is run again on dirty memory.
+    pub runs_dirty: bool,
     /// An operand with unwritten elements, and where it was allocated.
     pub blank: Option<(usize, Site)>,
 }
@@ -48,16 +51,32 @@ pub fn signature(parsed: &Parsed<'_>) -> u64 {
 pub struct Copies<'py> {
     /// The reference's operands.
     twins: Vec<Held<'py>>,
-    /// The operands that the op writes to, in the order of `Call::written`.
-    originals: Vec<Array>,
+    /// The operands that the op writes to, on the host, in the order of `Call::written`.
+    originals: Vec<Held<'py>>,
+    /// The same again, laid out as the op had them, for the run on dirty memory.
+    spares: Vec<Held<'py>>,
 }
 
 impl<'py> Copies<'py> {
-    pub fn take(py: Python<'py>, parsed: &Parsed<'py>) -> PyResult<Copies<'py>> {
-        let written = parsed.call.written.iter().map(|&index| parsed.operands[index].to_array());
+    pub fn take(
+        py: Python<'py>,
+        parsed: &Parsed<'py>,
+        brief: &Brief,
+        scratch: &mut Scratch,
+    ) -> PyResult<Copies<'py>> {
+        let written = || parsed.call.written.iter().map(|&index| &parsed.operands[index]);
+        let twins = parsed.operands.iter().map(|it| (it, it.spec.for_reference()));
+        let originals = written().map(|it| (it, Spec { device: None, ..it.spec.packed() }));
+        let spares = written().filter(|_| brief.runs_dirty).map(|it| (it, it.spec.clone()));
+        let wanted: Vec<_> = twins.chain(originals).chain(spares).collect();
         hidden(py, || {
-            let twins = parsed.operands.iter().map(Held::widened).collect::<PyResult<_>>()?;
-            Ok(Copies { twins, originals: written.collect::<PyResult<_>>()? })
+            scratch.reset(py, wanted.iter().map(|(_, spec)| spec))?;
+            let copy =
+                |(source, spec): (&Held, Spec)| source.read(|it| scratch.hold(py, spec, it))?;
+            let mut twins = wanted.into_iter().map(copy).collect::<PyResult<Vec<_>>>()?;
+            let mut originals = twins.split_off(parsed.operands.len());
+            let spares = originals.split_off(parsed.call.written.len());
+            Ok(Copies { twins, originals, spares })
         })
     }
 }
@@ -167,7 +186,7 @@ impl<'a, 'py> Check<'a, 'py> {
         }
         // A kernel that reuses its output buffer overwrites the result each time that it runs.
         let kept = (!looks_right).then(|| to_arrays(self.bench.py, &self.actual)).transpose()?;
-        let dirty = if self.brief.is_first { self.suspect_dirty_run(looks_right)? } else { None };
+        let dirty = if self.brief.runs_dirty { self.suspect_dirty_run(looks_right)? } else { None };
         if looks_right && dirty.is_none() && self.brief.blank.is_none() {
             return Ok(self.pass());
         }
@@ -219,14 +238,10 @@ impl<'a, 'py> Check<'a, 'py> {
     /// The call with its operands as they were before it ran.
     fn case(&self) -> PyResult<Case> {
         let operands = self.parsed().operands.iter().zip(&self.copies.twins).enumerate();
-        let before = |(index, (operand, twin)): (usize, (&Held, &Held))| match self
-            .call
-            .written
-            .iter()
-            .position(|&written| written == index)
-        {
-            Some(at) => Ok(self.copies.originals[at].clone()),
-            None => twin.read(|view| Array::converted(view, operand.spec.clone())),
+        let before = |(index, (operand, twin)): (usize, (&Held, &Held))| {
+            let written = self.call.written.iter().position(|&written| written == index);
+            let copy = written.map_or(twin, |at| &self.copies.originals[at]);
+            copy.read(|view| Array::converted(view, operand.spec.clone()))
         };
         let operands = hidden(self.bench.py, || operands.map(before).collect())?;
         Ok(Case { call: self.call.clone(), operands })
@@ -256,13 +271,8 @@ impl<'a, 'py> Check<'a, 'py> {
     /// Runs the op again on dirty memory, and returns the outputs unless they are clearly right.
     fn suspect_dirty_run(&self, looks_right: bool) -> PyResult<Option<kernel::Outputs>> {
         let (py, mut operands) = (self.bench.py, self.parsed().operands.clone());
-        if let Some(device) = device_of(&operands)
-            && !use_tool(py, |it| &it.may_use_memory, (device,))?.is_truthy()?
-        {
-            return Ok(None);
-        }
-        for (&index, original) in self.call.written.iter().zip(&self.copies.originals) {
-            operands[index] = hidden(py, || Held::from_array(py, original))?;
+        for (&index, spare) in self.call.written.iter().zip(&self.copies.spares) {
+            operands[index] = spare.clone();
         }
         let Some(dirty) = self.bench.run_on(&self.call, &operands, Venue::DirtyDevice)? else {
             return Ok(None);

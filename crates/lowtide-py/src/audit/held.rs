@@ -60,16 +60,26 @@ impl<'py> Held<'py> {
 
     /// A new tensor that `spec` describes, with the values of `source`.
     pub fn new(py: Python<'py>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
-        let options = PyDict::new(py);
-        options.set_item(intern!(py, "dtype"), dtype_object(py, spec.dtype)?)?;
-        options.set_item(intern!(py, "device"), spec.device.as_deref().unwrap_or("cpu"))?;
-        let empty = tools(py)?.empty_strided.bind(py);
-        let tensor = if spec.offset == 0 {
-            empty.call((&spec.sizes, &spec.strides), Some(&options))?
-        } else {
-            let whole = empty.call(([spec.offset + spec.span()], [1]), Some(&options))?;
-            whole.call_method1("as_strided", (&spec.sizes, &spec.strides, spec.offset))?
-        };
+        if spec.offset > 0 {
+            let whole = allocate(py, &spec, &[spec.offset + spec.span()], &[1])?;
+            return Held::on(storage_of(&whole)?, spec, source);
+        }
+        Held::filled(allocate(py, &spec, &spec.sizes, &spec.strides)?, spec, source)
+    }
+
+    /// The same, on a storage that nothing else is using.
+    pub fn on(storage: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+        let py = storage.py();
+        let tensor = allocate(py, &spec, &[0], &[1])?;
+        tensor.call_method1(
+            intern!(py, "set_"),
+            (storage, spec.offset, &spec.sizes, &spec.strides),
+        )?;
+        Held::filled(tensor, spec, source)
+    }
+
+    fn filled(tensor: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+        let py = tensor.py();
         let torch = bindings(py)?;
         for (is_set, set) in [(spec.is_conj, &torch.set_conj), (spec.is_neg, &torch.set_neg)] {
             if is_set {
@@ -79,11 +89,6 @@ impl<'py> Held<'py> {
         let held = Held { storage: storage_of(&tensor)?, tensor, spec };
         held.write(source)?;
         Ok(held)
-    }
-
-    /// The tensor that `array` stands for.
-    pub fn from_array(py: Python<'py>, array: &Array) -> PyResult<Held<'py>> {
-        Held::new(py, array.spec().clone(), array.view())
     }
 
     /// Its bytes within the storage, gaps included.
@@ -142,11 +147,6 @@ impl<'py> Held<'py> {
         self.read(Array::of)
     }
 
-    /// The copy that the reference is given.
-    pub fn widened(&self) -> PyResult<Held<'py>> {
-        self.read(|view| Held::new(self.tensor.py(), self.spec.for_reference(), view))?
-    }
-
     /// Whether it is within `tolerance` of `reference`, by the one-pass screen.
     pub fn resembles(&self, reference: &Held<'_>, tolerance: f64) -> PyResult<bool> {
         self.read(|own| {
@@ -162,4 +162,17 @@ impl<'py> Held<'py> {
         let py = self.tensor.py();
         self.tensor.get_type().is_subclass(bindings(py)?.parameter_type.bind(py))
     }
+}
+
+/// An uninitialised tensor with the dtype and device of `spec`.
+fn allocate<'py>(
+    py: Python<'py>,
+    spec: &Spec,
+    sizes: &[usize],
+    strides: &[usize],
+) -> PyResult<Bound<'py, PyAny>> {
+    let options = PyDict::new(py);
+    options.set_item(intern!(py, "dtype"), dtype_object(py, spec.dtype)?)?;
+    options.set_item(intern!(py, "device"), spec.device.as_deref().unwrap_or("cpu"))?;
+    tools(py)?.empty_strided.bind(py).call((sizes, strides), Some(&options))
 }

@@ -12,6 +12,7 @@ mod histories;
 mod parsed;
 mod places;
 mod regions;
+mod scratch;
 mod tools;
 mod watch;
 
