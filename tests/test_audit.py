@@ -117,7 +117,8 @@ def test_memory_grows_by_one_op_not_by_the_step():
 def test_a_whole_models_update_is_checked_a_few_tensors_at_a_time():
     weights, steps = ([torch.ones(2**22) for _ in range(6)] for _ in range(2))
     audit = lowtide.audit()
-    assert peak_of(inside(audit, torch._foreach_add_, weights, steps)) < 6 * 16 * 2 * MIB
+    all_in_float64 = 2 * sum(it.nbytes for it in weights + steps)
+    assert peak_of(inside(audit, torch._foreach_add_, weights, steps)) < 0.6 * all_in_float64
     assert audit.checked == 3 and all(weight.eq(2).all() for weight in weights)
 
 

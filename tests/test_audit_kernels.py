@@ -170,6 +170,24 @@ def test_faults_are_listed_in_the_order_of_the_step():
     assert audit.findings[0].location == line_of(Residual, "first")
 
 
+@pytest.mark.parametrize("factor", [1e5, 1e12, 1e30, 1e-30, torch.nan])
+def test_later_ops_are_not_blamed_for_the_garbage_that_they_are_fed(factor):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0, "gelu", batch_first=True, norm_first=True)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    with planted("addmm", scaled(factor)), lowtide.audit() as audit:
+        F.cross_entropy(layer(torch.randn(2, 5, 16)).mT, torch.randint(16, (2, 5))).backward()
+        nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+        optimizer.step()
+    assert [it.op for it in audit.findings] == ["aten.addmm.default"]
+
+
+def test_a_small_error_is_found_in_a_sum_over_many_indices():
+    table = nn.Embedding(100, 2)
+    with planted("embedding_dense_backward", scaled(1.002)), lowtide.audit() as audit:
+        table(torch.randint(100, (2**18,))).sin().sum().backward()
+    assert [it.op for it in audit.findings] == [EMBEDDING]
+
+
 def test_a_fault_in_copying_cannot_corrupt_the_reference():
     def halving(kernel, x, **kwargs):
         return kernel(x, **kwargs).mul_(0.5)

@@ -125,20 +125,19 @@ impl Array {
         Array { spec: Spec { dtype, ..self.spec.clone() }, stored, bytes }
     }
 
-    /// The least and greatest finite components, and whether there is a NaN or an infinity.
-    pub(crate) fn range(&self) -> (f64, f64, bool) {
-        let (mut least, mut most, mut is_wild) = (f64::INFINITY, f64::NEG_INFINITY, false);
+    /// The least and greatest finite components.
+    pub(crate) fn range(&self) -> (f64, f64) {
+        let (mut least, mut most) = (f64::INFINITY, f64::NEG_INFINITY);
         let mut buffer = [0.0; RUN];
         for_each_run(&self.stored, &self.stored, |run| {
             load(self.spec.dtype, &self.bytes, run.first, &mut buffer[..run.len]);
             for &value in &buffer[..run.len] {
-                is_wild |= !value.is_finite();
                 if value.is_finite() {
                     (least, most) = (least.min(value), most.max(value));
                 }
             }
         });
-        (least, most, is_wild)
+        (least, most)
     }
 
     /// Its leading corner, laid out in the same manner.

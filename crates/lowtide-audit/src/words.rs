@@ -22,6 +22,13 @@ pub fn figure(value: f64) -> String {
     }
 }
 
+/// Two numbers, with enough digits to tell them apart.
+pub fn contrast(first: f64, second: f64) -> [String; 2] {
+    let precise = |digits| [first, second].map(|value| format!("{value:.digits$e}"));
+    let mut choices = [[first, second].map(figure)].into_iter().chain((3..16).map(precise));
+    choices.find(|[a, b]| a != b).unwrap_or_else(|| precise(16))
+}
+
 /// A relative error, as in `1.00%` or `2,400 times its size`.
 pub fn relative(error: f64) -> String {
     match error {

@@ -3,7 +3,7 @@
 use super::shrink::{Shrinker, prime};
 use super::trial::distance;
 use super::{Case, Lab, Mismatch, Outputs, Reproduction, Tolerance, Venue};
-use crate::words::{count, figure, relative, shape, without_overload};
+use crate::words::{contrast, count, relative, shape, without_overload};
 use crate::{Array, Finding, Kind, Place};
 
 /// Two runs agree if they are this much closer to each other than to the reference.
@@ -66,19 +66,17 @@ impl Fault<'_> {
         let subject = if is_alone { "its result".into() } else { format!("its output {output}") };
         let sizes =
             |outputs| self.pick(outputs).map(|it| shape(&it.spec().sizes)).unwrap_or_default();
-        let size = match worst {
+        let size = match worst.map(|(found, expected)| contrast(found, expected)) {
             None => format!(
                 "{subject} has shape {}, not {}",
                 sizes(self.outputs),
                 sizes(self.reference)
             ),
-            Some((found, expected)) => format!(
-                "{subject} is off by {} from a float64 CPU reference: {} of {} values are wrong, such as {} for {}",
+            Some([found, expected]) => format!(
+                "{subject} is off by {} from a float64 CPU reference: {} of {} values are wrong, such as {found} for {expected}",
                 relative(error),
                 count(wrong),
                 count(total),
-                figure(found),
-                figure(expected),
             ),
         };
         match nature {

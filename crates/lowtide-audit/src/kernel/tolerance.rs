@@ -16,6 +16,8 @@ pub struct Tolerance {
     longest_dim: usize,
     /// For products and convolutions, the most terms in one result.
     inner: usize,
+    /// For an op that adds rows by index, how often the commonest index occurs, if that is known.
+    repeats: Option<usize>,
 }
 
 impl Tolerance {
@@ -44,6 +46,7 @@ impl Tolerance {
             largest_operand: operands.map(Spec::elements).max().unwrap_or(1),
             longest_dim,
             inner: inner.unwrap_or(longest_dim),
+            repeats: None,
         }
     }
 
@@ -51,6 +54,20 @@ impl Tolerance {
     pub(crate) fn for_case(&self, case: &Case) -> Tolerance {
         let operands = case.operands.iter().map(Array::spec);
         Tolerance::new(&case.call, operands, std::iter::empty(), Some(self.precision))
+    }
+
+    /// A tighter tolerance, from the indices in `case`.
+    pub(crate) fn knowing(&self, case: &Case) -> Tolerance {
+        let adds_rows = ["embedding_dense_backward", "index_add"]
+            .iter()
+            .any(|it| case.call.rule.op.contains(it));
+        let indices = case.operands.iter().find(|it| adds_rows && !it.spec().dtype.rounds());
+        let repeats = indices.and_then(|indices| {
+            let mut sorted = indices.view().values();
+            sorted.sort_unstable_by(f64::total_cmp);
+            sorted.chunk_by(|a, b| a == b).map(<[f64]>::len).max()
+        });
+        Tolerance { repeats, ..self.clone() }
     }
 
     /// An upper estimate of the terms that are added for one element of `output`.
@@ -62,7 +79,7 @@ impl Tolerance {
             // Every row of the source may land on one row of the result.
             Family::Serial => {
                 let rows = self.largest_operand / output.sizes.last().map_or(1, |&it| it.max(1));
-                rows.max(folded).max(self.longest_dim) as f64
+                self.repeats.unwrap_or(rows.max(folded).max(self.longest_dim)) as f64
             }
             Family::Resampling | Family::Reduction => folded.max(self.longest_dim) as f64,
         }
@@ -86,13 +103,17 @@ impl Tolerance {
         let (epsilon, terms) = (self.precision.epsilon(), self.terms(output));
         let extra = match self.family {
             Family::Copy | Family::Arithmetic => 0.0,
-            // Equal terms round the same way each time, so their errors do not cancel.
-            Family::Serial => terms / 4.0 + terms.sqrt(),
             Family::Resampling => 4.0 * terms,
             Family::Pointwise | Family::Matmul => 2.0,
             // Some kernels keep their running sums in 16 bits.
-            Family::Convolution | Family::Reduction => terms.sqrt(),
+            Family::Convolution | Family::Serial | Family::Reduction => terms.sqrt(),
         };
         if output.dtype.rounds() { self.usual(output) + extra * epsilon } else { 0.0 }
+    }
+
+    /// More, relative to the result alone: equal terms round the same way each time they are added.
+    pub(crate) fn drift(&self, output: &Spec) -> f64 {
+        let terms = if self.family == Family::Serial { self.terms(output) } else { 0.0 };
+        terms / 4.0 * self.precision.epsilon()
     }
 }

@@ -5,7 +5,7 @@
 //! This covers cancellation, thresholds and ties without knowing anything about the op.
 
 use super::screen::{MASK, are_comparable};
-use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
+use super::{Arg, Case, Family, Lab, Outputs, Tolerance, Venue, screen};
 use crate::{Array, Dtype};
 
 /// Elements this close in row-major order share a scale.
@@ -66,7 +66,7 @@ const PROBES: [Probe; 8] = [
 pub struct Trial<'a> {
     case: &'a Case,
     reference: &'a Outputs,
-    tolerance: &'a Tolerance,
+    tolerance: Tolerance,
     /// For each output and component, the furthest that a probe has moved it.
     movement: Vec<Vec<f32>>,
     probes_run: usize,
@@ -74,9 +74,9 @@ pub struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     /// Runs nothing yet.
-    pub fn new(case: &'a Case, reference: &'a Outputs, tolerance: &'a Tolerance) -> Trial<'a> {
+    pub fn new(case: &'a Case, reference: &'a Outputs, tolerance: &Tolerance) -> Trial<'a> {
         let movement = vec![Vec::new(); reference.len()];
-        Trial { case, reference, tolerance, movement, probes_run: 0 }
+        Trial { case, reference, tolerance: tolerance.knowing(case), movement, probes_run: 0 }
     }
 
     /// Judges `outputs`, probing no more than it takes to excuse them.
@@ -188,7 +188,7 @@ impl<'a> Trial<'a> {
         let rule = &self.case.call.rule;
         match self.case.operands.first().map(Array::range) {
             _ if !rule.cancels => 0.0,
-            Some((least, most, _)) if rule.op.contains("backward") => most.max(-least).max(0.0),
+            Some((least, most)) if rule.op.contains("backward") => most.max(-least).max(0.0),
             _ => 1.0,
         }
     }
@@ -199,6 +199,7 @@ impl<'a> Trial<'a> {
         let relative = self.tolerance.worst(actual.spec());
         let gain =
             (relative / precision.epsilon().max(f64::MIN_POSITIVE)).max(self.amplification());
+        let relative = relative + self.tolerance.drift(actual.spec());
         let spread = |at: usize| relative * expected[at].abs() + gain * movement(at);
         let everywhere = typical((0..expected.len()).map(spread));
         let absolute = dtype.underflow().max(precision.underflow())
@@ -233,16 +234,23 @@ impl<'a> Trial<'a> {
 
     /// Kernels differ in what they make of NaNs and infinities, and in where they overflow.
     fn may_overflow(&self, found: &[f64], expected: &[f64]) -> bool {
-        let limit = self.tolerance.precision.largest().sqrt() / 100.0;
-        let limit = limit.max(Dtype::F16.largest().sqrt());
-        let is_finite = found.iter().chain(expected).all(|value| value.is_finite());
-        let is_made_wild = expected.iter().any(|value| value.abs() > limit || value.is_nan());
-        self.case.operands.iter().filter(|it| it.spec().dtype.rounds()).any(|operand| {
-            // Huge negative numbers are masks, and common in healthy steps.
-            let (_, most, is_wild) = operand.range();
-            (most > limit && !(is_finite && self.tolerance.precision == Dtype::F16))
-                || (is_wild && is_made_wild && !is_finite)
-        })
+        let (family, precision) = (self.case.call.rule.family, self.tolerance.precision);
+        let is_finite = |values: &[f64]| values.iter().all(|value| value.is_finite());
+        if family == Family::Copy {
+            return false;
+        }
+        // Past this, a product of a few operands may not fit. Kernels compute float16 in float32.
+        let limit = match precision {
+            Dtype::F16 if !is_finite(found) => precision.largest().sqrt(),
+            _ => Dtype::F32.largest().powf(0.25),
+        };
+        let is_huge = |operand: &Array| {
+            // Huge negative numbers alone are masks, and common in healthy steps.
+            let (least, most) = operand.range();
+            operand.spec().dtype.rounds()
+                && (most > limit || (least < -limit && least > -MASK && !is_finite(found)))
+        };
+        expected.iter().any(|value| value.is_nan()) || self.case.operands.iter().any(is_huge)
     }
 }
 

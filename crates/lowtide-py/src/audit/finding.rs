@@ -15,7 +15,7 @@ use super::held::Held;
 use super::tools::{hidden, tools, use_tool};
 
 /// One root cause that an audit found.
-#[pyclass(frozen, module = "lowtide")]
+#[pyclass(frozen, module = "lowtide._native.audit")]
 pub struct Finding {
     inner: lowtide_audit::Finding,
     reproduction: Option<Arc<Reproduction>>,

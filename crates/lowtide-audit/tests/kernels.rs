@@ -1,0 +1,127 @@
+//! Layouts, trials and shrinking, against a toy op that sums each row of a matrix.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use lowtide_audit::kernel::{
+    Arg, Call, Case, Fault, Lab, Outputs, Rule, Tolerance, Trial, Venue, Verdict, investigate,
+    screen,
+};
+use lowtide_audit::recompute::Sketch;
+use lowtide_audit::{Array, Dtype, Ledger, Place, Spec, Unchecked, View, ViewMut, set_threads};
+use lowtide_codec::fp8::Threads;
+
+/// Its float32 kernel is the function, of a row.
+struct RowSums(fn(&[f64]) -> f32);
+
+fn honest(row: &[f64]) -> f32 {
+    row.iter().fold(0.0, |sum, &term| sum + term as f32)
+}
+
+impl Lab for RowSums {
+    type Error = Infallible;
+
+    fn run(&mut self, case: &Case, venue: Venue) -> Result<Option<Outputs>, Infallible> {
+        let (spec, values) = (case.operands[0].spec(), case.operands[0].view().values());
+        let dtype = if venue == Venue::Reference { Dtype::F64 } else { spec.dtype };
+        let sum =
+            |row: &[f64]| if dtype == Dtype::F64 { row.iter().sum() } else { self.0(row).into() };
+        let sums: Vec<_> = values.chunks(spec.sizes[1]).map(sum).collect();
+        Ok(Some(vec![Some(Array::from_values(Spec::dense(dtype, &spec.sizes[..1]), &sums))]))
+    }
+}
+
+/// The finding's text, if the kernel is wrong on a matrix with these elements.
+fn audit(
+    kernel: fn(&[f64]) -> f32,
+    sizes: [usize; 2],
+    element: impl Fn(usize) -> f64,
+) -> Option<String> {
+    let rule = Arc::new(Rule::of("aten.sum.default", &["self".into()], [false; 3]));
+    let call = Call { rule, args: vec![(0, Arg::Tensor(0))], positional: 1, written: Vec::new() };
+    let values: Vec<_> = (0..sizes[0] * sizes[1]).map(element).collect();
+    let case = &Case {
+        call,
+        operands: vec![Array::from_values(Spec::dense(Dtype::F32, &sizes), &values)],
+    };
+    let lab = &mut RowSums(kernel);
+    let [reference, outputs] =
+        &[Venue::Reference, Venue::Device].map(|it| lab.run(case, it).unwrap().unwrap());
+    let specs = (case.operands.iter().map(Array::spec), outputs.iter().flatten().map(Array::spec));
+    let tolerance = &Tolerance::new(&case.call, specs.0, specs.1, None);
+    let Ok(Verdict::Wrong(mismatch)) = Trial::new(case, reference, tolerance).judge(lab, outputs)
+    else {
+        return None;
+    };
+    let fault = Fault {
+        case,
+        tolerance,
+        reference,
+        outputs,
+        mismatch,
+        is_latent: false,
+        is_repaired: false,
+    };
+    let module = Some("pool (Pool)".into());
+    let place = Place { op: "aten.sum.default".into(), location: "train.py:12".into(), module };
+    let mut ledger = Ledger::default();
+    ledger.add(investigate(lab, fault, place).unwrap().0);
+    ledger.tally("aten.sum.default", None);
+    ledger.tally("aten.rand.default", Some(Unchecked::Random));
+    ledger.news()
+}
+
+#[test]
+fn cancellation_is_excused_but_a_small_bias_is_not() {
+    let cancelling = |at: usize| (at % 500) as f64 * if at % 1000 < 500 { 1.37 } else { -1.37 };
+    assert_eq!(audit(honest, [8, 1000], cancelling), None);
+    assert_eq!(audit(honest, [8, 1000], |at| (at as f64).sin()), None);
+    assert!(audit(|row| honest(row) * 1.0002, [8, 1000], |at| (at as f64).sin() + 1.0).is_some());
+}
+
+#[test]
+fn a_size_threshold_is_found_and_worded() {
+    let text = audit(|row| honest(&row[..row.len().min(256)]), [40, 512], |_| 0.5);
+    insta::assert_snapshot!(text.unwrap());
+}
+
+/// A random layout with gaps, in which no two elements share a place.
+fn layout(random: &mut fastrand::Rng, dtype: Dtype, sizes: &[usize]) -> Spec {
+    let (mut spec, mut order) = (Spec::dense(dtype, sizes), Vec::from_iter(0..sizes.len()));
+    random.shuffle(&mut order);
+    let mut extent = random.usize(1..3);
+    for dim in order {
+        spec.strides[dim] = extent;
+        extent = extent * sizes[dim].max(1) + random.usize(0..2);
+    }
+    spec
+}
+
+#[test]
+fn values_survive_any_layout_and_one_changed_element_is_noticed() {
+    set_threads(Threads { count: 3, team: Some(|_, work| work()) });
+    let mut random = fastrand::Rng::with_seed(0);
+    for round in 0..200 {
+        let small = (0..random.usize(0..5)).map(|_| random.usize(0..9)).collect();
+        let sizes: Vec<_> = if round % 40 == 0 { vec![7, 53, 601] } else { small };
+        let dtype = [Dtype::Bf16, Dtype::F16, Dtype::F32, Dtype::I64][round % 4];
+        let dense = Spec::dense(dtype, &sizes);
+        let mut values: Vec<_> = (0..dense.elements()).map(|_| random.i8(..).into()).collect();
+        let original = Array::from_values(dense.clone(), &values);
+
+        let spec = &layout(&mut random, dtype.widened(), &sizes);
+        let mut bytes = vec![0xFF; spec.span_bytes()];
+        ViewMut { spec, bytes: &mut bytes }.copy_from(original.view());
+        let moved = View { spec, bytes: &bytes };
+        assert_eq!(moved.values(), values, "{spec:?}");
+        assert!(screen(original.view(), moved, 0.0));
+        assert_eq!(Sketch::of(moved).distance(Sketch::of(original.view())), 0.0);
+
+        if let Some(at) = random.choice(0..values.len()) {
+            values[at] += 1.0;
+            let changed = Array::from_values(dense, &values);
+            assert!(!screen(changed.view(), moved, 1e-5));
+            assert!(Sketch::of(moved).distance(Sketch::of(changed.view())) > 0.0);
+        }
+    }
+}
