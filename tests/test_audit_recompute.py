@@ -130,7 +130,7 @@ def random_crop(options, layer, x):
     return checkpoint(crop, x, **options)
 
 
-@case("autocast", ["reentrant", "selective"])
+@case("autocast", ["reentrant"])
 def shared_weight_cast(options, layer, x):
     net = nn.Sequential(nn.Tanh(), layer)
     with torch.autocast("cpu", torch.bfloat16):
@@ -230,6 +230,17 @@ def test_a_checkpoint_error_carries_the_cause():
     assert len(added.splitlines()) < 10
 
 
+def test_a_selective_checkpoint_that_trips_over_autocasts_cache_is_explained():
+    with lowtide.audit() as audit:
+        try:
+            run(shared_weight_cast, "selective")
+        except RuntimeError as error:
+            assert "cache_enabled=False" in str(error)
+        else:
+            pytest.skip("this version of PyTorch does not trip")
+    assert [it.location for it in audit.findings] == [line_of(shared_weight_cast, "here")]
+
+
 def constant_memo(options, layer, x):
     memo = []
 
@@ -310,10 +321,10 @@ def test_a_replay_after_the_block_is_left_alone():
 
 
 def test_a_cache_that_transformers_drops_is_named():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
+    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes))
+    config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config)
     ids = torch.randint(9, (1, 6))
     model.gradient_checkpointing_enable()
     with torch.no_grad():

@@ -184,7 +184,12 @@ impl<F: Function> Point<'_, F> {
             if estimate.noise > USELESS * scale {
                 continue;
             }
-            if (estimate.value - backward).abs() <= slack {
+            let fits = |value: f64| (estimate.value - value).abs() <= slack;
+            if fits(backward) {
+                // It cannot overrule a finer estimate that it fits as well.
+                if reliable.iter().any(|other| fits(other.value)) {
+                    continue;
+                }
                 return Ok(Verdict::Right);
             }
             let error = (estimate.value - backward).abs().min(f64::MAX);
