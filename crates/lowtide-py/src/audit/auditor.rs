@@ -23,7 +23,7 @@ use super::finding::Finding;
 use super::parsed::{Op, Parsed};
 use super::places::Places;
 use super::scratch::Scratch;
-use super::tools::{attempt, hidden, use_tool};
+use super::tools::{attempt, reading, use_tool};
 use super::watch::Watch;
 use crate::dispatch::Invocation;
 use crate::operators::Operators;
@@ -278,9 +278,9 @@ impl Auditor {
             return Ok(result);
         }
 
-        let parsed = hidden(py, || Parsed::new(&op, call))?;
+        let parsed = reading(py, || Parsed::new(&op, call))?;
         let watch = |work: &mut dyn FnMut(&mut Watch) -> PyResult<()>| match is_watched {
-            true => attempt(py, hidden(py, || work(&mut self.state(py).watch))).map(drop),
+            true => attempt(py, reading(py, || work(&mut self.state(py).watch))).map(drop),
             false => Ok(()),
         };
         // Autograd detaches what it saves, differently in the two runs of a checkpoint.

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::held::Held;
 use super::parsed::{Live, Parsed};
-use super::tools::{attempt, hidden, poisoned, uncounted, use_tool};
+use super::tools::{attempt, hidden, poisoned, reading, uncounted, use_tool};
 use crate::torch::bindings;
 
 /// One op's [`Lab`].
@@ -49,7 +49,7 @@ impl<'py> Bench<'_, 'py> {
             Venue::DirtyDevice => self.dirty(operands).and_then(|()| poisoned(on_device)),
         };
         let Some(result) = attempt(py, result)? else { return Ok(None) };
-        hidden(py, || {
+        reading(py, || {
             self.wait_for(operands)?;
             parsed.defined_outputs(&result, operands)
         })

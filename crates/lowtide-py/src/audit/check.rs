@@ -13,7 +13,7 @@ use super::bench::{Bench, device_of, to_arrays};
 use super::held::Held;
 use super::parsed::{Live, Parsed, substitute};
 use super::scratch::Scratch;
-use super::tools::{hidden, use_tool};
+use super::tools::{hidden, reading, use_tool};
 use crate::torch::bindings;
 
 /// What a call is owed, and what is known about it beforehand.
@@ -108,7 +108,7 @@ impl<'a, 'py> Check<'a, 'py> {
         result: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Check<'a, 'py>>> {
         let py = result.py();
-        let actual = hidden(py, || parsed.defined_outputs(result, &parsed.operands))?;
+        let actual = reading(py, || parsed.defined_outputs(result, &parsed.operands))?;
         let Some(actual) = actual.filter(|it| it.iter().any(Option::is_some)) else {
             return Ok(None);
         };
@@ -137,7 +137,7 @@ impl<'a, 'py> Check<'a, 'py> {
     }
 
     fn passes_screen(&self, outputs: &Live<'py>) -> PyResult<bool> {
-        hidden(self.bench.py, || {
+        reading(self.bench.py, || {
             for (found, expected) in pairs(outputs, &self.reference) {
                 if !found.resembles(expected, self.tolerance.usual(&found.spec))? {
                     return Ok(false);
@@ -192,7 +192,7 @@ impl<'a, 'py> Check<'a, 'py> {
         }
         let kept = kept.map_or_else(|| to_arrays(self.bench.py, &self.actual), Ok)?;
         let outcome = self.try_in_full(&kept, dirty, place);
-        hidden(self.bench.py, || self.put_back(&kept))?;
+        reading(self.bench.py, || self.put_back(&kept))?;
         if self.brief.repairs && matches!(&outcome, Ok(Outcome::Found(it, _)) if it.blames_kernel())
         {
             self.repair(result)?;
@@ -243,7 +243,7 @@ impl<'a, 'py> Check<'a, 'py> {
             let copy = written.map_or(twin, |at| &self.copies.originals[at]);
             copy.read(|view| Array::converted(view, operand.spec.clone()))
         };
-        let operands = hidden(self.bench.py, || operands.map(before).collect())?;
+        let operands = reading(self.bench.py, || operands.map(before).collect())?;
         Ok(Case { call: self.call.clone(), operands })
     }
 
@@ -258,7 +258,7 @@ impl<'a, 'py> Check<'a, 'py> {
 
     /// An operand that the kernel has changed and the reference has not.
     fn clobbered(&self) -> PyResult<Option<(usize, Array)>> {
-        hidden(self.bench.py, || {
+        reading(self.bench.py, || {
             for (index, (operand, twin)) in self.read_only() {
                 if !operand.resembles(twin, self.tolerance.usual(&operand.spec))? {
                     return Ok(Some((index, operand.to_array()?)));

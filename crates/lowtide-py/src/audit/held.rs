@@ -25,14 +25,21 @@ impl<'py> Held<'py> {
     /// `None` for a tensor that its storage and strides do not describe, or of another dtype.
     pub fn of(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Held<'py>>> {
         let py = tensor.py();
-        let (torch, tools) = (bindings(py)?, tools(py)?);
+        let torch = bindings(py)?;
+        if is_plain_type(torch, tensor) {
+            return Held::describe(tensor);
+        }
+        let handler = tensor.get_type().getattr(intern!(py, "__torch_dispatch__"))?;
+        // A subclass may answer questions with code of its own.
+        torch.unseen(py, || {
+            if handler.is(&torch.no_dispatch) { Held::describe(tensor) } else { Ok(None) }
+        })
+    }
+
+    fn describe(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Held<'py>>> {
+        let py = tensor.py();
         let asks = |name| tensor.call_method0(name)?.is_truthy();
-        let is_ordinary = (is_plain_type(torch, tensor)
-            || tensor
-                .get_type()
-                .getattr(intern!(py, "__torch_dispatch__"))?
-                .is(&torch.no_dispatch))
-            && tensor.getattr(intern!(py, "layout"))?.is(&tools.strided)
+        let is_ordinary = tensor.getattr(intern!(py, "layout"))?.is(&tools(py)?.strided)
             && !tensor.getattr(intern!(py, "is_nested"))?.is_truthy()?
             && !asks(intern!(py, "_is_zerotensor"))?;
         let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
@@ -155,7 +162,9 @@ impl<'py> Held<'py> {
     }
 
     pub fn needs_grad(&self) -> PyResult<bool> {
-        self.tensor.getattr(intern!(self.tensor.py(), "requires_grad"))?.is_truthy()
+        let (py, torch) = (self.tensor.py(), bindings(self.tensor.py())?);
+        let ask = || self.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy();
+        if is_plain_type(torch, &self.tensor) { ask() } else { torch.unseen(py, ask) }
     }
 
     pub fn is_parameter(&self) -> PyResult<bool> {

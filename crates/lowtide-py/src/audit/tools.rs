@@ -95,6 +95,12 @@ pub fn hidden<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult
     uncounted(|| bindings(py)?.unseen(py, work))
 }
 
+/// A cheaper [`hidden`], for work that reads tensors and runs no op except through [`use_tool`].
+pub fn reading<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    let is_observed = bindings(py)?.has_function_mode.call0(py)?.is_truthy(py)?;
+    if is_observed { hidden(py, work) } else { uncounted(work) }
+}
+
 /// A check that raises is a check that cannot be made. Interrupts still stop the step.
 pub fn attempt<T>(py: Python<'_>, result: PyResult<T>) -> PyResult<Option<T>> {
     match result {
