@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import lowtide
 import pytest
@@ -118,6 +119,31 @@ def test_a_usual_loop_runs_and_its_assumptions_are_stated():
     notes = " ".join(result.notes)
     for words in ("test_estimate.py:", "taken to be 0", "Only one step", "every element"):
         assert words in notes
+
+
+def test_rms_norm_saves_only_its_input_and_recurrent_layers_are_flagged():
+    def train(device):
+        with device:
+            nn.RMSNorm(1024)(torch.ones(4096, 1024, requires_grad=True)).sum().backward()
+            nn.LSTM(4, 4)(torch.ones(2, 4))
+
+    result = estimate(train)
+    assert max(result.over_time()["activations"]) == pytest.approx(16 * MIB, rel=0.01)
+    assert "recurrent layers" in result.notes[-1]
+
+
+def test_inference_mode_gives_what_no_grad_does():
+    def evaluate(mode, device):
+        with device, mode():
+            assert Tower(2)(torch.ones(8, 4096, 64)).tolist() == 0
+
+    peaks = [estimate(partial(evaluate, it)) for it in (torch.inference_mode, torch.no_grad)]
+    assert peaks[0].peak_active == peaks[1].peak_active > 64 * MIB
+
+
+def test_compiled_code_runs_eagerly():
+    double = torch.compile(lambda x: x + x, fullgraph=True)
+    assert estimate(lambda device: double(torch.ones(MIB, device=device))).peak_active == 8 * MIB
 
 
 def test_a_budget_inside_is_noted():

@@ -42,6 +42,10 @@ class _Emulation(TorchDispatchMode):
         if probes.has_handler(types):
             return NotImplemented
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and _is_composite(func):
+            # Autograd, which is off, would have taken it apart.
+            with self, C._SetExcludeDispatchKeyGuard(kernels.KEY, False):
+                return func._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = self._read(func, args, kwargs)
         if result is None:
             result = func(*args, **kwargs)
@@ -57,7 +61,7 @@ class _Emulation(TorchDispatchMode):
     def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an op that brings values to the host, which are taken to be zeros."""
         result: Any
-        if func in (aten._local_scalar_dense.default, aten.item.default) and args[0].is_meta:
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
             result = torch.zeros((), dtype=args[0].dtype, device="cpu").item()
         elif func in (aten.equal.default, aten.allclose.default) and args[0].is_meta:
             result = args[0].shape == args[1].shape
@@ -84,6 +88,13 @@ class _Emulation(TorchDispatchMode):
             yield f"Tensors on {device} are not counted: use the device that the function is given."
         if self._has_budget:
             yield "lowtide's budgets and checkpoints drop nothing here: these are plain steps."
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    is_registered = isinstance(op, torch._ops.OpOverload) and C._dispatch_has_kernel(op.name())
+    key = C.DispatchKey.CompositeImplicitAutograd
+    return is_registered and bool(C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
 def _is_host(device: torch.device | None) -> bool:
@@ -140,6 +151,7 @@ def _pretend(stack: contextlib.ExitStack, emulator: Any, fronts: kernels.Kernels
     swaps = future.get_swap_module_params_on_conversion()
     stack.callback(future.set_swap_module_params_on_conversion, swaps)
     future.set_swap_module_params_on_conversion(True)
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
     config: Any = torch.fx.experimental._config
     stack.enter_context(config.patch(meta_nonzero_assume_all_nonzero=True))
 
@@ -172,7 +184,10 @@ def run(function: Callable[[torch.device], object], capacity: str, gpu: str) -> 
         except Exception as error:
             error.add_note("\n".join([*mode.assumptions(), _HELP]))
             raise
-    return emulator.finish(list(mode.assumptions()))
+    assumptions = list(mode.assumptions())
+    if fronts.has_recurrence:
+        assumptions.append("cuDNN's recurrent layers are not emulated, so this may be far too low.")
+    return emulator.finish(assumptions)
 
 
 def _name_state(emulator: Any, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

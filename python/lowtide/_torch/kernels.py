@@ -20,6 +20,7 @@ from lowtide._torch import C
 aten = torch.ops.aten
 KEY = C.DispatchKey.AutocastIPU
 _ALIGNMENT = 8
+_RECURRENT_OPS = [f"aten::{it}.input" for it in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
 
 
 class Kernels:
@@ -29,14 +30,17 @@ class Kernels:
         self._emulator = emulator
         # Autocast's cache: a weight, and its cast, by the weight's id.
         self.casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.has_recurrence = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         kernels: dict[str, Callable[..., Any]] = {
+            "aten::_fused_rms_norm": _fused_rms_norm,
             "aten::dropout": _dropout,
             "aten::softmax.int": functools.partial(_widening, aten._softmax),
             "aten::log_softmax.int": functools.partial(_widening, aten._log_softmax),
             "aten::scaled_dot_product_attention": self._attention,
+            **dict.fromkeys(_RECURRENT_OPS, self._note_recurrence),
         }
         cast = set(C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
         with contextlib.ExitStack() as stack:
@@ -89,6 +93,9 @@ class Kernels:
             with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
                 self.casts[id(x)] = x, x.to(dtype)
         return self.casts[id(x)][1]
+
+    def _note_recurrence(self, *args: Any, **kwargs: Any) -> None:
+        self.has_recurrence = True
 
     def _attention(
         self,
@@ -143,6 +150,12 @@ def _is_castable(x: Any) -> bool:
 def _padded(x: torch.Tensor) -> torch.Tensor:
     missing = -x.size(-1) % _ALIGNMENT
     return functional.pad(x, (0, missing)) if missing else x
+
+
+def _fused_rms_norm(x: torch.Tensor, shape: list[int], weight: Any, epsilon: Any) -> Any:
+    """On CUDA it is one op, with the memory of a layer norm. Elsewhere it is several."""
+    with C._ExcludeDispatchKeyGuard(C.DispatchKeySet(KEY)):
+        return aten.native_layer_norm(x, shape, weight, None, 0.0)[::2]
 
 
 def _dropout(x: torch.Tensor, share: float, train: bool) -> Any:

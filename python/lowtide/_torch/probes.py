@@ -114,9 +114,16 @@ def has_handler(types: Iterable[Any]) -> bool:
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Sends calls of a function to `wrapper`, with the function as its first argument."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    original, is_on = getattr(owner, name), True
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_on else original(*args, **kwargs)
+
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        # A step of an attached budget may have wrapped it in turn, and still be open.
+        is_on = False
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
