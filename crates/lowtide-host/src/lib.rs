@@ -11,6 +11,7 @@ mod arena;
 mod gauge;
 #[cfg(target_os = "linux")]
 mod hook;
+mod huge;
 pub mod journal;
 mod lease;
 mod nesting;
@@ -25,6 +26,7 @@ mod system;
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
+pub use huge::prefer_huge_pages;
 pub use lease::{Lease, cached_bytes};
 pub use openmp::openmp_team;
 #[cfg(target_os = "linux")]

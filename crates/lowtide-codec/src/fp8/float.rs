@@ -29,13 +29,13 @@ impl Narrow {
     }
 
     #[inline(always)]
-    fn dropped_bits(self) -> u32 {
+    pub fn dropped_bits(self) -> u32 {
         MANTISSA_BITS - self.mantissa_bits
     }
 
     /// The bits of the least normal value, as an `f32`.
     #[inline(always)]
-    fn least_normal(self) -> u32 {
+    pub fn least_normal(self) -> u32 {
         (BIAS + 1 - self.bias) << MANTISSA_BITS
     }
 
@@ -72,10 +72,22 @@ impl Narrow {
     }
 }
 
+/// Tells the types of [`Element`] apart, for instructions that load and store just one.
+pub enum Storage {
+    /// `f32`.
+    Single,
+    /// [`F16`].
+    Half,
+    /// [`Bf16`].
+    Brain,
+}
+
 /// A float type that tensors are made of.
 pub trait Element {
     /// What holds one in memory.
     type Bits: Pod + Send + Sync;
+    /// Which it is.
+    const STORAGE: Storage;
 
     /// The exact value.
     fn widen(bits: Self::Bits) -> f32;
@@ -86,6 +98,7 @@ pub trait Element {
 
 impl Element for f32 {
     type Bits = f32;
+    const STORAGE: Storage = Storage::Single;
 
     #[inline(always)]
     fn widen(bits: f32) -> f32 {
@@ -103,6 +116,7 @@ pub enum Bf16 {}
 
 impl Element for Bf16 {
     type Bits = u16;
+    const STORAGE: Storage = Storage::Brain;
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -121,6 +135,7 @@ pub enum F16 {}
 
 impl Element for F16 {
     type Bits = u16;
+    const STORAGE: Storage = Storage::Half;
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {

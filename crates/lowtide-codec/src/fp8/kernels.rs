@@ -1,7 +1,10 @@
-//! The loops over one row. Each is compiled for several instruction sets, and picks at run time.
+//! The loops over one row. They are written so that the compiler vectorises them on any processor.
+//! Where `avx2.rs` can run, they do only the few elements that it leaves.
 
 use multiversion::multiversion;
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2::Avx2;
 use super::float::{Element, rank};
 use super::format::Format;
 
@@ -10,6 +13,8 @@ pub(super) trait Factor: Copy {
     /// Cut to the row's length, which lets the compiler drop the bounds checks.
     fn cut(self, len: usize) -> Self;
     fn at(self, index: usize) -> f32;
+    #[cfg(target_arch = "x86_64")]
+    fn eight(self, first: usize) -> [f32; 8];
 }
 
 impl Factor for f32 {
@@ -21,6 +26,12 @@ impl Factor for f32 {
     #[inline(always)]
     fn at(self, _: usize) -> f32 {
         self
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn eight(self, _: usize) -> [f32; 8] {
+        [self; 8]
     }
 }
 
@@ -34,24 +45,40 @@ impl Factor for &[f32] {
     fn at(self, index: usize) -> f32 {
         self[index]
     }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn eight(self, first: usize) -> [f32; 8] {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&self[first..first + 8]))
+    }
+}
+
+/// `$fast` with `$avx2` bound, if this processor has it; otherwise nothing has been done.
+macro_rules! head_start {
+    ($avx2:ident => $fast:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        let done = Avx2::detect().map(|$avx2| $fast).unwrap_or_default();
+        #[cfg(not(target_arch = "x86_64"))]
+        let done = Default::default();
+        done
+    }};
 }
 
 /// The highest [`rank`] among the weighted elements.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2", "x86_64+sse4.1"))]
 pub(super) fn peak<T: Element, W: Factor>(row: &[T::Bits], weights: W) -> u32 {
     let weights = weights.cut(row.len());
-    (0..row.len()).fold(0, |peak, index| peak.max(rank(T::widen(row[index]) * weights.at(index))))
+    let (done, peak): (usize, u32) = head_start!(avx2 => avx2.peak::<T>(row, weights));
+    (done..row.len()).fold(peak, |peak, it| peak.max(rank(T::widen(row[it]) * weights.at(it))))
 }
 
 /// Raises the [`rank`] of each column's peak to that of this row's element.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2", "x86_64+sse4.1"))]
+#[multiversion(targets("x86_64+avx2"))]
 pub(super) fn raise_peaks<T: Element>(row: &[T::Bits], weight: f32, peaks: &mut [u32]) {
     for (peak, &element) in peaks.iter_mut().zip(row) {
         *peak = (*peak).max(rank(T::widen(element) * weight));
     }
 }
 
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2", "x86_64+sse4.1"))]
 pub(super) fn encode<T: Element, W: Factor, M: Factor>(
     row: &[T::Bits],
     weights: W,
@@ -59,36 +86,26 @@ pub(super) fn encode<T: Element, W: Factor, M: Factor>(
     format: Format,
     codes: &mut [u8],
 ) {
-    let len = row.len();
+    let (len, layout) = (row.len(), format.layout());
     let (weights, multipliers, codes) = (weights.cut(len), multipliers.cut(len), &mut codes[..len]);
-    let scaled = |index: usize| T::widen(row[index]) * weights.at(index) * multipliers.at(index);
-    // A loop for each format, so that its shifts and masks are constants.
-    match format {
-        Format::E4M3 => {
-            (0..len).for_each(|it| codes[it] = Format::E4M3.layout().encode(scaled(it)) as u8);
-        }
-        Format::E5M2 => {
-            (0..len).for_each(|it| codes[it] = Format::E5M2.layout().encode(scaled(it)) as u8);
-        }
+    let done: usize =
+        head_start!(avx2 => avx2.encode::<T>(row, (weights, multipliers), format, codes));
+    for index in done..len {
+        let scaled = T::widen(row[index]) * weights.at(index) * multipliers.at(index);
+        codes[index] = layout.encode(scaled) as u8;
     }
 }
 
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2", "x86_64+sse4.1"))]
 pub(super) fn decode<T: Element, S: Factor>(
     codes: &[u8],
     scales: S,
     format: Format,
     row: &mut [T::Bits],
 ) {
-    let len = codes.len();
+    let (len, layout) = (codes.len(), format.layout());
     let (scales, row) = (scales.cut(len), &mut row[..len]);
-    let mut store = |index: usize, value: f32| row[index] = T::narrow(value * scales.at(index));
-    match format {
-        Format::E4M3 => {
-            (0..len).for_each(|it| store(it, Format::E4M3.layout().decode(codes[it].into())));
-        }
-        Format::E5M2 => {
-            (0..len).for_each(|it| store(it, Format::E5M2.layout().decode(codes[it].into())));
-        }
+    let done: usize = head_start!(avx2 => avx2.decode::<T>(codes, scales, format, row));
+    for index in done..len {
+        row[index] = T::narrow(layout.decode(codes[index].into()) * scales.at(index));
     }
 }

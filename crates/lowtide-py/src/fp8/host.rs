@@ -163,6 +163,7 @@ pub fn dequantize(
     let (dtype, format) = (target.dtype, scheme.format);
     let arguments = [Some(&codes.span), Some(&scales.span)];
     lend(py, arguments, [&target.span], |[codes, scales], [target]| {
+        lowtide_host::prefer_huge_pages(target);
         let (codes, scales) = (matrix(codes, layout)?, cast(scales.unwrap_or_default())?);
         with_element!(dtype, T => {
             fp8::dequantize::<T>(codes, format, scaling, scales, threads, cast_mut(target)?)
