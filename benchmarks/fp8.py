@@ -75,7 +75,7 @@ def compare(models: dict[str, nn.Module]) -> None:
         model.zero_grad()
 
     steps = {name: lambda model=model: step(model) for name, model in models.items()}
-    times = median_times(steps, 7)
+    times = median_times(steps, 9)
     peaks = {name: peak_bytes(step) for name, step in steps.items()}
     for name in steps:
         print(

@@ -1,11 +1,11 @@
-//! The row loops written out for AVX2 and F16C, which is several times faster than what the
+//! The row loops written out for AVX2 and F16C, which is faster than what the
 //! compiler makes of the portable ones. Each does whole groups of 32 and says how far it came.
 //!
 //! Nothing here goes through `map`: compiled without the extensions, it could not be inlined.
 
 use std::arch::x86_64::*;
 
-use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{cast, cast_slice, cast_slice_mut, from_bytes_mut, pod_read_unaligned};
 
 use super::float::{Element, Storage};
 use super::format::Format;
@@ -20,6 +20,7 @@ pub(super) struct Avx2(());
 
 #[allow(unsafe_code)]
 impl Avx2 {
+    #[inline]
     pub fn detect() -> Option<Avx2> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
     }
@@ -96,19 +97,19 @@ fn pack([a, b, c, d]: [__m256i; 4]) -> __m256i {
 /// Sixteen values, each rounded to the nearest, ties to even.
 #[inline]
 #[target_feature(enable = "avx2,f16c")]
-fn store<T: Element>(values: [__m256; 2], target: &mut [T::Bits]) {
+fn store<T: Element>(values: [__m256; 2], target: &mut [T::Bits; 16]) {
     let bytes: &mut [u8] = cast_slice_mut(target);
     match T::STORAGE {
-        Storage::Single => bytes.copy_from_slice(cast_slice(&values)),
+        Storage::Single => *from_bytes_mut::<[u8; 64]>(bytes) = cast(values),
         Storage::Half => {
             let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values[0]);
             let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values[1]);
-            bytes.copy_from_slice(cast_slice(&[low, high]));
+            *from_bytes_mut::<[u8; 32]>(bytes) = cast([low, high]);
         }
         Storage::Brain => {
             let (low, high) = (upper_halves(values[0]), upper_halves(values[1]));
             let packed = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
-            bytes.copy_from_slice(cast_slice(&[packed]));
+            *from_bytes_mut::<[u8; 32]>(bytes) = cast(packed);
         }
     }
 }

@@ -35,6 +35,28 @@ impl Factor for f32 {
     }
 }
 
+/// No factor, and so no multiplication.
+#[derive(Clone, Copy)]
+pub(super) struct One;
+
+impl Factor for One {
+    #[inline(always)]
+    fn cut(self, _: usize) -> One {
+        self
+    }
+
+    #[inline(always)]
+    fn at(self, _: usize) -> f32 {
+        1.0
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn eight(self, _: usize) -> [f32; 8] {
+        [1.0; 8]
+    }
+}
+
 impl Factor for &[f32] {
     #[inline(always)]
     fn cut(self, len: usize) -> Self {

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::float::Element;
 use super::format::Format;
-use super::kernels;
+use super::kernels::{self, One};
 use super::threads::Threads;
 
 /// Rows of neighbouring elements, a fixed distance apart. They may overlap or coincide.
@@ -96,6 +97,12 @@ impl<'a, Bits> Matrix<'a, Bits> {
         &self.data[index * self.pitch..][..self.columns]
     }
 
+    /// The elements of `rows`, in equal runs: just one, if no gap lies between the rows.
+    fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = &'a [Bits]> + '_ {
+        let height = if self.pitch == self.columns { rows.len().max(1) } else { 1 };
+        rows.step_by(height).map(move |row| &self.data[row * self.pitch..][..height * self.columns])
+    }
+
     /// The rows in each thread's band.
     fn band_rows(&self, threads: Threads) -> usize {
         self.rows.div_ceil(threads.for_elements(self.len())).max(1)
@@ -130,12 +137,11 @@ pub fn quantize<T: Element>(
     require(codes.len() == source.len(), "codes")?;
     require(scales.len() == scaling.count(source.rows, source.columns), "scales")?;
     require(weights.is_none_or(|it| scaling != Scaling::Tensor && it.len() == places), "weights")?;
-    if codes.is_empty() {
-        scales.fill(format.multiplier(0.0).recip());
-    } else if scaling == Scaling::Rows {
-        quantize_rows::<T>(source, rounding, threads, codes, scales);
-    } else {
-        quantize_across_rows::<T>(source, rounding, threads, codes, scales);
+    match scaling {
+        _ if codes.is_empty() => scales.fill(format.multiplier(0.0).recip()),
+        Scaling::Tensor => scales[0] = quantize_whole::<T>(source, format, threads, codes),
+        Scaling::Rows => quantize_rows::<T>(source, rounding, threads, codes, scales),
+        Scaling::Columns => quantize_columns::<T>(source, rounding, threads, codes, scales),
     }
     Ok(())
 }
@@ -164,40 +170,58 @@ fn quantize_rows<T: Element>(
         for ((row, codes), scale) in rows.zip(codes.chunks_mut(source.columns)).zip(scales) {
             *scale = match weights {
                 Some(weights) => one_row::<T>(source.row(row), weights, format, codes),
-                None => one_row::<T>(source.row(row), 1.0, format, codes),
+                None => one_row::<T>(source.row(row), One, format, codes),
             };
         }
     });
 }
 
-/// Scales that rows share take one pass for the peaks, and another for the cast.
-fn quantize_across_rows<T: Element>(
+/// One pass for the peak, and another for the cast. Returns the scale.
+fn quantize_whole<T: Element>(
     source: Matrix<'_, T::Bits>,
-    Rounding { format, scaling, weights }: Rounding<'_>,
+    format: Format,
+    threads: Threads,
+    codes: &mut [u8],
+) -> f32 {
+    let peak = AtomicU32::new(0);
+    threads.run(source.bands(threads).collect(), |rows| {
+        let highest = source.runs(rows).map(|run| kernels::peak::<T, _>(run, One)).max();
+        peak.fetch_max(highest.unwrap_or(0), Relaxed);
+    });
+    let multiplier = format.multiplier(f32::from_bits(peak.into_inner()));
+    threads.run(source.bands_with(threads, codes), |(rows, codes)| {
+        for (index, run) in source.runs(rows).enumerate() {
+            let codes = &mut codes[index * run.len()..];
+            kernels::encode::<T, _, _>(run, One, multiplier, format, codes);
+        }
+    });
+    multiplier.recip()
+}
+
+fn quantize_columns<T: Element>(
+    source: Matrix<'_, T::Bits>,
+    Rounding { format, weights, .. }: Rounding<'_>,
     threads: Threads,
     codes: &mut [u8],
     scales: &mut [f32],
 ) {
     let weight = |row: usize| weights.map_or(1.0, |weights| weights[row]);
-    let mut peaks = vec![vec![0; scales.len()]; source.bands(threads).count()];
+    let mut peaks = vec![vec![0; source.columns]; source.bands(threads).count()];
     threads.run(source.bands(threads).zip(&mut peaks).collect(), |(rows, peaks)| {
-        if scaling == Scaling::Tensor {
-            peaks[0] =
-                rows.map(|row| kernels::peak::<T, _>(source.row(row), 1.0)).fold(0, u32::max);
-        } else {
-            rows.for_each(|row| kernels::raise_peaks::<T>(source.row(row), weight(row), peaks));
-        }
+        rows.for_each(|row| kernels::raise_peaks::<T>(source.row(row), weight(row), peaks));
     });
     let peak = |index: usize| peaks.iter().map(|band| band[index]).fold(0, u32::max);
     let multipliers: Vec<_> =
-        (0..scales.len()).map(|index| format.multiplier(f32::from_bits(peak(index)))).collect();
+        (0..source.columns).map(|index| format.multiplier(f32::from_bits(peak(index)))).collect();
     threads.run(source.bands_with(threads, codes), |(rows, codes)| {
-        for (index, codes) in rows.zip(codes.chunks_mut(source.columns)) {
-            let (row, weight) = (source.row(index), weight(index));
-            match multipliers[..] {
-                [multiplier] => kernels::encode::<T, _, _>(row, weight, multiplier, format, codes),
-                _ => kernels::encode::<T, _, _>(row, weight, &multipliers[..], format, codes),
-            }
+        for (row, codes) in rows.zip(codes.chunks_mut(source.columns)) {
+            kernels::encode::<T, _, _>(
+                source.row(row),
+                weight(row),
+                &multipliers[..],
+                format,
+                codes,
+            );
         }
     });
     scales.iter_mut().zip(multipliers).for_each(|(scale, multiplier)| *scale = multiplier.recip());
