@@ -1,11 +1,11 @@
 """The figures of docs/fp8.md.
 
-usage: python fp8.py codec | layers | compiled | lossy | flux | curves OUT.svg
+usage: python fp8.py codec | layers | compiled | flux | curves OUT.svg
 
+Set OMP_NUM_THREADS=1 for the page's timings.
 `layers` needs torchao, and `flux` diffusers. `curves` trains on the text of Python's own help.
 """
 
-import contextlib
 import copy
 import statistics
 import sys
@@ -104,35 +104,6 @@ def compiled() -> None:
     compare({name: torch.compile(it, fullgraph=True) for name, it in sixteen_layers().items()})
 
 
-def lossy() -> None:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=6, **sizes))
-    tokens = torch.randint(256, (8, 128))
-
-    def step(block: contextlib.AbstractContextManager[object]) -> None:
-        model.zero_grad(set_to_none=False)
-        with block:
-            model(tokens, labels=tokens, use_cache=False).loss.backward()
-
-    def gradients() -> torch.Tensor:
-        return torch.cat([it.grad.flatten() for it in model.parameters()])
-
-    blocks = {"plain": contextlib.nullcontext()}
-    step(blocks["plain"])
-    peak, exact = peak_bytes(lambda: step(blocks["plain"])), gradients()
-    for kind in None, "fp8":
-        blocks[f"lossy={kind}"] = lowtide.Budget(extra=0.4 * peak, lossy=kind)
-    steps = {name: lambda block=block: step(block) for name, block in blocks.items()}
-    times = median_times(steps, 11)
-    for name, block in blocks.items():
-        share, error = peak_bytes(steps[name]) / peak, (gradients() - exact).norm() / exact.norm()
-        ops = 0 if name == "plain" else block.last.recomputed_ops
-        print(f"{name:10} peak {share:.2f} time {times[name] / times['plain']:.2f}", end=" ")
-        print(f"recomputed {ops:3} gradient error {error:.1%}")
-
-
 def flux() -> None:
     from diffusers import FluxTransformer2DModel
 
@@ -200,7 +171,7 @@ def curves(path: str) -> None:
 
 
 if __name__ == "__main__":
-    commands = {it.__name__: it for it in (codec, layers, compiled, lossy, flux, curves)}
+    commands = {it.__name__: it for it in (codec, layers, compiled, flux, curves)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     torch.manual_seed(0)
