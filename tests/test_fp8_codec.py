@@ -24,7 +24,9 @@ def engine(request, monkeypatch):
 @pytest.mark.parametrize("scale", [1.0, 3.3, 1e-4])
 @pytest.mark.parametrize("width", [256, 8])  # Whole vectors, and what is left at a row's end.
 def test_all_256_codes_decode_as_pytorch_does(scheme, dtype, scale, width):
-    rounded = kernels.Rounded(torch.arange(256).byte().view(-1, width), torch.tensor([[scale]]), scheme)
+    rounded = kernels.Rounded(
+        torch.arange(256).byte().view(-1, width), torch.tensor([[scale]]), scheme
+    )
     expected = (rounded.as_float8().float() * rounded.scales).to(dtype)
     found = kernels.dequantize(rounded, dtype)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
