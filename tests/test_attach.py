@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import lowtide
 import pytest
@@ -128,6 +131,36 @@ def test_a_retained_graph_ends_its_step_at_the_next_call():
             loss = tower(x)
             loss.backward(retain_graph=True)
         assert budget.last.recomputed_ops > 0
+
+
+def test_the_optimizer_is_not_limited_after_a_retained_graph():
+    layer = nn.Linear(512, 512)
+    optimizer = torch.optim.Adam(layer.parameters())
+    with warnings.catch_warnings(action="ignore"), lowtide.Budget(extra=1.5 * MIB).attach(layer):
+        for _ in range(2):
+            loss = layer(torch.randn(1, 512)).sin().sum()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+    assert optimizer.state[layer.weight]["step"] == 2
+
+
+@pytest.mark.cpu
+def test_a_step_left_open_on_another_thread_blocks_nobody():
+    tower, x, budget = Tower(2), torch.randn(256, 64), lowtide.Budget(extra="min")
+    with budget.attach(tower), ThreadPoolExecutor(1) as pool:
+        pool.submit(tower, x).result()
+        tower.train_on(x)
+        assert budget.last.recomputed_ops > 0
+    gc.collect()
+    assert is_off()
+
+
+@pytest.mark.cpu
+def test_a_model_can_be_exported_while_a_step_is_open():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    with lowtide.Budget(extra="min").attach(layer):
+        expected = layer(x)
+        assert torch.equal(torch.export.export(layer, (x,)).module()(x), expected)
 
 
 def test_errors_close_the_step():

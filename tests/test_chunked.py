@@ -86,12 +86,56 @@ def test_it_equals_the_chunks_run_one_after_the_other(budget, autocast):
         a, b = (torch.randn(70, 64, requires_grad=True) for _ in range(2))
         scaler, tower = torch.amp.GradScaler(DEVICE), chunked(net, 32)
         with lowtide.Budget(extra=budget) if budget else contextlib.nullcontext():
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast, cache_enabled=False):
                 loss = contrastive(tower(a), tower(b * 2), heat)
             scaler.scale(loss).backward()
         return loss, state_of(net), a.grad, b.grad, heat.grad, calls
 
     assert outcome(step, lowtide.chunked) == outcome(step, one_by_one)
+
+
+def test_many_chunks_lose_no_precision_under_autocast_and_warn_with_bfloat16_weights():
+    net, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()), torch.rand(2048, 16)
+    expected = gradients(net(x).sum(), net[0].weight)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = lowtide.chunked(net, 4)(x).float().sum()
+    assert (gradients(loss, net[0].weight) - expected).norm() < 0.005 * expected.norm()
+    with pytest.warns(RuntimeWarning, match="float32 weights under autocast"):
+        lowtide.chunked(net.bfloat16(), 32)(x.bfloat16())
+
+
+def test_a_function_may_write_to_its_chunk():
+    net, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)), torch.randn(10, 4)
+    x.requires_grad_()
+    expected = gradients(net(x * 2).std(), x)
+    torch.testing.assert_close(gradients(lowtide.chunked(net, 3)(x * 2).std(), x), expected)
+
+
+@pytest.mark.cpu
+def test_sparse_inputs_and_function_transforms():
+    weight, x = torch.randn(4, 2), torch.randn(10, 4).relu()
+    project = lowtide.chunked(lambda rows, weights: rows @ weights[0], 3, split="rows")
+    torch.testing.assert_close(project(x.to_sparse(), [weight]), x @ weight)
+    found = torch.func.grad(lambda weight: project(x, [weight]).sum())(weight)
+    torch.testing.assert_close(found, x.sum(0)[:, None].expand(4, 2))
+
+
+def test_attributes_are_joined_like_fields_and_items():
+    @dataclasses.dataclass
+    class Doubling:
+        z: torch.Tensor
+
+        def __post_init__(self):
+            self.twice = 2 * self.z
+
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            vars(self).update(items)
+
+    x = torch.randn(10, 2)
+    left, right = lowtide.chunked(lambda x: (Doubling(x), Attributes(z=x)), 4)(x)
+    torch.testing.assert_close((left.twice, right.z, right["z"]), (2 * x, x, x))
 
 
 def test_weights_that_a_function_only_closes_over():
@@ -192,6 +236,9 @@ def test_a_chunked_module_stands_in_for_the_module():
         nn.init.ones_(next(twin.parameters()))
         assert twin.net(torch.ones(3, 4).half()).tolist() == [[4] * 4] * 3
     assert net[0].weight.count_nonzero() == 0
+    model.net.scale, visited = 3, []
+    model.apply(visited.append)
+    assert (net.scale, net in visited, model.net[0]) == (3, True, net[0])
 
 
 @pytest.mark.parametrize("closure", [False, True])

@@ -59,10 +59,10 @@ def test_lightning_and_compiled_blocks(tmp_path):
 
 def test_ddp_and_fsdp2_with_a_report_for_each_rank(tmp_path):
     shares, summary = compare(tmp_path, "ranks.py", TORCHRUN, ["--report", tmp_path / "out.html"])
-    assert len(shares) == 8
+    assert len(shares) == 10
     assert max(shares.values()) < 0.6, shares
     for rank in range(2):
-        assert f"lowtide, rank {rank}: 12 steps" in summary
+        assert f"lowtide, rank {rank}: 15 steps" in summary
         assert "<html" in (tmp_path / f"out.rank{rank}.html").read_text()
 
 

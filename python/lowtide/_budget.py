@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import threading
 import warnings
 from types import TracebackType
 from typing import Literal, Self
@@ -13,6 +14,7 @@ from lowtide import _native, _steps
 from lowtide._torch import devices, pool, session
 
 Size = int | float | str
+_opening = threading.RLock()
 
 
 class Tradeoff(list[_native.Choice]):
@@ -142,7 +144,11 @@ class Budget:
         """Opens the user's own `with` block or, above `floor` lasting modes, an unmarked step."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(recorder.only_block())
-            self._open_on(recorder, self._device or devices.likely(), is_guess=True)
+            with _opening:
+                if floor is not None:
+                    # Another thread's step may be open, and may never end. This one starts afresh.
+                    self._state.recover()
+                self._open_on(recorder, self._device or devices.likely(), is_guess=True)
             stack.push(functools.partial(self._close, recorder, floor is None))
             if floor is None:
                 stack.enter_context(recorder.recording(shadow_hooks=False))

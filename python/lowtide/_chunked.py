@@ -83,9 +83,24 @@ class ChunkedModule(Chunked, torch.nn.Module):
     def __init__(self, fn: Any, size: int | None, split: Iterable[str | int] | None) -> None:
         torch.nn.Module.__init__(self)
         Chunked.__init__(self, fn, size, split)
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        shared: tuple[str, ...] = (
+            "_modules",
+            "_parameters",
+            "_buffers",
+            "_non_persistent_buffers_set",
+        )
+        shared += ("_load_state_dict_post_hooks",)
         vars(self).update({name: getattr(fn, name) for name in shared})
         del vars(self)["training"]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_fn" in vars(self) and not name.startswith("_"):
+            setattr(self._fn, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._fn[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return torch.nn.Module.__call__(self, *args, **kwargs)
@@ -95,6 +110,10 @@ class ChunkedModule(Chunked, torch.nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self._fn.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        self._fn.apply(fn)
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
@@ -112,7 +131,8 @@ class _Runner:
     def __init__(self, size: int | None, split: Iterable[str | int] | None) -> None:
         self.size, self.split = size, None if split is None else [str(it) for it in split]
         self.last: _native.ChunkReport | None = None
-        self._chunker, self._has_warned = _native.Chunker(), False
+        self._chunker = _native.Chunker()
+        self._warned: set[str] = set()
         self._pool = pool.Claim(simulate_oom=False)
         _hide_from_dynamo()
 
@@ -149,6 +169,8 @@ class _Runner:
             new = (cut(rows) for cut in cutters)
             its_args = [build(new) for build in positional]
             result = fn(*its_args, **{key: build(new) for key, build in keywords.items()})
+            # Chunks that shared a cast weight would add up its gradient in half precision.
+            torch.clear_autocast_cache()
             output: list[Leaf] = []
             build = take_apart(result, ["output"], None, output)
             call.check_output(output)
@@ -165,9 +187,10 @@ class _Runner:
                 joined = build(iter([_join(parts) for parts in zip(*outputs, strict=True)]))
             del outputs, output, build
         self.last = call.report()
-        if (warning := call.batch_norm_warning(_batch_norm_in(owner))) and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        for warning in call.warnings(_batch_norm_in(owner), _has_bfloat16_weights(owner)):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return joined
 
 
@@ -200,19 +223,27 @@ def _positional_names(fn: Any, count: int) -> list[str]:
 
 
 def _cutter(leaf: Leaf, is_split: bool, size: int | None) -> Callable[[slice], Any]:
+    """Tensors are cut into copies: views would all count as changed if `fn` wrote to one."""
+    value = leaf.value
     if not is_split:
-        return lambda rows: leaf.value
-    if size is None or leaf.shape is None:
-        return lambda rows: leaf.value[rows]
+        return lambda rows: value
+    if leaf.shape is None:
+        return lambda rows: value[rows]
+    if value.layout is not torch.strided:
+        return lambda rows: value.index_select(0, torch.arange(len(value))[rows].to(value.device))
+    if size is None:
+        return lambda rows: value[rows].clone()
     # The gradient of each slice would be as large as the batch.
-    pieces = leaf.value.split(size)
-    return lambda rows: pieces[rows.start // size]
+    pieces = value.split(size)
+    return lambda rows: pieces[rows.start // size].clone()
 
 
 def _compact(value: Any) -> Any:
     """A slice such as `hidden[:, 0]` would hold all of `hidden` until the chunks are joined."""
-    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-    return value.clone() if is_dense and value.untyped_storage().nbytes() > value.nbytes else value
+    with contextlib.suppress(NotImplementedError):  # It has no storage.
+        if type(value) is torch.Tensor and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone()
+    return value
 
 
 def _join(parts: tuple[Any, ...]) -> Any:
@@ -224,6 +255,11 @@ def _batch_norm_in(fn: Any) -> str | None:
         if isinstance(layer, _BatchNorm) and layer.training:
             return f"{name} ({type(layer).__name__})" if name else type(layer).__name__
     return None
+
+
+def _has_bfloat16_weights(fn: Any) -> bool:
+    weights = fn.parameters() if isinstance(fn, torch.nn.Module) else ()
+    return any(it.requires_grad and it.dtype is torch.bfloat16 for it in weights)
 
 
 @functools.cache

@@ -82,7 +82,10 @@ class Run:
 
     def _begin_step(self, recorder: "Recorder") -> contextlib.ExitStack | None:
         import torch.distributed as dist
+        from torch.utils.data import get_worker_info
 
+        if get_worker_info() is not None:
+            return None
         if self._speaker != os.getpid():
             from multiprocessing.util import Finalize
 

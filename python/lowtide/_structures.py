@@ -52,11 +52,21 @@ def _is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+class _Attribute(str):
+    """The name of a part that is an attribute, and not an item."""
+
+
 def _parts(value: Any) -> dict[Any, Any]:
+    attributes = dict(getattr(value, "__dict__", {}))
     if isinstance(value, Mapping):
-        return dict(value.items())
+        # A tensor that is only an attribute is as much per sample as the items are.
+        tensors = {key for key, it in attributes.items() if isinstance(it, torch.Tensor)}
+        return {_Attribute(key): attributes[key] for key in sorted(tensors - set(value))} | dict(
+            value.items()
+        )
     if _is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value)]
+        return {_Attribute(key): getattr(value, key) for key in (*names, *attributes)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
@@ -70,15 +80,19 @@ def _remaker(value: Any) -> Callable[[dict[Any, Any]], Any]:
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return lambda parts: kind(parts)
 
+    # Some dicts offer their items as attributes too.
+    attributes = getattr(value, "__dict__", {}).items() if isinstance(value, Mapping) else ()
+    mirrored = {key for key, it in attributes if key in value and value[key] is it}
+
     # Filling a copy keeps whatever else it carries, and runs no constructor's checks.
     def remake(parts: dict[Any, Any]) -> Any:
         new = copy.copy(value)
         if isinstance(value, UserDict):
             new.data = {}
         for key, part in parts.items():
-            if isinstance(value, Mapping):
+            if not isinstance(key, _Attribute):
                 new[key] = part
-            else:
+            if isinstance(key, _Attribute) or key in mirrored:
                 object.__setattr__(new, key, part)
         return new
 

@@ -45,10 +45,30 @@ def fsdp(model, nested=False, **options):
     return model
 
 
+class Routed(Block):
+    """Computes an auxiliary loss after its output, so that its backward comes first."""
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x)).tanh()
+        output = x + self.down(hidden)
+        self.auxiliary = (hidden[:, :8] * 2).sin().mean()
+        return output
+
+
+class WithAuxiliaryLoss(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) + self[2].auxiliary
+
+
+def routed(model):
+    return fsdp(WithAuxiliaryLoss(*model.insert(2, Routed())))
+
+
 dist.init_process_group("gloo")
 mesh, half = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16)
 run("DDP", ddp)
 run("FSDP2", fsdp)
 run("FSDP2, nested, in bf16", lambda model: fsdp(model, nested=True, mp_policy=half))
 run("FSDP2, two forwards", fsdp, forwards=2)
+run("FSDP2, an auxiliary loss", routed)
 dist.destroy_process_group()

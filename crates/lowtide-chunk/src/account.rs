@@ -4,6 +4,9 @@ use std::fmt;
 
 use lowtide_report::Bytes;
 
+/// With 8 significant bits, a longer sum is more than about 1% off.
+const MOST_BFLOAT16_TERMS: u64 = 32;
+
 /// What one call did, and what it left in memory besides its inputs and outputs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Account {
@@ -34,11 +37,24 @@ impl fmt::Display for Account {
     }
 }
 
-/// The warning for a batch norm in training mode.
-pub fn batch_norm_warning(layer: &str) -> String {
-    format!(
-        "lowtide.chunked: the batch norm {layer} is in training mode, so it sees one chunk at a \
-         time, and the result is not the full batch's. For whole-batch statistics, call the model \
-         on the whole batch inside a lowtide.Budget instead."
-    )
+impl Account {
+    /// Why the gradients will not be the full batch's, if a `batch_norm` was in training mode or
+    /// they are summed in bfloat16.
+    pub fn warnings(&self, batch_norm: Option<&str>, sums_in_bfloat16: bool) -> Vec<String> {
+        let statistics = batch_norm.filter(|_| self.chunks > 1).map(|layer| {
+            format!(
+                "lowtide.chunked: the batch norm {layer} is in training mode, so it sees one chunk \
+                 at a time, and the result is not the full batch's. For whole-batch statistics, \
+                 call the model on the whole batch inside a lowtide.Budget instead."
+            )
+        });
+        let rounding = (sums_in_bfloat16 && self.chunks > MOST_BFLOAT16_TERMS).then(|| {
+            format!(
+                "lowtide.chunked: the weights are bfloat16, and so is the sum of their gradients \
+                 over more than {MOST_BFLOAT16_TERMS} chunks, which can be off by several percent. \
+                 Use float32 weights under autocast, or larger chunks."
+            )
+        });
+        statistics.into_iter().chain(rounding).collect()
+    }
 }

@@ -7,7 +7,7 @@ mod batch;
 mod join;
 mod sizer;
 
-pub use account::{Account, batch_norm_warning};
+pub use account::Account;
 pub use batch::{Batch, BatchError, Content, Leaf};
 pub use join::{JoinError, check_output};
 pub use sizer::{Cut, Sizer};

@@ -57,7 +57,7 @@ impl BudgetState {
         self.tally.render(title)
     }
 
-    /// Starts afresh if an internal error has kept the tape from giving the budget back.
+    /// Starts afresh if a tape still has the budget, after an internal error or on another thread.
     fn recover(&mut self) {
         self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind).lossy(self.is_lossy));
     }

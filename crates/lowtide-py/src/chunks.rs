@@ -143,13 +143,14 @@ impl ChunkedCall {
         check_output(first, &leaves, self.running, is_same).map_err(refusal)
     }
 
-    /// The warning that is due if a batch norm saw less than the batch. `layer` is one that the
-    /// caller has found among the modules; the tape finds those that a function only closes over.
-    fn batch_norm_warning(
+    /// The warnings that are due. `layer` is a batch norm in training mode that the caller has found
+    /// among the modules; the tape finds those that a function only closes over.
+    fn warnings(
         &self,
         py: Python<'_>,
         layer: Option<String>,
-    ) -> PyResult<Option<String>> {
+        sums_in_bfloat16: bool,
+    ) -> PyResult<Vec<String>> {
         let seen = match &self.recorder {
             Some(recorder) => recorder.get().tape.with(py, |tape| {
                 let site = tape.backend().batch_norm.take();
@@ -158,8 +159,7 @@ impl ChunkedCall {
             })?,
             None => None,
         };
-        let layer = layer.or(seen).filter(|_| self.account.chunks > 1);
-        Ok(layer.map(|layer| lowtide_chunk::batch_norm_warning(&layer)))
+        Ok(self.account.warnings(layer.or(seen).as_deref(), sums_in_bfloat16))
     }
 
     /// Call it once the chunks' own outputs have been let go.

@@ -53,7 +53,13 @@ impl Recorder {
         // A subclass with a handler goes first, and its ops on ordinary tensors come back here.
         for class in types.try_iter()? {
             if !class?.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
-                return Ok(py.NotImplemented().into_bound(py));
+                // A fake tensor's handler would in turn defer to its mode, which comes after us.
+                let is_tracing = bindings(py)?.is_tracing.call0(py)?.is_truthy(py)?;
+                return if is_tracing {
+                    func.call(args, kwargs)
+                } else {
+                    Ok(py.NotImplemented().into_bound(py))
+                };
             }
         }
         if self.tape.is_reentered() {
@@ -134,7 +140,9 @@ impl Recorder {
             (tape.backend().counts_results, tape.backend().counts_foreign) = (false, false);
             let is_step =
                 is_marked || raised || matches!(tape.stage(), Stage::Lingering | Stage::Finished);
-            let ending = if is_step { ending } else { Ending::Raised };
+            // Its backward was judged. What has run since, such as the optimizer, was not its part.
+            let is_late = !is_marked && !raised && tape.stage() != Stage::Finished;
+            let ending = if is_late { Ending::Raised } else { ending };
             let Some((budget, report, verdict)) = tape.exit(ending) else { return Ok(None) };
             let mut state = state.borrow_mut();
             state.give_back(budget);
@@ -220,8 +228,8 @@ impl Recorder {
         self.tape.with(py, |tape| tape.enter_unit(key, bytes))
     }
 
-    fn leave_unit(&self, py: Python<'_>, key: usize) -> PyResult<()> {
-        self.tell(py, |tape| tape.leave_unit(key))
+    fn leave_unit(&self, py: Python<'_>, key: usize, last_output: u64) -> PyResult<()> {
+        self.tape.with(py, |tape| tape.leave_unit(key, last_output))
     }
 
     fn begin_chunks(&self, py: Python<'_>, measures: bool) -> PyResult<()> {

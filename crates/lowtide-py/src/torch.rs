@@ -22,6 +22,7 @@ pub struct Bindings {
     pub no_torch_function: Py<PyAny>,
     pub has_function_mode: Py<PyAny>,
     pub dispatch_mode_count: Py<PyAny>,
+    pub is_tracing: Py<PyAny>,
     pub no_dispatch: Py<PyAny>,
     pub excluded_keys: Py<PyAny>,
     pub included_keys: Py<PyAny>,

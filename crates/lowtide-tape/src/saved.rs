@@ -65,6 +65,10 @@ impl SavedTensors {
         self.handles.range(first.min(last)..=last).filter_map(|(_, handle)| handle.value)
     }
 
+    pub fn newest(&self) -> impl Iterator<Item = &Handle> {
+        self.handles.values().rev()
+    }
+
     pub fn any_in(&self, handles: Range<HandleId>) -> bool {
         self.handles.range(handles).next().is_some()
     }

@@ -30,11 +30,20 @@ impl<B: Backend> Tape<B> {
         self.make_room(bytes)
     }
 
-    /// That unit has returned, and so have any inside it.
-    pub fn leave_unit(&mut self, key: usize) {
-        if let Some(index) = self.units.iter().rposition(|&(open, _)| open == key) {
-            self.units.truncate(index);
-        }
+    /// That unit is returning, and so have any inside it. Its weights come back when backward reaches
+    /// the node `last_output`, so what later nodes saved, as for an auxiliary loss, has to stay.
+    pub fn leave_unit(&mut self, key: usize, last_output: u64) -> Done<(), B> {
+        let Some(index) = self.units.iter().rposition(|&(open, _)| open == key) else {
+            return Ok(());
+        };
+        let unit = self.unit();
+        self.units.truncate(index);
+        let late = self.saved.newest().take_while(|it| it.node > last_output && it.unit == unit);
+        let mut late: Vec<_> =
+            late.filter_map(|it| it.value).filter(|&id| !self.is_root(id)).collect();
+        late.sort_unstable();
+        late.dedup();
+        self.restore_and_pin(&late)
     }
 
     pub(crate) fn unit(&self) -> Unit {

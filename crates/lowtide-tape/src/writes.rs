@@ -88,14 +88,19 @@ impl<B: Backend> Tape<B> {
             return self.copy_aside(root).map(|()| false);
         };
         self.copy_credit -= cost;
-        self.with_replayer(|replayer, tape| replayer.restore(tape, &frontier))?;
-        frontier.iter().for_each(|&id| self.graph.lock(id));
-        frontier.iter().for_each(|&id| self.pin(id));
-        for id in frontier {
+        self.restore_and_pin(&frontier).map(|()| true)
+    }
+
+    /// Makes roots of `values`, which may be absent.
+    pub(crate) fn restore_and_pin(&mut self, values: &[ValueId]) -> Done<(), B> {
+        self.with_replayer(|replayer, tape| replayer.restore(tape, values))?;
+        values.iter().for_each(|&id| self.graph.lock(id));
+        values.iter().for_each(|&id| self.pin(id));
+        for &id in values {
             self.graph.unlock(id);
             self.reclaim(id);
         }
-        Ok(true)
+        Ok(())
     }
 
     /// The nearest resident or saved values made from `root`, and the bytes that pinning them

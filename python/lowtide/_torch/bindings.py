@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import C, census, describe, devices, fp8_kernels, storages
+from lowtide._torch import C, census, describe, devices, fp8_kernels, modes, storages
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object], bool]
 
@@ -69,6 +69,7 @@ class Bindings:
         self.no_torch_function = C.DisableTorchFunction
         self.has_function_mode = C._is_torch_function_mode_enabled
         self.dispatch_mode_count = C._len_torch_dispatch_stack
+        self.is_tracing = modes.is_tracing
         self.no_dispatch = torch.Tensor.__torch_dispatch__
         self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
 

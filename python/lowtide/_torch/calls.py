@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from lowtide._torch import C
+from lowtide._torch import C, modes
 
 Around = Callable[[torch.nn.Module, Any], contextlib.AbstractContextManager[object] | None]
 
@@ -56,7 +56,7 @@ def is_ordinary() -> bool:
         or not C._autograd._saved_tensors_hooks_is_enabled()
         or C._are_functorch_transforms_active()
         or C._is_tracing()
-        or any(C._get_dispatch_mode(key) for key in C._TorchDispatchModeKey.__members__.values())
+        or modes.is_tracing()
     )
 
 

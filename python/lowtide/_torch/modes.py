@@ -64,9 +64,11 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
     try:
         yield
     finally:
-        with _lifted(lambda mode: mode is recorder, hooks_are_ours):
-            _python_dispatch._pop_mode()
-            C._autograd._pop_saved_tensors_default_hooks()
+        # What a dead thread left open is collected on some other thread.
+        if active() is recorder:
+            with _lifted(lambda mode: mode is recorder, hooks_are_ours):
+                _python_dispatch._pop_mode()
+                C._autograd._pop_saved_tensors_default_hooks()
 
 
 @contextlib.contextmanager
@@ -85,6 +87,12 @@ def _lifted(
             C._autograd._pop_saved_tensors_default_hooks()
             restore.callback(C._autograd._push_saved_tensors_default_hooks, *hooks)
         yield
+
+
+def is_tracing() -> bool:
+    """Whether one of PyTorch's own modes is on, as for fake tensors. Those run after all others."""
+    keys = C._TorchDispatchModeKey.__members__.values()
+    return any(C._get_dispatch_mode(key) is not None for key in keys)
 
 
 def depth() -> int:

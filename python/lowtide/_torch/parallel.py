@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lowtide._structures import Leaf, take_apart
 from lowtide._torch import fallback, modes
 
 Method = Callable[..., Any]
@@ -54,13 +55,21 @@ def _entering(method: Method) -> Method:
 
 def _leaving(method: Method) -> Method:
     @functools.wraps(method)
-    def post_forward(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if (recorder := modes.active()) is not None:
-            recorder.leave_unit(id(group))
+    def post_forward(group: Any, module: Any, inputs: Any, output: Any) -> Any:
+        recorder = modes.active()
         with modes.unseen():
-            return method(group, *args, **kwargs)
+            if recorder is not None:
+                recorder.leave_unit(id(group), _newest_node(output))
+            return method(group, module, inputs, output)
 
     return post_forward
+
+
+def _newest_node(output: Any) -> int:
+    leaves: list[Leaf] = []
+    take_apart(output, [], None, leaves)
+    nodes = [leaf.value.grad_fn for leaf in leaves if leaf.shape is not None]
+    return max((int(node._sequence_nr()) for node in nodes if node is not None), default=0)
 
 
 def _gathering_bytes(group: Any) -> int:

@@ -156,7 +156,8 @@ def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _announce_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     recorder = modes.active()
-    if recorder is not None and recorder.device is not None:
+    # An unmarked step is only open now if it has a graph left, and the update is no part of it.
+    if recorder is not None and recorder.device is not None and not recorder.after_backward:
         recorder.before_update(optimizers.new_state_bytes(optimizer, recorder.device.torch_device))
 
 

@@ -20,6 +20,7 @@ _NAMES = (
     "_C._dispatch_has_kernel",
     "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._dispatch_keys",
+    "_C._get_dispatch_mode",
     "_C._get_dispatch_stack_at",
     "_C._has_storage",
     "Tensor._is_zerotensor",
