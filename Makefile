@@ -45,11 +45,14 @@ wheel: $(VENV)/base
 
 sweep: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=benchmarks $(BIN)/python tests/sweep.py --device $(DEVICE)
+	PYTHONPATH=benchmarks $(BIN)/python tests/audit_sweep.py --dtypes float32 --tables ops
 
 bench: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
-	for name in limits overhead graphs compiled contrastive pool fp8 audit; do \
+	for name in limits overhead graphs compiled contrastive pool snapshots audit; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
+	for part in codec layers compiled flux; do \
+		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
 
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
