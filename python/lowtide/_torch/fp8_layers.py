@@ -130,7 +130,7 @@ class _ReadOnlyWeight(Tensor):
             _refuse_write()
         super().__setattr__(name, value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stored as FP8: {self.decode()!r}"
 
     def tolist(self) -> Any:
