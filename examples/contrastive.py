@@ -22,7 +22,7 @@ for module in (torch, torch.nn, torch.linalg, torch.special, torch.fft):
             pairs[text] = name.replace("_", " ")
 options = {"padding": True, "truncation": True, "return_tensors": "pt"}
 names = tokenizer(list(pairs.values())[:BATCH], max_length=6, **options).to(device)
-texts = tokenizer(list(pairs)[:BATCH], max_length=16, **options).to(device)
+texts = tokenizer(list(pairs)[:BATCH], max_length=26, **options).to(device)
 assert len(names.input_ids) == BATCH
 
 
@@ -51,13 +51,14 @@ def measured(embed, rows):
 _, small = measured(embed, 32)
 print(f"Batch 32, plainly: {small:.0f} MiB")
 
-chunked, optimizer = lowtide.chunked(embed, size=32), torch.optim.AdamW(model.parameters(), 5e-5)
+# Later chunks run beside all the gradients, which a plain step has only at its end.
+chunked, optimizer = lowtide.chunked(embed, size=16), torch.optim.AdamW(model.parameters(), 5e-5)
 losses = []
 for _ in range(STEPS):
     loss, large = measured(chunked, BATCH)
     optimizer.step()
     losses.append(loss)
     print(f"Batch {BATCH}, chunked: {large:.0f} MiB, loss {loss:.3f}", flush=True)
-    assert large <= 1.05 * small
+    assert large <= small
 print(chunked.last)
 assert losses[-1] < losses[0]

@@ -218,7 +218,10 @@ def test_a_long_run_is_thinned_but_keeps_its_peak():
 
 
 @needs_hook
-def test_an_interrupt_that_lands_in_the_profiler_is_not_lost(monkeypatch):
+def test_an_interrupt_that_lands_in_the_profiler_is_not_lost(monkeypatch, request):
+    # A background job starts with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt), lowtide.profile(), monkeypatch.context() as patch:
         patch.setattr(probes, "_walk", lambda *args: signal.raise_signal(signal.SIGINT))
         nn.Linear(4, 4)(torch.ones(4))
