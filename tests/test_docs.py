@@ -1,6 +1,8 @@
 """The samples in the manual run as they stand."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,10 @@ SAMPLES = {
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_sample_runs_and_checks_itself(name):
+def test_a_sample_runs_and_checks_itself(name, tmp_path):
     assert "assert" in SAMPLES[name]
-    exec(SAMPLES[name], {"__name__": name})
+    if "lowtide.profile" in SAMPLES[name]:
+        # A profile counts every tensor in the process, other tests' too.
+        subprocess.run([sys.executable, "-c", SAMPLES[name]], check=True, cwd=tmp_path)
+    else:
+        exec(SAMPLES[name], {"__name__": name})

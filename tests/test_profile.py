@@ -1,9 +1,9 @@
 """`lowtide.profile()` on the CPU. `mockgpu/profiles.py` has what concerns CUDA."""
 
 import contextlib
+import gc
 import inspect
 import json
-import signal
 import subprocess
 import sys
 import threading
@@ -12,11 +12,17 @@ import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, outcome, peak_of, state_of
-from lowtide._torch import devices, probes
+from lowtide._torch import devices
 from torch import nn
 
 pytestmark = pytest.mark.cpu
 needs_hook = pytest.mark.skipif(sys.platform != "linux", reason="the allocator hook needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """Earlier tests' tensors must not be freed in the middle of a profile."""
+    gc.collect()
 
 
 @pytest.fixture(params=[pytest.param("hooked", marks=needs_hook), "unhooked"])
@@ -185,7 +191,7 @@ def test_compiled_code_stays_compiled(either_way):
         for _ in range(2):
             compiled(torch.ones(4096, 64)).sum().backward()
     assert len(runs) == 2
-    assert growth(profile) >= 3 * MIB
+    assert sum(rows(profile, "line", "allocated").values()) >= 6 * MIB
 
 
 @needs_hook
@@ -218,14 +224,27 @@ def test_a_long_run_is_thinned_but_keeps_its_peak():
 
 
 @needs_hook
-def test_an_interrupt_that_lands_in_the_profiler_is_not_lost(monkeypatch, request):
-    # A background job starts with this signal ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    with pytest.raises(KeyboardInterrupt), lowtide.profile(), monkeypatch.context() as patch:
-        patch.setattr(probes, "_walk", lambda *args: signal.raise_signal(signal.SIGINT))
-        nn.Linear(4, 4)(torch.ones(4))
-        sum(range(10))
+def test_an_interrupt_that_lands_in_the_profiler_is_not_lost():
+    # In a process of its own, where neither the shell nor the test runner has a say in signals.
+    script = """if True:
+        import signal, lowtide, torch
+        from lowtide._torch import probes
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        layer, walk = torch.nn.Linear(4, 4), probes._walk
+        def interrupted(*args):
+            probes._walk = walk
+            signal.raise_signal(signal.SIGINT)
+        try:
+            with lowtide.profile():
+                probes._walk = interrupted
+                layer(torch.ones(4))
+                torch.nn.Linear(4, 4)(torch.ones(4))
+                sum(range(10))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip() == "interrupted", done.stderr
 
 
 def test_an_accelerators_totals_make_up_what_is_not_seen(monkeypatch):

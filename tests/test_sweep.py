@@ -14,7 +14,10 @@ pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
     ("dtype", "around"),
     [*((dtype, "grad") for dtype in sweep.DTYPES), ("float32", "no_grad"), ("float32", "autocast")],
 )
-def test_samples_are_identical(dtype, around):
+def test_samples_are_identical(dtype, around, monkeypatch):
+    # For each entry it would search every imported module for the source of every frame.
+    monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+
     def wanted(name):
         return random.Random(f"{name} {dtype} {around}").random() < 0.15
 

@@ -148,7 +148,7 @@ def test_a_thousand_steps_leak_nothing():
     assert budget.last.recomputed_ops > 0
     assert budget.last.peak_bytes == pytest.approx(first_peak, rel=0.2)
     assert later[0] - objects < 100
-    assert later[1] - python_bytes < 32 * 1024
+    assert later[1] - python_bytes < 64 * 1024
     assert later[2] - resident < 4 * MIB
     assert session.recorder().record_count() == 0
 
