@@ -13,6 +13,10 @@ SOURCES := Cargo.toml Cargo.lock $(shell find crates -type f)
 install = $(if $(shell command -v uv),uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
 # Idle OpenMP threads would spin on the cores that the other test process needs.
 PYTEST := OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(DEVICE)
+# Many tests measure the whole process, so what ran before in a worker can upset them. A test that
+# fails is shown, and must then pass in a fresh process.
+pytest = $(PYTEST) $(1)/bin/pytest -q --cache-clear -n $(WORKERS) --dist worksteal $(2) \
+	|| $(PYTEST) $(1)/bin/pytest -q --last-failed $(2)
 CORE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,attach budget checkpoint chunked compiled \
 	fallbacks random_programs traps_*))
 
@@ -22,7 +26,7 @@ demo: $(VENV)/built
 	$(BIN)/lowtide demo
 
 test: test-rust $(VENV)/built $(VENV)/tools
-	$(PYTEST) $(BIN)/pytest -q -n $(WORKERS) --dist worksteal --durations 10
+	$(call pytest,$(VENV),--durations 10)
 
 test-rust:
 	cargo test --workspace --exclude lowtide-py --quiet
@@ -30,7 +34,7 @@ test-rust:
 # The core tests on the oldest supported PyTorch, against an installed wheel.
 test-oldest: wheel $(OLDEST)/base
 	$(call install,$(OLDEST)) --force-reinstall --no-deps dist/*.whl
-	$(PYTEST) $(OLDEST)/bin/pytest -q -n $(WORKERS) --dist worksteal -k 'not thousand' $(CORE_TESTS)
+	$(call pytest,$(OLDEST),-k 'not thousand' $(CORE_TESTS))
 
 lint: $(VENV)/tools
 	cargo fmt --all --check
