@@ -50,17 +50,15 @@ impl Recorder {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = func.py();
-        // A subclass with a handler goes first, and its ops on ordinary tensors come back here.
-        for class in types.try_iter()? {
-            if !class?.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
-                // A fake tensor's handler would in turn defer to its mode, which comes after us.
-                let is_tracing = bindings(py)?.is_tracing.call0(py)?.is_truthy(py)?;
-                return if is_tracing {
-                    func.call(args, kwargs)
-                } else {
-                    Ok(py.NotImplemented().into_bound(py))
-                };
-            }
+        let torch = bindings(py)?;
+        if torch.has_subclass_handler(types)? {
+            // A fake tensor's handler would in turn defer to its mode, which comes after us.
+            let is_tracing = torch.is_tracing.call0(py)?.is_truthy(py)?;
+            return if is_tracing {
+                func.call(args, kwargs)
+            } else {
+                Ok(py.NotImplemented().into_bound(py))
+            };
         }
         if self.tape.is_reentered() {
             return func.call(args, kwargs);

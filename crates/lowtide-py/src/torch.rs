@@ -126,6 +126,17 @@ impl Bindings {
         within(self.force_keys.bind(py).call1((self.included_keys.call0(py)?, excluded))?, work)
     }
 
+    /// Whether one of an op's `types` has a dispatch handler. Such a subclass goes before a mode, and
+    /// its ops on ordinary tensors come back to the mode.
+    pub fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
+        for class in types.try_iter()? {
+            if !class?.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Whether gradients are on, or may be off only because a custom Function's forward is running.
     pub fn may_build_graph(&self, py: Python<'_>) -> PyResult<bool> {
         let asks = |question: &Py<PyAny>| question.call0(py)?.is_truthy(py);

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from lowtide._torch import (
     modes,
     pool,
     session,
+    sharing,
 )
 
 
@@ -92,27 +92,9 @@ def _after_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> N
         auditor.updated(id(optimizer))
 
 
-_lock = threading.Lock()
-_users = 0
-_undo = contextlib.ExitStack()
-
-
-@contextlib.contextmanager
-def _hooks() -> Iterator[None]:
+@sharing.SharedChanges
+def _hooks(stack: contextlib.ExitStack) -> None:
     """They last while any thread audits, and act only on a thread that does."""
-    global _users, _undo
-    with _lock:
-        if _users == 0:
-            with contextlib.ExitStack() as stack:
-                audit_functions.install(stack)
-                audit_regions.install(stack)
-                stack.callback(register_optimizer_step_post_hook(_after_update).remove)
-                _undo = stack.pop_all()
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _undo.close()
+    audit_functions.install(stack)
+    audit_regions.install(stack)
+    stack.callback(register_optimizer_step_post_hook(_after_update).remove)

@@ -92,7 +92,7 @@ class Tools:
 
     def has_room_on_device(self) -> bool:
         """Whether an op may run a second time: under a budget, a GPU has no room for that."""
-        return patches._users == 0
+        return patches.installed.users == 0
 
     def synchronize(self, device: torch.device | str) -> None:
         if (device := torch.device(device)).type != "cpu":

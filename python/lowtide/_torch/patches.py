@@ -5,14 +5,13 @@ Each acts only on a thread whose mode stack has a recorder, and otherwise calls 
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowtide._torch import C, compiled, functions, modes, optimizers, parallel
+from lowtide._torch import C, compiled, functions, modes, optimizers, parallel, sharing
 
 # These composite ops take another path when any mode is active. It gives other bits, or saves other
 # tensors than a stock checkpoint's second run will.
@@ -43,28 +42,6 @@ _POINTER_METHODS = (
     (torch.UntypedStorage, "data_ptr"),
 )
 
-_lock = threading.Lock()
-_users = 0
-_undo = contextlib.ExitStack()
-
-
-@contextlib.contextmanager
-def installed() -> Iterator[None]:
-    global _users, _undo
-    with _lock:
-        if _users == 0:
-            with contextlib.ExitStack() as stack:
-                _install(stack)
-                _undo = stack.pop_all()
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _undo.close()
-
 
 def _install(stack: contextlib.ExitStack) -> None:
     def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
@@ -94,6 +71,9 @@ def _install(stack: contextlib.ExitStack) -> None:
     for key in ("AutocastCPU", "AutocastCUDA"):
         for op in _autocast_inside_ops(key):
             library.impl(op, functools.partial(_autocast_unseen, op, key), key, with_keyset=True)
+
+
+installed = sharing.SharedChanges(_install)
 
 
 @functools.cache

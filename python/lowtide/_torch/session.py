@@ -21,6 +21,7 @@ from lowtide._torch import (
     parallel,
     patches,
     selftest,
+    sharing,
 )
 
 
@@ -117,7 +118,7 @@ def _is_supported() -> bool:
     try:
         table = bindings.Bindings()
         selftest.run(table)
-        runs_in_forward = (compiled, functions, modes, parallel, patches)
+        runs_in_forward = (compiled, functions, modes, parallel, patches, sharing)
         compiled.hide_from_dynamo(__name__, *(it.__name__ for it in runs_in_forward))
     except (AttributeError, RuntimeError, TypeError, selftest.Surprise) as error:
         warnings.warn(

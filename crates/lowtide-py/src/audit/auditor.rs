@@ -10,7 +10,6 @@ use lowtide_audit::{Duty, Ledger, Names, Phase, Place, Schedule, Site, Unchecked
 use lowtide_codec::fp8::Threads;
 use lowtide_tape::OpClass;
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
@@ -126,11 +125,8 @@ impl Auditor {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = func.py();
-        // A subclass with a handler goes first, and its ops on ordinary tensors come back here.
-        for class in types.try_iter()? {
-            if !class?.getattr(intern!(py, "__torch_dispatch__"))?.is(&bindings(py)?.no_dispatch) {
-                return Ok(py.NotImplemented().into_bound(py));
-            }
+        if bindings(py)?.has_subclass_handler(types)? {
+            return Ok(py.NotImplemented().into_bound(py));
         }
         guarded(|| self.dispatch(&Invocation { func, args, kwargs }, Caller::Step))
     }
