@@ -11,9 +11,9 @@ use crate::graph::{Graph, OpId, ValueId};
 use crate::replay::Machine;
 
 /// A walk stops after this many ops, so that a score takes bounded time.
-const LONGEST_WALK: u32 = 256;
+const LONGEST_WALK: u32 = 96;
 /// With this many ops between two candidates, all of them are taken to be absent without a walk.
-const LONG_GAP: u64 = 160;
+const LONG_GAP: u64 = 64;
 /// All scores are renewed once about one candidate in this many has changed.
 const RENEW_EVERY: usize = 8;
 /// A value that nothing absent depends on is only insurance against later evictions.

@@ -15,6 +15,8 @@ const TACTICS: [Tactic; 4] = [
 ];
 /// Beyond this many steps only the first tactic is tried.
 const LONG_TIMELINE: usize = 20_000;
+/// Polishing seldom divides the cost of a greedy plan by more than this.
+const POLISH_GAIN: u64 = 2;
 /// The search for the lowest peak stops within one part in this many of the step's own growth.
 const RESOLUTION: u64 = 400;
 
@@ -44,7 +46,7 @@ impl Effort {
         match self {
             Effort::Quick => 0,
             _ if problem.steps.len() >= LONG_TIMELINE => 10_000,
-            Effort::Normal => (1000 * ops).min(16_000),
+            Effort::Normal => (1000 * ops).min(32_000),
             Effort::Thorough => (10_000 * ops).min(100_000),
         }
     }
@@ -56,20 +58,23 @@ pub fn solve(problem: &Problem, limit: u64, forwards: u64, effort: Effort) -> Op
         return None;
     }
     let most_cost = problem.forward_cost().saturating_mul(forwards);
-    let best = greedy_best(problem, limit, most_cost);
-    if best.as_ref().is_some_and(|best| best.outcome.cost == 0) {
-        return best;
+    // Where greed thrashes, it is slow and its plan is a worse start than none.
+    let afresh = (effort == Effort::Thorough && problem.steps.len() < LONG_TIMELINE)
+        .then(|| polish(problem, limit, None, effort))
+        .flatten();
+    let worth_polishing = afresh.as_ref().map(|it| it.outcome.cost.saturating_mul(POLISH_GAIN));
+    let greedy = greedy_best(problem, limit, most_cost.min(worth_polishing.unwrap_or(u64::MAX)));
+    if greedy.as_ref().is_some_and(|greedy| greedy.outcome.cost == 0) {
+        return greedy;
     }
     // Near the floor, greed can fail at one limit and succeed at a lower one.
-    let best = best.or_else(|| {
+    let start = greedy.or_else(|| afresh.clone()).or_else(|| {
         lowest(problem, forwards.min(16), Effort::Quick).filter(|it| it.outcome.peak <= limit)
     });
-    let polished = polish(problem, limit, best.as_ref().map(|best| &best.plan), effort);
-    // Where greed thrashes, its plan is a worse start than none.
-    let afresh =
-        (effort == Effort::Thorough).then(|| polish(problem, limit, None, effort)).flatten();
-    let found = [polished, afresh, best].into_iter().flatten().min_by_key(|it| it.outcome.cost);
-    found.filter(|solution| solution.outcome.cost <= most_cost)
+    let polished = polish(problem, limit, start.as_ref().map(|start| &start.plan), effort);
+    let found = [polished, afresh, start].into_iter().flatten();
+    let best = found.min_by_key(|it| (it.outcome.cost, it.outcome.peak));
+    best.filter(|solution| solution.outcome.cost <= most_cost)
 }
 
 /// Anneals `start`, which may come from other sizes and pass the limit. Without one it starts

@@ -44,12 +44,14 @@ pub(crate) fn anneal(
     if excess == 0 && count > 0 {
         prune(&mut moves, &mut schedule, limit);
     }
-    let mut best = (excess == 0).then_some(schedule.cost);
+    // Ties go to the lower peak, or a tighter limit could pick a plan with a higher one.
+    let merit = |schedule: &Schedule| (schedule.cost, schedule.skyline.peak());
+    let mut best = (excess == 0).then(|| merit(&schedule));
     // The way back to the best schedule.
     let mut since_best = Vec::new();
 
     for _ in 0..count {
-        if best == Some(0) {
+        if best.is_some_and(|(cost, _)| cost == 0) {
             break;
         }
         temperature *= cooling;
@@ -76,8 +78,8 @@ pub(crate) fn anneal(
         moves.accept(&schedule);
         since_best.extend_from_slice(&schedule.edits);
         schedule.commit();
-        if excess == 0 && best.is_none_or(|cost| schedule.cost <= cost) {
-            best = Some(schedule.cost);
+        if excess == 0 && best.is_none_or(|best| merit(&schedule) <= best) {
+            best = Some(merit(&schedule));
             since_best.clear();
         }
     }
