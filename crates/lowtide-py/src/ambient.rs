@@ -6,8 +6,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::guard::within;
 use crate::tensors::Device;
-use crate::torch::{Bindings, within};
+use crate::torch::Bindings;
 
 /// The values of the first so many of [`Bindings::settings`].
 type Settings = Arc<[Py<PyAny>]>;

@@ -121,11 +121,11 @@ impl Arguments {
             if !items.iter().all(|item| matches!(item, Slot::Constant(_))) {
                 return Ok(Slot::List(items));
             }
+        } else if torch.option_types.iter().any(|class| value.get_type().is(class)) {
+            // Other objects' hashes may run users' code.
+            value.hash().unwrap_or(0).hash(&mut self.signature);
         } else if value.is_instance(torch.generator_type.bind(value.py()))? {
             self.generator = Some(value.clone().unbind());
-        } else if value.get_type().module()? == "torch" {
-            // Dtypes, layouts and devices. Other objects' hashes may run users' code.
-            value.hash().unwrap_or(0).hash(&mut self.signature);
         }
         Ok(Slot::Constant(value.clone().unbind()))
     }

@@ -15,6 +15,7 @@ mod dispatch;
 mod errors;
 mod files;
 mod fp8;
+mod guard;
 mod handle;
 mod host;
 mod launch;

@@ -48,13 +48,12 @@ pub struct Kind {
     empty: Py<PyAny>,
 }
 
-/// Everything about a tensor except its storage.
+/// Everything about a tensor except its storage. It has no Python object for the garbage collector
+/// to count and visit.
 pub struct Layout {
     pub kind: Arc<Kind>,
     pub shape: TensorShape,
     pub offset: u64,
-    sizes: Py<PyAny>,
-    strides: Py<PyAny>,
 }
 
 /// An ordinary strided tensor, taken apart.
@@ -223,8 +222,6 @@ impl Kinds {
             },
             offset: tensor.call_method0(intern!(py, "storage_offset"))?.extract()?,
             kind,
-            sizes: sizes.unbind(),
-            strides: strides.unbind(),
         };
         Ok(storage_of(tensor).ok().map(|storage| Parts { storage, layout }))
     }
@@ -256,7 +253,8 @@ impl Layout {
     pub fn rebuild<'py>(&self, storage: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = storage.py();
         let tensor = self.kind.empty(py).getattr(intern!(py, "data"))?;
-        let geometry = (storage, self.offset, &self.sizes, &self.strides);
+        let TensorShape { sizes, strides, .. } = &self.shape;
+        let geometry = (storage, self.offset, PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
         tensor.call_method1(intern!(py, "set_"), geometry)?;
         if self.kind.is_conj {
             bindings(py)?.set_conj.call1(py, (&tensor, true))?;

@@ -5,7 +5,9 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyTuple, PyType};
+
+use crate::guard::{ReusedGuard, within};
 
 /// Mirrors `lowtide._torch.bindings.Bindings`, which describes each field.
 #[derive(FromPyObject)]
@@ -13,13 +15,14 @@ pub struct Bindings {
     pub tensor_type: Py<PyType>,
     pub parameter_type: Py<PyType>,
     pub generator_type: Py<PyType>,
+    pub option_types: Vec<Py<PyType>>,
     pub empty: Py<PyAny>,
     pub byte: Py<PyAny>,
     pub set_conj: Py<PyAny>,
     pub set_neg: Py<PyAny>,
     pub storage_address: Py<PyAny>,
-    pub below_autograd: Py<PyAny>,
-    pub no_torch_function: Py<PyAny>,
+    below_autograd: ReusedGuard,
+    no_torch_function: ReusedGuard,
     pub has_function_mode: Py<PyAny>,
     pub dispatch_mode_count: Py<PyAny>,
     pub is_tracing: Py<PyAny>,
@@ -70,21 +73,10 @@ pub fn bindings(py: Python<'_>) -> PyResult<&'static Bindings> {
     BINDINGS.get(py).ok_or_else(|| PyRuntimeError::new_err("lowtide._torch was not imported"))
 }
 
-/// Runs `work` inside a Python context manager.
-pub fn within<T>(manager: Bound<'_, PyAny>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-    let py = manager.py();
-    manager.call_method0(intern!(py, "__enter__"))?;
-    let result = work();
-    manager.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-    result
-}
-
 impl Bindings {
     /// Runs `work` with autograd, autocast and every mode off, so that nobody sees its ops.
     pub fn unseen<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        within(self.below_autograd.bind(py).call0()?, || {
-            within(self.no_torch_function.bind(py).call0()?, work)
-        })
+        self.below_autograd.around(py, || self.no_torch_function.around(py, work))
     }
 
     /// A cheaper [`Bindings::unseen`], for work on ordinary tensors that only modes could notice.
@@ -96,7 +88,7 @@ impl Bindings {
         if self.has_function_mode.call0(py)?.is_truthy(py)? {
             self.unseen(py, work)
         } else if self.dispatch_mode_count.call0(py)?.is_truthy(py)? {
-            within(self.below_autograd.bind(py).call0()?, work)
+            self.below_autograd.around(py, work)
         } else {
             work()
         }
@@ -129,8 +121,8 @@ impl Bindings {
     /// Whether one of an op's `types` has a dispatch handler. Such a subclass goes before a mode, and
     /// its ops on ordinary tensors come back to the mode.
     pub fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
-        for class in types.try_iter()? {
-            if !class?.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
+        for class in types.cast::<PyTuple>()?.iter_borrowed() {
+            if !class.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
                 return Ok(true);
             }
         }

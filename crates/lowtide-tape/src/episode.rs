@@ -17,9 +17,9 @@ use crate::tape::Tape;
 use crate::values::ValueRef;
 
 /// What it spends to record an op, or to serve a node, when its caches are cold.
-pub(crate) const TICK_NANOS: u64 = 35_000;
+pub(crate) const TICK_NANOS: u64 = 50_000;
 /// What the tape itself spends to run an op again.
-pub(crate) const REPLAY_NANOS: u64 = 8000;
+pub(crate) const REPLAY_NANOS: u64 = 25_000;
 
 /// What tells a tick from others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -51,6 +51,7 @@ class Bindings:
         self.tensor_type = torch.Tensor
         self.parameter_type = torch.nn.Parameter
         self.generator_type = torch.Generator
+        self.option_types = [torch.dtype, torch.layout, torch.device, torch.memory_format]
         self.empty = torch.empty
         self.byte = torch.uint8
         self.set_conj = C._set_conj

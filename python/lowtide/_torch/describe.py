@@ -18,19 +18,24 @@ _LIBRARIES = tuple(
 )
 _NOT_ORDINARY = ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
 
-# The commonest views, as methods: these reach the same op with less parsing than `torch.ops` does.
-_METHODS = {
-    f"aten.{name}": getattr(C.TensorBase, name.split(".")[0])
-    for name in (
-        "detach.default",
-        "permute.default",
-        "select.int",
-        "squeeze.dim",
-        "t.default",
-        "transpose.int",
-        "unsqueeze.default",
-        "view.default",
-    )
+# The commonest ops, as methods and functions. These reach the same op as `torch.ops` does, through
+# code that the caller has just brought into the processor's cache.
+_VIEWS = (
+    "detach.default",
+    "expand.default",
+    "permute.default",
+    "select.int",
+    "squeeze.dim",
+    "t.default",
+    "transpose.int",
+    "unsqueeze.default",
+    "view.default",
+)
+_ARITHMETIC = ("add.Tensor", "addmm.default", "bmm.default", "mm.default", "mul.Tensor")
+_SHORTCUTS = {
+    f"aten.{name}": getattr(owner, name.split(".")[0])
+    for owner, names in ((C.TensorBase, _VIEWS), (C._VariableFunctions, _ARITHMETIC))
+    for name in names
 }
 
 
@@ -60,7 +65,7 @@ def describe_op(op: Any) -> OpDescription:
     )
     return OpDescription(
         full_name=str(op),
-        run=_METHODS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op,
+        run=_SHORTCUTS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op,
         namespace=op.namespace,
         name=schema.name.split("::")[1],
         arguments=arguments,
@@ -94,7 +99,8 @@ def describe_tensor(tensor: torch.Tensor) -> tuple[devices.Device, torch.Tensor,
 
 def describe_code(frame: FrameType) -> str:
     """Whose code a frame runs: "module", "compiled", "library" or "user"."""
-    if frame.f_code is torch.nn.Module._call_impl.__code__:
+    # Reading a frame's `self` copies all its locals, and this one has the fewest.
+    if frame.f_code is torch.nn.Module._wrapped_call_impl.__code__:
         return "module"
     if frame.f_globals.get("__name__", "").startswith("torch._inductor.runtime.compile_tasks"):
         return "compiled"

@@ -27,6 +27,7 @@ _NAMES = (
     "autograd._engine_run_backward",
     "library.Library._destroy",
     "nn.Module._call_impl",
+    "nn.Module._wrapped_call_impl",
     "ops.aten.linalg_svdvals.default._op_dk",
     "ops.aten.add.Tensor._op",
     "ops.aten.add.Tensor._schema",
@@ -56,7 +57,12 @@ def _check_all(bindings: Bindings) -> None:
     tensor = torch.zeros(2, device="cpu")
     storage = tensor.untyped_storage()
     _expect(storage is tensor[1:].untyped_storage(), "a storage has several Python objects")
-    with bindings.below_autograd():
+    guard, outside = bindings.below_autograd(), bindings.excluded_keys()
+    for _ in range(2):
+        _expect(bindings.excluded_keys() == outside, "a guard acts outside its block")
+        with guard:
+            _expect(bindings.excluded_keys() != outside, "a guard cannot be entered twice")
+    with guard:
         probe = tensor.detach()
         probe.data = torch.empty(0, device="cpu")
     tensor.add_(1)
