@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import types
+import weakref
 
 import lowtide
 import pytest
@@ -153,6 +154,17 @@ def test_a_cuda_graph_is_kept_and_says_so(monkeypatch):
     assert "CUDA graph" in captured.step()
     assert (ordinary.calls, captured.calls) == (2, 1)
     assert set(vars(captured)) - {"calls"} <= set(CompiledFxGraph.__annotations__)
+
+
+def test_a_graph_lives_for_as_long_as_it_can_be_replayed_and_no_longer():
+    graph, x = StandIn(), torch.randn(8, requires_grad=True)
+    alive, run = weakref.ref(graph), compiled.as_one_op(StandIn.run)
+    loss = lowtide.checkpoint(lambda x: (run(alive(), [x * 2])[0] * x).sum(), x)
+    del graph
+    assert alive().calls == 1
+    loss.backward()
+    assert torch.equal(x.grad, (x * 2).sin())
+    assert alive() is None
 
 
 def test_a_changed_private_name_keeps_the_tensors_and_warns_once(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -12,10 +13,14 @@ from lowtide._torch import C, describe, fallback, modes
 
 
 class Region:
-    """A compiled graph, in the place of an operator."""
+    """A compiled graph, in the place of an operator.
+
+    Operators are remembered for ever, so it does not hold the graph. That is each call's last
+    argument, and lives for as long as the call can be replayed.
+    """
 
     def __init__(self, graph: Any, call: Callable[[Any, list[Any]], Any], arity: int) -> None:
-        self._graph, self._call = graph, call
+        self._call = call
         wants_cuda_graph = graph.fx_kwargs.get("cudagraphs") and graph.cudagraph_info is not None
         self.is_cuda_graph = bool(wants_cuda_graph) and not graph.disabled_cudagraphs_reason
         self.obstacle = _native.compiled_obstacle(
@@ -35,14 +40,15 @@ class Region:
             trusted=self.obstacle is None and not self.is_cuda_graph,
         )
 
-    def _run(self, *inputs: Any) -> Any:
+    def _run(self, *arguments: Any) -> Any:
+        *inputs, graph = arguments
         with untraced():
-            results = self._call(self._graph, list(inputs))
+            results = self._call(graph, inputs)
         # CUDA graphs reuse memory by watching its references, so the tape must not take any.
         return iter(results) if self.is_cuda_graph else results
 
 
-# By the address of a graph, which its region keeps alive. `None` for one that is not understood.
+# By the address of a living graph. `None` for one that is not understood.
 _regions: dict[int, Region | None] = {}
 
 
@@ -65,12 +71,13 @@ def as_one_op(call: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         if id(graph) not in _regions:
             _regions[id(graph)] = None
             with fallback.optional("torch.compile"):
+                weakref.finalize(graph, _regions.pop, id(graph), None)
                 _regions[id(graph)] = Region(graph, call, len(inputs))
         if (region := _regions[id(graph)]) is None:
             return call(graph, inputs)
         if region.is_cuda_graph or region.obstacle:
             recorder.note_kept(None if region.is_cuda_graph else region.obstacle)
-        arguments = tuple(inputs)
+        arguments = (*inputs, graph)
         if isinstance(inputs, list):
             inputs.clear()  # The caller expects its list to be emptied.
         with modes.suspended(recorder):
