@@ -53,6 +53,13 @@ def test_a_healthy_step_has_no_finding_and_the_plain_results(autocast, options):
     assert audit.unchecked["aten.bernoulli_.float"] == 5
 
 
+def test_a_model_can_be_exported_under_an_audit():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    with lowtide.audit() as audit:
+        assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+    assert audit.findings == [] and audit.checked > 0
+
+
 ILL_CONDITIONED = {
     "a sum that cancels": lambda x: torch.cat([x, -x.flip(0)]).mul(1e4).sum(0),
     "a large mean": lambda x: F.layer_norm(x + 1e4, (64,)),

@@ -49,16 +49,8 @@ impl Recorder {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = func.py();
-        let torch = bindings(py)?;
-        if torch.has_subclass_handler(types)? {
-            // A fake tensor's handler would in turn defer to its mode, which comes after us.
-            let is_tracing = torch.is_tracing.call0(py)?.is_truthy(py)?;
-            return if is_tracing {
-                func.call(args, kwargs)
-            } else {
-                Ok(py.NotImplemented().into_bound(py))
-            };
+        if let Some(answer) = bindings(func.py())?.defer_to_subclass(func, types, args, kwargs)? {
+            return Ok(answer);
         }
         if self.tape.is_reentered() {
             return func.call(args, kwargs);

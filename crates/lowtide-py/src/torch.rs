@@ -5,7 +5,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::{PyDict, PyTuple, PyType};
 
 use crate::guard::{ReusedGuard, within};
 
@@ -118,11 +118,29 @@ impl Bindings {
         within(self.force_keys.bind(py).call1((self.included_keys.call0(py)?, excluded))?, work)
     }
 
-    /// Whether one of an op's `types` has a dispatch handler. Such a subclass goes before a mode, and
-    /// its ops on ordinary tensors come back to the mode.
-    pub fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
-        for class in types.cast::<PyTuple>()?.iter_borrowed() {
-            if !class.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
+    /// What a mode answers if one of an op's `types` has a dispatch handler. Such a subclass goes
+    /// before the mode, and its ops on ordinary tensors come back to the mode.
+    pub fn defer_to_subclass<'py>(
+        &self,
+        func: &Bound<'py, PyAny>,
+        types: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = func.py();
+        if !self.has_subclass_handler(types)? {
+            Ok(None)
+        } else if self.is_tracing.call0(py)?.is_truthy(py)? {
+            // A fake tensor's handler would in turn defer to its mode, which comes after us.
+            func.call(args, kwargs).map(Some)
+        } else {
+            Ok(Some(py.NotImplemented().into_bound(py)))
+        }
+    }
+
+    fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
+        for class in types.try_iter()? {
+            if !class?.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
                 return Ok(true);
             }
         }

@@ -124,9 +124,8 @@ impl Auditor {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = func.py();
-        if bindings(py)?.has_subclass_handler(types)? {
-            return Ok(py.NotImplemented().into_bound(py));
+        if let Some(answer) = bindings(func.py())?.defer_to_subclass(func, types, args, kwargs)? {
+            return Ok(answer);
         }
         guarded(|| self.dispatch(&Invocation { func, args, kwargs }, Caller::Step))
     }
