@@ -1,7 +1,5 @@
 //! Holds the limit while a budget's block is open: reads the meter, learns, and makes room.
 
-use std::time::Instant;
-
 use lowtide_plan::OpId;
 use lowtide_report::{Counting, Floor, Note};
 use rustc_hash::FxHashMap;
@@ -12,6 +10,7 @@ use crate::calls::Calls;
 use crate::coast::Coast;
 use crate::episode::{Episode, Mark, REPLAY_NANOS};
 use crate::plans::MOST_FORWARDS;
+use crate::stopwatch::Stopwatch;
 use crate::tape::Tape;
 use crate::verdict::Update;
 
@@ -59,7 +58,7 @@ pub(crate) struct Block<B: Backend> {
     pub replay_cost: u64,
     /// What recording took. On an asynchronous device it overlaps with the kernels.
     pub recording_cost: u64,
-    pub entered: Instant,
+    pub stopwatch: Stopwatch,
     pub calls: Calls,
     pub notes: Vec<Note>,
     /// The most that one compiled region returned.
@@ -104,7 +103,7 @@ impl<B: Backend> Block<B> {
             forward_cost: 0,
             replay_cost: 0,
             recording_cost: 0,
-            entered: Instant::now(),
+            stopwatch: Stopwatch::start(),
             calls: Calls::default(),
             notes: Vec::new(),
             largest_compiled: 0,
@@ -293,8 +292,10 @@ impl<B: Backend> Tape<B> {
 
     /// First runs include warm-up and every run includes noise, so the least time is the best.
     pub(crate) fn learn_cost(&mut self, signature: u64, cost: u64) -> u64 {
-        let block = self.block.as_mut();
-        block.map_or(cost, |block| block.budget.costs.merge(signature, cost, u64::min))
+        let Some(block) = &mut self.block else { return cost };
+        let least = block.budget.costs.merge(signature, cost, u64::min);
+        block.stopwatch.note_op(cost, least);
+        least
     }
 
     pub(crate) fn count_replay(&mut self, op: OpId) -> Done<(), B> {

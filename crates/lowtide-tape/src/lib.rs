@@ -27,6 +27,7 @@ mod replay;
 mod rounding;
 mod rules;
 mod saved;
+mod stopwatch;
 mod tape;
 mod units;
 mod values;

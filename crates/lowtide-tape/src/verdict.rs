@@ -292,7 +292,7 @@ impl<B: Backend> Block<B> {
     fn report(&self, holders: Vec<Holder>, rounded: Option<Vec<Rounded>>) -> Report {
         // Where ops are not timed, a backward is taken to cost two forwards.
         let modelled = 3 * self.forward_cost;
-        let elapsed = self.entered.elapsed().as_nanos() as u64;
+        let elapsed = self.stopwatch.at_best_pace();
         let ours = self.replay_cost + self.recording_cost;
         let elapsed = elapsed.saturating_sub(ours).max(elapsed / 4).max(self.forward_cost);
         let plain_cost = if self.device.synchronous { elapsed } else { modelled };
