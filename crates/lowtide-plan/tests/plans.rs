@@ -99,6 +99,23 @@ fn a_tighter_limit_gives_no_higher_peak() {
 }
 
 #[test]
+fn plans_of_equal_cost_do_not_trade_places_as_the_limit_falls() {
+    for seed in 0..12 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let op = |index: usize| SequenceOp {
+            cost: random.u64(1..3),
+            bytes: random.u64(1..20),
+            inputs: if index == 0 { Vec::new() } else { vec![index - 1, random.usize(..index)] },
+        };
+        let problem = Problem::from_sequence(&(0..12).map(op).collect::<Vec<_>>()).unwrap();
+        let plain = check(&problem, &keeping_everything(&problem)).unwrap().peak;
+        let peak = |limit| Some(solve(&problem, limit, 64, Effort::Normal)?.outcome.peak);
+        let peaks: Vec<_> = (problem.lower_bound()..=plain).filter_map(peak).collect();
+        assert!(peaks.last() == Some(&plain) && peaks.is_sorted(), "seed {seed}: {peaks:?}");
+    }
+}
+
+#[test]
 fn the_frontier_trades_peak_for_cost() {
     let outcomes = frontier(&training_step(2, 120), 3, 8, Effort::Quick);
     assert!(outcomes.len() > 5 && outcomes[0].cost == 0);
