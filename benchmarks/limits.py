@@ -1,11 +1,12 @@
-"""What a given limit costs, how well that is predicted, and what changing lengths add.
+"""What a given limit costs, how well that is predicted, and what planning and changing lengths add.
 
-usage: python limits.py [--rounds N] [curve] [lengths]
+usage: python limits.py [--rounds N] [curve] [lengths] [planning]
 """
 
 import argparse
 import functools
 import random
+import time
 
 import lowtide
 import torch
@@ -82,9 +83,37 @@ def lengths(count: int = 60) -> None:
     print(f"{count} random lengths: {changing / warm - 1:+.1%} over a warm plan for each")
 
 
+def planning(layers: int = 60) -> None:
+    """A step's first op waits for the planner: in the second step for a plan, in the third for its
+    polish. Here that op is an embedding, which itself takes microseconds."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=layers, **sizes)).train()
+    tokens, clock = torch.randint(512, (4, 256)), []
+    embedding = model.model.embed_tokens
+    embedding.register_forward_pre_hook(lambda *_: clock.append(time.process_time()))
+    embedding.register_forward_hook(lambda *_: clock.append(time.process_time()))
+
+    def first_op_seconds(budget: lowtide.Budget) -> float:
+        model.zero_grad()
+        with budget:
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+        return clock.pop() - clock.pop()
+
+    first_op_seconds(roomy := lowtide.Budget(extra=2**40))
+    for share in (0.6, 0.3, 0.15):
+        budget = lowtide.Budget(extra=share * roomy.last.plain_peak_bytes)
+        _, plan, polish, later = (first_op_seconds(budget) for _ in range(4))
+        print(
+            f"{layers} Llama layers at {share:.0%}: {plan:.3f} s to plan, "
+            f"{polish:.3f} s to polish, then {later:.3f} s"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="curve|lengths")
+    parser.add_argument("parts", nargs="*", metavar="curve|lengths|planning")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -94,6 +123,8 @@ def main() -> None:
             curve(name, args.rounds)
     if "lengths" in args.parts or not args.parts:
         lengths()
+    if "planning" in args.parts or not args.parts:
+        planning()
 
 
 if __name__ == "__main__":
