@@ -13,10 +13,7 @@ SOURCES := Cargo.toml Cargo.lock $(shell find crates -type f)
 install = $(if $(shell command -v uv),uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
 # Idle OpenMP threads would spin on the cores that the other test process needs.
 PYTEST := OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(DEVICE)
-# Many tests measure the whole process, so what ran before in a worker can upset them. A test that
-# fails is shown, and must then pass in a fresh process.
-pytest = $(PYTEST) $(1)/bin/pytest -q --cache-clear -n $(WORKERS) --dist worksteal $(2) \
-	|| $(PYTEST) $(1)/bin/pytest -q --last-failed $(2)
+pytest = $(PYTEST) $(1)/bin/pytest -q -n $(WORKERS) --dist worksteal $(2)
 CORE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,attach budget checkpoint chunked compiled \
 	fallbacks random_programs traps_*))
 
@@ -53,6 +50,7 @@ sweep: $(VENV)/built $(VENV)/tools
 
 bench: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
+	$(BIN)/python benchmarks/frontier.py --held-out
 	for name in limits overhead graphs compiled contrastive pool snapshots audit; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	for part in codec layers compiled flux; do \

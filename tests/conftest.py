@@ -15,6 +15,10 @@ def pytest_configure(config):
         torch.use_deterministic_algorithms(True, warn_only=True)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 def pytorch_state():
     return {
         "modes": torch._C._len_torch_dispatch_stack(),
@@ -29,6 +33,13 @@ def pytorch_state():
         ),
         "optimizer hooks": len(optimizer._global_optimizer_pre_hooks),
     }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Tests collect garbage often, and a pass over all the imported libraries takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

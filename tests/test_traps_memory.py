@@ -1,6 +1,7 @@
 """Ways in which a tape could hold memory that a plain step frees."""
 
 import gc
+import sys
 import tracemalloc
 
 import lowtide
@@ -136,6 +137,8 @@ def test_a_thousand_steps_leak_nothing():
                 optimizer.step()
                 optimizer.zero_grad()
         gc.collect()
+        # It keeps thousands of the attribute names that C++ code makes anew for each lookup.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return len(gc.get_objects()), tracemalloc.get_traced_memory()[0], resident_bytes()
 
     tracemalloc.start()
@@ -148,7 +151,7 @@ def test_a_thousand_steps_leak_nothing():
     assert budget.last.recomputed_ops > 0
     assert budget.last.peak_bytes == pytest.approx(first_peak, rel=0.2)
     assert later[0] - objects < 100
-    assert later[1] - python_bytes < 64 * 1024
+    assert later[1] - python_bytes < 16 * 1024
     assert later[2] - resident < 4 * MIB
     assert session.recorder().record_count() == 0
 
