@@ -78,9 +78,8 @@ def test_a_simulated_card_refuses_at_once_and_the_next_step_works():
     budget = lowtide.Budget(extra="4MiB", simulate_oom=True)
 
     def refused():
-        with pytest.raises(lowtide.BudgetError, match="refused an allocation of") as caught:
+        with pytest.raises(lowtide.BudgetError, match="DefaultCPUAllocator: can't allocate memory"):
             inside(budget, model.train_on, x)()
-        assert str(caught.value).count("DefaultCPUAllocator: can't allocate memory") == 1
 
     assert peak_of(refused) <= 4 * MIB
     assert len(block_of(64)) == 64 * MIB

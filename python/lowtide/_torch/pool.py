@@ -56,8 +56,10 @@ class Claim:
         try:
             yield is_simulated or is_real
         except BudgetError as verdict:
+            # Accelerate and Lightning know an out-of-memory error by these words.
             if is_simulated:
-                verdict.args = (f"simulate_oom refused an allocation of {size} bytes\n{verdict}",)
+                cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
+                verdict.args = (f"{cause}\n{verdict}",)
             raise
 
 
