@@ -1,6 +1,7 @@
 """`torch.compile` stays on under lowtide, and a compiled block is one op that can be replayed."""
 
 import contextlib
+import gc
 import shutil
 import types
 import weakref
@@ -165,6 +166,19 @@ def test_a_graph_lives_for_as_long_as_it_can_be_replayed_and_no_longer():
     loss.backward()
     assert torch.equal(x.grad, (x * 2).sin())
     assert alive() is None
+
+
+def test_a_reset_frees_the_graphs_that_ran_under_a_budget():
+    x, function = torch.randn(8, 8, requires_grad=True), torch.compile(lambda x: x @ x @ x)
+    function(x).sum().backward()
+    before = set(compiled._regions)
+    with lowtide.Budget(extra="min"):
+        function(x).sum().backward()
+    [address] = set(compiled._regions) - before
+    del function
+    torch._dynamo.reset()
+    gc.collect()
+    assert address not in compiled._regions
 
 
 def test_a_changed_private_name_keeps_the_tensors_and_warns_once(monkeypatch):

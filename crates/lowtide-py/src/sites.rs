@@ -54,11 +54,18 @@ struct KnownModule {
     class: u32,
 }
 
+/// It is held weakly, since Dynamo's compiled graphs live for as long as its code objects do.
+struct KnownCode {
+    code: Py<PyWeakrefReference>,
+    role: Role,
+    file: u32,
+}
+
 #[derive(Default)]
 pub struct Sites {
-    /// The code objects are held so that their addresses stay theirs.
-    roles: FxHashMap<usize, (Role, Py<PyAny>)>,
-    lines: Names<(usize, i64)>,
+    codes: FxHashMap<usize, KnownCode>,
+    files: Names<String>,
+    lines: Names<(u32, i64)>,
     modules: FxHashMap<usize, KnownModule>,
     labels: Names<String>,
 }
@@ -70,12 +77,13 @@ impl Sites {
         let mut is_compiled = false;
         let mut next = bindings(py)?.get_frame.bind(py).call0().ok();
         while let Some(frame) = next.filter(|_| site.line == 0 || site.module == 0) {
-            let code = frame.getattr(intern!(py, "f_code"))?;
-            match self.role(&code, &frame)? {
+            let (role, file) = self.code_of(&frame)?;
+            match role {
                 Role::User if site.line == 0 => {
                     let line = frame.getattr(intern!(py, "f_lineno"))?.extract().unwrap_or(0);
-                    let name = || Ok(format!("{}:{line}", code.getattr("co_filename")?));
-                    site.line = self.lines.number((code.as_ptr() as usize, line), name)?;
+                    let name =
+                        || Ok(format!("{}:{line}", self.files.name(file).unwrap_or_default()));
+                    site.line = self.lines.number((file, line), name)?;
                 }
                 Role::ModuleCall if site.module == 0 => {
                     (site.module, site.class) = self.module(&frame)?
@@ -96,23 +104,30 @@ impl Sites {
         self.labels.name(module)
     }
 
-    fn role(&mut self, code: &Bound<'_, PyAny>, frame: &Bound<'_, PyAny>) -> PyResult<Role> {
-        if let Some(&(role, _)) = self.roles.get(&(code.as_ptr() as usize)) {
-            return Ok(role);
+    /// The role and the file of the code that `frame` runs.
+    fn code_of(&mut self, frame: &Bound<'_, PyAny>) -> PyResult<(Role, u32)> {
+        let py = frame.py();
+        let code = frame.getattr(intern!(py, "f_code"))?;
+        let is_alive = |known: &KnownCode| known.code.bind(py).upgrade().is_some();
+        if let Some(known) = self.codes.get(&(code.as_ptr() as usize)).filter(|it| is_alive(it)) {
+            return Ok((known.role, known.file));
         }
-        let torch = bindings(code.py())?;
-        let role = match torch
-            .helper(code.py(), &torch.describe_code, (frame,))?
-            .extract::<String>()?
-            .as_str()
-        {
+        let torch = bindings(py)?;
+        let described: String = torch.helper(py, &torch.describe_code, (frame,))?.extract()?;
+        let role = match described.as_str() {
             "library" => Role::Library,
             "module" => Role::ModuleCall,
             "compiled" => Role::Compiled,
             _ => Role::User,
         };
-        self.roles.insert(code.as_ptr() as usize, (role, code.clone().unbind()));
-        Ok(role)
+        let path = code.getattr("co_filename")?.to_string();
+        let file = self.files.number(path.clone(), || Ok(path))?;
+        if self.codes.len() == self.codes.capacity() {
+            self.codes.retain(|_, known| is_alive(known));
+        }
+        let known = KnownCode { code: PyWeakrefReference::new(&code)?.unbind(), role, file };
+        self.codes.insert(code.as_ptr() as usize, known);
+        Ok((role, file))
     }
 
     fn known(&self, module: &Bound<'_, PyAny>) -> Option<(u32, u32)> {
@@ -130,7 +145,7 @@ impl Sites {
         let (mut outermost, mut next) = (frame.clone(), caller(frame)?);
         while let Some(frame) = next {
             next = caller(&frame)?;
-            if self.role(&frame.getattr(intern!(py, "f_code"))?, &frame)? == Role::ModuleCall {
+            if self.code_of(&frame)?.0 == Role::ModuleCall {
                 outermost = frame;
             }
         }
