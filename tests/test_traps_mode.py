@@ -245,3 +245,38 @@ def test_the_users_own_saved_tensor_hooks_stay_in_charge(hooks_outside):
         return state_of(tower), len(packed)
 
     assert_identical(step, replays=False)
+
+
+def rounding_products(func, args):
+    is_product = func in (torch.mm, torch.ops.aten.mm.default)
+    return [it.bfloat16().float() for it in args] if is_product else args
+
+
+class RoundingMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*rounding_products(func, args), **(kwargs or {}))
+
+
+class RoundingTensor(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, rounding_products(func, args), kwargs)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("tool", [lambda: lowtide.Budget("min"), lowtide.audit, lowtide.profile])
+@pytest.mark.parametrize("as_mode", [False, True])
+def test_overrides_do_not_see_ops_that_come_from_cpp(tool, as_mode):
+    x, weight = torch.randn(16, 16), torch.randn(16, 16, requires_grad=True)
+    traced = torch.jit._trace.trace(lambda x, weight: (x @ weight).tanh() @ weight, (x, x))
+
+    def gradient(block):
+        with block, replay_forced():
+            with RoundingMode() if as_mode else contextlib.nullcontext():
+                result = traced(x if as_mode else x.as_subclass(RoundingTensor), weight)
+            return torch.autograd.grad(result.as_subclass(torch.Tensor).sum(), weight)[0]
+
+    found, expected = gradient(tool()), gradient(contextlib.nullcontext())
+    assert type(found) is type(expected)
+    assert torch.equal(found, expected)

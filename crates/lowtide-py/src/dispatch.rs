@@ -92,7 +92,7 @@ impl<'py> Invocation<'_, 'py> {
         is_simple: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = self.func.py();
-        let run = || operator.run.bind(py).call(self.args, self.kwargs);
+        let run = || operator.call(self.args, self.kwargs);
         if is_simple { run() } else { torch.with_lazy_bits(py, run) }
     }
 

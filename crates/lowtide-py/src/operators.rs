@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use lowtide_tape::{Argument, CompiledGraph, Rule, Schema};
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use crate::torch::bindings;
@@ -37,6 +38,27 @@ pub struct Operator {
     pub run: Py<PyAny>,
     /// Keeps the address by which it is looked up from being used again.
     pub object: Py<PyAny>,
+}
+
+impl Operator {
+    /// Runs it from inside a dispatch handler.
+    pub fn call<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.as_dispatched(args.py(), || self.run.bind(args.py()).call(args, kwargs))
+    }
+
+    /// Runs `work`, a call of it from Python, as if that came from the dispatcher.
+    pub fn as_dispatched<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        // Other ops may run Python code, in which overrides do apply.
+        if self.is_aten { bindings(py)?.without_overrides(py, work) } else { work() }
+    }
 }
 
 /// What keeps a compiled graph from being replayed, if anything does.

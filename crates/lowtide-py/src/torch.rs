@@ -76,7 +76,17 @@ pub fn bindings(py: Python<'_>) -> PyResult<&'static Bindings> {
 impl Bindings {
     /// Runs `work` with autograd, autocast and every mode off, so that nobody sees its ops.
     pub fn unseen<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        self.below_autograd.around(py, || self.no_torch_function.around(py, work))
+        self.below_autograd.around(py, || self.without_overrides(py, work))
+    }
+
+    /// Runs `work` without `__torch_function__`, which is still on inside a dispatch handler if the
+    /// op came from C++, as from TorchScript or a derivative formula.
+    pub fn without_overrides<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        self.no_torch_function.around(py, work)
     }
 
     /// A cheaper [`Bindings::unseen`], for work on ordinary tensors that only modes could notice.

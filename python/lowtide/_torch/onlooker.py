@@ -43,7 +43,11 @@ class _Onlooker(TorchDispatchMode):
             return NotImplemented
         # A handler runs with lazy conjugation off, which breaks kernels that use it inside.
         excluded = C._dispatch_tls_local_exclude_set() - self._lazy_bit_keys
-        with C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded):
+        with (
+            C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded),
+            # An op that came from C++ would meet `__torch_function__` here for the first time.
+            C.DisableTorchFunction() if func.namespace == "aten" else contextlib.nullcontext(),
+        ):
             result = func(*args, **(kwargs or {}))
         self.count(_pytree.tree_leaves(result))
         self.sample()

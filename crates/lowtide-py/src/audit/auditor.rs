@@ -244,8 +244,7 @@ impl Auditor {
         let (py, torch) = (call.func.py(), bindings(call.func.py())?);
         let mut state = self.state(py);
         let op = state.op(call.func)?;
-        let run =
-            || torch.with_lazy_bits(py, || op.operator.run.bind(py).call(call.args, call.kwargs));
+        let run = || torch.with_lazy_bits(py, || op.operator.call(call.args, call.kwargs));
         let is_on_duty = state.schedule.duty() == Duty::Full;
         let is_owed = is_on_duty || (self.repairs && state.ledger.is_culprit(&op.rule.op));
         if !is_owed || state.process != std::process::id() {

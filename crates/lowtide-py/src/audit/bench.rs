@@ -40,7 +40,8 @@ impl<'py> Bench<'_, 'py> {
         // Modes below the audit stay on, because the fault may lie in one of them.
         let on_device = || {
             let torch = bindings(py)?;
-            uncounted(|| torch.with_lazy_bits(py, || parsed.invoke(kernel, call, operands)))
+            let invoke = || parsed.invoke(kernel, call, operands);
+            uncounted(|| torch.with_lazy_bits(py, || parsed.op.operator.as_dispatched(py, invoke)))
         };
         let result = match venue {
             Venue::Reference => on_host(call.for_reference()),
