@@ -61,7 +61,8 @@ pub fn solve(problem: &Problem, limit: u64, forwards: u64, effort: Effort) -> Op
     // Where greed thrashes, it is slow and its plan is a worse start than none.
     let afresh = (effort == Effort::Thorough && problem.steps.len() < LONG_TIMELINE)
         .then(|| polish(problem, limit, None, effort))
-        .flatten();
+        .flatten()
+        .filter(|it| it.outcome.cost <= most_cost);
     let worth_polishing = afresh.as_ref().map(|it| it.outcome.cost.saturating_mul(POLISH_GAIN));
     let greedy = greedy_best(problem, limit, most_cost.min(worth_polishing.unwrap_or(u64::MAX)));
     if greedy.as_ref().is_some_and(|greedy| greedy.outcome.cost == 0) {
