@@ -14,9 +14,9 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-def chain():
+def chain(width=200):
     """Nothing in it is cheap to recompute."""
-    return nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in range(24)))
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(24)))
 
 
 def compare(model, forward, share, steps=3, **options):
@@ -46,8 +46,9 @@ def compare(model, forward, share, steps=3, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_holds_the_limit_with_close_gradients_and_says_what_it_rounded(dtype):
-    model = chain().to(dtype)
-    x = torch.randn(1001 if dtype.itemsize == 4 else 401, 200, dtype=dtype)
+    # Rounding a half-precision tensor saves less, so its product has to be dearer to lose.
+    width = 800 // dtype.itemsize
+    model, x = chain(width).to(dtype), torch.randn(1001, width, dtype=dtype)
     for distance, report in compare(model, lambda: model(x).sum(), 0.75):
         assert 0 < distance < 0.05
         assert report.rounded_bytes > 0

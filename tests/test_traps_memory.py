@@ -145,13 +145,14 @@ def test_a_thousand_steps_leak_nothing():
     try:
         objects, python_bytes, resident = train(200)
         first_peak = budget.last.peak_bytes
-        later = train(1000)
+        midway, later = train(500), train(500)
     finally:
         tracemalloc.stop()
     assert budget.last.recomputed_ops > 0
     assert budget.last.peak_bytes == pytest.approx(first_peak, rel=0.2)
     assert later[0] - objects < 100
-    assert later[1] - python_bytes < 16 * 1024
+    # A table from before tracing may be reallocated once, but a leak shows in both halves.
+    assert min(midway[1] - python_bytes, later[1] - midway[1]) < 4 * 1024
     assert later[2] - resident < 4 * MIB
     assert session.recorder().record_count() == 0
 
