@@ -280,3 +280,33 @@ def test_overrides_do_not_see_ops_that_come_from_cpp(tool, as_mode):
     found, expected = gradient(tool()), gradient(contextlib.nullcontext())
     assert type(found) is type(expected)
     assert torch.equal(found, expected)
+
+
+def test_a_backward_that_begins_to_save_tensors_after_a_plan_was_made():
+    class Nested(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, differentiates):
+            ctx.differentiates = differentiates
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            [x] = ctx.saved_tensors
+            if not ctx.differentiates:
+                return gradient * x.cos(), None
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return *torch.autograd.grad(x.sin(), x, gradient), None
+
+    def train(block):
+        torch.manual_seed(0)
+        tower, x = Tower(3), torch.randn(256, 64, requires_grad=True)
+        for step in range(5):
+            with block:
+                tower.train_on(Nested.apply(x * 2, step > 2))
+        return x.grad
+
+    budget = lowtide.Budget(extra="min")
+    assert torch.equal(train(budget), train(contextlib.nullcontext()))
+    assert budget.last.recomputed_ops > 0

@@ -246,7 +246,8 @@ impl<'py> Invocation<'_, 'py> {
             None if rule.random => Some(device.object.bind(py).getattr(intern!(py, "generator"))?),
             None => None,
         };
-        let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup);
+        let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
+            || rule.replay == Replay::Blank;
         backend.settings.capture(torch, is_light, generator, device, py).map(Some)
     }
 

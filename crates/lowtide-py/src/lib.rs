@@ -17,6 +17,7 @@ mod files;
 mod fp8;
 mod guard;
 mod handle;
+mod header;
 mod host;
 mod launch;
 mod operators;

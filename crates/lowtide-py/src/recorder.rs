@@ -147,6 +147,10 @@ impl Recorder {
         })
     }
 
+    fn may_save_in_backward(&self, py: Python<'_>) -> PyResult<bool> {
+        self.tell(py, |tape| tape.may_save_in_backward())
+    }
+
     /// Runs `engine`, a backward from the nodes `roots` to `inputs` tensors, under the tape's eye.
     fn run_backward<'py>(
         &self,

@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::header::{Fingerprint, Header};
 use crate::torch::{Bindings, bindings};
 
 /// Mirrors `lowtide._torch.devices.Device`.
@@ -123,6 +124,8 @@ struct Traits {
 #[derive(Default)]
 pub struct Kinds {
     kinds: FxHashMap<Traits, Arc<Kind>>,
+    /// Of tensors whose headers agreed with what Python said of them.
+    by_fingerprint: FxHashMap<Fingerprint, Arc<Kind>>,
     /// By the hashes of `torch.device` objects that name exactly one device.
     devices: FxHashMap<isize, Arc<Device>>,
 }
@@ -202,14 +205,29 @@ impl Kinds {
     pub fn take_apart<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Parts<'py>>> {
         let py = tensor.py();
         let torch = bindings(py)?;
-        if is_plain_type(torch, tensor) {
-            return self.read(tensor);
+        let header = Header::of(torch, tensor);
+        if let Some(header) = &header
+            && let Some(kind) = self.by_fingerprint.get(&header.fingerprint())
+        {
+            let (shape, kind) = (header.shape(kind.item_bytes), kind.clone());
+            let layout = Layout { shape, offset: header.offset, kind };
+            return Ok(storage_of(tensor).ok().map(|storage| Parts { storage, layout }));
         }
-        // A subclass may answer these questions with code of its own.
-        torch.unseen(py, || self.read(tensor))
+        let parts = match is_plain_type(torch, tensor) {
+            true => self.ask(tensor)?,
+            // A subclass may answer these questions with code of its own.
+            false => torch.unseen(py, || self.ask(tensor))?,
+        };
+        if let (Some(header), Some(Parts { layout, .. })) = (header, &parts)
+            && header.shape(layout.kind.item_bytes) == layout.shape
+            && header.offset == layout.offset
+        {
+            self.by_fingerprint.insert(header.fingerprint(), layout.kind.clone());
+        }
+        Ok(parts)
     }
 
-    fn read<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Parts<'py>>> {
+    fn ask<'py>(&mut self, tensor: &Bound<'py, PyAny>) -> PyResult<Option<Parts<'py>>> {
         let py = tensor.py();
         let Some(kind) = self.of(tensor)? else { return Ok(None) };
         let sizes = tensor.getattr(intern!(py, "shape"))?;

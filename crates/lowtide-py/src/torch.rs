@@ -16,6 +16,7 @@ pub struct Bindings {
     pub parameter_type: Py<PyType>,
     pub generator_type: Py<PyType>,
     pub option_types: Vec<Py<PyType>>,
+    pub header_offset: Option<usize>,
     pub empty: Py<PyAny>,
     pub byte: Py<PyAny>,
     pub set_conj: Py<PyAny>,

@@ -67,6 +67,8 @@ pub(crate) struct Trace {
     pub partial: bool,
     /// Forward read a gradient that backward adds to, so the leaves have to be looked at.
     pub reads_gradients: bool,
+    /// Its backward saved tensors too, as a reentrant checkpoint does.
+    pub saves_in_backward: bool,
     /// The user chose what to drop, with checkpoint regions or by forcing replay.
     pub dictated: bool,
 }
@@ -184,6 +186,21 @@ impl<B: Backend> Tape<B> {
     /// Whether the step in progress has so far gone as a planned one did.
     pub fn follows_plan(&self) -> bool {
         self.episode().is_some_and(|episode| episode.plan().is_some())
+    }
+
+    /// False if the step is a known one whose backward saved nothing. Should it save after all, and
+    /// the tape is not told, those tensors are simply kept.
+    pub fn may_save_in_backward(&self) -> bool {
+        let coasting = self.block.as_ref().and_then(|it| Some(&it.coast.as_ref()?.trace));
+        let known = coasting.or_else(|| Some(&self.episode()?.script.as_ref()?.trace));
+        known.is_none_or(|trace| trace.saves_in_backward)
+    }
+
+    pub(crate) fn trace_save(&mut self) {
+        let is_in_backward = self.in_backward();
+        if let Some(episode) = self.episode_mut() {
+            episode.trace.saves_in_backward |= is_in_backward;
+        }
     }
 
     /// Whether the plan has a later use for this value; `None` if there is no plan to ask.

@@ -152,6 +152,7 @@ impl<B: Backend> Tape<B> {
         let value = key.filter(|&key| self.owns(key)).map(|key| self.links[&key]);
         value.into_iter().for_each(|id| self.fence(id));
         let value = value.map(|id| self.offer_packing(id));
+        self.trace_save();
         let position = self.graph.next_position();
         let handle = self.saved.insert(Handle { value, node, position, unit: self.unit() }, shape);
         if let Some(id) = value {

@@ -71,6 +71,7 @@ class Recorder:
     def exit(
         self, state: BudgetState, raised: bool, refused: bool, is_marked: bool
     ) -> str | None: ...
+    def may_save_in_backward(self) -> bool: ...
     def run_backward(
         self,
         engine: Callable[[], Any],

@@ -52,6 +52,8 @@ class Bindings:
         self.parameter_type = torch.nn.Parameter
         self.generator_type = torch.Generator
         self.option_types = [torch.dtype, torch.layout, torch.device, torch.memory_format]
+        # The self-test finds it.
+        self.header_offset: int | None = None
         self.empty = torch.empty
         self.byte = torch.uint8
         self.set_conj = C._set_conj

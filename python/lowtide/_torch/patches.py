@@ -95,8 +95,13 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         options = (bool(retain_graph), bool(create_graph), len(inputs), accumulates)
         nodes = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
         roots = [it for it in nodes if it is not None]
+        # The engine copies the hooks for each node, and takes the GIL to do so.
+        needs_hooks = create_graph or recorder.may_save_in_backward()
         try:
-            with modes.suspended(recorder):
+            with (
+                modes.suspended(recorder),
+                contextlib.nullcontext() if needs_hooks else modes.hooks_suspended(),
+            ):
                 result = recorder.run_backward(run, roots, options)
         except BaseException as error:
             if recorder.after_backward:

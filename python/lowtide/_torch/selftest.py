@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lowtide._torch import header
 from lowtide._torch.bindings import Bindings
 
 # What recording calls beyond `Bindings`. A missing one must show now, not halfway through a step.
@@ -46,6 +47,7 @@ def run(bindings: Bindings) -> None:
     # A new thread has none of the caller's modes, hooks or profilers.
     with ThreadPoolExecutor(1) as pool:
         pool.submit(_check_all, bindings).result()
+        bindings.header_offset = pool.submit(header.offset).result()
 
 
 def _expect(holds: bool, what: str) -> None:

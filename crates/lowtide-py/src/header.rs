@@ -1,0 +1,54 @@
+//! Reads a tensor's geometry and kind from its `TensorImpl`, without calling Python.
+#![allow(unsafe_code)]
+
+use lowtide_tape::TensorShape;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use crate::tensors::is_plain_type;
+use crate::torch::Bindings;
+
+/// With more dimensions, sizes and strides are stored elsewhere.
+const MOST_DIMENSIONS: usize = 5;
+
+/// A run of `TensorImpl`'s fields. `lowtide._torch.header` has checked each of them.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Header {
+    rank: usize,
+    sizes: [i64; MOST_DIMENSIONS],
+    strides: [i64; MOST_DIMENSIONS],
+    pub offset: u64,
+    _elements: i64,
+    dtype_and_device: u32,
+    _flags: u32,
+    dispatch_keys: u64,
+}
+
+/// Equal only for tensors of one dtype and device that the dispatcher treats alike. Layouts, lazy
+/// bits and the wrappers of `torch.func` all have dispatch keys.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Fingerprint(u32, u64);
+
+impl Header {
+    /// `None` if it cannot be read, or if the tensor is of a subclass, which may have other answers.
+    pub fn of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> Option<Header> {
+        let offset = torch.header_offset.filter(|_| is_plain_type(torch, tensor))?;
+        // SAFETY: the object is a tensor, which keeps its `TensorImpl` alive. The self-test has found
+        // the pointer and the fields in these places, and any bits are a valid header.
+        let header = unsafe {
+            let implementation = tensor.as_ptr().cast::<*const u8>().add(2).read();
+            implementation.add(offset).cast::<Header>().read()
+        };
+        Some(header).filter(|header| header.rank <= MOST_DIMENSIONS)
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint(self.dtype_and_device, self.dispatch_keys)
+    }
+
+    pub fn shape(&self, item_bytes: u64) -> TensorShape {
+        let numbers = |all: &[i64]| SmallVec::from_slice(&all[..self.rank]);
+        TensorShape { sizes: numbers(&self.sizes), strides: numbers(&self.strides), item_bytes }
+    }
+}
