@@ -8,8 +8,8 @@ against the eager one. lowtide's limit is the share of its plain peak that the c
 
 import torch
 import torch._functorch.config
-from frontier import Step, budgeted
-from limits import best_times, warm_peak
+from frontier import Step, budgeted, step_seconds
+from limits import warm_peak
 from meter import MIB
 from workloads import WORKLOADS, Workload
 
@@ -42,7 +42,7 @@ def main() -> None:
         ours[f"lowtide at {peak / compiled_peak:.2f}"] = (step, warm_peak(work, step))
     rows = theirs | ours
     times = dict(
-        zip(rows, best_times(work, [step for step, _ in rows.values()], ROUNDS), strict=True)
+        zip(rows, step_seconds(work, [step for step, _ in rows.values()], ROUNDS), strict=True)
     )
     for side in (theirs, ours):
         plain = next(iter(side))

@@ -10,19 +10,9 @@ import time
 
 import lowtide
 import torch
-from frontier import Step, budgeted
+from frontier import Step, budgeted, step_seconds
 from meter import MIB, peak_bytes, user_seconds
 from workloads import WORKLOADS, Workload
-
-
-def best_times(work: Workload, steps: list[Step], rounds: int) -> list[float]:
-    """The steps take turns, and each keeps its best time."""
-    best = [float("inf")] * len(steps)
-    for _ in range(rounds):
-        for index, step in enumerate(steps):
-            work.model.zero_grad()
-            best[index] = min(best[index], user_seconds(step))
-    return best
 
 
 def warm_peak(work: Workload, step: Step) -> int:
@@ -49,7 +39,7 @@ def curve(name: str, rounds: int) -> None:
     limits = [int(0.6 * plain_peak), *(choice.limit_bytes for choice in choices)]
     steps = [budgeted(work, limit) for limit in limits]
     peaks = [warm_peak(work, step) for step in steps]
-    plain_time, *times = best_times(work, [plain, *steps], rounds)
+    plain_time, *times = step_seconds(work, [plain, *steps], rounds)
     for choice, peak, seconds in zip([None, *choices], peaks, times, strict=True):
         measured = f"{peak / MIB:.1f} MiB ({peak / plain_peak:.0%}) {seconds / plain_time - 1:+.1%}"
         if choice is None:
@@ -114,7 +104,7 @@ def planning(layers: int = 60) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="curve|lengths|planning")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)

@@ -5,13 +5,14 @@ usage: python overhead.py
 
 import functools
 
+import race
 import torch
 from frontier import HEAVY_OPS, Step, budgeted, checkpointed
-from meter import peak_bytes, user_seconds
+from meter import peak_bytes
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from workloads import Workload
 
-REPEATS, ROUNDS = 10, 7
+WARM_UP, ROUNDS = 5, 60
 
 
 def tiny_encoder() -> Workload:
@@ -37,13 +38,12 @@ def steps_of(work: Workload) -> dict[str, Step]:
 def main() -> None:
     torch.set_num_threads(1)
     steps = steps_of(tiny_encoder())
-    best = dict.fromkeys(steps, float("inf"))
-    for _ in range(ROUNDS):
-        for name, step in steps.items():
-            seconds = user_seconds(lambda step=step: [step() for _ in range(REPEATS)])
-            best[name] = min(best[name], seconds / REPEATS)
-    for name, seconds in best.items():
-        share = seconds / best["selective checkpointing"]
+    for step in steps.values():
+        for _ in range(WARM_UP):
+            step()
+    times = dict(zip(steps, race.mean_seconds(list(steps.values()), ROUNDS), strict=True))
+    for name, seconds in times.items():
+        share = seconds / times["selective checkpointing"]
         print(f"{name:24} {1000 * seconds:6.1f} ms  {share:.2f} of selective checkpointing's")
 
 

@@ -1,0 +1,50 @@
+"""Compares the times of several steps on a machine whose speed keeps changing.
+
+Steps that take turns meet different speeds: on a shared machine, their best times are 10% apart by
+chance. Here they all run at once, as processes that share one core, so each meets the same speeds.
+"""
+
+import gc
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meter import user_seconds
+
+Step = Callable[[], object]
+
+
+def mean_seconds(steps: Sequence[Step], rounds: int) -> list[float]:
+    """The user CPU time of each step, over at least `rounds` runs. Only Linux can pin processes to
+    a core, so elsewhere the steps take turns."""
+    if not hasattr(os, "sched_setaffinity"):
+        turns = [[user_seconds(step) for step in steps] for _ in range(rounds)]
+        return [statistics.mean(times) for times in zip(*turns, strict=True)]
+    context = multiprocessing.get_context("fork")
+    counts, seconds = context.Array("i", len(steps)), context.Array("d", len(steps))
+    runners = [
+        context.Process(target=_run, args=(step, index, rounds, counts, seconds))
+        for index, step in enumerate(steps)
+    ]
+    for runner in runners:
+        runner.start()
+    for runner in runners:
+        runner.join()
+    if any(runner.exitcode for runner in runners):
+        raise RuntimeError("a step failed; its traceback is above")
+    return [total / count for total, count in zip(seconds[:], counts[:], strict=True)]
+
+
+def _run(step: Step, index: int, rounds: int, counts: Any, seconds: Any) -> None:
+    gc.freeze()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    try:
+        step()  # A new process first copies the pages that it writes.
+        while min(counts[:]) < rounds:
+            seconds[index] += user_seconds(step)
+            counts[index] += 1
+    finally:
+        # After a failure, the others must not wait for it.
+        counts[index] = max(counts[index], rounds)
