@@ -1,7 +1,7 @@
 """Compares the times of several steps on a machine whose speed keeps changing.
 
-Steps that take turns meet different speeds: on a shared machine, their best times are 10% apart by
-chance. Here they all run at once, as processes that share one core, so each meets the same speeds.
+Steps that take turns meet different speeds: on a shared machine, their best times can be 10% apart
+by chance. Here they all run at once, as processes on one core, so each meets the same speeds.
 """
 
 import gc
@@ -11,6 +11,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import lowtide
 from meter import user_seconds
 
 Step = Callable[[], object]
@@ -40,6 +41,10 @@ def mean_seconds(steps: Sequence[Step], rounds: int) -> list[float]:
 def _run(step: Step, index: int, rounds: int, counts: Any, seconds: Any) -> None:
     gc.freeze()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    # For as long as it lives, a budget keeps lowtide's caching pool on. Every step then has the
+    # same allocator.
+    with lowtide.Budget(extra=2**40) as _keeps_the_pool_on:
+        pass
     try:
         step()  # A new process first copies the pages that it writes.
         while min(counts[:]) < rounds:
