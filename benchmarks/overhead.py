@@ -41,7 +41,7 @@ def main() -> None:
     for step in steps.values():
         for _ in range(WARM_UP):
             step()
-    times = dict(zip(steps, race.mean_seconds(list(steps.values()), ROUNDS), strict=True))
+    times = dict(zip(steps, race.seconds_of(list(steps.values()), ROUNDS), strict=True))
     for name, seconds in times.items():
         share = seconds / times["selective checkpointing"]
         print(f"{name:24} {1000 * seconds:6.1f} ms  {share:.2f} of selective checkpointing's")

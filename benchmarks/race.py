@@ -7,22 +7,23 @@ by chance. Here they all run at once, as processes on one core, so each meets th
 import gc
 import multiprocessing
 import os
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import lowtide
+import torch
 from meter import user_seconds
 
 Step = Callable[[], object]
 
 
-def mean_seconds(steps: Sequence[Step], rounds: int) -> list[float]:
-    """The user CPU time of each step, over at least `rounds` runs. Only Linux can pin processes to
-    a core, so elsewhere the steps take turns."""
-    if not hasattr(os, "sched_setaffinity"):
+def seconds_of(steps: Sequence[Step], rounds: int) -> list[float]:
+    """The mean user CPU time of each step, over at least `rounds` runs. Where they cannot run at
+    once, the steps take turns and each keeps its best time."""
+    if not _can_share_a_core():
+        print("The steps take turns, so their times are noisy.")
         turns = [[user_seconds(step) for step in steps] for _ in range(rounds)]
-        return [statistics.mean(times) for times in zip(*turns, strict=True)]
+        return [min(times) for times in zip(*turns, strict=True)]
     context = multiprocessing.get_context("fork")
     counts, seconds = context.Array("i", len(steps)), context.Array("d", len(steps))
     runners = [
@@ -36,6 +37,20 @@ def mean_seconds(steps: Sequence[Step], rounds: int) -> list[float]:
     if any(runner.exitcode for runner in runners):
         raise RuntimeError("a step failed; its traceback is above")
     return [total / count for total, count in zip(seconds[:], counts[:], strict=True)]
+
+
+def _can_share_a_core() -> bool:
+    """Only Linux pins processes to a core. And once autograd has started threads, for a GPU or
+    under `torch.compile`, it refuses to run after a fork."""
+    if not hasattr(os, "sched_setaffinity"):
+        return False
+    if (child := os.fork()) == 0:
+        try:
+            torch.ones((), requires_grad=True).backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _run(step: Step, index: int, rounds: int, counts: Any, seconds: Any) -> None:
