@@ -272,7 +272,7 @@ def test_overrides_do_not_see_ops_that_come_from_cpp(tool, as_mode):
     traced = torch.jit._trace.trace(lambda x, weight: (x @ weight).tanh() @ weight, (x, x))
 
     def gradient(block):
-        with block, replay_forced():
+        with replay_forced(), block:
             with RoundingMode() if as_mode else contextlib.nullcontext():
                 result = traced(x if as_mode else x.as_subclass(RoundingTensor), weight)
             return torch.autograd.grad(result.as_subclass(torch.Tensor).sum(), weight)[0]
