@@ -9,6 +9,7 @@ mod autograd;
 mod backend;
 mod budget;
 mod bytes;
+mod check;
 mod chunks;
 mod cli;
 mod dispatch;
@@ -35,6 +36,8 @@ mod _native {
     use crate::audit::exports as audit;
     #[pymodule_export]
     use crate::budget::{BudgetState, Choice, StepReport};
+    #[pymodule_export]
+    use crate::check::exports as check;
     #[pymodule_export]
     use crate::chunks::{ChunkReport, ChunkedCall, Chunker};
     #[pymodule_export]

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from . import audit as audit
+from . import check as check
 from . import files as files
 from . import fp8 as fp8
 from . import profile as profile
