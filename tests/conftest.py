@@ -3,16 +3,38 @@ import gc
 
 import pytest
 import torch
-from harness import DEVICE
+from harness import DEVICE, IS_DETERMINISTIC, ON_MOCK
 from lowtide._torch import session
 from torch.optim import optimizer
+
+# The engine's tests, which every device and every supported PyTorch has to pass.
+CORE = [
+    f"test_{name}.py"
+    for name in (
+        *("accelerator", "attach", "budget", "checkpoint", "chunked", "compiled", "fallbacks"),
+        *("gpu_models", "random_programs", "traps_*"),
+    )
+]
+# These need the mock GPU with values, and join the core suite there.
+MOCK_ONLY = [f"mockgpu/{name}.py" for name in ("computing", "faults", "stream_order")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="collect only the core suite")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: runs on the CPU whatever the device under test")
-    if DEVICE != "cpu":
-        # Bits can be compared only where two plain runs agree.
+    for pattern in MOCK_ONLY if ON_MOCK else []:
+        config.addinivalue_line("python_files", pattern)
+    if IS_DETERMINISTIC:
         torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("core") and collection_path.is_file():
+        return not any(map(collection_path.match, CORE + MOCK_ONLY)) or None
+    return None
 
 
 def pytest_unconfigure():
@@ -54,3 +76,16 @@ def leaves_no_trace(request):
     if session.recorder().record_count():
         gc.collect()
         assert request.session.testsfailed or session.recorder().record_count() == 0
+
+
+@pytest.fixture(autouse=ON_MOCK)
+def keeps_streams_in_order():
+    """No test leaves a race, or launches a kernel for which the mock computes no values."""
+    import mockcuda
+
+    lost = mockcuda.lost_launches()
+    yield
+    # Work that one test leaves in flight is no concern of the next.
+    torch.cuda.synchronize()
+    assert mockcuda.take_races() == []
+    assert mockcuda.lost_launches() == lost

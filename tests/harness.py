@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
+IS_DETERMINISTIC = os.environ.get("LOWTIDE_TEST_DETERMINISTIC", str(int(DEVICE != "cpu"))) == "1"
+ON_MOCK = DEVICE == "cuda" and os.environ.get("MOCK_CUDA_VALUES") == "1"
 MIB = 2**20
 
 
