@@ -88,9 +88,9 @@ def test_integer_products_are_exact_and_take_one_launch():
 def test_only_ops_that_need_a_value_wait():
     x, out = torch.arange(5.0, device="cuda"), torch.empty(0, device="cuda")
     before = mockcuda.waits()
-    torch.cumsum(x.sort(descending=True).values, 0, out=out)
+    torch.cumsum(x[x.argsort(descending=True)], 0, out=out)
     assert mockcuda.waits() == before
-    assert len(x.nonzero()) == 4
+    assert len(x[x > 0]) == 4
     assert mockcuda.waits() == before + 1
     assert out.tolist() == [4, 7, 9, 10, 10]
 

@@ -1,35 +1,37 @@
-/* Kernels and cuBLAS. A launch is counted and does nothing: with values, Python computes. */
+/* Kernels and cuBLAS. A launch is counted and does nothing: values come from values.cpp. */
 #include "mock.h"
 
 long launches;
-/* This thread is in the host code of an op whose results Python will compute. */
+/* This thread is in the host code of an op whose results the CPU will compute. */
 __thread bool is_dry;
 static long lost_launches;
 
 long mock_launches(void) { return launches; }
 /* Launches whose results nobody computed, although the device has values. */
 long mock_lost_launches(void) { return lost_launches; }
-void mock_dry(int dry) { is_dry = dry; }
+void mock_dry(bool dry) { is_dry = dry; }
+bool mock_is_dry(void) { return is_dry; }
+void mock_count_launch(void) { COUNT(launches); }
 
-int mock_launch(void) {
+static int launch(void) {
   COUNT(launches);
   if (has_values && !is_dry) COUNT(lost_launches);
   return 0;
 }
 
 #define LAUNCHES(name) \
-  int name(void) { return mock_launch(); }
+  int name(void) { return launch(); }
 
 /* Kernels */
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
                              size_t shared, cudaStream_t stream) {
-  return mock_launch();
+  return launch();
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel,
                                 void **arguments) {
-  return mock_launch();
+  return launch();
 }
 
 LAUNCHES(__cudaLaunchKernel)

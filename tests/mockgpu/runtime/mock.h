@@ -1,5 +1,5 @@
 /* A pretend GPU for LD_PRELOAD: enough of the CUDA runtime for PyTorch's allocator and the host
- * side of its ops. Functions named mock_* are called from Python. */
+ * side of its ops. Functions named mock_* are called from Python and values.cpp. */
 #pragma once
 #define _GNU_SOURCE
 #include <cuda.h>

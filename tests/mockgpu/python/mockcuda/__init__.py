@@ -29,17 +29,15 @@ def planted(op, fault):
 
     The arguments are CPU tensors over the device's bytes, and `compute` gives the right result.
     """
-    from mockcuda.values import KERNELS
+    import torch
 
-    if op not in KERNELS:
+    from mockcuda import values
+
+    if op not in values.COMPUTE:
         raise ValueError(f"{op} is not an overload with a CUDA kernel of its own")
-    kernel = KERNELS[op]
-    compute = kernel.compute
-    kernel.compute = functools.partial(fault, compute)
-    try:
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        values.register(library, op, functools.partial(fault, values.COMPUTE[op]))
         yield
-    finally:
-        kernel.compute = compute
 
 
 def capturing():

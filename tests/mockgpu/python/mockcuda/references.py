@@ -1,7 +1,7 @@
 """How the CPU computes the ops that it lacks, treats differently from CUDA, or does slowly.
 
-A reference takes the op's arguments. It returns the op's first results, in any dtype, with None for
-those that it leaves as the host code made them.
+A reference takes the op's arguments, with float32 in place of half precision. It returns the op's
+first results, in any dtype, with None for those that it leaves as the host code made them.
 """
 
 import functools
@@ -12,9 +12,8 @@ from torch.nn import functional
 from mockcuda import attention, recurrent
 
 aten = torch.ops.aten
-_HALVES = (torch.float16, torch.bfloat16)
 # CUDA accumulates these in float32, and keeps their statistics so.
-_ACCUMULATING = {
+ACCUMULATING = {
     *("mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "dot", "_addmm_activation"),
     *("_slow_conv2d_forward", "_slow_conv2d_backward", "slow_conv_dilated2d"),
     *("slow_conv_dilated3d", "slow_conv_transpose2d", "slow_conv_transpose3d"),
@@ -25,25 +24,14 @@ _ACCUMULATING = {
 
 def find(op):
     """The reference for `op`, or None if the CPU's own kernel will do."""
-    packet = op.overloadpacket
-    if packet.__name__ in _ACCUMULATING:
-        return _widened(functools.partial(_without_out_dtype, packet))
-    reference = _REFERENCES.get(packet.__name__)
-    return reference and _widened(reference)
+    name = op.overloadpacket.__name__
+    if name in ACCUMULATING and op._schema.overload_name.startswith("dtype"):
+        return functools.partial(_without_out_dtype, op.overloadpacket)
+    return _REFERENCES.get(name) and functools.partial(_without_outs, _REFERENCES[name])
 
 
-def _widened(function):
-    """Half precision becomes float32. Results are returned, not written to `out` arguments."""
-
-    def wide(value):
-        is_half = isinstance(value, torch.Tensor) and value.dtype in _HALVES
-        return value.float() if is_half else value
-
-    def compute(*args, **kwargs):
-        options = {key: it for key, it in kwargs.items() if not isinstance(it, torch.Tensor)}
-        return function(*map(wide, args), **options)
-
-    return compute
+def _without_outs(reference, *args, **kwargs):
+    return reference(*args, **{key: it for key, it in kwargs.items() if not torch.is_tensor(it)})
 
 
 def _without_out_dtype(op, *args, **kwargs):
