@@ -1,8 +1,9 @@
 # Every target sets up what it needs in .venv. It takes Rust 1.88 and Python 3.11, or newer.
 PYTHON ?= python3
+# cpu, cuda, mps, or mock: the pretend GPU in tests/mockgpu.
 DEVICE ?= cpu
 # Test processes. Several on one accelerator would disturb each other's "auto" budgets.
-WORKERS ?= $(if $(filter cpu,$(DEVICE)),2,0)
+WORKERS ?= $(if $(filter cpu mock,$(DEVICE)),2,0)
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
@@ -11,19 +12,28 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 SOURCES := Cargo.toml Cargo.lock $(shell find crates -type f)
 # uv is several times faster, but optional.
 install = $(if $(shell command -v uv),uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
+ifeq ($(DEVICE),mock)
+TORCH_DEVICE := cuda
+LAUNCHER := MOCK_CUDA_VALUES=1 OMP_NUM_THREADS=1 tests/mockgpu/run
+SUITE := --core
+else
+TORCH_DEVICE := $(DEVICE)
+endif
 # Idle OpenMP threads would spin on the cores that the other test process needs.
-PYTEST := OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(DEVICE)
-pytest = $(PYTEST) $(1)/bin/pytest -q -n $(WORKERS) --dist worksteal $(2)
-CORE_TESTS := $(wildcard $(patsubst %,tests/test_%.py,attach budget checkpoint chunked compiled \
-	fallbacks random_programs traps_*))
+pytest = OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(TORCH_DEVICE) $(LAUNCHER) $(1)/bin/python \
+	-m pytest -q -n $(WORKERS) --dist worksteal tests $(2)
 
 .PHONY: demo test test-rust test-oldest lint wheel sweep bench
 
 demo: $(VENV)/built
 	$(BIN)/lowtide demo
 
+# On an accelerator, the first pass is in deterministic mode and the second has default settings.
 test: test-rust $(VENV)/built $(VENV)/tools
-	$(call pytest,$(VENV),--durations 10)
+	$(call pytest,$(VENV),--durations 10 $(SUITE))
+ifneq ($(DEVICE),cpu)
+	LOWTIDE_TEST_DETERMINISTIC=0 $(call pytest,$(VENV),$(SUITE))
+endif
 
 test-rust:
 	cargo test --workspace --exclude lowtide-py --quiet
@@ -31,7 +41,7 @@ test-rust:
 # The core tests on the oldest supported PyTorch, against an installed wheel.
 test-oldest: wheel $(OLDEST)/base
 	$(call install,$(OLDEST)) --force-reinstall --no-deps dist/*.whl
-	$(call pytest,$(OLDEST),-k 'not thousand' $(CORE_TESTS))
+	$(call pytest,$(OLDEST),--core -k 'not thousand')
 
 lint: $(VENV)/tools
 	cargo fmt --all --check
@@ -45,7 +55,7 @@ wheel: $(VENV)/base
 	$(BIN)/maturin build --release --out dist
 
 sweep: $(VENV)/built $(VENV)/tools
-	PYTHONPATH=benchmarks $(BIN)/python tests/sweep.py --device $(DEVICE)
+	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/sweep.py --device $(TORCH_DEVICE)
 	PYTHONPATH=benchmarks $(BIN)/python tests/audit_sweep.py --dtypes float32 --tables ops
 
 bench: $(VENV)/built $(VENV)/tools

@@ -70,6 +70,9 @@ def leaves_no_trace(request):
     before = pytorch_state()
     on_cpu = DEVICE == "cpu" or request.node.get_closest_marker("cpu")
     torch.manual_seed(0)
+    if DEVICE == "cuda":
+        # Blocks that earlier tests left in the cache would round this one's allocations.
+        torch.cuda.empty_cache()
     with contextlib.nullcontext() if on_cpu else torch.device(DEVICE):
         yield
     assert pytorch_state() == before
@@ -89,3 +92,15 @@ def keeps_streams_in_order():
     torch.cuda.synchronize()
     assert mockcuda.take_races() == []
     assert mockcuda.lost_launches() == lost
+
+
+@pytest.fixture
+def small_workspaces():
+    """cuBLAS takes up to 32 MiB for each product, which is more than most tests' whole steps."""
+    names = ("cublas_workspace_size", "cublaslt_workspace_size") if DEVICE == "cuda" else ()
+    with contextlib.ExitStack() as stack:
+        # A PyTorch that lacks these keeps its workspace, so that it is no part of a step.
+        for size in filter(None, (getattr(torch.backends.cuda, it, None) for it in names)):
+            stack.callback(size, size())
+            size(16 * 1024)
+        yield

@@ -1,6 +1,8 @@
 """What the tests share: running a step plainly and under lowtide, and comparing the bytes."""
 
 import contextlib
+import dataclasses
+import math
 import os
 import random
 
@@ -10,12 +12,31 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
 IS_DETERMINISTIC = os.environ.get("LOWTIDE_TEST_DETERMINISTIC", str(int(DEVICE != "cpu"))) == "1"
 ON_MOCK = DEVICE == "cuda" and os.environ.get("MOCK_CUDA_VALUES") == "1"
 MIB = 2**20
+needs_triton = pytest.mark.skipif(
+    ON_MOCK, reason="the mock GPU cannot run Inductor's Triton kernels"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bits:
+    layout: tuple
+    data: bytes = dataclasses.field(repr=False)
+
+    def distance(self, other):
+        """The Euclidean distance between floats. Nothing else may differ at all."""
+        dtype = self.layout[0]
+        if not isinstance(other, Bits) or other.layout != self.layout:
+            return math.inf
+        if not dtype.is_floating_point:
+            return math.inf
+        a, b = (torch.frombuffer(bytearray(it.data), dtype=dtype) for it in (self, other))
+        return torch.dist(a.double(), b.double()).item()
 
 
 def bits(tensor):
@@ -27,7 +48,7 @@ def bits(tensor):
         layout = (tensor.dtype, tensor.shape, tensor.stride() if is_strided else tensor.layout)
         dense = tensor.detach() if is_strided else tensor.detach().to_dense()
         flat = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense).reshape(-1)
-        return layout, flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+        return Bits(layout, flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"")
 
 
 def generator_state(device):
@@ -49,6 +70,33 @@ def outcome(step, *args):
     np.random.seed(0)
     result = tree_map(bits, step(*args))
     return result, generator_state(torch.get_default_device().type)
+
+
+def distance(first, second):
+    """How far apart two outcomes are."""
+    (ours, structure), (theirs, other_structure) = tree_flatten(first), tree_flatten(second)
+    if structure != other_structure:
+        return math.inf
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+    return math.hypot(*(a.distance(b) if isinstance(a, Bits) else math.inf for a, b in pairs))
+
+
+class Plain:
+    """The outcome of `step(*args)`, which does not use lowtide."""
+
+    def __init__(self, step, *args):
+        self.run = lambda: outcome(step, *args)
+        self.outcome = self.run()
+
+    def assert_matches(self, found):
+        """The bytes must be equal, unless further plain runs show that the device's atomics make
+        them differ among themselves. Then `found` must be about as near as they are."""
+        if found != self.outcome and torch.get_default_device().type != "cpu":
+            noise = max(distance(self.run(), self.outcome) for _ in range(4))
+            if 0 < noise < math.inf:
+                assert distance(found, self.outcome) <= 10 * noise
+                return
+        assert found == self.outcome
 
 
 @contextlib.contextmanager
@@ -74,10 +122,11 @@ class Counting:
 
 def assert_identical(step, replays=True):
     """`step(block)` trains inside `with block:` and returns tensors. Dropping must not show."""
-    expected = outcome(step, contextlib.nullcontext())
+    plain = Plain(step, contextlib.nullcontext())
     block = Counting(lowtide.Budget(extra="min"))
     with replay_forced():
-        assert outcome(step, block) == expected
+        found = outcome(step, block)
+    plain.assert_matches(found)
     if replays is not None:
         assert (block.recomputed_ops > 0) == replays
 

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import lowtide
 import pytest
 import torch
-from harness import DEVICE, MIB, Tower, outcome, peak_of, replay_forced, state_of
+from harness import DEVICE, MIB, Plain, Tower, outcome, peak_of, replay_forced, state_of
 from lowtide._torch import session
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 
 
 def is_off():
@@ -30,15 +32,16 @@ def assert_identical_when_attached(train):
         with attach(model):
             return train(model), state_of(model)
 
-    expected = outcome(step, contextlib.nullcontext)
+    plain = Plain(step, contextlib.nullcontext)
     with replay_forced():
-        assert outcome(step, budget.attach) == expected
+        plain.assert_matches(outcome(step, budget.attach))
     assert budget.last.recomputed_ops > 0
 
 
-def test_each_step_holds_the_limit_until_it_is_removed():
+def test_each_step_holds_the_limit_until_it_is_removed(request):
     tower, x, budget = Tower(), torch.randn(2048, 64), lowtide.Budget(extra=16 * MIB)
     call, handle = nn.Module.__call__, budget.attach(tower)
+    request.addfinalizer(handle.remove)
     for _ in range(3):
         assert peak_of(lambda: tower.train_on(x)) <= 16 * MIB
         assert is_off()

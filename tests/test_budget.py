@@ -10,10 +10,11 @@ import textwrap
 import lowtide
 import pytest
 import torch
-from harness import MIB, Tower, inside, outcome, peak_of, state_of
+from harness import MIB, Plain, Tower, inside, outcome, peak_of, state_of
 from lowtide._torch import session
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 ROWS = 2048
 
 
@@ -35,10 +36,10 @@ def assert_holds(train, share, steps=3):
         return state_of(tower)
 
     plain = contextlib.nullcontext()
-    expected = outcome(loop, plain)
+    expected = Plain(loop, plain)
     limit = int(share * max(peaks[plain]))
     budget = lowtide.Budget(extra=limit)
-    assert outcome(loop, budget) == expected
+    expected.assert_matches(outcome(loop, budget))
     assert max(peaks[budget]) <= limit
     assert budget.last.peak_bytes == pytest.approx(peaks[budget][-1], rel=0.01)
     assert budget.last.plain_peak_bytes == pytest.approx(peaks[plain][-1], rel=0.03)

@@ -8,12 +8,13 @@ import lowtide
 import numpy as np
 import pytest
 import torch
-from harness import MIB, Tower, inside, outcome, peak_of, replay_forced, state_of
+from harness import MIB, Plain, Tower, inside, outcome, peak_of, replay_forced, state_of
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as stock
 
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 CASES = {}
 
 
@@ -223,14 +224,14 @@ def inside_and_around_stock_checkpoints(wrap):
 @pytest.mark.parametrize("setting", ["alone", "in a budget", "forced"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_the_plain_steps(name, setting):
-    expected = outcome(CASES[name], plainly)
+    plain = Plain(CASES[name], plainly)
     with contextlib.ExitStack() as stack:
         if setting == "forced":
             stack.enter_context(replay_forced())
         if setting != "alone":
             stack.enter_context(lowtide.Budget(extra="min" if setting == "forced" else "1GiB"))
         found = outcome(CASES[name], lowtide.checkpoint)
-    assert found == expected
+    plain.assert_matches(found)
 
 
 def test_a_users_in_place_bug_is_still_an_error():

@@ -14,7 +14,10 @@ from harness import DEVICE, MIB, Block, inside, outcome, peak_of, state_of
 from torch import nn
 from torch.nn import functional as F
 
-pytestmark = pytest.mark.filterwarnings("ignore:lowtide.chunked. the batch norm")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:lowtide.chunked. the batch norm"),
+    pytest.mark.usefixtures("small_workspaces"),
+]
 needs_float64 = pytest.mark.skipif(DEVICE == "mps", reason="MPS has no float64")
 
 

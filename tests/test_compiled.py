@@ -9,7 +9,17 @@ import weakref
 import lowtide
 import pytest
 import torch
-from harness import Block, Tower, assert_identical, inside, outcome, peak_of, state_of
+from harness import (
+    Block,
+    Plain,
+    Tower,
+    assert_identical,
+    inside,
+    needs_triton,
+    outcome,
+    peak_of,
+    state_of,
+)
 from lowtide._torch import compiled, fallback
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -26,6 +36,7 @@ def compiled_tower(depth=8):
     return tower
 
 
+@needs_triton
 @pytest.mark.parametrize("attached", [False, True])
 def test_compiled_blocks_with_dropout_are_identical_in_less_memory(attached):
     peaks, budget = [], lowtide.Budget(extra="min")
@@ -38,7 +49,8 @@ def test_compiled_blocks_with_dropout_are_identical_in_less_memory(attached):
         return state_of(tower)
 
     # Under the budget first, so that it is there while the compiler works.
-    assert outcome(step, budget) == outcome(step, contextlib.nullcontext())
+    found = outcome(step, budget)
+    Plain(step, contextlib.nullcontext()).assert_matches(found)
     assert peaks[0] < 0.4 * peaks[1]
     assert 0 < budget.last.recomputed_ops <= 4 * 8
 
@@ -53,6 +65,7 @@ def test_a_step_that_begins_inside_a_custom_function_is_recorded():
     assert peak_of(step) < 0.5 * peak_of(lambda: tower.train_on(x))
 
 
+@needs_triton
 def test_a_checkpoint_drops_a_compiled_block():
     tower, x = compiled_tower(), torch.randn(ROWS, 64, requires_grad=True)
 
@@ -66,6 +79,7 @@ def test_a_checkpoint_drops_a_compiled_block():
     assert peak_of(lambda: train(lowtide.checkpoint)) < 0.4 * peak_of(lambda: train(Block.__call__))
 
 
+@needs_triton
 def test_a_compiled_batch_norm_updates_its_statistics_once():
     def step(block):
         net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
@@ -76,6 +90,7 @@ def test_a_compiled_batch_norm_updates_its_statistics_once():
     assert_identical(step)
 
 
+@needs_triton
 def test_a_model_compiled_whole_gets_a_note_and_no_second_compile():
     block, x, budget = Block(64, 0.1), torch.randn(ROWS, 64), lowtide.Budget(extra="min")
     x.requires_grad_()
@@ -119,6 +134,7 @@ counted.register_fake(torch.empty_like)
 counted.register_autograd(lambda ctx, gradient: gradient)
 
 
+@needs_triton
 def test_a_region_with_an_unknown_op_is_kept_and_says_so(monkeypatch):
     monkeypatch.setenv("LOWTIDE_FORCE_REPLAY", "1")
     x, counted.calls = torch.randn(8, requires_grad=True), 0
@@ -168,6 +184,7 @@ def test_a_graph_lives_for_as_long_as_it_can_be_replayed_and_no_longer():
     assert alive() is None
 
 
+@needs_triton
 def test_a_reset_frees_the_graphs_that_ran_under_a_budget():
     x, function = torch.randn(8, 8, requires_grad=True), torch.compile(lambda x: x @ x @ x)
     function(x).sum().backward()

@@ -126,7 +126,7 @@ def test_poison_fills_new_blocks(size, pattern):
     with lowtide.Budget(extra="64MiB"), pool.poisoned(pattern):
         with pool.poisoned(b"\x00"):
             assert not torch.empty(size, dtype=torch.uint8).any()
-        assert bits(torch.empty(size, dtype=torch.uint8))[1] == (pattern * size)[:size]
+        assert bits(torch.empty(size, dtype=torch.uint8)).data == (pattern * size)[:size]
     assert _native.set_poison(None) is None
 
 

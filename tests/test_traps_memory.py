@@ -11,6 +11,7 @@ from harness import MIB, Tower, inside, peak_of, replay_forced
 from lowtide._torch import session
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 SLACK = 2**17
 
 

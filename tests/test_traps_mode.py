@@ -6,10 +6,22 @@ import functools
 import lowtide
 import pytest
 import torch
-from harness import MIB, Tower, assert_identical, inside, peak_of, replay_forced, state_of, through
+from harness import (
+    MIB,
+    Tower,
+    assert_identical,
+    inside,
+    needs_triton,
+    peak_of,
+    replay_forced,
+    state_of,
+    through,
+)
 from torch import nn
 from torch.utils import checkpoint as stock
 from torch.utils._python_dispatch import TorchDispatchMode
+
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +111,7 @@ def test_plans_allow_for_the_peak_of_linear_under_a_mode():
     assert max(peak_of(inside(budget, train)) for _ in range(3)) <= limit
 
 
+@needs_triton
 @pytest.mark.parametrize("frozen", [False, True])
 def test_compiled_code_still_runs_compiled(frozen):
     torch._dynamo.reset()
@@ -236,7 +249,8 @@ def test_the_users_own_saved_tensor_hooks_stay_in_charge(hooks_outside):
     def step(block):
         tower, packed = Tower(2, 8), []
         hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: (packed.append(1), tensor.half())[1], lambda tensor: tensor.float()
+            lambda tensor: (packed.append(1), (tensor.half(), tensor.dtype))[1],
+            lambda pair: pair[0].to(pair[1]),
         )
         with contextlib.ExitStack() as stack:
             for context in (hooks, block) if hooks_outside else (block, hooks):
