@@ -1,6 +1,7 @@
 """The `lowtide` command. Its grammar is in the `lowtide-py` crate."""
 
 import importlib
+import os
 import sys
 
 from lowtide import _native
@@ -12,3 +13,7 @@ def main() -> int:
         return int(importlib.import_module(f"lowtide._{command}").run(**options))
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # As for SIGPIPE, since 1 would mean a fault. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -24,6 +24,18 @@ struct CommandLine {
 enum Command {
     /// Run a training script unchanged, with each of its steps under a budget.
     Run(Run),
+    /// Test lowtide on this machine with small built-in models. Exits with 1 on a fault of its own.
+    Check {
+        /// cpu, cuda, cuda:N or mps [default: the best there is]
+        #[arg(long)]
+        device: Option<String>,
+        /// Print one JSON document, and send the table to standard error.
+        #[arg(long)]
+        json: bool,
+        /// Run only these cases, or families of cases such as `attention`.
+        #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+        only: Vec<String>,
+    },
     /// Fine-tune a pretrained language model three ways, and compare memory, time and weights.
     Demo {
         /// A causal language model on the Hugging Face hub, or a folder [default: distilgpt2]
@@ -64,6 +76,14 @@ pub fn parse_command_line(
     })?;
     match line.command {
         Command::Run(run) => Ok(("run", run.options(py)?)),
+        Command::Check { device, json, only } => {
+            let options = [
+                ("device", device.into_py_any(py)?),
+                ("as_json", json.into_py_any(py)?),
+                ("only", only.into_py_any(py)?),
+            ];
+            Ok(("check", options.into()))
+        }
         Command::Demo { model, steps, batch, length, device } => {
             let options = [
                 ("model", model.into_py_any(py)?),

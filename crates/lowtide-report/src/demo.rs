@@ -48,3 +48,18 @@ pub fn demo_table(runs: &[DemoRun]) -> String {
     });
     table(std::iter::once(header.map(String::from).to_vec()).chain(rows), &[1, 2, 3, 4, 5])
 }
+
+/// Says whose doing it is that lowtide's weights differ from the plain run's.
+pub fn demo_difference(device: &str, plain_repeats: bool) -> String {
+    if plain_repeats {
+        format!(
+            "Two plain runs agree and lowtide differs from them, so lowtide is at fault.\nhelp: \
+             paste this, and the output of `lowtide check --device {device}`, into a bug report"
+        )
+    } else {
+        format!(
+            "Two plain runs differ on {device}, so there is no one result for lowtide to equal.\n\
+             help: `lowtide check --device {device}` compares models that may repeat there"
+        )
+    }
+}

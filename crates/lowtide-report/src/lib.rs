@@ -1,5 +1,6 @@
 //! The text that users read, and the sizes that they type. Takes plain data and does no I/O.
 
+pub mod check;
 mod demo;
 mod failure;
 mod note;
@@ -10,7 +11,7 @@ mod table;
 mod tally;
 mod tradeoff;
 
-pub use demo::{DemoRun, demo_table};
+pub use demo::{DemoRun, demo_difference, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
 pub use note::Note;
 pub use rounded::Rounded;

@@ -1,4 +1,4 @@
-"""Measures a step's peak with PyTorch's own meters, so that the demo does not mark its own work."""
+"""PyTorch's own instruments, so that the demo and the check do not mark their own work."""
 
 import itertools
 import os
@@ -17,6 +17,11 @@ def growth(step: Callable[[], None], device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
     return _sampled(step) if device.type == "mps" else _profiled(step)
+
+
+def stall_stream() -> None:
+    """Keeps the current CUDA stream busy for some 50 ms, so that a missing wait for it shows."""
+    torch.cuda._sleep(100_000_000)
 
 
 def _profiled(step: Callable[[], None]) -> int:
