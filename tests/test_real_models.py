@@ -1,6 +1,7 @@
 """Real architectures hold the peak of per-block checkpointing, with identical gradients."""
 
 import contextlib
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import lowtide
 import pytest
 import torch
 from harness import bits, inside, outcome, peak_of, state_of
+from lowtide import _demo
 from test_checkpoint import plainly
 from workloads import WORKLOADS
 
@@ -106,3 +108,23 @@ def test_the_command_line(words, status, text):
     done = command(*words)
     assert done.returncode == status
     assert text in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("culprit", "status"), [("lowtide", 1), ("plain", 0)])
+def test_the_demo_blames_lowtide_only_where_plain_runs_agree(monkeypatch, capsys, culprit, status):
+    def train(name, network, batches, block):
+        with block:
+            weight = torch.tensor(len(name) if name.startswith(culprit) else 0)
+        return _demo.Run(name, peak=2**20, seconds=[1.0], weights=[weight])
+
+    def offline(name, **options):
+        switches.append(os.environ["USE_HUB_KERNELS"])
+        raise OSError("offline")
+
+    switches = []
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", offline)
+    monkeypatch.setattr(_demo, "_train", train)
+    assert _demo.run(None, steps=1, batch=1, length=8, device="cpu") == status
+    assert ("lowtide is at fault" in capsys.readouterr().out) == bool(status)
+    assert switches == ["NO"]

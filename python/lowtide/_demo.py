@@ -5,7 +5,7 @@ import copy
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,13 +14,11 @@ import torch
 
 import lowtide
 from lowtide import _native
-from lowtide._torch import devices, peaks
+from lowtide._check.comparison import deterministic
+from lowtide._check.machine import Refusal, choose_device
+from lowtide._torch import peaks
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
-
-
-class Refusal(Exception):
-    """The demo cannot run as asked."""
 
 
 @dataclass
@@ -31,10 +29,13 @@ class Run:
     loss: float = 0.0
     weights: list[torch.Tensor] = field(default_factory=list)
 
+    def equals(self, other: "Run") -> bool:
+        return all(map(torch.equal, self.weights, other.weights))
+
 
 def run(model: str | None, steps: int, batch: int, length: int, device: str | None) -> int:
     try:
-        where = _choose_device(device)
+        where = choose_device(device)
         start, tokens = _load(model)
         batches = _batches(tokens, steps, batch, length, start.config).to(where)
     except Refusal as refusal:
@@ -48,7 +49,8 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
             network.gradient_checkpointing_enable({"use_reentrant": False})
         return _train(name, network, batches, block)
 
-    with _repeatable(where):
+    # On CUDA, even two plain runs differ unless the kernels are told to be deterministic.
+    with deterministic() if where.type == "cuda" else contextlib.nullcontext():
         runs = [train("plain", contextlib.nullcontext())]
         runs.append(train("per-block checkpointing", contextlib.nullcontext(), checkpointing=True))
         budget = lowtide.Budget(extra=1.01 * max(runs[1].peak, 1), device=where)
@@ -58,28 +60,25 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
             print(f"At this size lowtide needs {error.floor_bytes} bytes; trying again with those.")
             budget = lowtide.Budget(extra=error.floor_bytes, device=where)
             runs.append(train("lowtide", budget))
+        is_identical = runs[-1].equals(runs[0])
+        if not is_identical:
+            runs.append(train("plain, again", contextlib.nullcontext()))
 
-    identical = [all(map(torch.equal, it.weights, runs[0].weights)) for it in runs]
-    rows = [
-        (it.name, it.peak, it.seconds, it.loss, same)
-        for it, same in zip(runs, identical, strict=True)
-    ]
+    rows = [(it.name, it.peak, it.seconds, it.loss, it.equals(runs[0])) for it in runs]
     print(f"\n{_native.demo_table(rows)}\n")
     print("Peaks are the growth during forward and backward, as PyTorch itself measures it.")
     print(f"lowtide was given the peak of checkpointing plus 1%. Its own report:\n\n{budget.last}")
-    return 0 if identical[-1] else 1
-
-
-def _choose_device(name: str | None) -> torch.device:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-    try:
-        return devices.require(name or best).torch_device
-    except ValueError as error:
-        raise Refusal(error) from None
+    if is_identical:
+        return 0
+    plain_repeats = runs[-1].equals(runs[0])
+    print(f"\n{_native.check.demo_difference(str(where), plain_repeats)}")
+    return int(plain_repeats)
 
 
 def _load(name: str | None) -> tuple[Any, list[int]]:
     """A model and some text in its tokens. Without the hub, the default model starts at random."""
+    # Otherwise transformers downloads kernels for a GPU, and lowtide cannot recompute those.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     try:
         import transformers
     except ImportError:
@@ -110,18 +109,6 @@ def _batches(tokens: list[int], steps: int, batch: int, length: int, config: Any
         raise Refusal(f"this model takes at most {longest} tokens\nhelp: lower --length")
     positions = torch.arange(steps * batch * length) % len(tokens)
     return torch.tensor(tokens)[positions].view(steps, batch, length)
-
-
-@contextlib.contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """On a GPU, even two plain runs differ unless the kernels are told to be deterministic."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(before or device.type == "cuda")
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
 
 
 def _train(name: str, network: Any, batches: torch.Tensor, block: Any) -> Run:
