@@ -19,8 +19,8 @@ jobs:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # One abi3 wheel for each platform serves every supported Python and PyTorch.
@@ -28,13 +28,18 @@ jobs:
         with:
           args: --release --locked --out dist
           manylinux: "2_28"
-      - name: Install the wheel and train with it
+      # With nothing but PyTorch installed. The CPU is the one device that every runner has.
+      - name: Install the wheel and check it
         run: |
-          python -m pip install dist/*.whl numpy pytest
+          python -m pip install dist/*.whl
           lowtide --version
+          lowtide check --device cpu
+      - name: Run two samples of the manual
+        run: |
+          python -m pip install numpy pytest
           python -m pytest -q "tests/test_docs.py::test_a_sample_runs_and_checks_itself[checkpoint-0]" \
             "tests/test_docs.py::test_a_sample_runs_and_checks_itself[chunked-0]"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.runner }}
           path: dist
@@ -42,12 +47,12 @@ jobs:
   source:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: PyO3/maturin-action@v1
         with:
           command: sdist
           args: --out dist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: source
           path: dist
