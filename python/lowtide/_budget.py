@@ -159,6 +159,7 @@ class Budget:
     def _open_on(
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
     ) -> None:
+        device.prepare()
         meter = device.meter()
         self._pool.prepare(device, self._state)
         if self._state.is_total and device not in self._counted:

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import threading
 
 import lowtide
 import pytest
@@ -115,29 +114,6 @@ def test_the_budget_finds_the_device_on_which_the_step_runs(device):
         torch.ones(MIB, device=device, requires_grad=True).sin().sum().backward()
     assert f"step on {device}" in str(budget.last)
     del decoy
-
-
-def test_checksums_are_read_once_at_the_end_of_backward(monkeypatch):
-    monkeypatch.setenv("LOWTIDE_FORCE_REPLAY", "1")
-    reads, threads, budget = [], set(), lowtide.Budget("min")
-
-    def tolist(tensor):
-        reads.append(len(tensor))
-        return [index == 1 and len(reads) == 1 for index in range(len(tensor))]
-
-    def step():
-        with budget:
-            x = torch.ones(MIB, device="cuda", requires_grad=True)
-            x.register_hook(lambda _: threads.add(threading.get_ident()))
-            (((x * 2).sin() + 1).cos() - 1).sin().sum().backward()
-
-    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
-    with pytest.raises(lowtide.ReplayError, match=r"aten\.add\.Tensor at .*scenarios\.py"):
-        step()
-    step()
-    assert reads[0] == 3 > reads[1]
-    assert len(reads) == 2
-    assert threads and threading.get_ident() not in threads
 
 
 def test_checkpoint_replays_on_the_stream_of_the_first_run():

@@ -28,10 +28,9 @@ impl Blocks {
         size_of::<f32>() as u64 * self.count() + self.elements
     }
 
-    /// The mean of what rounding and restoring take. On the host that is as measured on two cores;
-    /// elsewhere it is a few launches and passes over memory, on the tape's typical accelerator.
-    pub fn nanos(self, is_host: bool) -> u64 {
-        if is_host { 60_000 + self.elements / 4 } else { 30_000 + self.elements / 150 }
+    /// The mean of what rounding and restoring take on the host, as measured on two cores.
+    pub fn host_nanos(self) -> u64 {
+        60_000 + self.elements / 4
     }
 }
 

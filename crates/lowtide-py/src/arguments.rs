@@ -41,6 +41,8 @@ pub struct Arguments {
     pub has_opaque: bool,
     /// The arguments make the kernel add atomically.
     pub is_racy: bool,
+    /// They make a convolution a transposed one.
+    pub is_transposed: bool,
     pub generator: Option<Py<PyAny>>,
     pub needs_grad: bool,
     /// The bytes of the tensors, for [`lowtide_tape::Mark::size`].
@@ -64,6 +66,7 @@ impl Arguments {
             operands: SmallVec::new(),
             has_opaque: false,
             is_racy: false,
+            is_transposed: false,
             generator: None,
             needs_grad: false,
             size: 0,
@@ -80,7 +83,9 @@ impl Arguments {
                 (true, false) => Access::Write,
                 (true, true) => Access::Overwrite,
             };
-            this.is_racy |= index.is_some() && index == rule.racy_switch && value.is_truthy()?;
+            let is_switch = |switch| index.is_some() && index == switch;
+            this.is_racy |= is_switch(rule.racy_switch) && value.is_truthy()?;
+            this.is_transposed |= is_switch(rule.transposed_switch) && value.is_truthy()?;
             this.split(torch, kinds, value, access)
         };
         for (index, value) in args.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Reads the autograd graph, so that the tape can tell what backward will allocate.
 
+use std::cell::RefCell;
 use std::collections::BinaryHeap;
 use std::hash::{Hash, Hasher};
 
@@ -10,8 +11,36 @@ use pyo3::types::PyTuple;
 use rustc_hash::{FxHashMap, FxHasher};
 
 /// Reading a node gives it a Python object for life, and PyTorch frees a chain of such nodes by
-/// recursion, which overflows an 8 MiB stack at some 30,000. Deeper nodes are left unread.
-const DEEPEST: u32 = 6000;
+/// recursion, which a small stack cannot hold. So the chain is broken at every so many nodes.
+const LONGEST_RUN: u32 = 64;
+
+thread_local! {
+    /// While some [`Successors`] is being dropped, those that its own drop has set off.
+    static TO_FREE: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) };
+}
+
+/// Kept in a node's metadata, which goes after the node's own edges. So it is the last owner of
+/// the nodes that come next, and frees them in a loop.
+#[pyclass(module = "lowtide._native")]
+struct Successors(Vec<Py<PyAny>>);
+
+impl Drop for Successors {
+    fn drop(&mut self) {
+        // A thread that is ending has no queue left, and the nodes go the usual way.
+        let is_outermost = TO_FREE.try_with(|queue| {
+            let mut queue = queue.borrow_mut();
+            let is_outermost = queue.is_none();
+            queue.get_or_insert_default().append(&mut self.0);
+            is_outermost
+        });
+        if is_outermost == Ok(true) {
+            while let Some(node) = TO_FREE.with_borrow_mut(|queue| queue.as_mut()?.pop()) {
+                drop(node);
+            }
+            TO_FREE.set(None);
+        }
+    }
+}
 
 /// The nodes that can be reached from some roots.
 pub struct AutogradGraph<'py> {
@@ -52,6 +81,23 @@ impl<'py> Walk<'py> {
         self.objects.push((object, depth));
         Ok(index)
     }
+
+    /// Depth rises along every edge, so each long path has edges from one run to a later one.
+    fn break_chains(&self) -> PyResult<()> {
+        for (node, (object, depth)) in self.nodes.iter().zip(&self.objects) {
+            // A leaf ends its chain anyway.
+            let inner = node.edges.iter().filter(|edge| !self.nodes[edge.node].edges.is_empty());
+            let beyond = inner
+                .map(|edge| &self.objects[edge.node])
+                .filter(|(_, deeper)| deeper / LONGEST_RUN != depth / LONGEST_RUN);
+            let successors: Vec<_> = beyond.map(|(next, _)| next.clone().unbind()).collect();
+            if !successors.is_empty() {
+                let metadata = object.getattr(intern!(object.py(), "metadata"))?;
+                metadata.set_item(intern!(object.py(), "lowtide"), Successors(successors))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// `accumulates` is false for `autograd.grad`, which keeps every gradient that it was asked for.
@@ -63,8 +109,7 @@ pub fn read_graph<'py>(
     for root in roots {
         walk.reach(root, 0)?;
     }
-    while let Some(&(_, index)) = walk.unread.peek().filter(|it| walk.objects[it.1].1 < DEEPEST) {
-        walk.unread.pop();
+    while let Some((_, index)) = walk.unread.pop() {
         let (object, depth) = walk.objects[index].clone();
         let py = object.py();
         for edge in object.getattr(intern!(py, "next_functions"))?.cast::<PyTuple>()? {
@@ -81,8 +126,8 @@ pub fn read_graph<'py>(
             leaves.push(leaf);
         }
     }
-    let graph = BackwardGraph { nodes: walk.nodes, is_whole: walk.unread.is_empty() };
-    Ok(AutogradGraph { graph, leaves })
+    walk.break_chains()?;
+    Ok(AutogradGraph { graph: BackwardGraph { nodes: walk.nodes }, leaves })
 }
 
 fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {

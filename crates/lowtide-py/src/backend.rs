@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lowtide_fp8::Blocks;
 use lowtide_report::{OpSite, ReplayCause};
-use lowtide_tape::{Backend, Borrowed, Codec, OpClass, Reading, Site, StorageKey, Verdict};
+use lowtide_tape::{Backend, Borrowed, Codec, Reading, Site, Speeds, StorageKey, Verdict};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
@@ -13,9 +13,11 @@ use smallvec::SmallVec;
 use crate::ambient::{Ambient, LastSettings};
 use crate::arguments::Template;
 use crate::bytes;
+use crate::checksums::{self, Digest};
 use crate::dispatch::Invocation;
 use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
+use crate::streams::Streams;
 use crate::tensors::{Kind, Kinds, bytes_of, each_tensor, storage_of, version_of};
 use crate::torch::bindings;
 
@@ -34,11 +36,26 @@ pub struct Buffer {
     kind: Arc<Kind>,
     /// The tensor that it was borrowed from, and that tensor's version then.
     owner: Option<(Py<PyWeakrefReference>, u64)>,
+    streams: Streams,
 }
 
 impl Buffer {
-    pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> Buffer {
-        Buffer { storage: storage.unbind(), bytes, kind, owner: None }
+    /// For a storage that has just been made, on the current stream.
+    pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
+        let streams = Streams::fresh(storage.py(), &kind.device)?;
+        Ok(Buffer { storage: storage.unbind(), bytes, kind, owner: None, streams })
+    }
+
+    /// The storage, once the current stream may read it or, if it `writes`, change it.
+    pub fn acquire<'py>(&self, py: Python<'py>, writes: bool) -> PyResult<&Bound<'py, PyAny>> {
+        let storage = self.storage.bind(py);
+        self.streams.acquire(&self.kind.device, storage, writes)?;
+        Ok(storage)
+    }
+
+    /// Runs `work` on the stream that last wrote to it, where it can be read with no wait.
+    fn on_own_stream<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        self.kind.device.on_stream(py, self.streams.writer(), work)
     }
 }
 
@@ -58,20 +75,19 @@ pub enum Call {
     Convert { packs: bool, bytes: u64, kind: Arc<Kind> },
     /// Stores floats of this kind as FP8 in `bytes` bytes, or the reverse.
     Round { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
-    /// `kind` is that of any tensor on the op's device.
+    /// `writes` says, for each input, whether the op changes it.
     Run {
         operator: Arc<Operator>,
         template: Template,
         ambient: Ambient,
         made: SmallVec<[Made; 2]>,
-        kind: Arc<Kind>,
+        writes: SmallVec<[bool; 8]>,
     },
 }
 
 pub enum Checksum {
     Host(u64),
-    /// A tensor, so that taking it does not wait for the device.
-    Device(Py<PyAny>),
+    Device(Arc<Digest>),
 }
 
 /// Caches of facts about Python objects.
@@ -115,7 +131,7 @@ impl Torch {
         if self.counts_results {
             count_storage(&storage)?;
         }
-        Ok(Buffer::new(storage, bytes, kind.clone()))
+        Buffer::new(storage, bytes, kind.clone())
     }
 }
 
@@ -130,7 +146,7 @@ impl Backend for Torch {
     type Call = Call;
     type Checksum = Checksum;
     /// The two checksums.
-    type Pending = (Py<PyAny>, Py<PyAny>);
+    type Pending = [Arc<Digest>; 2];
     type Meter = crate::host::Meter;
     type Error = PyErr;
 
@@ -139,16 +155,20 @@ impl Backend for Torch {
             let (tensor, storage) = (source.tensor.bind(py), source.storage.bind(py));
             let base = Some(tensor.getattr(intern!(py, "_base"))?).filter(|base| !base.is_none());
             let base = base.as_ref().unwrap_or(tensor);
-            let mut buffer = Buffer::new(storage.clone(), source.bytes, source.kind.clone());
             // Inference tensors have no version.
-            if let Ok(version) = version_of(base) {
-                buffer.owner = Some((PyWeakrefReference::new(base)?.unbind(), version));
-            }
+            let owner = match version_of(base) {
+                Ok(version) => Some((PyWeakrefReference::new(base)?.unbind(), version)),
+                Err(_) => None,
+            };
+            let (bytes, kind) = (source.bytes, source.kind.clone());
+            let is_weight = base.get_type().is(&bindings(py)?.parameter_type);
+            let streams =
+                if is_weight { Streams::lasting(py, &kind.device)? } else { Streams::default() };
+            let buffer = Buffer { storage: storage.clone().unbind(), bytes, kind, owner, streams };
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
             if volatile && self.counts_foreign {
                 count_storage(storage)?;
             }
-            let is_weight = base.get_type().is(&bindings(py)?.parameter_type);
             let needs_grad = base.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
             Ok(Borrowed { buffer, needs_grad, is_weight, volatile })
         })
@@ -176,9 +196,26 @@ impl Backend for Torch {
         })
     }
 
+    fn note_use(&mut self, buffer: &Buffer, writes: bool) -> PyResult<()> {
+        if buffer.streams.writer().is_none() {
+            return Ok(());
+        }
+        let device = &buffer.kind.device;
+        Python::attach(|py| buffer.streams.note_use(device, buffer.storage.bind(py), writes))
+    }
+
+    fn is_capturing(&mut self, buffer: &Buffer) -> PyResult<bool> {
+        let device = &buffer.kind.device;
+        Ok(device.is_cuda && Python::attach(|py| device.is_capturing(py))?)
+    }
+
     fn copy(&mut self, buffer: &Buffer) -> PyResult<Buffer> {
         Python::attach(|py| {
             let torch = bindings(py)?;
+            // What is borrowed is copied just before the user's own op reads it, on that stream.
+            if buffer.streams.writer().is_some() {
+                buffer.acquire(py, false)?;
+            }
             let copy = torch.helper(py, &torch.copy_storage, (&buffer.storage,))?;
             self.made(copy, buffer.bytes, &buffer.kind)
         })
@@ -191,7 +228,7 @@ impl Backend for Torch {
                 Call::Allocate { bytes, kind } => {
                     Ok(vec![self.made(kind.allocate(py, *bytes)?, *bytes, kind)?])
                 }
-                Call::Convert { packs, bytes, kind } => {
+                Call::Convert { packs, bytes, kind } => inputs[0].on_own_stream(py, || {
                     let source = inputs[0].storage.bind(py);
                     let result = match (kind.device.is_cpu, packs) {
                         (true, true) => bytes::pack(source, kind, *bytes)?,
@@ -202,38 +239,38 @@ impl Backend for Torch {
                         }
                     };
                     result.into_iter().map(|storage| self.made(storage, *bytes, kind)).collect()
-                }
-                Call::Round { packs, bytes, blocks, kind } => {
+                }),
+                Call::Round { packs, bytes, blocks, kind } => inputs[0].on_own_stream(py, || {
                     let helper = if *packs { &torch.round_floats } else { &torch.restore_floats };
                     let sizes = (blocks.elements, blocks.count(), Blocks::WIDTH);
                     let storage =
                         torch.helper(py, helper, (&inputs[0].storage, kind.empty(py), sizes))?;
                     Ok(vec![self.made(storage, *bytes, kind)?])
-                }
-                Call::Run { operator, template, ambient, made, kind } => {
-                    let storages: SmallVec<[_; 4]> =
-                        inputs.iter().map(|it| it.storage.bind(py)).collect();
-                    let is_compound =
-                        matches!(operator.rule.class, OpClass::Other | OpClass::Attention);
-                    let (args, kwargs) = template.fill(py, &storages, is_compound)?;
-                    let func = operator.object.bind(py);
-                    let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
-                    let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
-                    let run = || crate::audit::replay(call, plainly);
-                    let result = ambient.reinstate(torch, &kind.device, py, run)?;
-                    let mut tensors = SmallVec::<[_; 4]>::new();
-                    each_tensor(torch, &result, &mut |tensor| {
-                        tensors.push(tensor.clone());
-                        Ok(())
-                    })?;
-                    let take = |made: &Made| match tensors.get(made.index).map(storage_of) {
-                        Some(Ok(storage)) if bytes_of(&storage)? == made.bytes => {
-                            self.made(storage, made.bytes, &made.kind).map(Some)
-                        }
-                        _ => Ok(None),
-                    };
-                    // The tape notices that a result is missing, and says whose it is.
-                    made.iter().map(take).map_while(Result::transpose).collect()
+                }),
+                Call::Run { operator, template, ambient, made, writes } => {
+                    ambient.reinstate(py, || {
+                        let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
+                        let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
+                        let (args, kwargs) =
+                            template.fill(py, &storages, operator.rule.is_compound)?;
+                        let func = operator.object.bind(py);
+                        let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
+                        let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
+                        let result = crate::audit::replay(call, plainly)?;
+                        let mut tensors = SmallVec::<[_; 4]>::new();
+                        each_tensor(torch, &result, &mut |tensor| {
+                            tensors.push(tensor.clone());
+                            Ok(())
+                        })?;
+                        let take = |made: &Made| match tensors.get(made.index).map(storage_of) {
+                            Some(Ok(storage)) if bytes_of(&storage)? == made.bytes => {
+                                self.made(storage, made.bytes, &made.kind).map(Some)
+                            }
+                            _ => Ok(None),
+                        };
+                        // The tape notices that a result is missing, and says whose it is.
+                        made.iter().map(take).map_while(Result::transpose).collect()
+                    })
                 }
             })
         })
@@ -241,26 +278,31 @@ impl Backend for Torch {
 
     fn codec(&mut self, mask: &Buffer) -> Option<Codec<Call>> {
         let Buffer { bytes: whole, kind, .. } = mask;
-        let (bytes, cost) = if kind.device.is_cpu {
-            (
-                lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)? as u64,
-                whole / 16,
-            )
-        } else if kind.is_boolean && whole % 64 == 0 {
-            (whole / 8, 30_000 + whole / 600)
-        } else {
-            return None;
+        let (bytes, cost) = match kind.device.speeds {
+            None => {
+                let bytes = lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)?;
+                (bytes as u64, whole / 16)
+            }
+            Some(speeds) if kind.is_boolean && whole % 64 == 0 => {
+                (whole / 8, speeds.transfer_nanos(6, 3 * whole))
+            }
+            Some(_) => return None,
         };
         let call = |packs, bytes| Call::Convert { packs, bytes, kind: kind.clone() };
-        Some(Codec { pack: call(true, bytes), unpack: call(false, *whole), bytes, cost })
+        let (pack, unpack) = (call(true, bytes), call(false, *whole));
+        Some(Codec { pack, unpack, bytes, cost, is_proven: kind.device.is_cpu })
     }
 
     fn rounding(&mut self, exact: &Buffer) -> Option<Codec<Call>> {
         let Buffer { bytes: whole, kind, .. } = exact;
         let blocks = Blocks::of(*whole, kind.item_bytes).filter(|_| kind.is_float)?;
         let call = |packs, bytes| Call::Round { packs, bytes, blocks, kind: kind.clone() };
-        let (bytes, cost) = (blocks.bytes(), blocks.nanos(kind.device.is_cpu));
-        Some(Codec { pack: call(true, bytes), unpack: call(false, *whole), bytes, cost })
+        // An accelerator makes a few passes over the elements, in float32.
+        let on_device = |speeds: Speeds| speeds.transfer_nanos(6, 10 * blocks.elements);
+        let (bytes, cost) =
+            (blocks.bytes(), kind.device.speeds.map_or(blocks.host_nanos(), on_device));
+        let (pack, unpack) = (call(true, bytes), call(false, *whole));
+        Some(Codec { pack, unpack, bytes, cost, is_proven: false })
     }
 
     fn key(&self, buffer: &Buffer) -> StorageKey {
@@ -269,13 +311,13 @@ impl Backend for Torch {
 
     fn checksum(&mut self, buffer: &Buffer) -> PyResult<Checksum> {
         Python::attach(|py| {
-            if buffer.kind.device.is_cpu {
-                return bytes::checksum(buffer.storage.bind(py)).map(Checksum::Host);
-            }
-            let torch = bindings(py)?;
-            Ok(Checksum::Device(
-                torch.helper(py, &torch.device_checksum, (&buffer.storage,))?.unbind(),
-            ))
+            let (storage, device) = (buffer.storage.bind(py), &buffer.kind.device);
+            Ok(match device.is_cpu {
+                true => Checksum::Host(bytes::checksum(storage)?),
+                false => {
+                    Checksum::Device(Digest::take(storage, device, buffer.streams.writer())?.into())
+                }
+            })
         })
     }
 
@@ -285,17 +327,14 @@ impl Backend for Torch {
                 Verdict::Same
             }
             (Checksum::Device(found), Checksum::Device(expected)) => {
-                Verdict::Later((found, Python::attach(|py| expected.clone_ref(py))))
+                Verdict::Later([found, expected.clone()])
             }
             _ => Verdict::Different,
         })
     }
 
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> PyResult<Option<usize>> {
-        Python::attach(|py| {
-            let torch = bindings(py)?;
-            torch.helper(py, &torch.first_mismatch, (pending,))?.extract()
-        })
+        Python::attach(|py| checksums::first_mismatch(py, pending))
     }
 
     fn read(&mut self, meter: &mut Self::Meter) -> PyResult<Reading> {

@@ -1,9 +1,13 @@
 //! A budget's state between blocks, and its report, for Python.
 
+use lowtide_codec::DigestPlan;
 use lowtide_report::{Counting, Limit, LimitKind, Tally};
 use lowtide_tape::{Budget, DeviceProfile, DeviceTag, Report};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+
+use crate::devices::speeds_of;
+use crate::torch::bindings;
 
 /// A limit and what has been learned under it. The tape has it while a block is open.
 #[pyclass(module = "lowtide._native")]
@@ -85,6 +89,8 @@ impl BudgetState {
 
 /// Reads a `lowtide._torch.devices.Device`.
 pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
+    let speeds = speeds_of(device)?;
+    let share = DigestPlan::share(bindings(device.py())?.checksum_result_bytes);
     Ok(DeviceProfile {
         name: device.getattr("torch_device")?.str()?.to_string(),
         tag: DeviceTag(device.getattr("tag")?.extract()?),
@@ -93,9 +99,10 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
             "sampled" => Counting::Sampled,
             _ => Counting::OpOutputs,
         },
-        synchronous: device.getattr("synchronous")?.extract()?,
+        speeds,
+        checksum_share: speeds.map(|_| share),
         jitter: device.getattr("jitter")?.extract()?,
-        workspace: device.getattr("workspace")?.extract()?,
+        workspace: device.call_method0("workspace")?.extract()?,
         margin: device.getattr("margin")?.extract()?,
         smallest_drop: device.getattr("smallest_drop")?.extract()?,
     })

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowtide_tape::{Access, Fresh, Intent, Mark, OpClass, Pending, Ran, Replay, Tape, Values};
+use lowtide_report::Note;
+use lowtide_tape::{
+    Access, Fresh, Intent, Kernels, Mark, OpClass, OpShapes, Pending, Ran, Replay, Tape, Values,
+};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -12,10 +15,11 @@ use smallvec::SmallVec;
 use crate::ambient::Ambient;
 use crate::arguments::Arguments;
 use crate::backend::{Buffer, Call, Made, Torch, count_storage};
+use crate::devices::Device;
 use crate::errors::TapeResult;
 use crate::operators::Operator;
 use crate::recorder::Recorder;
-use crate::tensors::{Device, Kind, bytes_of, each_tensor, key_of};
+use crate::tensors::{Kind, bytes_of, each_tensor, key_of};
 use crate::torch::{Bindings, bindings};
 
 /// A host scalar that a device op reads is a constant, not a transfer.
@@ -181,8 +185,16 @@ impl<'py> Invocation<'_, 'py> {
             if !operator.is_aten
                 || (is_safe && !is_compiled && !copies_foreign_memory(py, operator, &arguments)?)
             {
-                ambient = self.ambient(torch, tape.backend(), operator, &arguments)?;
+                ambient = self.ambient(torch, tape, operator, &arguments)?;
                 intent.replayable = ambient.is_some();
+            }
+            if let Some(device) = main_device(&arguments).filter(|device| !device.is_cpu) {
+                let is_opaque = in_function || is_compiled || !operator.is_aten;
+                intent.may_tune = is_opaque || searches_for_kernel(torch, py, device, operator)?;
+                intent.is_thread_bound = rule.is_thread_bound;
+            } else if in_function {
+                // An op with no tensor among its arguments, such as the `empty` of Triton's trials.
+                intent.may_tune = arguments.operands.is_empty() && tape.is_on_accelerator();
             }
         }
         let workspace = tape.workspace();
@@ -210,7 +222,7 @@ impl<'py> Invocation<'_, 'py> {
     fn ambient(
         &self,
         torch: &Bindings,
-        backend: &mut Torch,
+        tape: &mut Tape<Torch>,
         operator: &Operator,
         arguments: &Arguments,
     ) -> PyResult<Option<Ambient>> {
@@ -220,24 +232,18 @@ impl<'py> Invocation<'_, 'py> {
             return Ok(None);
         }
         let asked = self.kwargs.map(|kwargs| kwargs.get_item(intern!(py, "device"))).transpose()?;
-        let named;
         let device = match (asked.flatten().filter(|it| !it.is_none()), main_device(arguments)) {
-            (None, Some(device)) => device,
-            (asked, _) => match backend.kinds.device(py, asked)? {
-                Some(device) => {
-                    named = device;
-                    &named
-                }
-                None => return Ok(None),
-            },
+            (None, Some(device)) => Some(device.clone()),
+            (asked, _) => tape.backend().kinds.device(py, asked)?,
         };
+        let Some(device) = device else { return Ok(None) };
         // A transfer's source is often a staging buffer that is about to be filled again.
         let is_local = |operand: &lowtide_tape::Operand<Torch>| {
             operand.device == device.tag
                 || (operand.tensor.kind.device.is_cpu && operand.bytes <= SCALAR_BYTES)
         };
-        if (rule.replay == Replay::OnHost && !device.is_cpu)
-            || (rule.replay != Replay::Blank && !arguments.operands.iter().all(is_local))
+        if (rule.replay != Replay::Blank && !arguments.operands.iter().all(is_local))
+            || !self.repeats(torch, tape, &device, operator, arguments)?
         {
             return Ok(None);
         }
@@ -248,7 +254,42 @@ impl<'py> Invocation<'_, 'py> {
         };
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
             || rule.replay == Replay::Blank;
-        backend.settings.capture(torch, is_light, generator, device, py).map(Some)
+        tape.backend().settings.capture(is_light, generator, device, py).map(Some)
+    }
+
+    /// Whether the kernels that `device` is about to run would give the same bytes in backward.
+    fn repeats(
+        &self,
+        torch: &Bindings,
+        tape: &mut Tape<Torch>,
+        device: &Device,
+        operator: &Operator,
+        arguments: &Arguments,
+    ) -> PyResult<bool> {
+        let (py, rule) = (self.func.py(), &operator.rule);
+        if device.is_capturing(py)? {
+            tape.note(Note::Captured);
+            return Ok(false);
+        }
+        // Only a budget sees backward begin, and can keep it on the thread that did the search.
+        if !tape.in_block() && searches_for_kernel(torch, py, device, operator)? {
+            return Ok(false);
+        }
+        if let Some(index) = rule.group_offsets.filter(|_| device.is_cpu) {
+            return torch.helper(py, &torch.fills_its_result, (self.args, index))?.is_truthy();
+        }
+        let Device { is_cpu, is_rocm, .. } = *device;
+        let kernels = Kernels { is_cpu, is_rocm, is_transposed: arguments.is_transposed };
+        rule.repeats_on(kernels, || {
+            let asks = |question: &Py<PyAny>| question.call0(py)?.is_truthy(py);
+            let is_cudnn = rule.class == OpClass::Convolution && !is_rocm;
+            let is_on = asks(&torch.is_deterministic)?
+                || (is_cudnn && asks(&torch.is_cudnn_deterministic)?);
+            if !is_on {
+                tape.note(Note::AtomicKernels);
+            }
+            Ok(is_on)
+        })
     }
 
     fn estimate(
@@ -271,6 +312,18 @@ impl<'py> Invocation<'_, 'py> {
     }
 }
 
+/// Whether the op picks among cuDNN's or MIOpen's kernels by timing them, once on each thread.
+fn searches_for_kernel(
+    torch: &Bindings,
+    py: Python<'_>,
+    device: &Device,
+    operator: &Operator,
+) -> PyResult<bool> {
+    Ok(device.is_cuda
+        && operator.rule.convolves
+        && (device.is_rocm || torch.is_cudnn_benchmarking.call0(py)?.is_truthy(py)?))
+}
+
 /// `torch.tensor(array)` copies so that the array can be filled again.
 fn copies_foreign_memory(
     py: Python<'_>,
@@ -284,7 +337,7 @@ fn copies_foreign_memory(
 }
 
 /// The accelerator among the operands' devices, or else the host.
-fn main_device(arguments: &Arguments) -> Option<&Device> {
+fn main_device(arguments: &Arguments) -> Option<&Arc<Device>> {
     let devices = arguments.operands.iter().map(|operand| &operand.tensor.kind.device);
     devices.min_by_key(|device| device.is_cpu)
 }
@@ -319,7 +372,7 @@ fn describe_run(
             let repeatable = parts.layout.covers(bytes)
                 && (index == 0 || operator.rule.replay != Replay::FirstResult);
             made.push(Made { index, bytes, kind: kind.clone() });
-            let buffer = Buffer::new(parts.storage, bytes, kind.clone());
+            let buffer = Buffer::new(parts.storage, bytes, kind.clone())?;
             fresh.push(Fresh {
                 buffer,
                 bytes,
@@ -344,22 +397,24 @@ fn describe_run(
     }
     let kind = first.as_ref().map(|layout| &layout.kind);
     let kind = kind.or(arguments.operands.first().map(|operand| &operand.tensor.kind)).cloned();
-    let cost = match (&kind, &first) {
-        (Some(kind), _) if kind.device.is_cpu => nanos,
-        _ if operator.is_compiled => {
-            let made = fresh.iter().map(|it| it.bytes).sum();
-            lowtide_tape::compiled_nanos(&arguments.template.shapes(), made)
-        }
-        (_, first) => {
-            let result = first.as_ref().map(|layout| layout.shape.clone()).unwrap_or_default();
-            operator.rule.class.roofline_nanos(&arguments.template.shapes(), &result)
+    let cost = match kind.as_ref().and_then(|kind| Some((kind.device.speeds?, kind))) {
+        None => nanos,
+        Some((speeds, _)) if operator.is_compiled => speeds
+            .compiled_nanos(&arguments.template.shapes(), fresh.iter().map(|it| it.bytes).sum()),
+        Some((speeds, kind)) => {
+            let result = &first.as_ref().map(|layout| layout.shape.clone()).unwrap_or_default();
+            let uses_tf32 =
+                kind.item_bytes == 4 && kind.device.uses_tf32(py, operator.rule.class)?;
+            let (inputs, is_transposed) = (&arguments.template.shapes(), arguments.is_transposed);
+            speeds.op_nanos(&operator.rule, OpShapes { inputs, result, is_transposed, uses_tf32 })
         }
     };
+    let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
     let call = ambient.zip(kind).filter(|_| !resized).map(|(ambient, kind)| match made.first() {
         Some(made) if operator.rule.replay == Replay::Blank => {
             Call::Allocate { bytes: made.bytes, kind }
         }
-        _ => Call::Run { operator, template: arguments.template, ambient, made, kind },
+        _ => Call::Run { operator, template: arguments.template, ambient, made, writes },
     });
     Ok(Ran { call, fresh, cost })
 }

@@ -90,9 +90,8 @@ impl Handle {
                 join_backward(py, torch, shared, tape)?;
             }
 
-            Ok(tape
-                .unpack(*id, || running_node(py, torch))?
-                .map(|buffer| buffer.storage.bind(py).clone()))
+            let buffer = tape.unpack(*id, || running_node(py, torch))?;
+            Ok(buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned())
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
             return Ok(tensor.clone());

@@ -10,8 +10,10 @@ mod backend;
 mod budget;
 mod bytes;
 mod check;
+mod checksums;
 mod chunks;
 mod cli;
+mod devices;
 mod dispatch;
 mod errors;
 mod files;
@@ -26,6 +28,7 @@ mod profile;
 mod recorder;
 mod shared;
 mod sites;
+mod streams;
 mod tensors;
 mod torch;
 
@@ -39,9 +42,13 @@ mod _native {
     #[pymodule_export]
     use crate::check::exports as check;
     #[pymodule_export]
+    use crate::checksums::digest_plan;
+    #[pymodule_export]
     use crate::chunks::{ChunkReport, ChunkedCall, Chunker};
     #[pymodule_export]
     use crate::cli::{Progress, demo_table, parse_command_line};
+    #[pymodule_export]
+    use crate::devices::blas_workspace;
     #[pymodule_export]
     use crate::files::exports as files;
     #[pymodule_export]
@@ -64,4 +71,6 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const WIDEST_ROW: u64 = lowtide_codec::WIDEST_ROW;
 }

@@ -68,8 +68,11 @@ pub fn compiled_obstacle(
     source: &str,
     devices: Vec<String>,
     trusted: Vec<String>,
+    is_rocm: bool,
+    is_deterministic: bool,
 ) -> Option<String> {
-    CompiledGraph { listing, source, devices: &devices, trusted: &trusted }.obstacle()
+    let (devices, trusted) = (&devices, &trusted);
+    CompiledGraph { listing, source, devices, trusted, is_rocm, is_deterministic }.obstacle()
 }
 
 #[derive(Default)]

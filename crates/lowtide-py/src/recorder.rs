@@ -102,7 +102,7 @@ impl Recorder {
             let budget = tape.withdraw().map_or_else(|| state.borrow_mut().lend(), Ok)?;
             let backend = tape.backend();
             backend.counts_results = profile.counting == lowtide_report::Counting::OpOutputs;
-            backend.counts_foreign = state.borrow().is_total() && profile.synchronous;
+            backend.counts_foreign = state.borrow().is_total() && profile.is_synchronous();
             tape.enter(budget, profile, meter, now, free);
             Ok(tape.ceiling())
         })?;
@@ -149,6 +149,10 @@ impl Recorder {
 
     fn may_save_in_backward(&self, py: Python<'_>) -> PyResult<bool> {
         self.tell(py, |tape| tape.may_save_in_backward())
+    }
+
+    fn is_thread_bound(&self, py: Python<'_>) -> PyResult<bool> {
+        self.tell(py, |tape| tape.is_thread_bound())
     }
 
     /// Runs `engine`, a backward from the nodes `roots` to `inputs` tensors, under the tape's eye.

@@ -2,42 +2,20 @@
 
 use std::sync::Arc;
 
-use lowtide_tape::{DeviceTag, StorageKey, TensorShape};
+use lowtide_tape::{StorageKey, TensorShape};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::devices::Device;
 use crate::header::{Fingerprint, Header};
 use crate::torch::{Bindings, bindings};
 
-/// Mirrors `lowtide._torch.devices.Device`.
-pub struct Device {
-    pub tag: DeviceTag,
-    pub is_cpu: bool,
-    pub object: Py<PyAny>,
-    pub torch_device: Py<PyAny>,
-    /// Returns the current stream's id; `None` on devices without streams.
-    pub current_stream: Option<Py<PyAny>>,
-}
-
-impl Device {
-    pub fn new(object: Bound<'_, PyAny>) -> PyResult<Device> {
-        let torch_device = object.getattr("torch_device")?;
-        Ok(Device {
-            tag: DeviceTag(object.getattr("tag")?.extract()?),
-            is_cpu: torch_device.getattr("type")?.eq("cpu")?,
-            current_stream: object.getattr("current_stream")?.extract()?,
-            torch_device: torch_device.unbind(),
-            object: object.unbind(),
-        })
-    }
-}
-
 /// What ordinary tensors with the same device, dtype and lazy bits have in common.
 pub struct Kind {
-    pub device: Device,
+    pub device: Arc<Device>,
     pub is_complex: bool,
     pub is_boolean: bool,
     pub is_float: bool,
@@ -182,7 +160,7 @@ impl Kinds {
         let kind = match described.extract::<Option<(Bound<PyAny>, Bound<PyAny>, bool, bool)>>()? {
             None => None,
             Some((device, empty, is_conj, is_neg)) => Some(Arc::new(Kind {
-                device: Device::new(device)?,
+                device: Arc::new(Device::new(device)?),
                 is_complex: empty.getattr("dtype")?.getattr("is_complex")?.extract()?,
                 is_boolean: empty.getattr("dtype")?.str()? == "torch.bool",
                 is_float: empty.getattr("dtype")?.getattr("is_floating_point")?.extract()?,

@@ -9,6 +9,10 @@ use crate::size::Bytes;
 pub enum Note {
     /// A compiled region ran as a CUDA graph.
     CudaGraph,
+    /// Ops were captured into a CUDA graph.
+    Captured,
+    /// Results were kept that deterministic algorithms would let it recompute.
+    AtomicKernels,
     /// A compiled region contains this, which cannot be replayed.
     CompiledKept(String),
     /// One compiled region returned these bytes, most of the step's memory.
@@ -22,6 +26,15 @@ impl fmt::Display for Note {
                 "a compiled region runs as a CUDA graph, which owns its memory, so its results are \
                  kept; to have them recomputed, use mode=\"max-autotune-no-cudagraphs\" or the \
                  default mode",
+            ),
+            Note::Captured => f.write_str(
+                "ops were captured into a CUDA graph, which cannot be checked, so their results \
+                 are kept",
+            ),
+            Note::AtomicKernels => f.write_str(
+                "transposed convolutions, and on ROCm all convolutions and matrix products, may add \
+                 atomically, so their results are kept; to have them recomputed, call \
+                 torch.use_deterministic_algorithms(True)",
             ),
             Note::CompiledKept(cause) => write!(
                 f,

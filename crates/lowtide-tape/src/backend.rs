@@ -89,6 +89,13 @@ pub trait Backend {
     /// Whether the storage is known to have changed since `buffer` was taken.
     fn changed(&mut self, buffer: &Self::Buffer) -> Result<Option<ReplayCause>, Self::Error>;
 
+    /// The user's code is about to read `buffer`, or to write it. Work may still be queued on it
+    /// when the tape lets go, which can be long before a plain step would.
+    fn note_use(&mut self, buffer: &Self::Buffer, writes: bool) -> Result<(), Self::Error>;
+
+    /// Whether work on the device of `buffer` is being captured into a graph, and not run.
+    fn is_capturing(&mut self, buffer: &Self::Buffer) -> Result<bool, Self::Error>;
+
     /// A new storage with the same bytes and alignment.
     fn copy(&mut self, buffer: &Self::Buffer) -> Result<Self::Buffer, Self::Error>;
 

@@ -5,6 +5,7 @@ use lowtide_report::Counting;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done};
+use crate::block::Block;
 use crate::episode::Mark;
 use crate::forecast::{BackwardGraph, Forecast, Request, Stretch, digest};
 use crate::saved::HandleId;
@@ -14,7 +15,7 @@ use crate::values::ValueRef;
 /// A backward pass in progress.
 pub(crate) struct Backward {
     forecast: Forecast,
-    /// Every node was read, so asking which one is running costs nothing more.
+    /// The graph was read, so asking which one is running costs nothing more.
     knows_every_node: bool,
     /// The node that saved what was unpacked last.
     node: Option<u64>,
@@ -63,7 +64,7 @@ impl<B: Backend> Tape<B> {
         let (stretch, retains_graph) = (forecast.opening(), request.retains_graph);
         self.backward = Some(Backward {
             forecast,
-            knows_every_node: graph.is_whole,
+            knows_every_node: !graph.nodes.is_empty(),
             node: None,
             position: self.graph.next_position(),
             handle: None,
@@ -203,7 +204,9 @@ impl<B: Backend> Tape<B> {
             block.expect_gradients(stretch.gradients);
         }
         let growth = self.known_growth(stretch.signature).unwrap_or(stretch.growth);
-        self.reserve(stretch.signature, growth)
+        let is_new = |block: &Block<B>| block.budget.tuning.has_met_new_work();
+        let is_trial = stretch.may_tune && self.block.as_ref().is_some_and(is_new);
+        self.reserve(stretch.signature, growth, is_trial)
     }
 
     /// Ends the backward. If it `completed`, raises for a late checksum or a limit out of reach.

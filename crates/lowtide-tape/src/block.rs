@@ -22,6 +22,8 @@ struct Probe {
     /// Bytes handed back to the tape since. They count, because it might keep them next time.
     returned: u64,
     growth: u64,
+    /// The room that was made for it.
+    reserved: u64,
 }
 
 /// An open `with budget:` block.
@@ -75,11 +77,7 @@ impl<B: Backend> Block<B> {
     ) -> Self {
         Block {
             ceiling: budget.ceiling(&device, now, free),
-            evidence: FloorEvidence {
-                undroppable: now,
-                jitter: device.jitter,
-                ..Default::default()
-            },
+            evidence: FloorEvidence { undroppable: now, ..Default::default() },
             budget,
             device,
             meter,
@@ -124,9 +122,14 @@ impl<B: Backend> Block<B> {
         self.probe.iter_mut().for_each(|probe| probe.returned += bytes);
     }
 
-    /// The ceiling less a margin for what differs from run to run.
+    /// What is left free for what differs from run to run, and for taking a checksum.
+    pub fn margin(&self) -> u64 {
+        let share = self.device.checksum_share;
+        self.device.jitter + share.map_or(0, |share| self.budget.largest_result / share)
+    }
+
     fn target(&self) -> Option<u64> {
-        self.ceiling.map(|ceiling| ceiling.saturating_sub(self.device.jitter))
+        self.ceiling.map(|ceiling| ceiling.saturating_sub(self.margin()))
     }
 }
 
@@ -136,6 +139,17 @@ impl<B: Backend> Tape<B> {
         if let Some(block) = self.block.as_mut().filter(|block| !block.notes.contains(&note)) {
             block.notes.push(note);
         }
+    }
+
+    /// Whether the open block counts an accelerator's memory.
+    pub fn is_on_accelerator(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| !block.device.is_synchronous())
+    }
+
+    /// Whether backward has to run on this thread, for replays to choose the kernels that the
+    /// first runs did.
+    pub fn is_thread_bound(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.budget.is_thread_bound)
     }
 
     /// Starts to record: an op needs gradients, or a checkpoint region opens.
@@ -175,7 +189,9 @@ impl<B: Backend> Tape<B> {
         let seen = self.backend.read(&mut block.meter)?;
         let reading = Reading { now: seen.now + block.unseen, peak: seen.peak + block.unseen };
         block.now = reading.now;
-        block.unjudged_peak = block.unjudged_peak.max(reading.peak);
+        if !block.budget.tuning.is_trial() {
+            block.unjudged_peak = block.unjudged_peak.max(reading.peak);
+        }
         if reading.peak > block.peak {
             block.peak = reading.peak;
             self.holdings.mark_peak();
@@ -190,8 +206,18 @@ impl<B: Backend> Tape<B> {
             return Ok(());
         };
         let busy = reading.peak.saturating_sub(self.graph.private_bytes());
+        let tuning = &mut block.budget.tuning;
+        if let Some(Probe { signature, base, reserved, .. }) = block.probe
+            && tuning.is_trial()
+            && reading.peak - reading.now > reserved + block.device.jitter
+        {
+            tuning.set_aside(signature, busy.saturating_sub(base));
+            block.evidence.incomplete = true;
+            block.probe = None;
+            return Ok(());
+        }
         block.plain_peak = block.plain_peak.max(busy + self.plain_saved_bytes);
-        if block.coast.is_none() && !block.started_late {
+        if block.coast.is_none() && !block.started_late && !tuning.is_trial() {
             block.evidence.undroppable = block.evidence.undroppable.max(busy);
         }
         if let Some(probe) = &mut block.probe {
@@ -201,7 +227,9 @@ impl<B: Backend> Tape<B> {
         let plain_rise = (busy + self.plain_saved_bytes).saturating_sub(episode.trace.start);
         episode.trace.plain_rise = episode.trace.plain_rise.max(plain_rise);
         episode.most_saved = episode.most_saved.max(self.plain_saved_bytes);
-        episode.doomed |= block.ceiling.is_some_and(|ceiling| busy > ceiling);
+        if block.ceiling.is_some_and(|ceiling| busy > ceiling) {
+            if tuning.is_trial() { tuning.doubt() } else { episode.doomed = true }
+        }
         let steps = &mut episode.trace.problem.steps;
         if let (Some(tick), Some(probe)) = (episode.trace.ticks.last_mut(), &block.probe)
             && tick.step + 1 == steps.len()
@@ -251,7 +279,11 @@ impl<B: Backend> Tape<B> {
     pub(crate) fn known_growth(&self, signature: u64) -> Option<u64> {
         let block = self.block.as_ref()?;
         let bound = block.episode.as_ref().and_then(Episode::cue).map(|(_, tick)| tick.growth);
-        let measured = block.budget.growths.get(signature);
+        let base = block.now.saturating_sub(self.graph.private_bytes());
+        // There is no point in making room for what cannot fit. It may not come again.
+        let fits = |&growth: &u64| block.target().is_some_and(|target| base + growth <= target);
+        let doubtful = || block.budget.tuning.growth_set_aside(signature).filter(fits);
+        let measured = block.budget.growths.get(signature).or_else(doubtful);
         // A plan counts on its own figures, which leave out what is freed along the way.
         if self.follows_plan() { bound } else { measured.or(bound) }
     }
@@ -268,11 +300,12 @@ impl<B: Backend> Tape<B> {
     }
 
     /// Makes room for the work of the present tick, and starts to measure it.
-    pub(crate) fn reserve(&mut self, signature: u64, growth: u64) -> Done<(), B> {
+    pub(crate) fn reserve(&mut self, signature: u64, growth: u64, is_trial: bool) -> Done<(), B> {
         self.make_room(growth)?;
         let Some(block) = &mut self.block else { return Ok(()) };
         let base = block.now.saturating_sub(self.graph.private_bytes());
-        block.probe = Some(Probe { signature, base, returned: 0, growth: 0 });
+        block.probe = Some(Probe { signature, base, returned: 0, growth: 0, reserved: growth });
+        block.budget.tuning.set_trial(is_trial);
         if let Some(trace) = block.episode.as_mut().map(|episode| &mut episode.trace)
             && let (Some(tick), Some(step)) =
                 (trace.ticks.last_mut(), trace.problem.steps.last_mut())

@@ -8,8 +8,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::{DeviceTag, Site};
 use crate::coast::Slack;
+use crate::costs::Speeds;
 use crate::episode::Trace;
 use crate::plans::{FRUGAL_FORWARDS, Plans};
+use crate::tuning::Tuning;
 
 /// The floor is the least limit at which a plan runs at most this many extra forwards.
 const FLOOR_FORWARDS: u64 = 16;
@@ -25,16 +27,25 @@ pub struct DeviceProfile {
     pub tag: DeviceTag,
     /// What its meter sees.
     pub counting: Counting,
-    /// A host timer measures its ops.
-    pub synchronous: bool,
+    /// How fast it is; `None` if a host timer measures its ops.
+    pub speeds: Option<Speeds>,
     /// How much the same work may differ from run to run, through rounding in the allocator.
     pub jitter: u64,
     /// What a matrix product may borrow besides its results.
     pub workspace: u64,
+    /// A checksum borrows up to one part in this many of what it reads; `None` if it needs none.
+    pub checksum_share: Option<u64>,
     /// Smaller values are not worth a checksum.
     pub smallest_drop: u64,
     /// The hundredths of its free memory that `"auto"` leaves for fragmentation, to begin with.
     pub margin: u64,
+}
+
+impl DeviceProfile {
+    /// Whether each op has finished when its call returns.
+    pub fn is_synchronous(&self) -> bool {
+        self.speeds.is_none()
+    }
 }
 
 /// What has been measured, by signature.
@@ -64,6 +75,12 @@ pub struct Budget {
     pub(crate) costs: Measurements,
     pub(crate) plans: Plans,
     pub(crate) slack: Slack,
+    pub(crate) tuning: Tuning,
+    /// The most that one op has returned.
+    pub(crate) largest_result: u64,
+    /// Some recorded op has been [thread-bound](crate::Intent::is_thread_bound). This is never
+    /// reset, or backward's own kernels would be chosen again on another thread.
+    pub(crate) is_thread_bound: bool,
     /// What made up the peak of the last block that was recorded.
     pub(crate) holders: Vec<Holder>,
     pub(crate) distrusted: FxHashSet<Site>,
@@ -89,6 +106,9 @@ impl Budget {
             costs: Measurements::default(),
             plans: Plans::default(),
             slack: Slack::default(),
+            tuning: Tuning::default(),
+            largest_result: 0,
+            is_thread_bound: false,
             holders: Vec::new(),
             distrusted: FxHashSet::default(),
             was_pressed: false,
@@ -132,7 +152,8 @@ pub(crate) struct FloorEvidence {
     pub incomplete: bool,
     /// Subtracted to give a size of the limit's kind.
     pub offset: u64,
-    pub jitter: u64,
+    /// What a block leaves free below its limit.
+    pub margin: u64,
 }
 
 impl FloorEvidence {
@@ -147,7 +168,7 @@ impl FloorEvidence {
         let is_lower_bound = self.incomplete || self.traces.iter().any(is_unplanned);
         let bytes = match is_lower_bound {
             true => self.undroppable,
-            false => planned.fold(self.undroppable, u64::max) + self.jitter,
+            false => planned.fold(self.undroppable, u64::max) + self.margin,
         };
         Floor { bytes: bytes.saturating_sub(self.offset), is_lower_bound }
     }
@@ -177,7 +198,7 @@ impl Report {
         let episodes = self.forward_cost as f64 / trace.forward_cost.max(1) as f64;
         let choice = |outcome: lowtide_plan::Outcome| {
             let peak = outcome.peak.max(evidence.undroppable);
-            let limit = peak + peak.saturating_sub(trace.start) / 1000 + evidence.jitter;
+            let limit = peak + peak.saturating_sub(trace.start) / 1000 + evidence.margin;
             Choice {
                 limit: limit.saturating_sub(evidence.offset),
                 peak: peak.saturating_sub(evidence.offset),

@@ -1,8 +1,13 @@
 //! Decides from its text whether a compiled graph may run again as one op.
 
-use crate::rules::{Replay, Rule, Schema};
+use std::convert::Infallible;
 
-const CALL: &str = "= torch.ops.";
+use crate::rules::{Kernels, Rule, Schema};
+
+const UNREADABLE: &str = "code that lowtide cannot read";
+const HEADINGS: &[&str] = &["class ", "def forward("];
+/// Inductor's own fusions of `aten` ops are printed as functions with one of these prefixes.
+const FUSIONS: &[&str] = &["torch__inductor_fx_passes_", "torch._inductor.fx_passes."];
 /// What Inductor lowers `aten` ops to, on the way to its kernels.
 const LOWERED: &[&str] = &["prims", "inductor", "mkl", "mkldnn"];
 
@@ -16,10 +21,15 @@ pub struct CompiledGraph<'a> {
     pub devices: &'a [String],
     /// Pure ops from other namespaces, as in `namespace::name`.
     pub trusted: &'a [String],
+    /// `cuda` stands for ROCm.
+    pub is_rocm: bool,
+    /// It was compiled for deterministic algorithms.
+    pub is_deterministic: bool,
 }
 
 impl CompiledGraph<'_> {
-    /// What keeps it from being replayed, if anything does.
+    /// What keeps it from being replayed, if anything does. So does any line that is not
+    /// understood, because the listing's format is nobody's promise.
     pub fn obstacle(&self) -> Option<String> {
         if self.listing.is_empty() {
             return Some("a graph that the compiler kept no listing of".into());
@@ -31,13 +41,34 @@ impl CompiledGraph<'_> {
         if self.devices.len() > 1 && ["rand", "seed"].iter().any(|it| self.listing.contains(it)) {
             return Some("random numbers on several devices".into());
         }
-        let code = self.listing.lines().filter(|line| !line.trim_start().starts_with('#'));
-        code.filter_map(|line| line.split_once(CALL)).find_map(|(_, call)| self.judge(call))
+        let lines = self.listing.lines().map(str::trim);
+        let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let mut body = code.filter(|line| !HEADINGS.iter().any(|word| line.starts_with(word)));
+        let has_ops = body.clone().any(|line| line.contains(" = torch"));
+        body.find_map(|line| self.judge_line(line))
+            .or_else(|| (!has_ops).then(|| UNREADABLE.into()))
     }
 
-    fn judge(&self, call: &str) -> Option<String> {
-        let (target, arguments) = call.split_once('(').unwrap_or((call, ""));
-        let mut words = target.split('.');
+    /// A line is `name: "type" = value;  input = None`, where only the name and the value are sure.
+    fn judge_line(&self, line: &str) -> Option<String> {
+        if line.starts_with("return ") && !has_call(line) {
+            return None;
+        }
+        let Some((target, value)) = line.split_once(" = ") else { return Some(UNREADABLE.into()) };
+        if let Some((op, arguments)) =
+            value.strip_prefix("torch.ops.").and_then(|call| call.split_once('('))
+        {
+            return self.judge_op(op, arguments);
+        }
+        if FUSIONS.iter().any(|prefix| value.starts_with(prefix)) {
+            return self.judge_op("aten.mm", "");
+        }
+        let is_size = target.contains(": \"Sym(");
+        (!is_size && (has_call(value) || value.contains("torch"))).then(|| UNREADABLE.into())
+    }
+
+    fn judge_op(&self, op: &str, arguments: &str) -> Option<String> {
+        let mut words = op.split('.');
         let (namespace, name) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
         let qualified = format!("{namespace}::{name}");
         let rule = Rule::of(&Schema {
@@ -46,24 +77,39 @@ impl CompiledGraph<'_> {
             trusted: LOWERED.contains(&namespace) || self.trusted.contains(&qualified),
             ..Schema::default()
         });
-        let accumulates = name.contains("index_put") && arguments.contains("True)");
-        let repeats = match rule.replay {
-            Replay::Never => false,
-            Replay::OnHost => !accumulates && self.devices.iter().all(|device| device == "cpu"),
-            Replay::FirstResult | Replay::Blank | Replay::Always => true,
+        let has_switch_on = |word| name.contains(word) && arguments.contains("True");
+        let kernels = Kernels {
+            is_cpu: self.devices.iter().all(|device| device == "cpu"),
+            is_rocm: self.is_rocm,
+            is_transposed: has_switch_on("convolution"),
         };
-        (!repeats).then_some(qualified)
+        let Ok(repeats) = rule.repeats_on(kernels, || Ok::<_, Infallible>(self.is_deterministic));
+        (!repeats || has_switch_on("index_put")).then_some(qualified)
     }
+}
+
+/// Whether a parenthesis follows a name.
+fn has_call(code: &str) -> bool {
+    let is_name = |before: &str| before.ends_with(|it: char| it.is_alphanumeric() || it == '_');
+    code.match_indices('(').any(|(index, _)| is_name(&code[..index]))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn obstacle(call: &str, device: &str) -> Option<String> {
-        let listing = format!("  # x = torch.ops.mine.remark(y)\n  a: \"f32[2]\" = {call}\n");
+    const HEAD: &str = "class GraphModule(torch.nn.Module):\n  def forward(self, x, y):\n";
+    const SIN: &str = "b = torch.ops.aten.sin.default(x)\n";
+
+    fn obstacle_in(listing: &str, source: &str, device: &str) -> Option<String> {
         let (devices, trusted) = (&[device.into()], &["ours::pure".into()]);
-        CompiledGraph { listing: &listing, source: "", devices, trusted }.obstacle()
+        let (is_rocm, is_deterministic) = (false, false);
+        CompiledGraph { listing, source, devices, trusted, is_rocm, is_deterministic }.obstacle()
+    }
+
+    fn obstacle(call: &str, device: &str) -> Option<String> {
+        let body = format!("{SIN}  # x = torch.ops.mine.remark(y)\n  a: \"f32[2]\" = {call}\n");
+        obstacle_in(&format!("{HEAD}{body}  return (a,)\n"), "pass", device)
     }
 
     #[test]
@@ -75,6 +121,14 @@ mod tests {
             ("torch.ops.aten.index_put.default(x, [i], y)", "cpu", None),
             ("torch.ops.aten.index_put.default(x, [i], y, True)", "cpu", Some("aten::index_put")),
             ("torch.ops.aten.scatter_add.default(x, 0, i, y)", "cuda", Some("aten::scatter_add")),
+            ("torch.ops.aten.convolution.default(x, y, None, [1], False, 1)", "cuda", None),
+            (
+                "torch.ops.aten.convolution.default(x, y, None, [1], True, 1)",
+                "cuda",
+                Some("aten::convolution"),
+            ),
+            ("pair[0];  pair = None", "cuda", None),
+            ("self._tensor_constant0", "cuda", None),
             ("torch.ops.mine.op.default(x)", "cpu", Some("mine::op")),
             (
                 "torch.ops._c10d_functional.all_reduce.default(x, 'sum', '0')",
@@ -88,8 +142,19 @@ mod tests {
 
     #[test]
     fn what_cannot_be_read_or_adds_atomically_is_kept() {
-        let graph = |listing, source| CompiledGraph { listing, source, devices: &[], trusted: &[] };
-        assert!(graph("", "").obstacle().is_some());
-        assert_eq!(graph("x", "tl.atomic_add(p, v)").obstacle().unwrap(), "atomic additions");
+        let whole = format!("{HEAD}{SIN}n: \"Sym(s0)\" = max(y, 1)\nreturn (b, n)");
+        assert_eq!(obstacle_in(&whole, "pass", "cpu"), None);
+        assert_eq!(obstacle_in(&whole, "tl.atomic_add(p, v)", "cpu").unwrap(), "atomic additions");
+        for listing in [
+            "",
+            "graph():\n  %a = call_function[target=torch.ops.mine.op.default](args = (%x,))",
+            &format!("{HEAD}{SIN}a = mine.op.default(x)\nreturn (a,)"),
+            &format!("{HEAD}{SIN}a=torch.ops.mine.op.default(x)\nreturn (a,)"),
+            &format!("{HEAD}{SIN}torch.ops.mine.op.default(x)\nreturn (x,)"),
+            &format!("{HEAD}{SIN}return torch.ops.mine.op.default(x)"),
+            &format!("{HEAD}a = mine::op x\nreturn (a,)"),
+        ] {
+            assert!(obstacle_in(listing, "pass", "cpu").is_some(), "{listing}");
+        }
     }
 }

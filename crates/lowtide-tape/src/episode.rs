@@ -11,7 +11,6 @@ use lowtide_plan::{
 use rustc_hash::FxHashSet;
 
 use crate::backend::Backend;
-use crate::block::Block;
 use crate::forecast::digest;
 use crate::tape::Tape;
 use crate::values::ValueRef;
@@ -175,12 +174,11 @@ impl<B: Backend> Tape<B> {
 
     /// What a saved value costs to digest twice: when it is dropped, and when it is replayed.
     pub(crate) fn checksum_cost(&self, id: ValueId) -> u64 {
-        let speed = |block: &Block<B>| if block.device.synchronous { 12 } else { 1500 };
-        let is_checked = self.entries[id].packed.is_none();
-        self.block
-            .as_ref()
-            .filter(|_| is_checked)
-            .map_or(0, |it| 2 * self.graph[id].bytes() / speed(it))
+        let (Some(block), false) = (&self.block, self.entries[id].is_checked_as_bits) else {
+            return 0;
+        };
+        let bytes = 2 * self.graph[id].bytes();
+        block.device.speeds.map_or(bytes / 12, |speeds| speeds.transfer_nanos(0, bytes))
     }
 
     /// Whether the step in progress has so far gone as a planned one did.

@@ -1,4 +1,4 @@
-//! Guesses at the memory and time of a forward op that cannot be, or has not been, measured.
+//! Guesses at the memory of a forward op that cannot be, or has not been, measured.
 
 use smallvec::SmallVec;
 
@@ -42,7 +42,7 @@ impl TensorShape {
         if self.elements() == 0 { 0 } else { (last as u64 + 1) * self.item_bytes }
     }
 
-    fn size_from_end(&self, back: usize) -> u64 {
+    pub(crate) fn size_from_end(&self, back: usize) -> u64 {
         self.sizes.iter().rev().nth(back).map_or(1, |&size| size as u64)
     }
 }
@@ -93,36 +93,6 @@ impl OpClass {
         };
         results.saturating_add(scratch)
     }
-
-    /// Nanoseconds on a typical accelerator, whose kernels a host timer cannot measure.
-    pub fn roofline_nanos(self, inputs: &[&TensorShape], result: &TensorShape) -> u64 {
-        const LAUNCH_NANOS: f64 = 5000.0;
-        const BYTES_PER_NANO: f64 = 1500.0;
-        let flops_per_nano = if result.item_bytes <= 2 { 200_000.0 } else { 20_000.0 };
-        let multiply_adds_per_element = match (self, inputs) {
-            (OpClass::Matmul, [.., right]) => {
-                right.size_from_end(1.min(right.sizes.len().max(1) - 1))
-            }
-            (OpClass::Fp8Matmul, [left, ..]) => left.size_from_end(0),
-            (OpClass::Convolution, [_, weight, ..]) => {
-                weight.elements() / weight.sizes.first().map_or(1, |&n| n.max(1) as u64)
-            }
-            (OpClass::Attention, [_, key, ..]) => 2 * key.size_from_end(1),
-            _ => 0,
-        };
-        let flops = 2.0 * multiply_adds_per_element as f64 * result.elements() as f64;
-        let read = inputs.iter().map(|input| input.bytes().min(input.extent())).sum::<u64>();
-        let read = if self == OpClass::Lookup { read.min(result.bytes()) } else { read };
-        let traffic = (read + result.bytes()) as f64;
-        (LAUNCH_NANOS + (flops / flops_per_nano).max(traffic / BYTES_PER_NANO)) as u64
-    }
-}
-
-/// Nanoseconds for a compiled region on an accelerator. Its ops are not known, so it is charged for
-/// its traffic at the rate of a transformer block, which its matrix products dominate.
-pub fn compiled_nanos(inputs: &[&TensorShape], result_bytes: u64) -> u64 {
-    const BYTES_PER_NANO: u64 = 200;
-    20_000 + (inputs.iter().map(|input| input.bytes()).sum::<u64>() + result_bytes) / BYTES_PER_NANO
 }
 
 #[cfg(test)]
@@ -145,12 +115,5 @@ mod tests {
     fn an_outer_sum_is_larger_than_its_inputs() {
         let (column, row) = (shape(&[100, 1], &[1, 1]), shape(&[50], &[1]));
         assert_eq!(OpClass::Pointwise.result_bound(&[&column, &row]), Some(20_000));
-    }
-
-    #[test]
-    fn a_matmul_costs_far_more_than_an_activation_of_its_size() {
-        let square = shape(&[4096, 4096], &[4096, 1]);
-        let matmul = OpClass::Matmul.roofline_nanos(&[&square, &square], &square);
-        assert!(matmul > 50 * OpClass::Pointwise.roofline_nanos(&[&square], &square));
     }
 }

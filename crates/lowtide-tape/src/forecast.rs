@@ -44,13 +44,11 @@ pub struct Node {
     pub keeps_gradient: bool,
 }
 
-/// The part of the autograd graph that could be read.
+/// The autograd graph; empty if it was not read.
 #[derive(Clone, Debug, Default)]
 pub struct BackwardGraph {
     /// In any order.
     pub nodes: Vec<Node>,
-    /// No node is missing.
-    pub is_whole: bool,
 }
 
 /// How a backward was asked for.
@@ -84,19 +82,22 @@ pub(crate) struct Stretch {
     pub growth: u64,
     /// The gradients made before it that are still live.
     pub gradients: u64,
+    /// Some node may try out kernels. See `tuning.rs`.
+    pub may_tune: bool,
 }
 
 impl Stretch {
     /// A guess for a node that was not read, from what it saved.
     pub fn around(saves: Saves, workspace: u64) -> Stretch {
         let growth = 2 * TEMPORARIES * saves.largest + saves.hint + workspace;
-        Stretch { signature: digest(saves), growth, gradients: 0 }
+        Stretch { signature: digest(saves), growth, gradients: 0, may_tune: true }
     }
 }
 
 struct Visit {
     signature: u64,
     unpacks: bool,
+    may_tune: bool,
     live_before: u64,
     peak: u64,
 }
@@ -211,7 +212,8 @@ impl Forecast {
             }
             by_sequence.insert(sequence, visits.len());
             let (signature, unpacks) = (signature.finish(), saves.is_some());
-            visits.push(Visit { signature, unpacks, live_before, peak });
+            let may_tune = may_tune(&node.name);
+            visits.push(Visit { signature, unpacks, may_tune, live_before, peak });
         }
         Forecast { visits, by_sequence, workspace }
     }
@@ -235,8 +237,15 @@ impl Forecast {
             signature: visits[..count].iter().fold(0, |sum, visit| digest((sum, visit.signature))),
             growth: peak.saturating_sub(gradients) + self.workspace,
             gradients,
+            may_tune: visits[..count].iter().any(|visit| visit.may_tune),
         }
     }
+}
+
+/// The names of PyTorch's own formulas end in a number, and those of custom Functions do not.
+fn may_tune(name: &str) -> bool {
+    let is_builtin = name.ends_with(char::is_numeric) || name.ends_with("AccumulateGrad");
+    !is_builtin || name.starts_with("Convolution")
 }
 
 /// CPU kernels may pad each group of a convolution to 16 by 16 channels: 256 times a depthwise weight.

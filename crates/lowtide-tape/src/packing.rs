@@ -23,6 +23,9 @@ pub struct Codec<Call> {
     pub bytes: u64,
     /// What either call takes, in nanoseconds.
     pub cost: u64,
+    /// Both calls are lowtide's own code, and are sure to bring back every byte. Any other result
+    /// of `unpack` needs a checksum, as a replayed op's does.
+    pub is_proven: bool,
 }
 
 impl<B: Backend> Tape<B> {
@@ -44,7 +47,8 @@ impl<B: Backend> Tape<B> {
         let Some(codec) = self.backend.codec(buffer) else { return mask };
         let (site, bytes) = (self.recipes[&producer].site, value.bytes());
         let unpacked = self.supersede(mask, bytes);
-        let bits = Entry { module: site.module, is_bits: true, ..Entry::default() };
+        let checks_mask = codec.is_proven;
+        let bits = Entry { module: site.module, is_bits: true, checks_mask, ..Entry::default() };
         let bits = self.add_value(codec.bytes, Residence::Absent, bits);
         for (call, value, result) in [(codec.pack, mask, bits), (codec.unpack, bits, unpacked)] {
             let op = NewOp {
@@ -56,6 +60,7 @@ impl<B: Backend> Tape<B> {
             self.record(op, Recipe { call, site }, false);
         }
         self.entries[unpacked].packed = Some(self.reference(bits));
+        self.entries[unpacked].is_checked_as_bits = checks_mask;
         unpacked
     }
 
@@ -71,7 +76,7 @@ impl<B: Backend> Tape<B> {
         let (Some(op), Some(buffer)) = (self.graph[bits].producer(), &entry.buffer) else {
             return Ok(());
         };
-        if entry.replayed || self.entries[bits].checksum.is_some() {
+        if entry.replayed || entry.checksum.is_some() || self.entries[bits].checksum.is_some() {
             return Ok(());
         }
         let block = self.block.as_ref();
@@ -79,13 +84,14 @@ impl<B: Backend> Tape<B> {
             it.ceiling.is_some_and(|limit| it.now + self.graph[bits].bytes() > limit)
         }) {
             // There is no room even for the bits, so the mask gets a checksum of its own.
-            self.entries[id].packed = None;
+            (self.entries[id].packed, self.entries[id].is_checked_as_bits) = (None, false);
             return Ok(());
         }
         match self.backend.run(&self.recipes[&op].call, &[buffer])?.pop() {
             Some(buffer) => {
-                // The bits determine the mask, so checking them is enough.
-                self.entries[bits].checksum = Some(self.backend.checksum(&buffer)?);
+                if self.entries[bits].checks_mask {
+                    self.entries[bits].checksum = Some(self.backend.checksum(&buffer)?);
+                }
                 self.entries[bits].buffer = Some(buffer);
                 self.set_residence(bits, Residence::Private);
                 self.observe()?;

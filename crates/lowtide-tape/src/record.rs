@@ -69,6 +69,10 @@ pub struct Intent {
     pub hidden: bool,
     /// It is a whole compiled region, whose inputs make good checkpoints even if nobody saves them.
     pub compiled: bool,
+    /// The first time that it meets some shapes, it may try out kernels. See `tuning.rs`.
+    pub may_tune: bool,
+    /// Only the thread that ran it is sure to choose the same kernel again.
+    pub is_thread_bound: bool,
     /// Its derivative is still close if what it saves is rounded; `None` if that was not asked.
     pub tolerates_rounding: Option<bool>,
 }
@@ -135,6 +139,10 @@ impl<B: Backend> Tape<B> {
                 self.entries[id].as_made.take_if(|_| !intent.watched);
                 self.entries[id].boundary |= intent.compiled && !self.is_root(id);
                 self.fence(id);
+                if let Entry { origin: Origin::Made, buffer: Some(buffer), .. } = &self.entries[id]
+                {
+                    self.backend.note_use(buffer, operand.access != Access::Read)?;
+                }
             }
         }
         self.protect_from(operands)?;
@@ -203,12 +211,16 @@ impl<B: Backend> Tape<B> {
         }
         self.open_step(Some(Mark { structure, ..intent.mark }), false)?;
         let known = self.known_growth(intent.signature).filter(|_| !intent.data_dependent);
+        let is_trial = self
+            .block
+            .as_mut()
+            .is_some_and(|block| intent.may_tune && block.budget.tuning.meets(intent.signature));
         pending.growth = match known {
             Some(growth) => growth,
-            None if self.needs_estimate() => estimate(&mut self.backend)?,
+            None if is_trial || self.needs_estimate() => estimate(&mut self.backend)?,
             None => 0,
         };
-        self.reserve(intent.signature, pending.growth)
+        self.reserve(intent.signature, pending.growth, is_trial)
     }
 
     /// The value that an op finds in `operand`.
@@ -270,8 +282,12 @@ impl<B: Backend> Tape<B> {
             self.saved.hint(intent.node, repeated, intent.hidden);
         }
 
-        if let Some(block) = self.block.as_mut().filter(|_| intent.compiled && self.recording) {
-            block.largest_compiled = block.largest_compiled.max(fresh_bytes);
+        if let Some(block) = self.block.as_mut().filter(|_| self.recording) {
+            block.budget.largest_result = block.budget.largest_result.max(fresh_bytes);
+            block.budget.is_thread_bound |= intent.is_thread_bound && pending.wants_call();
+            if intent.compiled {
+                block.largest_compiled = block.largest_compiled.max(fresh_bytes);
+            }
         }
 
         let mut op =

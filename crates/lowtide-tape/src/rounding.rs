@@ -112,6 +112,9 @@ impl<B: Backend> Tape<B> {
     }
 
     fn round(&mut self, id: ValueId, codec: Codec<B::Call>) -> Done<(), B> {
+        if self.is_capturing(id)? {
+            return Ok(());
+        }
         let now = self.observe()?.map_or(0, |reading| reading.now);
         if self.ceiling().is_some_and(|ceiling| now + codec.bytes > ceiling) {
             if let Some(episode) = self.episode_mut().filter(|episode| episode.plan().is_none()) {

@@ -35,7 +35,7 @@ pub struct Schema {
 pub enum Replay {
     /// Never: its results are kept.
     Never,
-    /// On the CPU only: other devices use atomics, whose order varies.
+    /// On the CPU only: other devices add in an order that varies, or leave bytes unwritten.
     OnHost,
     /// Only its first result; the others may hold padding that was never written.
     FirstResult,
@@ -105,8 +105,31 @@ pub struct Rule {
     pub overwrites: Vec<bool>,
     /// An argument that, when true, makes even the CPU kernel add atomically.
     pub racy_switch: Option<usize>,
+    /// It is a convolution, which is transposed if the argument with this index is true.
+    pub transposed_switch: Option<usize>,
+    /// It is a grouped product, which leaves unwritten what lies past the last of these offsets.
+    pub group_offsets: Option<usize>,
+    /// Which of its tensor arguments is the left factor of its product. A bias may come before.
+    pub left_factor: usize,
+    /// Its kernel is made of other ops, and may choose among them by `requires_grad`.
+    pub is_compound: bool,
+    /// It is a convolution, or a compiled region with one inside.
+    pub convolves: bool,
+    /// On an accelerator, each thread chooses a kernel for it and remembers that choice.
+    pub is_thread_bound: bool,
     /// It is a batch norm. Unless the argument with this index is false, it mixes the batch's rows.
     pub training_switch: Option<usize>,
+}
+
+/// What decides whether the kernels for one call of an op repeat.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Kernels {
+    /// They are the CPU's.
+    pub is_cpu: bool,
+    /// They are ROCm's, whose matrix products may add atomically.
+    pub is_rocm: bool,
+    /// The op is a transposed convolution, which cuDNN may compute with atomic additions.
+    pub is_transposed: bool,
 }
 
 const ALIASING: &[&str] = &["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"];
@@ -157,6 +180,9 @@ const ATOMIC: &[&str] = &[
     "scatter_reduce",
     "put",
     "cumsum",
+    "cumprod",
+    "logcumsumexp",
+    "_logcumsumexp",
     "bincount",
     "histc",
     "max_unpool2d",
@@ -167,7 +193,19 @@ const ATOMIC: &[&str] = &[
     "kthvalue",
 ];
 const LOOKUPS: &[&str] = &["embedding", "index", "index_select", "gather", "nll_loss_forward"];
-const MATMULS: &[&str] = &["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_scaled_mm"];
+const MATMULS: &[&str] = &[
+    "mm",
+    "bmm",
+    "mv",
+    "linear",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_int_mm",
+    "_weight_int8pack_mm",
+    "_weight_int4pack_mm",
+];
+const MATMULS_AFTER_BIAS: &[&str] = &["addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"];
+const GROUPED_MATMULS: &[&str] = &["_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"];
 /// Any other derivative may magnify an error in what was saved. Attention and `log_softmax`
 /// exponentiate it, `log` and `div` divide by it, `amax` compares it, and `tanh` cancels it.
 const TOLERANT: &[&str] = &[
@@ -211,13 +249,16 @@ impl Rule {
         let tagged = |tag: &str| schema.tags.iter().any(|own| own == tag);
         let is_fp8_linear = schema.namespace == "lowtide" && schema.name == "fp8_linear";
         let only_metadata = tagged("inplace_view") && !RESIZING.contains(&name);
+        let has_bias = MATMULS_AFTER_BIAS.contains(&functional_name);
+        let is_grouped = GROUPED_MATMULS.contains(&name);
+        let position = |name: &str| schema.arguments.iter().position(|arg| arg.name == name);
         let class = match name {
             _ if is_aten && (schema.always_view || only_metadata) => OpClass::View,
             _ if ALIASING.contains(&name) => OpClass::View,
             _ if matches!(schema.namespace.as_str(), "profiler" | "prim") => OpClass::View,
             _ if is_aten && tagged("pointwise") => OpClass::Pointwise,
             _ if LOOKUPS.contains(&name) => OpClass::Lookup,
-            _ if MATMULS.contains(&name) => OpClass::Matmul,
+            _ if MATMULS.contains(&name) || has_bias || is_grouped => OpClass::Matmul,
             _ if is_fp8_linear => OpClass::Fp8Matmul,
             "convolution" | "_convolution" => OpClass::Convolution,
             _ if name.contains("attention") => OpClass::Attention,
@@ -228,11 +269,12 @@ impl Rule {
             _ if UNREPEATABLE.contains(&name) || RESIZING.contains(&name) => Replay::Never,
             _ if tagged("nondeterministic_bitwise") => Replay::Never,
             _ if BLANK.contains(&name) => Replay::Blank,
-            _ if ATOMIC.contains(&functional_name) => Replay::OnHost,
+            _ if ATOMIC.contains(&functional_name) || is_grouped => Replay::OnHost,
             _ if class == OpClass::Attention && !name.ends_with("_for_cpu") => Replay::FirstResult,
             "cudnn_batch_norm" | "miopen_batch_norm" => Replay::FirstResult,
             _ => Replay::Always,
         };
+        let convolves = class == OpClass::Convolution || tagged("convolves");
         let is_collective = COLLECTIVES.contains(&schema.namespace.as_str());
         // Batch norm updates its running statistics without saying so.
         let writes =
@@ -257,11 +299,35 @@ impl Rule {
             data_dependent: tagged("dynamic_output_shape"),
             writes: schema.arguments.iter().map(writes).collect(),
             overwrites: schema.arguments.iter().map(overwrites).collect(),
-            racy_switch: schema.arguments.iter().position(|arg| arg.name == "accumulate"),
-            training_switch: name
-                .contains("batch_norm")
-                .then(|| schema.arguments.iter().position(|arg| arg.name == "training"))
-                .flatten(),
+            racy_switch: position("accumulate"),
+            transposed_switch: position("transposed"),
+            group_offsets: position("offs").filter(|_| is_grouped),
+            left_factor: usize::from(has_bias),
+            is_compound: matches!(class, OpClass::Other | OpClass::Attention) || name == "linear",
+            convolves,
+            // Nothing is known of what another library's op calls.
+            is_thread_bound: convolves
+                || name.contains("cudnn_attention")
+                || !matches!(schema.namespace.as_str(), "aten" | "lowtide" | "compiled"),
+            training_switch: position("training").filter(|_| name.contains("batch_norm")),
+        }
+    }
+
+    /// Whether another run on `kernels` gives the same bytes. `is_deterministic` is asked only if
+    /// it matters.
+    pub fn repeats_on<E>(
+        &self,
+        kernels: Kernels,
+        is_deterministic: impl FnOnce() -> Result<bool, E>,
+    ) -> Result<bool, E> {
+        let is_product =
+            matches!(self.class, OpClass::Matmul | OpClass::Fp8Matmul | OpClass::Convolution);
+        match self.replay {
+            Replay::Never => Ok(false),
+            _ if kernels.is_cpu => Ok(true),
+            Replay::OnHost => Ok(false),
+            _ if kernels.is_transposed || (kernels.is_rocm && is_product) => is_deterministic(),
+            _ => Ok(true),
         }
     }
 }
@@ -294,6 +360,27 @@ mod tests {
             ("aten::_scaled_dot_product_flash_attention_for_cpu", Replay::Always),
         ] {
             assert_eq!(rule(op, &[], &[]).replay, replay, "{op}");
+        }
+    }
+
+    #[test]
+    fn kernels_that_may_add_atomically_repeat_only_where_that_is_ruled_out() {
+        let cpu = Kernels { is_cpu: true, is_transposed: true, ..Kernels::default() };
+        let (cuda, rocm) = (Kernels::default(), Kernels { is_rocm: true, ..Kernels::default() });
+        let transposed = Kernels { is_transposed: true, ..cuda };
+        for (op, kernels, by_default, when_deterministic) in [
+            ("aten::convolution", cpu, true, true),
+            ("aten::convolution", cuda, true, true),
+            ("aten::convolution", transposed, false, true),
+            ("aten::mm", cuda, true, true),
+            ("aten::mm", rocm, false, true),
+            ("aten::gelu", rocm, true, true),
+            ("aten::cumprod_", cuda, false, false),
+            ("aten::_logcumsumexp", cuda, false, false),
+            ("aten::_grouped_mm", cuda, false, false),
+        ] {
+            let repeats = |is_on| rule(op, &[], &[]).repeats_on(kernels, || Ok::<_, ()>(is_on));
+            assert_eq!((repeats(false), repeats(true)), (Ok(by_default), Ok(when_deterministic)));
         }
     }
 

@@ -60,6 +60,10 @@ pub(crate) struct Entry<B: Backend> {
     /// The bits from which it is made again. See `packing.rs`.
     pub packed: Option<ValueRef>,
     pub is_bits: bool,
+    /// Its checksum stands for that of the mask that is packed into it.
+    pub checks_mask: bool,
+    /// The checksum of its bits stands for its own.
+    pub is_checked_as_bits: bool,
     /// Its FP8 copy. See `rounding.rs`.
     pub rounded: Option<RoundedCopy<B>>,
     /// The value whose FP8 copy it is.
@@ -100,6 +104,8 @@ impl<B: Backend> Default for Entry<B> {
             two_valued: false,
             packed: None,
             is_bits: false,
+            checks_mask: false,
+            is_checked_as_bits: false,
             rounded: None,
             rounds: None,
             is_decoded: false,
@@ -119,7 +125,7 @@ impl<B: Backend> Default for Entry<B> {
 impl<B: Backend> Entry<B> {
     /// Whether a replay of it has to match its checksum.
     pub fn is_checked(&self) -> bool {
-        self.is_bits || (self.is_saved() && self.packed.is_none())
+        self.checks_mask || (self.is_saved() && !self.is_checked_as_bits)
     }
 
     pub fn is_saved(&self) -> bool {
@@ -218,6 +224,10 @@ impl<B: Backend> Tape<B> {
             self.discard_codes(id);
             return Ok(());
         }
+        if self.entries[id].is_saved() && self.is_capturing(id)? {
+            self.pin(id);
+            return Ok(());
+        }
         self.checksum_if_saved(id)?;
         if !self.is_root(id) {
             self.vacate(id);
@@ -226,6 +236,12 @@ impl<B: Backend> Tape<B> {
             self.review(self.reference(bits))?;
         }
         Ok(())
+    }
+
+    /// A checksum or a copy of `id` would become part of the user's graph instead of being taken.
+    pub(crate) fn is_capturing(&mut self, id: ValueId) -> Done<bool, B> {
+        let Some(buffer) = &self.entries[id].buffer else { return Ok(false) };
+        Ok(self.backend.is_capturing(buffer)?)
     }
 
     pub(crate) fn checksum_if_saved(&mut self, id: ValueId) -> Done<(), B> {

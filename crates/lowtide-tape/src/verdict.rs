@@ -72,19 +72,22 @@ impl<B: Backend> Block<B> {
             self.keep_as_evidence(coast.trace);
         }
         self.started_late = false;
+        let is_in_doubt = self.budget.tuning.end_episode();
         let Some(mut episode) = self.episode.take() else { return };
         episode.trace.partial |= partial;
         let followed = episode.plan().is_some();
         self.planned = Some(followed && self.planned != Some(false));
-        let ticks = if self.device.synchronous { episode.trace.ticks.len() as u64 } else { 0 };
+        let ticks = if self.device.is_synchronous() { episode.trace.ticks.len() as u64 } else { 0 };
         self.recording_cost += ticks * TICK_NANOS;
         self.forward_cost += episode.trace.forward_cost;
         self.budget.was_pressed = episode.evictions > 0 || (followed && episode.replay_cost > 0);
         let trace = Arc::new(episode.trace);
         let went_to_plan = followed && episode.evictions == 0 && !self.overshot;
         let script = episode.script.filter(|_| went_to_plan);
-        self.budget.plans.remember(trace.clone(), script.as_ref().map(|script| &*script.trace));
-        self.budget.slack.note(&trace, self.ceiling);
+        if !is_in_doubt {
+            self.budget.plans.remember(trace.clone(), script.as_ref().map(|script| &*script.trace));
+            self.budget.slack.note(&trace, self.ceiling);
+        }
         self.keep_as_evidence(trace);
     }
 
@@ -225,6 +228,7 @@ impl<B: Backend> Tape<B> {
         let can_hold = block.evidence.undroppable <= ceiling
             && trace.is_none_or(|trace| {
                 trace.partial
+                    || block.budget.tuning.is_in_doubt()
                     || solve(&trace.problem, ceiling, MOST_FORWARDS, Effort::Quick).is_some()
             });
         let repeated = std::mem::take(&mut block.budget.overshot);
@@ -278,7 +282,8 @@ impl<B: Backend> Tape<B> {
 
 impl<B: Backend> Block<B> {
     fn floor_evidence(&self, unfinished: Option<Trace>) -> FloorEvidence {
-        let mut evidence = FloorEvidence { offset: self.offset(), ..self.evidence.clone() };
+        let mut evidence =
+            FloorEvidence { offset: self.offset(), margin: self.margin(), ..self.evidence.clone() };
         evidence.traces.extend(unfinished.map(Arc::new));
         evidence
     }
@@ -295,7 +300,7 @@ impl<B: Backend> Block<B> {
         let elapsed = self.stopwatch.at_best_pace();
         let ours = self.replay_cost + self.recording_cost;
         let elapsed = elapsed.saturating_sub(ours).max(elapsed / 4).max(self.forward_cost);
-        let plain_cost = if self.device.synchronous { elapsed } else { modelled };
+        let plain_cost = if self.device.is_synchronous() { elapsed } else { modelled };
         let summary = StepSummary {
             device: self.device.name.clone(),
             kind: self.budget.kind,

@@ -56,7 +56,7 @@ class Fence(_python_dispatch.TorchDispatchMode):
             self.has_escaped = True
             raise Escape
         if (generator := given.get("generator")) is not None:
-            self.undo.callback(generator.set_state, generator.get_state())
+            self.undo.enter_context(devices.rewinding(generator))
         operands = _tensors(given)
         for weight in operands:
             if weight.is_leaf and weight.requires_grad and _storage(weight) not in self.own:
@@ -120,7 +120,7 @@ class Probe:
             undo.enter_context(_python_dispatch._disable_current_modes())
             _keep_python_state(undo, [*self.args, *self.kwargs.values()])
             for known in filter(None, map(devices.find, {device, torch.device("cpu")})):
-                undo.callback(known.generator.set_state, known.generator.get_state())
+                undo.enter_context(devices.rewinding(known.generator))
             undo.enter_context(C._DisableAutocast())
             undo.enter_context(torch.enable_grad())
             undo.enter_context(

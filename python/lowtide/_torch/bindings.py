@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,38 +9,10 @@ import torch
 from lowtide._errors import BudgetError, ReplayError
 from lowtide._torch import C, census, describe, devices, fp8_kernels, modes, storages
 
-Setting = tuple[Callable[[], Any], Callable[[Any], object], bool]
-
 
 def _keys(*names: str) -> Any:
     sets = (C.DispatchKeySet(getattr(C.DispatchKey, name)) for name in names)
     return functools.reduce(lambda first, second: first | second, sets)
-
-
-def _settings() -> list[Setting]:
-    """Getters and setters of what changes an op's bits. Those that matter to every op go first."""
-    settings: list[Setting] = [
-        (torch.is_grad_enabled, C._set_grad_enabled, True),
-        (torch.get_default_dtype, torch.set_default_dtype, True),
-        (torch.get_num_threads, torch.set_num_threads, True),
-        (
-            C._get_deterministic_algorithms,
-            lambda on: C._set_deterministic_algorithms(
-                on, warn_only=C._get_deterministic_algorithms_warn_only()
-            ),
-            False,
-        ),
-    ]
-    switches = ["mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"]
-    precisions = [("mkldnn", "matmul"), ("mkldnn", "conv")]
-    if torch.cuda.is_available():
-        switches += ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]
-        precisions += [("cuda", "matmul"), ("cuda", "conv")]
-    settings += [(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}"), False) for it in switches]
-    for which in precisions:
-        get = functools.partial(C._get_fp32_precision_getter, *which)
-        settings.append((get, functools.partial(C._set_fp32_precision_setter, *which), False))
-    return settings
 
 
 class Bindings:
@@ -87,16 +58,21 @@ class Bindings:
         self.graph_task_retains = C._autograd._get_current_graph_task_keep_graph
         self.queue_callback = C._ImperativeEngine().queue_callback
         self.get_frame = sys._getframe
-        self.settings = _settings()
+        self.fp32_precision = C._get_fp32_precision_getter
+        self.is_deterministic = C._get_deterministic_algorithms
+        self.is_cudnn_deterministic = C._get_cudnn_deterministic
+        self.is_cudnn_benchmarking = C._get_cudnn_benchmark
 
         self.describe_op = describe.describe_op
         self.describe_tensor = describe.describe_tensor
         self.describe_code = describe.describe_code
         self.name_modules = describe.name_modules
         self.result_bytes = describe.result_bytes
+        self.fills_its_result = describe.fills_its_result
         self.device_of = devices.find
         self.copy_storage = storages.copy
         self.device_checksum = storages.checksum
+        self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
         self.round_floats = fp8_kernels.round_storage

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+import torch
+
 from lowtide import _native
 from lowtide._torch import C, describe, fallback, modes
 
@@ -28,7 +30,11 @@ class Region:
             graph.source_code,
             list(graph.device_types),
             list(describe.TRUSTED_OPS),
+            torch.version.hip is not None,
+            # Dynamo compiles a graph again when this changes.
+            torch.are_deterministic_algorithms_enabled(),
         )
+        convolves = "convolution" in graph.inductor_post_grad_graph_str
         self.description = describe.OpDescription(
             full_name="a compiled region",
             run=self._run,
@@ -36,7 +42,7 @@ class Region:
             name=graph.cache_key,
             arguments=[("", index in graph.mutated_input_idxs, False) for index in range(arity)],
             # Seeds are drawn inside.
-            tags=["nondeterministic_seeded"],
+            tags=["nondeterministic_seeded", *["convolves"] * convolves],
             trusted=self.obstacle is None and not self.is_cuda_graph,
         )
 

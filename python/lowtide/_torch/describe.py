@@ -119,6 +119,15 @@ def name_modules(
     ]
 
 
+def fills_its_result(args: tuple[Any, ...], offsets_index: int) -> bool:
+    """Whether the groups of a grouped product on the CPU reach the end of its result."""
+    (left, right), offsets = args[:2], args[offsets_index:][:1]
+    if not offsets or offsets[0] is None or left.dim() == right.dim():
+        return True
+    size = left.size(0) if left.dim() == 2 else right.size(1)
+    return bool(offsets[0][-1:].tolist() == [size])
+
+
 def result_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> int | None:
     """What an op's results will take, from a run on the meta device, if it has one."""
 

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from lowtide import _native
-from lowtide._torch import C, census
+from lowtide._torch import C, census, settings, storages
 
 KIB, MIB = 2**10, 2**20
 # Returns the bytes in use now, and the most since the last call.
@@ -20,22 +20,34 @@ class Device:
     """The fields are those of `DeviceProfile` in the `lowtide-tape` crate, which explains them."""
 
     counting: Literal["exact", "sampled", "outputs"] = "sampled"
-    # Ops are timed where this is true, and costed by a roofline model elsewhere.
-    synchronous = False
     jitter = 4 * MIB
-    workspace = 0
     smallest_drop = 16 * KIB
     margin = 28
+    # The figures of the crate's `Hardware`. Where there are none, ops are timed.
+    hardware: tuple[int, ...] = ()
+    is_rocm = False
+    # Returns the current stream, or a tuple that begins with its id.
     current_stream: Callable[[], object] | None = None
+    is_capturing: Callable[[], bool] | None = None
     generator: torch.Generator
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
         self.tag = list(_TYPES).index(torch_device.type) * 1000 + (torch_device.index or 0)
+        self.settings = self._settings()
+
+    def _settings(self) -> list[settings.Setting]:
+        return settings.of_any_device()
+
+    def workspace(self) -> int:
+        return 0
 
     def meter(self) -> Meter:
         """Starts measuring, and sets `counting` to say how well."""
         raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Makes what dropping a tensor will need, before a block opens."""
 
     def free_bytes(self) -> int:
         """How much more this process could allocate."""
@@ -53,6 +65,26 @@ class Device:
         return False
 
 
+class Accelerator(Device):
+    """A device that runs its work in streams."""
+
+    def prepare(self) -> None:
+        # Otherwise the first checksum would wait for this, and take memory when there is least.
+        if not (self.is_capturing and self.is_capturing()):
+            storages.keys_on(self.torch_device)
+
+    def stream(self, stream_id: int) -> torch.Stream:
+        current = torch.accelerator.current_stream(self.torch_device)
+        return torch.Stream(stream_id, current.device_index, current.device_type)
+
+    def wait_for(self, stream_id: int) -> None:
+        torch.accelerator.current_stream(self.torch_device).wait_stream(self.stream(stream_id))
+
+    def record_stream(self, storage: torch.UntypedStorage) -> None:
+        current = torch.accelerator.current_stream(self.torch_device)
+        storages.as_bytes(storage).record_stream(current)
+
+
 def _sampling(read: Callable[[], int]) -> Meter:
     return lambda: (now := read(), now)
 
@@ -68,12 +100,14 @@ def _sees_allocations(watch: Meter, device: torch.device) -> bool:
 
 
 class Cpu(Device):
-    synchronous = True
     # Replaying a random op holds a generator state of 5 KiB for a moment.
     jitter = 6 * KIB
     smallest_drop = 256
     margin = 10
     generator = torch.default_generator
+
+    def _settings(self) -> list[settings.Setting]:
+        return settings.of_cpu()
 
     def meter(self) -> Meter:
         if self.counting != "exact":
@@ -95,16 +129,31 @@ class Cpu(Device):
         return self.counting == "exact" and _native.hook_pool()
 
 
-class Cuda(Device):
+class Cuda(Accelerator):
+    is_rocm = torch.version.hip is not None
+
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
         torch.cuda.init()
         self.index = torch_device.index
         self.generator = torch.cuda.default_generators[self.index]
         self.current_stream = functools.partial(C._cuda_getCurrentStream, self.index)
-        # cuBLAS takes this much for each matrix product, and cuBLASLt a further MiB.
-        is_hopper = torch.cuda.get_device_capability(self.index)[0] >= 9
-        self.workspace = (34 if is_hopper else 10) * MIB
+        self.is_capturing = C._cuda_isCurrentStreamCapturing
+        gpu = torch.cuda.get_device_properties(self.index)
+        self._capability = 10 * gpu.major + gpu.minor
+        clocks = (gpu.clock_rate, gpu.memory_clock_rate, gpu.memory_bus_width)
+        self.hardware = (self._capability, gpu.multi_processor_count, *clocks)
+
+    def _settings(self) -> list[settings.Setting]:
+        return settings.of_cuda()
+
+    def workspace(self) -> int:
+        if hasattr(C, "_cuda_getCublasWorkspaceSize"):
+            size = C._cuda_getCublasWorkspaceSize() + C._cuda_getCublasLtWorkspaceSize()
+        else:
+            size = _native.blas_workspace(self.is_rocm, self._capability)
+        # The allocator does not split off a remainder of up to a MiB.
+        return int(size // MIB + 1) * MIB
 
     def meter(self) -> Meter:
         allocated = functools.partial(torch.cuda.memory_allocated, self.index)
@@ -127,30 +176,39 @@ class Cuda(Device):
         active, reserved = (statistics[f"{it}_bytes"]["all"] for it in ("allocated", "reserved"))
         return active["current"], reserved["current"]
 
-    @contextlib.contextmanager
-    def on_stream(self, ids: Any) -> Iterator[None]:
-        """Runs on the stream where an op first ran, in order with the current one."""
-        current = torch.cuda.current_stream(self.index)
-        stream = torch.cuda.Stream(stream_id=ids[0], device_index=ids[1], device_type=ids[2])
-        stream.wait_stream(current)
-        with torch.cuda.stream(stream):
-            yield
-        current.wait_stream(stream)
 
-
-class Mps(Device):
+class Mps(Accelerator):
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
         self.generator = C._mps_get_default_generator()
+        self.hardware = (_apple_cores(),)
+        if C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", "MPS"):
+            self.current_stream = functools.partial(C._accelerator_getStream, 0)
+        self._times_asked = self._overhead = 0
 
     def meter(self) -> Meter:
         return _sampling(torch.mps.current_allocated_memory)
 
     def free_bytes(self) -> int:
-        return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
+        # What Metal holds beyond tensors, such as compiled graphs, shows only with the cache empty.
+        # Emptying it costs time, so that is done ever less often.
+        self._times_asked += 1
+        if self._times_asked.bit_count() == 1:
+            torch.mps.empty_cache()
+            in_use, held = self.totals()
+            self._overhead = max(held - in_use, 0)
+        taken = torch.mps.current_allocated_memory() + self._overhead
+        return max(torch.mps.recommended_max_memory() - taken, 0)
 
     def totals(self) -> tuple[int, int]:
         return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+
+
+def _apple_cores() -> int:
+    try:
+        return torch.backends.mps.get_core_count()
+    except RuntimeError:  # A virtual machine's GPU does not tell.
+        return 0
 
 
 _TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "mps": Mps}
@@ -170,14 +228,18 @@ def find(device: torch.device | None) -> Device | None:
     return _get(device.type, device.index or 0) if device.type in _TYPES else None
 
 
+def _count(kind: str) -> int:
+    """Counting CUDA's devices may start its driver, so it is only done when they are asked for."""
+    return int(torch.get_device_module(kind).device_count()) if kind in _TYPES else 0
+
+
 def require(name: torch.device | str | int) -> Device:
     """The device that a user asked for."""
-    counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
     with contextlib.suppress(RuntimeError):
         asked = torch.device(name)
-        if (asked.index or 0) < counts.get(asked.type, 0) and (device := find(asked)):
+        if (asked.index or 0) < _count(asked.type) and (device := find(asked)):
             return device
-    present = ", ".join(repr(kind) for kind, count in counts.items() if count)
+    present = ", ".join(repr(kind) for kind in _TYPES if _count(kind))
     raise ValueError(
         f"device: {name!r} is not a CPU, CUDA or MPS device on this machine\n"
         f"help: it has {present}; leave device out to use the one on which the step runs"
@@ -197,3 +259,16 @@ def accelerators_in_use() -> list[Device]:
 def likely() -> Device:
     """Where the next step will probably run. Its first op has the last word."""
     return next(iter(accelerators_in_use()), _get("cpu", None))
+
+
+@contextlib.contextmanager
+def rewinding(generator: torch.Generator) -> Iterator[None]:
+    """Undoes the draws that are made inside."""
+    with contextlib.ExitStack() as undo:
+        if generator.device.type == "cuda":
+            # After `set_state`, cuDNN's RNNs would seed their dropout afresh.
+            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
+        else:
+            undo.callback(generator.set_state, generator.get_state())
+        yield

@@ -100,6 +100,7 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with (
                 modes.suspended(recorder),
+                _threads_for(recorder, create_graph),
                 contextlib.nullcontext() if needs_hooks else modes.hooks_suspended(),
             ):
                 result = recorder.run_backward(run, roots, options)
@@ -112,6 +113,15 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return run_backward
+
+
+def _threads_for(recorder: Any, create_graph: bool) -> contextlib.AbstractContextManager[object]:
+    """Keeps backward on this thread if a replay on autograd's might choose another kernel."""
+    # Each thread numbers the nodes that it makes, and those numbers decide the order of a second
+    # backward's sums. Only kernels that are chosen by timing are worth changing that for.
+    if recorder.is_thread_bound() and (not create_graph or torch.backends.cudnn.benchmark):
+        return torch.autograd.set_multithreading_enabled(False)
+    return contextlib.nullcontext()
 
 
 def _without_hooks(disable: Callable[[str], Any]) -> Callable[[str], Any]:

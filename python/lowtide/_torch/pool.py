@@ -51,7 +51,7 @@ class Claim:
         """Lifts the limit, and tells whether `error` is an allocator's refusal."""
         size = self._lease.close()
         is_simulated = size is not None and type(error) is RuntimeError
-        is_real = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
+        is_real = _is_refusal(error)
         self._headroom.end(is_real)
         try:
             yield is_simulated or is_real
@@ -61,6 +61,13 @@ class Claim:
                 cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
                 verdict.args = (f"{cause}\n{verdict}",)
             raise
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    if isinstance(error, torch.OutOfMemoryError):
+        return not isinstance(error, BudgetError)
+    # MPS has no type for it.
+    return type(error) is RuntimeError and str(error).startswith("MPS backend out of memory")
 
 
 def _survey(device: devices.Device) -> tuple[bytes, int]:

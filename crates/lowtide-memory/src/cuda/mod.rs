@@ -10,12 +10,14 @@ mod release;
 mod replay;
 mod search;
 mod settings;
+mod workspace;
 
 pub use allocator::{Allocator, Deferred, Placed, Refusal};
 pub(crate) use replay::Script;
 pub use replay::{Replay, lay_out, replay};
 pub use search::smallest_capacity;
 pub use settings::{Settings, SettingsError};
+pub use workspace::blas_workspace;
 
 use crate::MIB;
 

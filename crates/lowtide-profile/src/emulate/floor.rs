@@ -4,7 +4,7 @@
 //! last use in forward, so the planner may drop it from then until a node of backward reads it.
 
 use lowtide_plan::{Effort, Input, NewOp, Problem, Residence, Step, lowest};
-use lowtide_tape::Replay;
+use lowtide_tape::{OpShapes, Replay, Speeds};
 use rustc_hash::FxHashMap;
 
 use super::{Call, rounded};
@@ -133,7 +133,9 @@ impl Episode {
         });
         let Some(first) = made.first() else { return };
         let shapes: Vec<_> = call.inputs.iter().map(|input| &input.shape).collect();
-        let cost = call.rule.class.roofline_nanos(&shapes, &first.shape);
+        let result = &first.shape;
+        let shapes = OpShapes { inputs: &shapes, result, is_transposed: false, uses_tf32: false };
+        let cost = Speeds::default().op_nanos(call.rule, shapes);
         let outputs = (self.values.len()..self.values.len() + made.len()).collect();
         for result in made {
             self.by_key.insert(result.key, self.values.len());

@@ -98,6 +98,14 @@ impl Backend for Toy {
         Ok(None)
     }
 
+    fn note_use(&mut self, _: &Tensor, _: bool) -> Result<(), Infallible> {
+        Ok(())
+    }
+
+    fn is_capturing(&mut self, _: &Tensor) -> Result<bool, Infallible> {
+        Ok(false)
+    }
+
     fn copy(&mut self, buffer: &Tensor) -> Result<Tensor, Infallible> {
         Ok(allocate(&self.heap, buffer.bytes, *buffer.content.borrow()))
     }
@@ -118,7 +126,13 @@ impl Backend for Toy {
     fn rounding(&mut self, exact: &Tensor) -> Option<Codec<Call>> {
         let call = |bytes| Call::Round { bytes };
         let bytes = exact.bytes / 4;
-        Some(Codec { pack: call(bytes), unpack: call(exact.bytes), bytes, cost: 100 })
+        Some(Codec {
+            pack: call(bytes),
+            unpack: call(exact.bytes),
+            bytes,
+            cost: 100,
+            is_proven: false,
+        })
     }
 
     fn key(&self, buffer: &Tensor) -> StorageKey {
@@ -180,7 +194,8 @@ impl Driver {
             name: "toy".into(),
             tag: DeviceTag(0),
             counting: Counting::Exact,
-            synchronous: false,
+            speeds: Some(Speeds::default()),
+            checksum_share: None,
             jitter: 0,
             workspace: 0,
             smallest_drop: 1,

@@ -1,0 +1,123 @@
+//! The shape of an accelerator's checksum: at most two launches, for a storage of any size.
+//!
+//! A *fold* reads bytes as the rows of a matrix, and multiplies that by a secret random matrix of
+//! integers. The products are exact, so a changed row keeps its few results only by chance,
+//! whatever the change is. A second fold shrinks the results of the first. Bytes that do not fill
+//! a row are copied instead.
+
+/// Integer matrix products need more than 16 rows.
+const FEWEST_ROWS: u64 = 17;
+/// Rows are a multiple of this many bytes, which tensor cores need for their alignment.
+const GRAIN: u64 = 16;
+/// The length of the key. Sums of this many products of bytes cannot overflow 32 bits.
+pub const WIDEST_ROW: u64 = 16 << 10;
+/// Narrow rows make more of them, and so keep more of a device's cores busy. This is how many
+/// times a row should be wider than its result.
+const USUAL_RATIO: u64 = 128;
+/// Rows grow wider than usual to keep a fold's result below this size.
+const SMALL_RESULT: u64 = 1 << 20;
+/// A digest of this size is not worth a further launch.
+const SMALL_DIGEST: u64 = 2 << 10;
+
+/// One matrix product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fold {
+    /// How many rows it reads.
+    pub rows: u64,
+    /// The bytes in each.
+    pub width: u64,
+}
+
+/// How to digest a storage.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DigestPlan {
+    /// Each reads the result of the one before.
+    pub folds: Vec<Fold>,
+    /// The bytes at the storage's end that are copied to the digest's end.
+    pub tail: u64,
+    /// The size of the digest.
+    pub bytes: u64,
+}
+
+impl DigestPlan {
+    /// The plan for `bytes` bytes, where a fold makes `result` bytes of each row.
+    pub fn new(bytes: u64, result: u64) -> DigestPlan {
+        if bytes < 2 * FEWEST_ROWS * result {
+            return DigestPlan { folds: Vec::new(), tail: bytes, bytes };
+        }
+        let single = DigestPlan::single(bytes, result);
+        if single.tail == 0 && single.bytes <= SMALL_DIGEST {
+            return single;
+        }
+        let widest = (USUAL_RATIO * result).max(bytes / (SMALL_RESULT / result) * 2);
+        let doubles = even_folds(bytes, widest).filter_map(|first| {
+            let second = even_folds(first.rows * result, USUAL_RATIO * result).next()?;
+            Some(DigestPlan { folds: vec![first, second], tail: 0, bytes: second.rows * result })
+        });
+        doubles.fold(single, |best, plan| if plan.bytes < best.bytes { plan } else { best })
+    }
+
+    /// Besides a megabyte or so, a digest takes at most one part in this many of its storage.
+    pub fn share(result: u64) -> u64 {
+        WIDEST_ROW / result / 2
+    }
+
+    /// Wider rows leave fewer results but a longer tail, and the square root balances them.
+    fn single(bytes: u64, result: u64) -> DigestPlan {
+        let widest = (2 * bytes * result).isqrt();
+        let fold = even_folds(bytes, widest).next().unwrap_or_else(|| {
+            let width = widest_row(bytes, widest);
+            Fold { rows: bytes / width, width }
+        });
+        let tail = bytes - fold.rows * fold.width;
+        DigestPlan { folds: vec![fold], tail, bytes: fold.rows * result + tail }
+    }
+}
+
+fn widest_row(bytes: u64, at_most: u64) -> u64 {
+    at_most.min(WIDEST_ROW).min(bytes / FEWEST_ROWS) / GRAIN * GRAIN
+}
+
+/// The folds that leave no tail and have rows at least half as wide as allowed, widest first.
+fn even_folds(bytes: u64, at_most: u64) -> impl Iterator<Item = Fold> {
+    let grains = widest_row(bytes, at_most) / GRAIN;
+    let widths = (grains.div_ceil(2).max(1)..=grains).rev().map(|count| count * GRAIN);
+    let even = widths.filter(move |&width| bytes.is_multiple_of(width));
+    even.map(move |width| Fold { rows: bytes / width, width })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_is_read_in_two_launches_that_a_device_accepts() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut sizes: Vec<u64> = (0..6000).collect();
+        for _ in 0..3000 {
+            sizes.push(random.u64(1..5000) << random.u32(..24));
+            sizes.push(random.u64(..1 << 34));
+        }
+        for (bytes, result) in sizes.into_iter().flat_map(|it| [(it, 32), (it, 160)]) {
+            let plan = DigestPlan::new(bytes, result);
+            assert!(plan.folds.len() + usize::from(plan.tail > 0) <= 2, "{plan:?}");
+            let mut unread = bytes - plan.tail;
+            for &Fold { rows, width } in &plan.folds {
+                assert!(rows > 16 && width % 16 == 0 && width <= WIDEST_ROW, "{plan:?}");
+                assert_eq!(rows * width, unread, "{plan:?}");
+                unread = rows * result;
+                assert!(unread <= SMALL_RESULT + bytes / DigestPlan::share(result), "{plan:?}");
+            }
+            assert_eq!(plan.bytes, unread + plan.tail);
+        }
+    }
+
+    #[test]
+    fn activations_have_digests_of_a_few_kilobytes() {
+        let digest = |bytes| DigestPlan::new(bytes, 32).bytes;
+        assert_eq!(digest(16 * 512 * 768 * 2), 768);
+        assert_eq!(digest(8192 * 4096 * 2), 4096);
+        // GPT-2's logits, less one position.
+        assert!(digest(1023 * 50257 * 4) < 420_000);
+    }
+}
