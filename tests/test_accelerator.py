@@ -27,7 +27,7 @@ def factors(request, monkeypatch):
         monkeypatch.setattr(storages, "_COLUMNS", 40)
         monkeypatch.setattr(storages, "RESULT_BYTES", 160)
         monkeypatch.setattr(storages, "_SECRET", random.Random(0).randbytes(80 * 2**14))
-        monkeypatch.setattr(storages, "keys_on", storages.keys_on.__wrapped__)
+        monkeypatch.setattr(storages, "_keys_on", storages._keys_on.__wrapped__)
         monkeypatch.setattr(storages, "_key", storages._key.__wrapped__)
     with torch.device("cpu" if request.param == "words" else torch.get_default_device()):
         yield

@@ -148,8 +148,10 @@ class Budget:
                 if floor is not None:
                     # Another thread's step may be open, and may never end. This one starts afresh.
                     self._state.recover()
-                self._open_on(recorder, self._device or devices.likely(), is_guess=True)
+                device = self._device or devices.likely()
+                self._open_on(recorder, device, is_guess=True)
             stack.push(functools.partial(self._close, recorder, floor is None))
+            device.prepare()
             if floor is None:
                 stack.enter_context(recorder.recording(shadow_hooks=False))
             else:
@@ -159,17 +161,20 @@ class Budget:
     def _open_on(
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
     ) -> None:
-        device.prepare()
         meter = device.meter()
         self._pool.prepare(device, self._state)
         if self._state.is_total and device not in self._counted:
             device.take_census()
             self._counted.add(device)
         may_move = is_guess and self._named_device is None
-        relocate = functools.partial(self._open_on, recorder) if may_move else None
+        relocate = functools.partial(self._move_to, recorder) if may_move else None
         free = device.free_bytes() if self._state.is_auto else 0
         self._pool.open(device, recorder.enter(self._state, device, meter, free, relocate))
         self._device = recorder.device = device
+
+    def _move_to(self, recorder: session.Recorder, device: devices.Device) -> None:
+        self._open_on(recorder, device)
+        device.prepare()
 
     def _close(
         self,

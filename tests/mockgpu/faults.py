@@ -246,7 +246,7 @@ def test_a_gpu_without_products_of_bytes_gets_the_same_checksums(monkeypatch):
     def unsupported(compute, *args, **kwargs):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
-    monkeypatch.setattr(storages, "_slow_devices", set())
+    monkeypatch.setattr(storages, "_unsupported", set())
     for size in (SIZE, 50257):
         storage = torch.randn(size).untyped_storage()
         with mockcuda.planted(aten._int_mm.out, unsupported):

@@ -47,7 +47,7 @@ class Device:
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Makes what dropping a tensor will need, before a block opens."""
+        """Makes what dropping a tensor will need, once a block has opened."""
 
     def free_bytes(self) -> int:
         """How much more this process could allocate."""
@@ -69,9 +69,8 @@ class Accelerator(Device):
     """A device that runs its work in streams."""
 
     def prepare(self) -> None:
-        # Otherwise the first checksum would wait for this, and take memory when there is least.
         if not (self.is_capturing and self.is_capturing()):
-            storages.keys_on(self.torch_device)
+            storages.warm_up(self.torch_device)
 
     def stream(self, stream_id: int) -> torch.Stream:
         current = torch.accelerator.current_stream(self.torch_device)
@@ -141,7 +140,9 @@ class Cuda(Accelerator):
         self.is_capturing = C._cuda_isCurrentStreamCapturing
         gpu = torch.cuda.get_device_properties(self.index)
         self._capability = 10 * gpu.major + gpu.minor
-        clocks = (gpu.clock_rate, gpu.memory_clock_rate, gpu.memory_bus_width)
+        # Not every build has these.
+        names = ("clock_rate", "memory_clock_rate", "memory_bus_width")
+        clocks = [getattr(gpu, name, 0) for name in names]
         self.hardware = (self._capability, gpu.multi_processor_count, *clocks)
 
     def _settings(self) -> list[settings.Setting]:

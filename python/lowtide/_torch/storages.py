@@ -39,8 +39,8 @@ _BATCH_BYTES = 256 * 2**10
 
 # A key for each of the two products.
 _SECRET = os.urandom(2 * _native.WIDEST_ROW * _COLUMNS)
-# GPUs whose cuBLASLt or hipBLASLt has no product of bytes.
-_slow_devices: set[torch.device] = set()
+# The shapes of which a device has no product of bytes. Some older GPUs have none at all.
+_unsupported: set[tuple[torch.device, torch.Size]] = set()
 _plan = functools.lru_cache(maxsize=4096)(_native.digest_plan)
 
 
@@ -73,16 +73,24 @@ def unpack_booleans(storage: torch.UntypedStorage) -> Any:
 
 
 @functools.cache
-def keys_on(device: torch.device) -> torch.Tensor:
+def warm_up(device: torch.device) -> None:
+    """The first checksum waits for its keys, and in older releases cuBLAS keeps a workspace from
+    then on. Neither should happen when memory is short."""
+    with C._DisableTorchDispatch(), C.DisableTorchFunction():
+        checksum(torch.zeros(2**14, dtype=torch.uint8, device=device).untyped_storage())
+
+
+@functools.cache
+def _keys_on(device: torch.device) -> torch.Tensor:
     """The copy waits for the device, so every stream may read the result."""
-    with C._DisableTorchDispatch(), C.DisableTorchFunction(), torch.inference_mode(False):
+    with torch.inference_mode(False):
         return torch.frombuffer(bytearray(_SECRET), dtype=_FACTOR).view(2, -1).to(device)
 
 
 @functools.lru_cache(maxsize=4096)
 def _key(device: torch.device, index: int, length: int) -> torch.Tensor:
     # Column by column, the one layout that every GPU's integer product accepts.
-    return keys_on(device)[index, : _COLUMNS * length].view(_COLUMNS, length).t()
+    return _keys_on(device)[index, : _COLUMNS * length].view(_COLUMNS, length).t()
 
 
 def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -114,14 +122,14 @@ def _multiply(matrix: torch.Tensor, key: torch.Tensor, result: torch.Tensor) -> 
     if matrix.dtype is torch.int32:
         torch.mm(matrix, key, out=result)
         return
-    if matrix.device not in _slow_devices:
+    if (matrix.device, matrix.shape) not in _unsupported:
         try:
             torch._int_mm(matrix, key, out=result)
             return
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not matrix.is_cuda:
+            if "out of memory" in str(error):
                 raise
-            _slow_devices.add(matrix.device)
+            _unsupported.add((matrix.device, matrix.shape))
     # The same numbers, a few rows at a time. cuBLAS would borrow a large workspace for them.
     rows = max(_BATCH_BYTES // key.numel(), 1)
     for part, sums in zip(matrix.split(rows), result.split(rows), strict=True):
