@@ -46,7 +46,9 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
     def train(name: str, block: Any, checkpointing: bool = False) -> Run:
         network = copy.deepcopy(start).to(where).train()
         if checkpointing:
-            network.gradient_checkpointing_enable({"use_reentrant": False})
+            # Newer transformers has renamed it, and warns of the old name.
+            renamed = getattr(network, "activation_checkpointing_enable", None)
+            (renamed or network.gradient_checkpointing_enable)({"use_reentrant": False})
         return _train(name, network, batches, block)
 
     # On CUDA, even two plain runs differ unless the kernels are told to be deterministic.
