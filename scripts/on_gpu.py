@@ -91,13 +91,15 @@ def is_installed(name: str) -> bool:
     return any(importlib.metadata.distributions(name=name))
 
 
+def is_wanted(wheel: Path) -> bool:
+    """A compiled wheel may be for another Python. NumPy stays the one that PyTorch has there."""
+    name, *_, abi, _ = wheel.stem.split("-")
+    suits = abi in ("none", "abi3", f"cp{sys.version_info.major}{sys.version_info.minor}")
+    return suits and not (name == "numpy" and is_installed(name))
+
+
 def unpack(dist: Path, site: Path) -> None:
-    """NumPy's wheel suits only one Python, and PyTorch uses it too, so the machine's own wins."""
-    dependencies = [
-        wheel
-        for wheel in (dist / "dependencies").glob("*.whl")
-        if not (wheel.name.startswith("numpy-") and is_installed("numpy"))
-    ]
+    dependencies = filter(is_wanted, (dist / "dependencies").glob("*.whl"))
     for wheel in (find_wheel(dist), *dependencies):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)

@@ -14,9 +14,9 @@ CHECK = "import json, sys; print('a row', file=sys.stderr); print(json.dumps(sys
 PYTEST = "import os; flag = os.environ['LOWTIDE_TEST_DETERMINISTIC']; print(flag); exit(int(flag))"
 
 
-def add_wheel(folder, package, program):
+def add_wheel(folder, package, program, tag="py3-none-any"):
     folder.mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"{package}-1-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{package}-1-{tag}.whl", "w") as wheel:
         wheel.writestr(f"{package}/__init__.py", "")
         wheel.writestr(f"{package}/__main__.py", program)
 
@@ -44,6 +44,12 @@ def test_parts_run_from_the_wheels_and_add_to_one_file(tmp_path):
         "check": (True, "a row\n"),
     }
     assert parts["check"]["data"] == ["check", "--json", "--device", "cuda"]
+
+
+def test_a_dependency_for_another_python_is_left_out(tmp_path):
+    add_wheel(tmp_path, "lowtide", "import importlib.util; exit(importlib.util.find_spec('old'))")
+    add_wheel(tmp_path / "dependencies", "old", "", "cp38-cp38-linux_x86_64")
+    assert run(tmp_path, "check").returncode == 0
 
 
 def test_a_part_that_does_not_end_is_stopped(tmp_path):
