@@ -18,7 +18,7 @@ import lowtide
 from lowtide._check import evidence
 from lowtide._torch import devices
 
-# The large models take up to 2 GiB, and about 40 TFLOP in all.
+# The large models take about 2 GiB, and tens of TFLOP in all.
 _LARGE_FREE_BYTES = 6 * 2**30
 _LARGE_FLOPS = 2e12
 # Whole names where a prefix could also match a secret, since this is pasted in public.
