@@ -8,6 +8,7 @@ import sys
 import mockcuda
 import pytest
 import torch
+from harness import Plain, outcome
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -41,6 +42,7 @@ MODULES = {
     "frozen batch norm": (lambda: nn.BatchNorm2d(4).eval(), (2, 4, 5, 5)),
     "group norm": (lambda: nn.GroupNorm(2, 4), (2, 4, 5, 5)),
     "rms norm": (lambda: nn.RMSNorm(8), (2, 4, 8)),
+    "log sigmoid": (nn.LogSigmoid, (2, 4)),
     "pooling": (lambda: nn.Sequential(nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(2)), (2, 4, 8, 8)),
     "transformer": (lambda: nn.TransformerEncoderLayer(32, 2, 64, dropout=0), (10, 2, 32)),
 }
@@ -52,6 +54,20 @@ def test_a_module_computes_what_it_does_on_the_cpu(name):
     module, x = make(), torch.randn(shape)
     found = results_and_gradients(copy.deepcopy(module).cuda(), x.cuda())
     torch.testing.assert_close(found, results_and_gradients(module, x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("includes_end", [False, True])
+def test_bags_of_embeddings(mode, includes_end):
+    def run(device):
+        table = torch.arange(12.0, device=device).view(6, 2).sin().requires_grad_()
+        indices, offsets = (torch.tensor(it, device=device) for it in ([1, 5, 0, 1, 3], [0, 3, 5]))
+        options = {"mode": mode, "include_last_offset": includes_end, "padding_idx": 0}
+        bags = functional.embedding_bag(indices, table, offsets, **options)
+        bags.square().sum().backward()
+        return bags.cpu(), table.grad.cpu()
+
+    torch.testing.assert_close(run("cuda"), run("cpu"))
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
@@ -100,6 +116,24 @@ def test_a_planted_fault_lasts_for_its_block():
     with mockcuda.planted(aten.neg.default, lambda compute, x: compute(x) * 2):
         assert (-x).tolist() == [-2] * 3
     assert (-x).tolist() == [-1] * 3
+
+
+def test_the_harness_allows_only_the_noise_that_plain_runs_show():
+    x, noise = torch.ones(64), torch.Generator().manual_seed(0)
+
+    def atomics(compute, x):
+        return compute(x) + 1e-6 * torch.randn(64, generator=noise)
+
+    def step(error):
+        return x.cuda().neg() + error
+
+    with torch.device("cuda"):
+        with pytest.raises(AssertionError):
+            Plain(step, 0).assert_matches(outcome(step, 1e-6))
+        with mockcuda.planted(aten.neg.default, atomics):
+            Plain(step, 0).assert_matches(outcome(step, 0))
+            with pytest.raises(AssertionError):
+                Plain(step, 0).assert_matches(outcome(step, 1e-4))
 
 
 def test_a_capture_allows_draws_and_refuses_waits():

@@ -72,6 +72,16 @@ at::Tensor upload(const at::Tensor& value, const IValue& out) {
   return target;
 }
 
+// The CPU's own `_int_mm` is a plain loop. Sums of 1,024 products of bytes are exact in float32.
+at::Tensor integer_product(const at::Tensor& a, const at::Tensor& b) {
+  at::Tensor total = a.new_zeros({a.size(0), b.size(1)}, at::TensorOptions(at::kInt));
+  for (int64_t start = 0; start < a.size(1); start += 1024) {
+    auto left = a.slice(1, start, start + 1024), right = b.slice(0, start, start + 1024);
+    total.add_(left.to(at::kFloat).mm(right.to(at::kFloat)).to(at::kInt));
+  }
+  return total;
+}
+
 class Kernel : public c10::OperatorKernel {
  public:
   Kernel(const OperatorHandle& op, const char* name, bool has_host_code, bool widens)
@@ -195,6 +205,8 @@ class Kernel : public c10::OperatorKernel {
 
   Stack call_on_cpu(Stack stack) {
     if (op_.hasKernelForDispatchKey(REFERENCE)) op_.callBoxedForDispatchKey(REFERENCE, stack);
+    else if (op_.schema().name() == "aten::_int_mm")
+      return {integer_product(stack[0].toTensor(), stack[1].toTensor())};
     else op_.callBoxed(stack);
     return stack;
   }

@@ -1,4 +1,4 @@
-"""How the CPU computes the ops that it lacks, treats differently from CUDA, or does slowly.
+"""How the CPU computes the ops that it lacks, or treats differently from CUDA.
 
 A reference takes the op's arguments, with float32 in place of half precision. It returns the op's
 first results, in any dtype, with None for those that it leaves as the host code made them.
@@ -38,14 +38,6 @@ def _without_out_dtype(op, *args, **kwargs):
     return op(*(it for it in args if not isinstance(it, torch.dtype)), **kwargs)
 
 
-def _int_mm(a, b):
-    """The CPU's own is a plain loop. Sums of 1,024 products of bytes are exact in float32."""
-    total = torch.zeros(len(a), b.size(1), dtype=torch.int32)
-    for left, right in zip(a.split(1024, 1), b.split(1024), strict=True):
-        total += (left.float() @ right.float()).int()
-    return total
-
-
 def _depthwise(x, weight, kernel_size, bias, stride, padding, dilation):
     convolve = functional.conv2d if x.dim() == 4 else functional.conv3d
     return convolve(x, weight, bias, stride, padding, dilation, groups=x.size(1))
@@ -69,6 +61,15 @@ def _fused_dropout(x, keep, generator=None):
     return torch.native_dropout(x, 1 - keep, True)
 
 
+def _embedding_bag(weight, indices, offsets, *options):
+    """CUDA always says which bag each index is in, which the CPU often leaves for backward."""
+    result, _, _, winners = aten._embedding_bag(weight, indices, offsets, *options)
+    bags = torch.bucketize(torch.arange(len(indices)), offsets, right=True) - 1
+    padding = options[5] if len(options) > 5 else -1
+    sizes = bags[indices != padding].bincount(minlength=len(offsets))
+    return result, bags, sizes, winners
+
+
 def _softmax_backward(op):
     return lambda grad, result, dim, input_dtype: op(grad, result, dim, grad.dtype)
 
@@ -80,7 +81,8 @@ _REFERENCES = {
     "_masked_scale": lambda x, mask, scale: x * mask * scale,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
-    "_int_mm": _int_mm,
+    "_embedding_bag": _embedding_bag,
+    "log_sigmoid_backward": lambda grad, x, buffer: grad * (-x).sigmoid(),
     "_softmax": lambda x, dim, widen: x.softmax(dim),
     "_log_softmax": lambda x, dim, widen: x.log_softmax(dim),
     "_softmax_backward_data": _softmax_backward(aten._softmax_backward_data),

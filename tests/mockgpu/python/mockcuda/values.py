@@ -11,12 +11,17 @@ C = torch._C
 # These touch no values, or only through `cudaMemcpyAsync`.
 _LEFT_ALONE = {
     *("empty", "empty_strided", "set_", "resize_", "record_stream", "is_set_to"),
-    *("_local_scalar_dense", "_efficientzerotensor", "_fused_sdp_choice", "_use_cudnn_ctc_loss"),
+    *("_local_scalar_dense", "_efficientzerotensor", "_fused_sdp_choice"),
+    *("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"),
 }
+# These launch kernels, although they are registered for all devices at once.
+_COMPOSITE = {"aten::copy_", "aten::ldexp.Tensor", "aten::ldexp.out", "aten::ldexp_"}
 # The host code of these reads values, or calls a library that the mock lacks.
 _NO_HOST_CODE = (
     *("cum", "_index_put_impl_", "masked_scatter", "embedding_dense_backward", "sort", "topk"),
-    *("median", "nanmedian", "randperm", "multinomial", "linalg_", "_linalg_", "_fft_"),
+    *("median", "nanmedian", "randperm", "multinomial", "isin", "segment_reduce", "_fft_"),
+    *("linalg_", "_linalg_", "cholesky", "_cholesky", "geqrf", "ormqr", "triangular_solve"),
+    *("_embedding_bag_dense_backward",),
 )
 
 # For each wrapped op, what computes it.
@@ -44,7 +49,7 @@ def register(library, op, compute):
 
 
 def _ops():
-    for name in {*C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"}:
+    for name in {*C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_COMPOSITE}:
         namespace, _, name = name.partition("::")
         packet, _, overload = name.partition(".")
         if namespace == "aten" and packet not in _LEFT_ALONE:
