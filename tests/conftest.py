@@ -24,7 +24,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cpu: runs on the CPU whatever the device under test")
+    config.addinivalue_line(
+        "markers", "cpu(*devices): runs on the CPU in place of these, or of any"
+    )
     for pattern in MOCK_ONLY if ON_MOCK else []:
         config.addinivalue_line("python_files", pattern)
     if IS_DETERMINISTIC:
@@ -68,7 +70,8 @@ def quick_collections():
 def leaves_no_trace(request):
     """Each test runs on the device under test, and leaves PyTorch and the tape as they were."""
     before = pytorch_state()
-    on_cpu = DEVICE == "cpu" or request.node.get_closest_marker("cpu")
+    marker = request.node.get_closest_marker("cpu")
+    on_cpu = DEVICE == "cpu" or (marker and DEVICE in (marker.args or [DEVICE]))
     torch.manual_seed(0)
     if DEVICE == "cuda":
         # Blocks that earlier tests left in the cache would round this one's allocations.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import os
 import random
@@ -150,6 +151,7 @@ def peak_of(step):
         return meter.peak_bytes(step)
     if DEVICE != "cuda":
         pytest.skip("PyTorch has no peak meter for this device")
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()

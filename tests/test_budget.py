@@ -26,12 +26,12 @@ def in_fresh_process(code, **environment):
     return done.stdout
 
 
-def assert_holds(train, share, steps=3):
+def assert_holds(train, share, steps=3, depth=8):
     """`train(tower, index)` is a step. It fits a share of its plain peak, and changes nothing."""
     peaks = {}
 
     def loop(block):
-        tower = Tower()
+        tower = Tower(depth)
         peaks[block] = [peak_of(inside(block, train, tower, index)) for index in range(steps)]
         return state_of(tower)
 
@@ -49,7 +49,7 @@ def assert_holds(train, share, steps=3):
 
 @pytest.mark.parametrize("share", [0.8, 0.5, 0.25])
 def test_the_limit_holds_from_the_first_step(share):
-    budget = assert_holds(lambda tower, _: tower.train_on(torch.randn(ROWS, 64)), share)
+    budget = assert_holds(lambda tower, _: tower.train_on(torch.randn(ROWS, 64)), share, depth=12)
     assert budget.last.recomputed_ops > 0
     assert "(planned)" in str(budget.last)
 
@@ -141,7 +141,7 @@ def test_checkpoint_regions_under_a_tighter_limit():
 
 @pytest.mark.parametrize("second_block", [False, True])
 def test_a_graph_from_an_earlier_block_stays_small(second_block):
-    tower, x, budget = Tower(), torch.randn(ROWS, 64), lowtide.Budget(extra=12 * MIB)
+    tower, x, budget = Tower(9), torch.randn(ROWS, 64), lowtide.Budget(extra=12 * MIB)
 
     def step():
         with budget:
@@ -163,7 +163,7 @@ def test_a_step_that_fits_recomputes_nothing(limit):
 
 
 def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
-    tower, x, budget = Tower(2), torch.randn(ROWS, 64), lowtide.Budget(extra=80 * MIB)
+    tower, x, budget = Tower(4), torch.randn(ROWS, 64), lowtide.Budget(extra=160 * MIB)
     records = []
 
     def train(forwards):
@@ -179,7 +179,7 @@ def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
     assert "blocks." in str(budget.last)
     assert budget.last.floor_bytes < 0.7 * peak
     assert len(budget.tradeoff()) > 3
-    assert peak_of(inside(budget, train, 12)) <= 80 * MIB < peak_of(lambda: train(12))
+    assert peak_of(inside(budget, train, 12)) <= 160 * MIB < peak_of(lambda: train(12))
 
 
 def test_min_beats_per_block_checkpointing_within_three_forwards():
@@ -386,7 +386,7 @@ def test_unforeseen_backward_scratch_overshoots_once():
 
         @staticmethod
         def backward(ctx, grad):
-            return grad * torch.ones(16 * MIB // 4)[0]
+            return grad * grad.new_ones(16 * MIB // 4)[0]
 
     tower, x, budget = Tower(), torch.randn(ROWS, 64), lowtide.Budget(extra=24 * MIB)
     step = inside(budget, lambda: Hungry.apply(tower(x)).backward())

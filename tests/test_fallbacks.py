@@ -41,7 +41,7 @@ def train(way):
         "chunked": lambda: lowtide.chunked(lambda x: tower(x).expand(512), 512)(x)[0].backward(),
     }[way]
     step()
-    return peak_of(step) // 2**19, state_of(tower)
+    return peak_of(step), state_of(tower)
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,10 @@ def train(way):
     ids=lambda it: it if isinstance(it, str) else "",
 )
 def test_it_keeps_every_tensor_and_warns_once(without, owner, name, way):
-    expected = outcome(train, "plain")
+    (plain_peak, *expected), generator = outcome(train, "plain")
     without(owner, name)
     with pytest.warns(RuntimeWarning, match=f"lowtide does not work with.*{name}") as caught:
-        assert outcome(train, way) == expected
+        (peak, *found), found_generator = outcome(train, way)
+    assert (found, found_generator) == (expected, generator)
+    assert peak == pytest.approx(plain_peak, abs=2**18)  # A chunk is a copy.
     assert sum("lowtide" in str(it.message) for it in caught) == 1

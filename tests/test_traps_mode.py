@@ -65,12 +65,12 @@ def test_only_our_mode_leaves_the_stack_for_backward():
         assert spy.seen.count(torch.ops.aten.mul.Tensor) == 3
 
 
-@pytest.mark.cpu
+@pytest.mark.cpu("mps")
 def test_kernels_can_conjugate_lazily():
     through(torch.linalg.pinv, (5, 4), dtype=torch.complex64)
 
 
-@pytest.mark.cpu
+@pytest.mark.cpu("mps")
 @pytest.mark.parametrize("op", [torch.linalg.svdvals, torch.linalg.eigvalsh, torch.linalg.cond])
 def test_composite_ops_keep_their_algorithm(op):
     through(lambda x: x * op(x.detach() @ x.detach().T), (40, 40))

@@ -40,7 +40,7 @@ def test_private_generators():
     assert_identical(step)
 
 
-@pytest.mark.cpu
+@pytest.mark.cpu("mps")
 def test_conjugate_and_negative_bits():
     through(lambda x, y: x.conj() * y * x.conj().imag, (6,), (6,), dtype=torch.complex64)
     through(lambda x: torch.fft.ihfft(x).square(), (16,))
@@ -219,7 +219,7 @@ def test_what_a_collective_touches_is_kept(tmp_path):
     assert torch.equal(x.grad, (x * 2).cos() * 2)
 
 
-@pytest.mark.cpu
+@pytest.mark.cpu("mps")
 def test_an_argument_passed_twice_stays_one_object():
     def function(x):
         with torch.no_grad():

@@ -119,6 +119,7 @@ def test_a_small_outside_tensor_changes_unseen():
     assert_identical(step)
 
 
+@pytest.mark.cpu("mps")
 def test_a_custom_backward_overwrites_what_it_saved():
     class Thrifty(torch.autograd.Function):
         @staticmethod
@@ -255,6 +256,7 @@ def test_keep_avoids_the_error_from_the_first_step():
     through(function, (8,))
 
 
+@pytest.mark.cpu("mps")
 @pytest.mark.parametrize(
     "function",
     [
@@ -270,6 +272,7 @@ def test_results_with_unwritten_bytes_raise_no_false_alarm(function):
     through(function, (9, 3, 6))
 
 
+@pytest.mark.cpu("mps")
 def test_weights_are_never_marked_or_moved():
     layer = nn.Linear(256, 256)
     address = layer.weight.data_ptr()
