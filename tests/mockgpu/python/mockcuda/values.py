@@ -1,6 +1,8 @@
 """Chooses the CUDA kernels that `values.cpp` wraps, and hands it their references."""
 
+import atexit
 import ctypes
+import time
 import warnings
 
 import torch
@@ -61,6 +63,9 @@ def _ops():
 def install():
     torch.backends.cudnn.enabled = False
     C._cuda_sleep = lambda cycles: runtime.count_launch()
+    # Autograd's device thread takes the interpreter's lock once more just after a backward, and
+    # PyTorch aborts if Python has begun to exit by then.
+    atexit.register(time.sleep, 0.1)
     wrap = ctypes.CDLL("libmockvalues.so").mock_wrap
     for op in _ops():
         names = (op._schema.name, op._schema.overload_name, str(op))
