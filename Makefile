@@ -69,7 +69,7 @@ bench: $(VENV)/built $(VENV)/tools
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing PyTorch and transformers, which takes some minutes the first time."
-	$(call install,$(VENV)) 'maturin>=1.9,<2' 'torch>=2.11,<2.17' 'transformers>=5'
+	$(call install,$(VENV)) 'maturin>=1.9.4,<2' 'torch>=2.11,<2.17' 'transformers>=5'
 	touch $@
 
 $(VENV)/tools: $(VENV)/base requirements-dev.txt

@@ -9,8 +9,9 @@ import lowtide
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import MIB, replay_forced, through
+from harness import MIB, inside, peak_of, replay_forced, through
 from lowtide._torch import devices, storages
+from torch import nn
 
 SIZES = [1, 7, 1087, 1088, 1089, 5441, 2**14, 50257 * 4, 1021 * 768, 2**22, 2**22 + 2]
 
@@ -19,15 +20,18 @@ def digest(tensor):
     return storages.checksum(tensor.contiguous().untyped_storage())
 
 
-@pytest.fixture(params=["bytes", "words"])
+@pytest.fixture(params=["bytes", "words", "no product"])
 def factors(request, monkeypatch):
-    """Both ways of multiplying. Words serve MPS where it has no product of bytes."""
+    """Each way of multiplying. Words serve MPS where it has no product of bytes."""
+    if request.param == "no product":
+        monkeypatch.setattr(storages, "multiplies_exactly", lambda device: False)
     if request.param == "words":
         monkeypatch.setattr(storages, "_FACTOR", torch.int32)
         monkeypatch.setattr(storages, "_COLUMNS", 40)
         monkeypatch.setattr(storages, "RESULT_BYTES", 160)
-        monkeypatch.setattr(storages, "_SECRET", random.Random(0).randbytes(80 * 2**14))
+        monkeypatch.setattr(storages, "_SECRET", random.Random(0).randbytes(120 * 2**14))
         monkeypatch.setattr(storages, "_keys_on", storages._keys_on.__wrapped__)
+        monkeypatch.setattr(storages, "multiplies_exactly", storages.multiplies_exactly.__wrapped__)
         monkeypatch.setattr(storages, "_key", storages._key.__wrapped__)
     with torch.device("cpu" if request.param == "words" else torch.get_default_device()):
         yield
@@ -112,6 +116,17 @@ def test_a_grouped_product_that_leaves_rows_unwritten_is_kept(end, replays):
     with replay_forced(), lowtide.Budget(extra="min") as budget:
         torch._grouped_mm(x, experts, offsets)[:end].sin().sum().backward()
     assert budget.last.recomputed_ops == replays
+
+
+@pytest.mark.cpu
+def test_without_the_hook_a_convolution_that_unfolds_its_input_is_allowed_for(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+    monkeypatch.setattr(devices.require("cpu"), "counting", "outputs")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    layers = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.SiLU()) for _ in range(12))
+    model, x = nn.Sequential(*layers), torch.randn(4, 8, 80, 80)
+    step = inside(lowtide.Budget(extra="16MiB"), lambda: model(x).sum().backward())
+    assert peak_of(step) <= 16 * MIB
 
 
 @pytest.mark.cpu

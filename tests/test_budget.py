@@ -11,7 +11,7 @@ import lowtide
 import pytest
 import torch
 from harness import MIB, Plain, Tower, inside, outcome, peak_of, state_of
-from lowtide._torch import session
+from lowtide._torch import devices, session
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
@@ -324,7 +324,9 @@ def test_an_impossible_limit_raises_with_a_floor_that_works(kind):
     del caught
 
     with pytest.raises(lowtide.BudgetError):
-        step(lowtide.Budget(**{kind: floor - MIB}))
+        # An accelerator's floor includes a margin for the allocator's rounding.
+        margin = 0 if x.is_cpu else devices.require(x.device).jitter
+        step(lowtide.Budget(**{kind: floor - margin - MIB}))
     enough = lowtide.Budget(**{kind: floor})
     for _ in range(2):
         step(enough)

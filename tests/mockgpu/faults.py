@@ -1,6 +1,7 @@
 """What a GPU may do to a replay: other streams, kernels that do not repeat, searches, capture."""
 
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
@@ -79,20 +80,37 @@ def dropped_while_another_stream_reads_it(x, side):
     return y * other
 
 
-def prefetched_on_another_stream(x, side):
-    batches = []
-
-    def next_batch(_):
+def add_and_fetch_more(x, fetched, side):
+    def fetch(_):
         with torch.cuda.stream(side):
-            batches.extend(torch.ones(SIZE, device="cuda") for _ in range(8))
+            more.extend(torch.ones(SIZE, device="cuda") for _ in range(8))
 
-    with beside(side):
-        batch = torch.ones(SIZE)
-    start = x * 2
-    start.register_hook(next_batch)
-    y = (start + batch).sin()
+    start, more = x * 2, []
+    start.register_hook(fetch)
+    y = (start + fetched).sin()
     side.wait_stream(torch.cuda.current_stream())
     return y
+
+
+def prefetched_on_another_stream(x, side):
+    with beside(side):
+        batch = torch.ones(SIZE)
+    return add_and_fetch_more(x, batch, side)
+
+
+def written_in_halves(x, side):
+    x, mask = x * 2, torch.zeros(SIZE, dtype=torch.bool)
+    with beside(side, joins=False):
+        mask[: SIZE // 2].bernoulli_(0.5)
+    mask[SIZE // 2 :].bernoulli_(0.5)
+    torch.cuda.current_stream().wait_stream(side)
+    return x.masked_fill(mask, 0)
+
+
+def weight_fetched_on_another_stream(x, side):
+    with beside(side):
+        weight = nn.Parameter(torch.ones(SIZE), requires_grad=False)
+    return add_and_fetch_more(x, weight, side)
 
 
 def dropped_before_the_streams_join(x, side):
@@ -120,8 +138,8 @@ PROGRAMS = [
     (recomputed_before_its_input_changes, "wait_for", 0),
     (dropped_while_another_stream_reads_it, "record_stream", 0),
     (prefetched_on_another_stream, "record_stream", 1),
-    (dropped_before_the_streams_join, "stream", 0),
-    (packed_before_the_streams_join, "stream", 0),
+    (weight_fetched_on_another_stream, "record_stream", 1),
+    (written_in_halves, "wait_for", 0),
 ]
 
 
@@ -154,6 +172,27 @@ def test_each_wait_is_there_and_is_needed(program, method, index, monkeypatch):
     with replay_forced():
         step_of(program)(lowtide.Budget(extra="min"))
     assert mockcuda.take_races() != []
+
+
+@pytest.mark.parametrize(
+    "program", [dropped_before_the_streams_join, packed_before_the_streams_join]
+)
+def test_dropping_does_not_make_one_stream_wait_for_another(program, monkeypatch):
+    real = devices.Cuda.wait_for
+
+    def only_in_backward(device, stream):
+        assert not in_forward
+        real(device, stream)
+
+    def watched(x, side):
+        in_forward.append(True)
+        y = program(x, side)
+        in_forward.clear()
+        return y
+
+    in_forward = []
+    monkeypatch.setattr(devices.Cuda, "wait_for", only_in_backward)
+    assert_identical(step_of(watched))
 
 
 def test_rounding_to_fp8_keeps_the_streams_in_order():
@@ -242,15 +281,43 @@ def test_a_checksum_is_two_launches_and_no_wait(size):
     assert mockcuda.waits() == waits
 
 
-def test_a_gpu_without_products_of_bytes_gets_the_same_checksums(monkeypatch):
-    def unsupported(compute, *args, **kwargs):
-        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+def not_supported(compute, *args, **kwargs):
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
+
+def not_supported_for_long_rows(compute, matrix, *args, **kwargs):
+    return (not_supported(compute) if matrix.size(1) > 64 else compute)(matrix, *args, **kwargs)
+
+
+def all_zeros(compute, *args, **kwargs):
+    return compute(*args, **kwargs).zero_()
+
+
+@pytest.mark.parametrize("product", [not_supported, not_supported_for_long_rows, all_zeros])
+def test_checksums_work_without_a_sound_product_of_bytes(product, monkeypatch):
     monkeypatch.setattr(storages, "_unsupported", set())
-    for size in (SIZE, 50257):
-        storage = torch.randn(size).untyped_storage()
-        with mockcuda.planted(aten._int_mm.out, unsupported):
-            assert torch.equal(storages.checksum(storage).cpu(), storages.checksum(storage.cpu()))
+    untried = functools.cache(storages.multiplies_exactly.__wrapped__)
+    monkeypatch.setattr(storages, "multiplies_exactly", untried)
+    with mockcuda.planted(aten._int_mm.out, product):
+        test_a_kernel_that_does_not_repeat_is_named_and_then_kept(flip_two_signs, SIZE)
+        storage = torch.zeros(8 * MIB, dtype=torch.uint8).untyped_storage()
+        launches = mockcuda.launches()
+        storages.checksum(storage)
+        assert mockcuda.launches() - launches <= 24
+
+
+def test_the_one_wrong_value_among_many_small_ones_is_named():
+    def damage_the_late_one(compute, x, *args, **kwargs):
+        result = compute(x, *args, **kwargs)
+        return result.neg_() if next(runs) == 2 else result
+
+    x, runs = torch.randn(4096, requires_grad=True), itertools.count(1)
+    raises = pytest.raises(lowtide.ReplayError, match=r"recomputing aten\.erf")
+    with mockcuda.planted(aten.erf.default, damage_the_late_one), raises:
+        terms = [
+            lowtide.checkpoint(lambda i=i: (x + i if i != 37 else x.erf()).sin()) for i in range(99)
+        ]
+        sum(terms).sum().backward()
 
 
 def test_a_backward_waits_for_the_device_once():
@@ -373,6 +440,51 @@ def test_a_search_is_forgiven_once_for_each_shape_and_leaves_the_plan_alone(sear
         assert first == outcome(step, contextlib.nullcontext(), width)
 
 
+def test_a_search_in_a_frozen_encoder_is_forgiven_at_every_new_shape(search):
+    encoder, scale = nn.Conv2d(8, 8, 1).requires_grad_(False), torch.ones((), requires_grad=True)
+    budget = lowtide.Budget(extra="40MiB")
+    for width in range(16, 20):
+        with pytest.warns(RuntimeWarning, match="may have been autotuning"), budget:
+            (encoder(torch.randn(1, 8, 16, width)) * scale).sin().sum().backward()
+
+
+@pytest.mark.parametrize("limit", ["1GiB", "min"])
+def test_a_gradient_penalty_is_identical_where_kernels_are_searched_for(limit):
+    # Each thread numbers its nodes from zero, so only a new process is a fair comparison.
+    program = """if True:
+        import contextlib, sys, warnings, lowtide, torch
+        warnings.simplefilter("ignore")
+        torch.backends.cudnn.benchmark = True
+        torch.manual_seed(0)
+        layers = torch.nn.ModuleList(torch.nn.Conv2d(8, 8, 1) for _ in range(6)).cuda()
+
+        def critic(x):
+            for layer in layers:
+                x = x + layer(x).tanh() * x.sigmoid()
+            return x.mean((1, 2, 3))
+
+        block = lowtide.Budget(extra=sys.argv[1]) if sys.argv[1:] else contextlib.nullcontext()
+        for _ in range(3):
+            x, real = torch.randn(2, 2, 8, 32, 32, device="cuda")
+            with block:
+                loss = critic(real).mean()
+                score = critic(x.requires_grad_()).sum()
+                (slope,) = torch.autograd.grad(score, x, create_graph=True)
+                (loss + slope.square().sum()).backward()
+        print([it.grad.tolist() for it in layers.parameters()])
+    """
+    assert run_python("-c", program, limit) == run_python("-c", program)
+
+
+def test_a_backward_that_makes_a_graph_replays_no_search_on_autograds_thread(search):
+    model, x = convolutions()[:3], torch.randn(2, 8, 64, 64, requires_grad=True)
+    (expected,), budget = torch.autograd.grad(model(x).sum(), x), lowtide.Budget(extra="min")
+    for _ in range(2):
+        with replay_forced(), budget:
+            (found,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        assert torch.equal(found, expected)
+
+
 def test_a_checkpoint_outside_a_budget_keeps_what_was_searched_for(search):
     model, x = convolutions()[:2], torch.randn(2, 8, 64, 64, requires_grad=True)
     expected = torch.autograd.grad(model(x).sum(), x)
@@ -423,6 +535,21 @@ def test_memory_that_a_custom_function_takes_counts_the_second_time(half, times)
         with pytest.raises(lowtide.BudgetError) as caught:
             step()
         assert caught.value.floor_bytes > 256 * MIB
+
+
+def test_a_custom_function_is_held_to_the_limit_although_its_shapes_keep_changing():
+    budget = lowtide.Budget(extra="16MiB")
+
+    def step(length):
+        with budget:
+            x = torch.randn(length, requires_grad=True)
+            Tuned.apply(x, {"forward": 1, "backward": 0}).sum().backward()
+
+    for length in (1000, 1001):
+        with pytest.warns(RuntimeWarning, match="may have been autotuning"):
+            step(length)
+    with pytest.raises(lowtide.BudgetError):
+        step(1002)
 
 
 def test_backward_stays_on_autograds_thread_unless_a_replay_needs_ours():
@@ -480,10 +607,23 @@ def test_nothing_from_before_a_capture_is_dropped_inside_it():
     assert torch.equal(x.grad, (x * 2).cos() * 2)
 
 
+def test_a_captured_write_to_what_forward_has_read_needs_no_copy():
+    x, shift = torch.randn(SIZE, requires_grad=True), torch.ones(SIZE)
+    with replay_forced(), lowtide.Budget(extra="min"):
+        y = (x + shift).sin()
+        with mockcuda.capturing():
+            shift.mul_(1)
+        # The mock runs captured work at once, on the capture's stream.
+        torch.cuda.synchronize()
+        y.sum().backward()
+    assert torch.equal(x.grad, (x + 1).cos())
+
+
 def run_python(*arguments, **variables):
     command, env = [sys.executable, *arguments], os.environ | variables
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def test_the_driver_is_left_for_the_script_to_start(tmp_path):

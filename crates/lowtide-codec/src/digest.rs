@@ -17,7 +17,7 @@ const USUAL_RATIO: u64 = 128;
 /// Rows grow wider than usual to keep a fold's result below this size.
 const SMALL_RESULT: u64 = 1 << 20;
 /// A digest of this size is not worth a further launch.
-const SMALL_DIGEST: u64 = 2 << 10;
+const SMALL_DIGEST: u64 = 8 << 10;
 
 /// One matrix product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,13 +42,10 @@ pub struct DigestPlan {
 impl DigestPlan {
     /// The plan for `bytes` bytes, where a fold makes `result` bytes of each row.
     pub fn new(bytes: u64, result: u64) -> DigestPlan {
-        if bytes < 2 * FEWEST_ROWS * result {
-            return DigestPlan { folds: Vec::new(), tail: bytes, bytes };
+        if let Some(plan) = DigestPlan::small(bytes, result) {
+            return plan;
         }
         let single = DigestPlan::single(bytes, result);
-        if single.tail == 0 && single.bytes <= SMALL_DIGEST {
-            return single;
-        }
         let widest = (USUAL_RATIO * result).max(bytes / (SMALL_RESULT / result) * 2);
         let doubles = even_folds(bytes, widest).filter_map(|first| {
             let second = even_folds(first.rows * result, USUAL_RATIO * result).next()?;
@@ -60,6 +57,20 @@ impl DigestPlan {
     /// Besides a megabyte or so, a digest takes at most one part in this many of its storage.
     pub fn share(result: u64) -> u64 {
         WIDEST_ROW / result / 2
+    }
+
+    /// The size of the digest, if that is small and takes a single launch.
+    pub fn small_digest(bytes: u64, result: u64) -> Option<u64> {
+        DigestPlan::small(bytes, result).map(|plan| plan.bytes)
+    }
+
+    fn small(bytes: u64, result: u64) -> Option<DigestPlan> {
+        if bytes < 2 * FEWEST_ROWS * result {
+            return Some(DigestPlan { folds: Vec::new(), tail: bytes, bytes });
+        }
+        let fold = even_folds(bytes, USUAL_RATIO * result).next()?;
+        let bytes = fold.rows * result;
+        (bytes <= SMALL_DIGEST).then(|| DigestPlan { folds: vec![fold], tail: 0, bytes })
     }
 
     /// Wider rows leave fewer results but a longer tail, and the square root balances them.

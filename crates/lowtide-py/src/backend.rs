@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use crate::ambient::{Ambient, LastSettings};
 use crate::arguments::Template;
 use crate::bytes;
-use crate::checksums::{self, Digest};
+use crate::checksums::{self, Digest, Pages};
 use crate::dispatch::Invocation;
 use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
@@ -53,9 +53,10 @@ impl Buffer {
         Ok(storage)
     }
 
-    /// Runs `work` on the stream that last wrote to it, where it can be read with no wait.
+    /// Runs `work`, which reads it, on the stream that wrote it. That seldom has to wait.
     fn on_own_stream<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        self.kind.device.on_stream(py, self.streams.writer(), work)
+        let read = || self.acquire(py, false).and_then(|_| work());
+        self.kind.device.on_stream(py, self.streams.writer(), read)
     }
 }
 
@@ -87,7 +88,7 @@ pub enum Call {
 
 pub enum Checksum {
     Host(u64),
-    Device(Arc<Digest>),
+    Device(Digest),
 }
 
 /// Caches of facts about Python objects.
@@ -97,6 +98,7 @@ pub struct Torch {
     pub kinds: Kinds,
     pub sites: Sites,
     pub settings: LastSettings,
+    pages: Pages,
     /// There is no allocator hook, so every new storage has to be reported to the gauge.
     pub counts_results: bool,
     /// The limit is a total, so NumPy and shared memory count although no allocator made them.
@@ -146,7 +148,7 @@ impl Backend for Torch {
     type Call = Call;
     type Checksum = Checksum;
     /// The two checksums.
-    type Pending = [Arc<Digest>; 2];
+    type Pending = [Digest; 2];
     type Meter = crate::host::Meter;
     type Error = PyErr;
 
@@ -162,8 +164,7 @@ impl Backend for Torch {
             };
             let (bytes, kind) = (source.bytes, source.kind.clone());
             let is_weight = base.get_type().is(&bindings(py)?.parameter_type);
-            let streams =
-                if is_weight { Streams::lasting(py, &kind.device)? } else { Streams::default() };
+            let streams = Streams::default();
             let buffer = Buffer { storage: storage.clone().unbind(), bytes, kind, owner, streams };
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
             if volatile && self.counts_foreign {
@@ -312,12 +313,11 @@ impl Backend for Torch {
     fn checksum(&mut self, buffer: &Buffer) -> PyResult<Checksum> {
         Python::attach(|py| {
             let (storage, device) = (buffer.storage.bind(py), &buffer.kind.device);
-            Ok(match device.is_cpu {
-                true => Checksum::Host(bytes::checksum(storage)?),
-                false => {
-                    Checksum::Device(Digest::take(storage, device, buffer.streams.writer())?.into())
-                }
-            })
+            if device.is_cpu {
+                return bytes::checksum(storage).map(Checksum::Host);
+            }
+            let digest = || self.pages.digest(storage, buffer.bytes, device);
+            buffer.on_own_stream(py, digest).map(Checksum::Device)
         })
     }
 

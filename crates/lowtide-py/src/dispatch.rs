@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use lowtide_report::Note;
 use lowtide_tape::{
-    Access, Fresh, Intent, Kernels, Mark, OpClass, OpShapes, Pending, Ran, Replay, Tape, Values,
+    Access, Fresh, Intent, Kernels, Mark, OpClass, OpShapes, Pending, Ran, Replay, Search, Tape,
+    Values,
 };
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -45,6 +46,8 @@ struct Watched {
 enum Course {
     /// Run it, and tell nobody.
     Pass,
+    /// Likewise, but it may take memory to search for its kernel.
+    PassSearch,
     /// The budget has to move to this device first.
     Relocate(Py<PyAny>),
     Watch(Box<Watched>),
@@ -57,11 +60,23 @@ impl<'py> Invocation<'_, 'py> {
         let (operator, course) = recorder.tape.with(py, |tape| {
             let operator = tape.backend().operators.get(self.func)?;
             let course = self.before(torch, recorder, tape, &operator)?;
+            if matches!(course, Course::Pass)
+                && operator.rule.convolves
+                && tape.is_on_accelerator()
+                && torch.searches_for_kernels.call0(py)?.is_truthy(py)?
+            {
+                tape.set_searching(true)?;
+                return Ok((operator, Course::PassSearch));
+            }
             Ok((operator, course))
         })?;
         let watched = match course {
             Course::Pass => {
                 return self.run(torch, &operator, operator.rule.class == OpClass::View);
+            }
+            Course::PassSearch => {
+                let result = self.run(torch, &operator, false);
+                return recorder.tape.with(py, |tape| tape.set_searching(false)).and(result);
             }
             Course::Relocate(device) => {
                 recorder.relocate(py, device)?;
@@ -146,6 +161,7 @@ impl<'py> Invocation<'_, 'py> {
             returns_fresh: rule.returns_fresh,
             data_dependent: rule.data_dependent,
             compiled: operator.is_compiled,
+            search: search_of(torch, py, operator, &arguments)?,
             ..Intent::default()
         };
         let mut ambient = None;
@@ -182,19 +198,21 @@ impl<'py> Invocation<'_, 'py> {
                 && main_device(&arguments).is_some_and(|it| it.is_cpu);
             let is_safe = !in_function || intent.watched || (tape.in_region() && !rule.prepares);
             // Autograd wraps even a trusted custom op in a Function.
-            if !operator.is_aten
-                || (is_safe && !is_compiled && !copies_foreign_memory(py, operator, &arguments)?)
+            if (intent.search != Search::Yes || tape.replays_searches())
+                && (!operator.is_aten
+                    || (is_safe
+                        && !is_compiled
+                        && !copies_foreign_memory(py, operator, &arguments)?))
             {
                 ambient = self.ambient(torch, tape, operator, &arguments)?;
                 intent.replayable = ambient.is_some();
             }
-            if let Some(device) = main_device(&arguments).filter(|device| !device.is_cpu) {
-                let is_opaque = in_function || is_compiled || !operator.is_aten;
-                intent.may_tune = is_opaque || searches_for_kernel(torch, py, device, operator)?;
+            // Triton's trials begin with an `empty`, which has no tensor among its arguments.
+            if main_device(&arguments).map_or(tape.is_on_accelerator(), |device| !device.is_cpu) {
+                if in_function || is_compiled || !operator.is_aten {
+                    intent.search = intent.search.max(Search::Perhaps);
+                }
                 intent.is_thread_bound = rule.is_thread_bound;
-            } else if in_function {
-                // An op with no tensor among its arguments, such as the `empty` of Triton's trials.
-                intent.may_tune = arguments.operands.is_empty() && tape.is_on_accelerator();
             }
         }
         let workspace = tape.workspace();
@@ -271,10 +289,6 @@ impl<'py> Invocation<'_, 'py> {
             tape.note(Note::Captured);
             return Ok(false);
         }
-        // Only a budget sees backward begin, and can keep it on the thread that did the search.
-        if !tape.in_block() && searches_for_kernel(torch, py, device, operator)? {
-            return Ok(false);
-        }
         if let Some(index) = rule.group_offsets.filter(|_| device.is_cpu) {
             return torch.helper(py, &torch.fills_its_result, (self.args, index))?.is_truthy();
         }
@@ -308,20 +322,24 @@ impl<'py> Invocation<'_, 'py> {
             }
             bound => bound,
         };
-        Ok(class.cautious_growth(&shapes, results, workspace))
+        let is_tuned = class != OpClass::Convolution
+            || main_device(arguments).is_some_and(|device| !device.is_cpu)
+            || torch.has_mkldnn.bind(self.func.py()).call0()?.is_truthy()?;
+        Ok(class.cautious_growth(&shapes, results, workspace, is_tuned))
     }
 }
 
-/// Whether the op picks among cuDNN's or MIOpen's kernels by timing them, once on each thread.
-fn searches_for_kernel(
+/// Whether the op is sure to pick among cuDNN's or MIOpen's kernels by timing them.
+fn search_of(
     torch: &Bindings,
     py: Python<'_>,
-    device: &Device,
     operator: &Operator,
-) -> PyResult<bool> {
-    Ok(device.is_cuda
-        && operator.rule.convolves
-        && (device.is_rocm || torch.is_cudnn_benchmarking.call0(py)?.is_truthy(py)?))
+    arguments: &Arguments,
+) -> PyResult<Search> {
+    let searches = operator.rule.convolves
+        && main_device(arguments).is_some_and(|device| device.is_cuda)
+        && torch.searches_for_kernels.call0(py)?.is_truthy(py)?;
+    Ok(if searches { Search::Yes } else { Search::No })
 }
 
 /// `torch.tensor(array)` copies so that the array can be filled again.

@@ -10,12 +10,17 @@ use smallvec::SmallVec;
 
 use crate::devices::{Device, StreamId};
 
-#[derive(Default)]
+type StreamSet = SmallVec<[StreamId; 2]>;
+
+#[derive(Clone, Default)]
 struct State {
-    /// Where it was last written; `None` if the user has ordered that before any read of ours.
-    writer: Option<StreamId>,
-    /// The streams that have used it since, the writer included. The allocator knows of them.
-    users: SmallVec<[StreamId; 2]>,
+    /// Several streams may each write a part of it. There are none for a borrowed storage, which
+    /// lowtide reads only where the user's own op did.
+    writers: StreamSet,
+    /// The streams that have used it, the writers included. The allocator knows of them.
+    users: StreamSet,
+    /// Those that have waited for the writers since the last write.
+    ordered: StreamSet,
 }
 
 /// The streams that may have work queued on one storage.
@@ -25,21 +30,17 @@ pub struct Streams(RefCell<State>);
 impl Streams {
     /// For a storage that has just been made, on the current stream.
     pub fn fresh(py: Python<'_>, device: &Device) -> PyResult<Streams> {
-        let writer = device.current_stream(py)?;
-        Ok(Streams(RefCell::new(State { writer, users: writer.into_iter().collect() })))
+        let only: StreamSet = device.current_stream(py)?.into_iter().collect();
+        let state = State { writers: only.clone(), users: only.clone(), ordered: only };
+        Ok(Streams(RefCell::new(state)))
     }
 
-    /// For a storage that outlives the step, so that the allocator need not be told of its use.
-    pub fn lasting(py: Python<'_>, device: &Device) -> PyResult<Streams> {
-        let users = device.current_stream(py)?.into_iter().collect();
-        Ok(Streams(RefCell::new(State { writer: None, users })))
-    }
-
+    /// The stream that joined its writers last.
     pub fn writer(&self) -> Option<StreamId> {
-        self.0.borrow().writer
+        self.0.borrow().writers.last().copied()
     }
 
-    /// The user's code is about to use `storage` on the current stream.
+    /// The user's code is about to use `storage`, or a part of it, on the current stream.
     pub fn note_use(
         &self,
         device: &Device,
@@ -47,10 +48,19 @@ impl Streams {
         writes: bool,
     ) -> PyResult<()> {
         let Some(current) = device.current_stream(storage.py())? else { return Ok(()) };
-        self.add_user(device, storage, current, writes)
+        if !self.0.borrow().users.contains(&current) {
+            device.record_stream(storage)?;
+            self.0.borrow_mut().users.push(current);
+        }
+        if writes {
+            let State { writers, ordered, .. } = &mut *self.0.borrow_mut();
+            ordered.retain(|stream| *stream == current);
+            writers.extend((!writers.contains(&current)).then_some(current));
+        }
+        Ok(())
     }
 
-    /// Lowtide is about to use `storage` on the current stream, or to hand it to backward.
+    /// Lowtide is about to use all of `storage` on the current stream, or to hand it to backward.
     pub fn acquire(
         &self,
         device: &Device,
@@ -59,31 +69,15 @@ impl Streams {
     ) -> PyResult<()> {
         let py = storage.py();
         let Some(current) = device.current_stream(py)? else { return Ok(()) };
-        let earlier: SmallVec<[StreamId; 2]> = match &*self.0.borrow() {
-            State { users, .. } if writes => users.clone(),
-            State { users, .. } if users.contains(&current) => return Ok(()),
-            State { writer, .. } => writer.iter().copied().collect(),
-        };
-        for stream in earlier.into_iter().filter(|&stream| stream != current) {
+        let State { writers, users, ordered } = self.0.borrow().clone();
+        if !writes && ordered.contains(&current) {
+            return Ok(());
+        }
+        for stream in (if writes { users } else { writers }).into_iter().filter(|&it| it != current)
+        {
             device.wait_for(py, stream)?;
         }
-        self.add_user(device, storage, current, writes)
-    }
-
-    fn add_user(
-        &self,
-        device: &Device,
-        storage: &Bound<'_, PyAny>,
-        current: StreamId,
-        writes: bool,
-    ) -> PyResult<()> {
-        if !self.0.borrow().users.contains(&current) {
-            device.record_stream(storage)?;
-            self.0.borrow_mut().users.push(current);
-        }
-        if writes {
-            self.0.replace(State { writer: Some(current), users: [current].into_iter().collect() });
-        }
-        Ok(())
+        self.0.borrow_mut().ordered.push(current);
+        self.note_use(device, storage, writes)
     }
 }

@@ -9,6 +9,8 @@ use crate::size::Bytes;
 pub enum Note {
     /// A compiled region ran as a CUDA graph.
     CudaGraph,
+    /// The limit was passed by work that may have been trying out kernels.
+    Autotuning,
     /// Ops were captured into a CUDA graph.
     Captured,
     /// Results were kept that deterministic algorithms would let it recompute.
@@ -26,6 +28,10 @@ impl fmt::Display for Note {
                 "a compiled region runs as a CUDA graph, which owns its memory, so its results are \
                  kept; to have them recomputed, use mode=\"max-autotune-no-cudagraphs\" or the \
                  default mode",
+            ),
+            Note::Autotuning => f.write_str(
+                "the limit was passed at new shapes, where cuDNN, Triton or Inductor may have been \
+                 trying out kernels; that memory counts if a later step takes it again",
             ),
             Note::Captured => f.write_str(
                 "ops were captured into a CUDA graph, which cannot be checked, so their results \

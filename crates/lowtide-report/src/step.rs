@@ -85,9 +85,13 @@ impl StepSummary {
 
     /// The warning for a step that passed its limit without raising.
     pub fn overshoot_warning(&self) -> String {
+        let outlook = match self.notes.contains(&Note::Autotuning) {
+            true => "It may have been autotuning, which is forgiven once for each shape.",
+            false => "The next step holds the limit or raises BudgetError.",
+        };
         format!(
             "lowtide: this step passed its limit of {} by {:#}, in work that had not been measured \
-             before. The next step holds the limit or raises BudgetError.",
+             before. {outlook}",
             Bytes(self.limit.unwrap_or(0)),
             Bytes(self.overshoot())
         )

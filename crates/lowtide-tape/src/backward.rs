@@ -10,6 +10,7 @@ use crate::episode::Mark;
 use crate::forecast::{BackwardGraph, Forecast, Request, Stretch, digest};
 use crate::saved::HandleId;
 use crate::tape::Tape;
+use crate::tuning::Search;
 use crate::values::ValueRef;
 
 /// A backward pass in progress.
@@ -46,6 +47,9 @@ impl<B: Backend> Tape<B> {
     pub fn prepare_backward(&mut self, request: Request) -> Done<bool, B> {
         self.close_step()?;
         self.poll_all()?;
+        if request.creates_graph {
+            self.keep_searched()?;
+        }
         self.observe()?;
         let Some(block) = self.block.as_ref().filter(|block| block.coast.is_none()) else {
             return Ok(false);
@@ -54,6 +58,16 @@ impl<B: Backend> Tape<B> {
         let episode = block.episode.as_ref().filter(|_| block.device.counting == Counting::Exact);
         Ok(!episode
             .is_some_and(|episode| episode.expects(opening(request), base, block.device.jitter)))
+    }
+
+    /// A backward that makes a graph has to run on autograd's thread, which would search for
+    /// kernels of its own. So what such kernels made is brought back now, and kept from now on.
+    fn keep_searched(&mut self) -> Done<(), B> {
+        let searched = self.recipes.iter().filter(|(_, recipe)| recipe.search == Search::Yes);
+        let values: Vec<_> = searched.flat_map(|(&op, _)| self.graph[op].results()).collect();
+        let Some(block) = self.block.as_mut().filter(|_| !values.is_empty()) else { return Ok(()) };
+        block.budget.keeps_searched = true;
+        self.restore_and_pin(&values)
     }
 
     /// Starts a backward through `graph`. [`Tape::end_backward`] must follow, even if this fails.
@@ -204,8 +218,8 @@ impl<B: Backend> Tape<B> {
             block.expect_gradients(stretch.gradients);
         }
         let growth = self.known_growth(stretch.signature).unwrap_or(stretch.growth);
-        let is_new = |block: &Block<B>| block.budget.tuning.has_met_new_work();
-        let is_trial = stretch.may_tune && self.block.as_ref().is_some_and(is_new);
+        let forgives = |block: &Block<B>| block.budget.tuning.forgives_backward();
+        let is_trial = stretch.may_tune && self.block.as_ref().is_some_and(forgives);
         self.reserve(stretch.signature, growth, is_trial)
     }
 

@@ -114,6 +114,10 @@ impl<B: Backend> Block<B> {
         }
     }
 
+    fn note(&mut self, note: Note) {
+        self.notes.extend((!self.notes.contains(&note)).then_some(note));
+    }
+
     pub fn note_eviction(&mut self) {
         self.episode.iter_mut().for_each(|episode| episode.evictions += 1);
     }
@@ -136,9 +140,20 @@ impl<B: Backend> Block<B> {
 impl<B: Backend> Tape<B> {
     /// Adds a remark to the open block's report.
     pub fn note(&mut self, note: Note) {
-        if let Some(block) = self.block.as_mut().filter(|block| !block.notes.contains(&note)) {
-            block.notes.push(note);
-        }
+        self.block.iter_mut().for_each(|block| block.note(note.clone()));
+    }
+
+    /// Whether an op that searches for its kernel may be replayed. Only a budget sees backward
+    /// begin, and can keep it on the thread that did the search.
+    pub fn replays_searches(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| !block.budget.keeps_searched)
+    }
+
+    /// Comes before and after a search by an op that the tape is not otherwise told of.
+    pub fn set_searching(&mut self, is_searching: bool) -> Done<(), B> {
+        self.close_step()?;
+        self.block.iter_mut().for_each(|block| block.budget.tuning.set_trial(is_searching));
+        Ok(())
     }
 
     /// Whether the open block counts an accelerator's memory.
@@ -191,6 +206,9 @@ impl<B: Backend> Tape<B> {
         block.now = reading.now;
         if !block.budget.tuning.is_trial() {
             block.unjudged_peak = block.unjudged_peak.max(reading.peak);
+        } else if block.ceiling.is_some_and(|ceiling| reading.peak > ceiling) {
+            block.budget.tuning.note_overshoot();
+            block.note(Note::Autotuning);
         }
         if reading.peak > block.peak {
             block.peak = reading.peak;
@@ -227,9 +245,7 @@ impl<B: Backend> Tape<B> {
         let plain_rise = (busy + self.plain_saved_bytes).saturating_sub(episode.trace.start);
         episode.trace.plain_rise = episode.trace.plain_rise.max(plain_rise);
         episode.most_saved = episode.most_saved.max(self.plain_saved_bytes);
-        if block.ceiling.is_some_and(|ceiling| busy > ceiling) {
-            if tuning.is_trial() { tuning.doubt() } else { episode.doomed = true }
-        }
+        episode.doomed |= !tuning.is_trial() && block.ceiling.is_some_and(|ceiling| busy > ceiling);
         let steps = &mut episode.trace.problem.steps;
         if let (Some(tick), Some(probe)) = (episode.trace.ticks.last_mut(), &block.probe)
             && tick.step + 1 == steps.len()

@@ -81,6 +81,8 @@ pub struct Budget {
     /// Some recorded op has been [thread-bound](crate::Intent::is_thread_bound). This is never
     /// reset, or backward's own kernels would be chosen again on another thread.
     pub(crate) is_thread_bound: bool,
+    /// Some backward could not stay on this thread.
+    pub(crate) keeps_searched: bool,
     /// What made up the peak of the last block that was recorded.
     pub(crate) holders: Vec<Holder>,
     pub(crate) distrusted: FxHashSet<Site>,
@@ -109,6 +111,7 @@ impl Budget {
             tuning: Tuning::default(),
             largest_result: 0,
             is_thread_bound: false,
+            keeps_searched: false,
             holders: Vec::new(),
             distrusted: FxHashSet::default(),
             was_pressed: false,

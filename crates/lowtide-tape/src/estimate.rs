@@ -61,11 +61,13 @@ impl OpClass {
     }
 
     /// The most that an op is likely to allocate, given the bytes of its results if known.
+    /// `is_tuned`: the device has a library of convolutions.
     pub fn cautious_growth(
         self,
         inputs: &[&TensorShape],
         results: Option<u64>,
         workspace: u64,
+        is_tuned: bool,
     ) -> u64 {
         let sum = |counts: &dyn Fn(&TensorShape) -> bool| -> u64 {
             inputs.iter().filter(|input| counts(input)).map(|input| input.bytes()).sum()
@@ -86,7 +88,8 @@ impl OpClass {
             OpClass::Convolution => {
                 // Without a tuned kernel, as in float64, the input is unfolded once per tap.
                 let taps = inputs.get(1).map_or(1, |w| w.sizes.iter().skip(2).product::<i64>());
-                let unfolded = if widest == 8 { inputs[0].bytes() * taps as u64 } else { 0 };
+                let unfolded =
+                    if widest == 8 || !is_tuned { inputs[0].bytes() * taps as u64 } else { 0 };
                 2 * widening * (sum(&|_| true) + results) + unfolded + workspace
             }
             OpClass::Attention | OpClass::Other => widening * (sum(&|_| true) + results),

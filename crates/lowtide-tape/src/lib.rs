@@ -50,4 +50,5 @@ pub use record::{Access, Fresh, Intent, Operand, Pending, Ran};
 pub use rules::{Argument, Kernels, OpClass, Replay, Rule, Schema, Values};
 pub use saved::HandleId;
 pub use tape::Tape;
+pub use tuning::Search;
 pub use verdict::Ending;

@@ -57,7 +57,7 @@ impl<B: Backend> Tape<B> {
                 cost: codec.cost,
                 growth: self.graph[result].bytes(),
             };
-            self.record(op, Recipe { call, site }, false);
+            self.record(op, Recipe::new(call, site), false);
         }
         self.entries[unpacked].packed = Some(self.reference(bits));
         self.entries[unpacked].is_checked_as_bits = checks_mask;

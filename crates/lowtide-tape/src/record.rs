@@ -4,10 +4,12 @@ use lowtide_plan::{Input, NewOp, Residence, ValueId};
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, DeviceTag, Done, Site, StorageKey};
+use crate::block::Block;
 use crate::episode::Mark;
 use crate::forecast::digest;
 use crate::rules::Values;
 use crate::tape::{Recipe, Tape};
+use crate::tuning::Search;
 use crate::values::{Entry, Origin};
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
@@ -69,8 +71,8 @@ pub struct Intent {
     pub hidden: bool,
     /// It is a whole compiled region, whose inputs make good checkpoints even if nobody saves them.
     pub compiled: bool,
-    /// The first time that it meets some shapes, it may try out kernels. See `tuning.rs`.
-    pub may_tune: bool,
+    /// Whether it may try out kernels.
+    pub search: Search,
     /// Only the thread that ran it is sure to choose the same kernel again.
     pub is_thread_bound: bool,
     /// Its derivative is still close if what it saves is rounded; `None` if that was not asked.
@@ -211,10 +213,9 @@ impl<B: Backend> Tape<B> {
         }
         self.open_step(Some(Mark { structure, ..intent.mark }), false)?;
         let known = self.known_growth(intent.signature).filter(|_| !intent.data_dependent);
-        let is_trial = self
-            .block
-            .as_mut()
-            .is_some_and(|block| intent.may_tune && block.budget.tuning.meets(intent.signature));
+        let meets =
+            |block: &mut Block<B>| block.budget.tuning.meets(intent.signature, intent.search);
+        let is_trial = self.block.as_mut().is_some_and(meets);
         pending.growth = match known {
             Some(growth) => growth,
             None if is_trial || self.needs_estimate() => estimate(&mut self.backend)?,
@@ -330,7 +331,11 @@ impl<B: Backend> Tape<B> {
             op.inputs = inputs.clone();
             if self.is_worth_recording(&op) {
                 let results = op.outputs.clone();
-                self.record(op, Recipe { call, site: intent.site }, intent.blank);
+                self.record(
+                    op,
+                    Recipe { call, site: intent.site, search: intent.search },
+                    intent.blank,
+                );
                 for id in results.into_iter().flatten().filter(|_| intent.watched && !intent.blank)
                 {
                     measured = measured.and(self.watch(id).map(|()| None));

@@ -137,7 +137,7 @@ impl<B: Backend> Tape<B> {
             growth: codec.bytes,
         };
         let op = self.edit(codes, |tape| tape.graph.add_op(op));
-        self.recipes.insert(op, Recipe { call: codec.pack, site });
+        self.recipes.insert(op, Recipe::new(codec.pack, site));
         let codes = self.reference(codes);
         self.entries[id].rounded =
             Some(RoundedCopy { codes, decode: codec.unpack, was_served: false });

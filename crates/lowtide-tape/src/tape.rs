@@ -11,6 +11,7 @@ use crate::region::Region;
 use crate::replay::Unsettled;
 use crate::rounding::Decoded;
 use crate::saved::SavedTensors;
+use crate::tuning::Search;
 use crate::units::Unit;
 use crate::values::{Entry, ValueRef};
 
@@ -18,6 +19,14 @@ use crate::values::{Entry, ValueRef};
 pub(crate) struct Recipe<B: Backend> {
     pub call: B::Call,
     pub site: Site,
+    pub search: Search,
+}
+
+impl<B: Backend> Recipe<B> {
+    /// For a call of the tape's own.
+    pub fn new(call: B::Call, site: Site) -> Self {
+        Recipe { call, site, search: Search::No }
+    }
 }
 
 /// One thread's record of ops and saved values. Records live only as long as a saved value or a

@@ -7,29 +7,56 @@
 
 use crate::budget::Measurements;
 
+/// Work that only may try out kernels is not forgiven in more episodes in a row than this. Shapes
+/// that change at every step would otherwise never be held to the limit.
+const MOST_IN_A_ROW: u32 = 2;
+
+/// Whether an op tries out kernels the first time that it meets some shapes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Search {
+    /// It is one of PyTorch's own, with a fixed choice of kernel.
+    #[default]
+    No,
+    /// It is custom or compiled code on an accelerator.
+    Perhaps,
+    /// It is a convolution whose kernels each thread times for itself.
+    Yes,
+}
+
 /// What a budget knows of the work that may try out kernels.
 #[derive(Default)]
 pub(crate) struct Tuning {
     /// The growth that was set aside for each signature that has been met, or 0.
     met: Measurements,
-    /// This episode has met a new signature. Triton's trials then repeat ops that are not new.
-    has_met_new_work: bool,
+    /// The surest of this episode's work with a new signature. What comes after is on trial too,
+    /// since Triton's trials repeat ops that are not new.
+    new_work: Search,
     is_trial: bool,
     is_in_doubt: bool,
+    has_passed_limit: bool,
+    passed_in_a_row: u32,
 }
 
 impl Tuning {
-    /// Notes forward work that may try out kernels, and says whether it is a trial.
-    pub fn meets(&mut self, signature: u64) -> bool {
+    /// Notes a forward op, and says whether it is a trial.
+    pub fn meets(&mut self, signature: u64, search: Search) -> bool {
+        if search == Search::No {
+            return false;
+        }
         if self.met.get(signature).is_none() {
             self.met.merge(signature, 0, u64::max);
-            self.has_met_new_work = true;
+            self.new_work = self.new_work.max(search);
         }
-        self.has_met_new_work
+        self.forgives(search.min(self.new_work))
     }
 
-    pub fn has_met_new_work(&self) -> bool {
-        self.has_met_new_work
+    /// Whether the backward of this episode's work is on trial.
+    pub fn forgives_backward(&self) -> bool {
+        self.forgives(self.new_work)
+    }
+
+    fn forgives(&self, search: Search) -> bool {
+        search == Search::Yes || (search == Search::Perhaps && self.passed_in_a_row < MOST_IN_A_ROW)
     }
 
     /// Whether the work in progress is a trial.
@@ -44,14 +71,15 @@ impl Tuning {
     /// A trial has taken far more than was expected, and is left out of the episode's trace.
     pub fn set_aside(&mut self, signature: u64, growth: u64) {
         self.met.merge(signature, growth, u64::max);
-        self.doubt();
-    }
-
-    /// The episode's trace may say more or less than the next episode will need.
-    pub fn doubt(&mut self) {
         self.is_in_doubt = true;
     }
 
+    /// A trial has passed the limit.
+    pub fn note_overshoot(&mut self) {
+        (self.is_in_doubt, self.has_passed_limit) = (true, true);
+    }
+
+    /// Whether the episode's trace may say more or less than the next episode will need.
     pub fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
     }
@@ -62,7 +90,9 @@ impl Tuning {
 
     /// Returns whether its trace is in doubt.
     pub fn end_episode(&mut self) -> bool {
-        (self.has_met_new_work, self.is_trial) = (false, false);
+        let has_passed_limit = std::mem::take(&mut self.has_passed_limit);
+        self.passed_in_a_row = if has_passed_limit { self.passed_in_a_row + 1 } else { 0 };
+        (self.new_work, self.is_trial) = (Search::No, false);
         std::mem::take(&mut self.is_in_doubt)
     }
 }

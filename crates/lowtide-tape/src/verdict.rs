@@ -72,8 +72,9 @@ impl<B: Backend> Block<B> {
             self.keep_as_evidence(coast.trace);
         }
         self.started_late = false;
-        let is_in_doubt = self.budget.tuning.end_episode();
+        self.budget.tuning.set_trial(false);
         let Some(mut episode) = self.episode.take() else { return };
+        let is_in_doubt = self.budget.tuning.end_episode();
         episode.trace.partial |= partial;
         let followed = episode.plan().is_some();
         self.planned = Some(followed && self.planned != Some(false));

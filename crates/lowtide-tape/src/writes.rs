@@ -80,7 +80,8 @@ impl<B: Backend> Tape<B> {
             self.unlink(root);
             return Ok(false);
         }
-        if self.graph[root].readers().len() == 0 {
+        // A captured write happens later, unseen, and is left to the checksums.
+        if self.graph[root].readers().len() == 0 || self.is_capturing(root)? {
             return Ok(false);
         }
         self.copy_credit += self.graph[root].bytes();

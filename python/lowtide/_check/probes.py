@@ -21,7 +21,9 @@ def checksums(target: machine.Target) -> evidence.Claims:
         data = torch.randint(256, (size,), dtype=torch.uint8)
         digest = _checksum(data, target.device)
         is_same = torch.equal(digest, _checksum(data, torch.device("cpu")))
-        claims.append((f"the checksum of {size} bytes equals the CPU's", is_same))
+        # A device without an integer product has checksums of another kind.
+        if storages.multiplies_exactly(target.device):
+            claims.append((f"the checksum of {size} bytes equals the CPU's", is_same))
         for place, bit in ((0, 0), (size // 2, 7), (size - 1, 7)):
             changed = data.clone()
             changed[place] ^= 1 << bit

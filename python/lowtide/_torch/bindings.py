@@ -61,7 +61,10 @@ class Bindings:
         self.fp32_precision = C._get_fp32_precision_getter
         self.is_deterministic = C._get_deterministic_algorithms
         self.is_cudnn_deterministic = C._get_cudnn_deterministic
-        self.is_cudnn_benchmarking = C._get_cudnn_benchmark
+        always, never = functools.partial(bool, True), functools.partial(bool, False)
+        # MIOpen times its convolutions whatever the setting.
+        self.searches_for_kernels = always if torch.version.hip else C._get_cudnn_benchmark
+        self.has_mkldnn = C._get_mkldnn_enabled if torch.backends.mkldnn.is_available() else never
 
         self.describe_op = describe.describe_op
         self.describe_tensor = describe.describe_tensor
@@ -72,6 +75,8 @@ class Bindings:
         self.device_of = devices.find
         self.copy_storage = storages.copy
         self.device_checksum = storages.checksum
+        self.open_page = storages.open_page
+        self.close_page = storages.close_page
         self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans

@@ -81,7 +81,9 @@ class Accelerator(Device):
 
     def record_stream(self, storage: torch.UntypedStorage) -> None:
         current = torch.accelerator.current_stream(self.torch_device)
-        storages.as_bytes(storage).record_stream(current)
+        # `cudaMallocAsync` fails on memory that is not its own.
+        if storage.resizable():
+            storages.as_bytes(storage).record_stream(current)
 
 
 def _sampling(read: Callable[[], int]) -> Meter:

@@ -118,8 +118,8 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
 def _threads_for(recorder: Any, create_graph: bool) -> contextlib.AbstractContextManager[object]:
     """Keeps backward on this thread if a replay on autograd's might choose another kernel."""
     # Each thread numbers the nodes that it makes, and those numbers decide the order of a second
-    # backward's sums. Only kernels that are chosen by timing are worth changing that for.
-    if recorder.is_thread_bound() and (not create_graph or torch.backends.cudnn.benchmark):
+    # backward's sums.
+    if recorder.is_thread_bound() and not create_graph:
         return torch.autograd.set_multithreading_enabled(False)
     return contextlib.nullcontext()
 

@@ -2,7 +2,7 @@
 
 An accelerator's checksum is the product of a storage's bytes with a secret random matrix, in shapes
 that `digest.rs` in the `lowtide-codec` crate decides. Any change to a row escapes with a chance of
-2**-64, or of 2**-40 where words are multiplied instead of bytes.
+2**-64. That is 2**-40 where words are multiplied instead of bytes, and 2**-33 with no product.
 """
 
 import bisect
@@ -35,11 +35,11 @@ _FACTOR, _COLUMNS = (torch.int32, 40) if _LACKS_INT_MM else (torch.int8, 8)
 # What a product makes of each row.
 RESULT_BYTES = 4 * _COLUMNS
 # The most that one step of a slow product, or of a comparison, reads.
-_BATCH_BYTES = 256 * 2**10
+_BATCH_BYTES = 2**20
 
-# A key for each of the two products.
-_SECRET = os.urandom(2 * _native.WIDEST_ROW * _COLUMNS)
-# The shapes of which a device has no product of bytes. Some older GPUs have none at all.
+# A key for each of the two products, and one for pages.
+_SECRET = os.urandom(3 * _native.WIDEST_ROW * _COLUMNS)
+# The shapes for which a device has said that it has no product.
 _unsupported: set[tuple[torch.device, torch.Size]] = set()
 _plan = functools.lru_cache(maxsize=4096)(_native.digest_plan)
 
@@ -72,19 +72,33 @@ def unpack_booleans(storage: torch.UntypedStorage) -> Any:
     return (as_bytes(storage).view(torch.int64) >> shifts).bitwise_and_(_LOW_BITS).untyped_storage()
 
 
-@functools.cache
 def warm_up(device: torch.device) -> None:
-    """The first checksum waits for its keys, and in older releases cuBLAS keeps a workspace from
+    """The first checksum waits for the device, and in older releases cuBLAS keeps a workspace from
     then on. Neither should happen when memory is short."""
     with C._DisableTorchDispatch(), C.DisableTorchFunction():
-        checksum(torch.zeros(2**14, dtype=torch.uint8, device=device).untyped_storage())
+        multiplies_exactly(device)
+
+
+@functools.cache
+def multiplies_exactly(device: torch.device) -> bool:
+    """Whether the device's integer product can be trusted. Some older GPUs have none."""
+    length = 64 // _FACTOR.itemsize
+    matrix, key = _keys_on(device)[0, : 32 * length].view(32, length), _key(device, 1, length)
+    found = torch.empty(32, _COLUMNS, dtype=torch.int32, device=device)
+    try:
+        _product(matrix, key, out=found)
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
+        return False
+    return not (found != (matrix[:, :, None].int() * key).sum(1, dtype=torch.int32)).any()
 
 
 @functools.cache
 def _keys_on(device: torch.device) -> torch.Tensor:
     """The copy waits for the device, so every stream may read the result."""
     with torch.inference_mode(False):
-        return torch.frombuffer(bytearray(_SECRET), dtype=_FACTOR).view(2, -1).to(device)
+        return torch.frombuffer(bytearray(_SECRET), dtype=_FACTOR).view(3, -1).to(device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,47 +107,67 @@ def _key(device: torch.device, index: int, length: int) -> torch.Tensor:
     return _keys_on(device)[index, : _COLUMNS * length].view(_COLUMNS, length).t()
 
 
-def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """A vector or a matrix over the first bytes of `storage`."""
-    strides = (*shape[1:], 1)
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, strides)
+def _over(
+    storage: torch.UntypedStorage, start: int, dtype: torch.dtype, *shape: int
+) -> torch.Tensor:
+    """A vector or a matrix over the bytes of `storage` from `start` on."""
+    geometry = (start // dtype.itemsize, shape, (*shape[1:], 1))
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
 
 
-def checksum(storage: torch.UntypedStorage) -> torch.Tensor:
-    """A digest that stays on the device. It takes at most two launches, and does not wait."""
+def checksum(
+    storage: torch.UntypedStorage, page: torch.Tensor | None = None, start: int = 0
+) -> torch.Tensor:
+    """A digest that stays on the device. It takes at most two launches, and does not wait.
+
+    It is written to `page`, from its byte `start` on, if there is one.
+    """
     device, size = storage.device, storage.nbytes()
     folds, tail, digest_size = _plan(size, RESULT_BYTES)
     # In deterministic mode, `torch.empty` would launch a kernel to fill it.
-    digest, source = torch.UntypedStorage(digest_size, device=device), storage
+    make = functools.partial(torch.UntypedStorage, device=device)
+    digest, source = make(digest_size) if page is None else page.untyped_storage(), storage
     for index, (rows, width) in enumerate(folds):
-        is_last = index == len(folds) - 1
-        target = digest if is_last else torch.UntypedStorage(rows * RESULT_BYTES, device=device)
-        length = width // _FACTOR.itemsize
-        matrix = _over(source, _FACTOR, rows, length)
-        _multiply(matrix, _key(device, index, length), _over(target, torch.int32, rows, _COLUMNS))
+        target, at = (digest, start) if index == len(folds) - 1 else (make(rows * RESULT_BYTES), 0)
+        matrix = _over(source, 0, _FACTOR, rows, width // _FACTOR.itemsize)
+        _fold(matrix, index, _over(target, at, torch.int32, rows, _COLUMNS))
         source = target
-    result = _over(digest, torch.uint8, digest_size)
+    result = _over(digest, start, torch.uint8, digest_size)
     if tail:
-        result[-tail:] = _over(storage, torch.uint8, size)[-tail:]
+        result[-tail:] = _over(storage, size - tail, torch.uint8, tail)
     return result
 
 
-def _multiply(matrix: torch.Tensor, key: torch.Tensor, result: torch.Tensor) -> None:
-    if matrix.dtype is torch.int32:
-        torch.mm(matrix, key, out=result)
-        return
-    if (matrix.device, matrix.shape) not in _unsupported:
+def open_page(device: torch.device, rows: int, width: int) -> torch.Tensor:
+    return torch.zeros(rows, width // _FACTOR.itemsize, dtype=_FACTOR, device=device)
+
+
+def close_page(page: torch.Tensor) -> torch.Tensor:
+    """The digest of each row, one after the other."""
+    result = torch.UntypedStorage(len(page) * RESULT_BYTES, device=page.device)
+    _fold(page, 2, _over(result, 0, torch.int32, len(page), _COLUMNS))
+    return as_bytes(result)
+
+
+def _product(matrix: torch.Tensor, key: torch.Tensor, out: torch.Tensor) -> None:
+    (torch.mm if matrix.dtype is torch.int32 else torch._int_mm)(matrix, key, out=out)
+
+
+def _fold(matrix: torch.Tensor, key_index: int, result: torch.Tensor) -> None:
+    device = matrix.device
+    if multiplies_exactly(device) and (device, matrix.shape) not in _unsupported:
         try:
-            torch._int_mm(matrix, key, out=result)
-            return
+            return _product(matrix, _key(device, key_index, matrix.size(1)), out=result)
         except RuntimeError as error:
-            if "out of memory" in str(error):
+            if "NOT_SUPPORTED" not in str(error):
                 raise
-            _unsupported.add((matrix.device, matrix.shape))
-    # The same numbers, a few rows at a time. cuBLAS would borrow a large workspace for them.
-    rows = max(_BATCH_BYTES // key.numel(), 1)
-    for part, sums in zip(matrix.split(rows), result.split(rows), strict=True):
-        torch.sum(part[:, :, None].int() * key, 1, dtype=torch.int32, out=sums)
+            _unsupported.add((device, matrix.shape))
+    # Without a product: the sum of 32-bit words times 64-bit keys, a batch of rows at a time.
+    words = matrix.view(torch.int32)
+    key = _keys_on(device)[key_index].view(torch.int64)[: words.size(1)]
+    rows, sums = max(_BATCH_BYTES // words[0].nbytes, 1), result.zero_().view(torch.int64)[:, 0]
+    for part, part_sums in zip(words.split(rows), sums.split(rows), strict=True):
+        torch.sum(part * key, 1, out=part_sums)
 
 
 def first_mismatch(pairs: list[Pair]) -> int | None:
@@ -159,7 +193,7 @@ def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
     batch: list[Pair] = []
     size = 0
     for pair in pairs:
-        if batch and (size > _BATCH_BYTES or pair[0].device != batch[0][0].device):
+        if batch and (4 * size > _BATCH_BYTES or pair[0].device != batch[0][0].device):
             yield batch
             batch, size = [], 0
         batch.append(pair)
