@@ -18,17 +18,48 @@ import warnings
 import lowtide
 import torch
 from harness import bits, generator_state
+from torch.autograd import forward_ad
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "complex64", "complex128", "complex32"]
 TABLES = ["ops", "inplace", "modules"]
+# What surrounds the op. Several can be joined with `+`.
 AROUND_THE_OP = {
     "grad": lambda device: contextlib.nullcontext(),
     "no_grad": lambda device: torch.no_grad(),
+    "inference_mode": lambda device: torch.inference_mode(),
     "autocast": lambda device: torch.autocast(device, torch.bfloat16),
+    "forward_ad": lambda device: forward_ad.dual_level(),
 }
+
+
+def call(function, positional, keywords, around, device):
+    """The tensors that `function` returns and, under forward-mode AD, their tangents."""
+
+    def dual(tensor):
+        if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad):
+            return tensor
+        return forward_ad.make_dual(tensor, torch.rand_like(tensor))
+
+    names = around.split("+")
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.enter_context(AROUND_THE_OP[name](device))
+        if "forward_ad" in names:
+            positional, keywords = tree_map(dual, (positional, keywords), is_leaf=is_size)
+        results = tree_leaves(function(*positional, **keywords))
+        outputs = [result for result in results if isinstance(result, torch.Tensor)]
+        if "forward_ad" in names:
+            pairs = map(forward_ad.unpack_dual, outputs)
+            outputs = [part for pair in pairs for part in pair if part is not None]
+    # Autograd cannot save what inference mode has made.
+    return [it.clone() if it.is_inference() else it for it in outputs]
+
+
+def is_size(value):
+    return isinstance(value, torch.Size)
 
 
 def step(block, build, args, around, device):
@@ -56,10 +87,8 @@ def step(block, build, args, around, device):
 
     def forward():
         loss = anchor.sum()
-        positional, keywords = tree_map(feed, args, is_leaf=lambda x: isinstance(x, torch.Size))
-        with AROUND_THE_OP[around](device):
-            results = tree_leaves(function(*positional, **keywords))
-        outputs = [result for result in results if isinstance(result, torch.Tensor)]
+        positional, keywords = tree_map(feed, args, is_leaf=is_size)
+        outputs = call(function, positional, keywords, around, device)
         for output in outputs:
             output = output if output.layout is torch.strided else output.to_dense()
             output = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
@@ -152,7 +181,9 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
-    parser.add_argument("--around", nargs="+", default=["grad"], choices=AROUND_THE_OP)
+    parser.add_argument(
+        "--around", nargs="+", default=["grad"], help=f"{list(AROUND_THE_OP)}, or a+b"
+    )
     parser.add_argument("--only", default="", help="entries whose names contain this")
     parser.add_argument("--count", type=int, default=5, help="samples for each entry")
     args = parser.parse_args()

@@ -5,9 +5,11 @@ import copy
 import gc
 import pickle
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import lowtide
+import numpy as np
 import pytest
 import torch
 from harness import DEVICE, MIB, Plain, Tower, outcome, peak_of, replay_forced, state_of
@@ -205,3 +207,27 @@ def test_chunks_find_the_attached_budget():
         chunked(torch.randn(1024, 64)).std().backward()
     assert chunked.last.chunks > 2
     assert budget.last.peak_bytes <= 4 * MIB
+
+
+@pytest.mark.cpu
+def test_batches_from_outside_are_not_kept_for_a_running_total():
+    model, batches = nn.Linear(1024, 16), []
+    with lowtide.Budget().attach(model):
+        held, total = model(torch.randn(1, 1024)).sin(), 0
+        with torch.no_grad():
+            for _ in range(20):
+                array = np.ones((256, 1024), "f")
+                batches.append(weakref.ref(array))
+                total += model(torch.from_numpy(array)).sum()
+        assert sum(it() is not None for it in batches) <= 2
+    assert held.requires_grad
+
+
+def test_another_models_layers_do_not_each_walk_the_attached_one(monkeypatch):
+    student, teacher = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(50))) for _ in range(2))
+    walks, modules = [], student.modules
+    monkeypatch.setattr(student, "modules", lambda: walks.append(1) or modules())
+    with lowtide.Budget().attach(student):
+        for _ in range(3):
+            teacher(torch.ones(4))
+    assert len(walks) == 1

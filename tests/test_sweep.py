@@ -8,11 +8,12 @@ from harness import DEVICE, replay_forced
 
 # The sweep names its device itself.
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
+AROUND = ["no_grad", "autocast", "autocast+inference_mode", "autocast+forward_ad"]
 
 
 @pytest.mark.parametrize(
     ("dtype", "around"),
-    [*((dtype, "grad") for dtype in sweep.DTYPES), ("float32", "no_grad"), ("float32", "autocast")],
+    [*((dtype, "grad") for dtype in sweep.DTYPES), *(("float32", around) for around in AROUND)],
 )
 def test_samples_are_identical(dtype, around, monkeypatch):
     # For each entry it would search every imported module for the source of every frame.

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import subprocess
+import sys
 
 import lowtide
 import pytest
@@ -18,10 +21,12 @@ from harness import (
     through,
 )
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint as stock
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
+needs_hooks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the hooks")
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,91 @@ def test_autocast_reaches_inside_kernels():
             return nn.functional.bilinear(x, y, weight).sum() + torch.cdist(x, y)
 
     through(function, (30, 6), (30, 6), (4, 6, 6))
+
+
+@torch.library.custom_op("lowtide_tests::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x @ x.mT + torch.func.grad(lambda it: it.sin().sum())(x).sum()
+
+
+@needs_hooks
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["einsum", "encoder", "custom op"])
+def test_autocast_and_transforms_reach_the_ops_inside_any_op(name, mode):
+    teacher = {
+        "einsum": lambda x: torch.einsum("bid,bjd->bij", x, x),
+        "encoder": nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval(),
+        "custom op": gram,
+    }[name]
+
+    def function(x):
+        with torch.autocast(x.device.type, torch.bfloat16), mode():
+            target = teacher(x.detach())
+        return x * target.clone()
+
+    through(function, (4, 16, 16))
+
+
+@needs_hooks
+@pytest.mark.parametrize("shapes", [((16, 3, 3), (1, 3, 1000)), ((5, 1, 300), (1, 300, 7))])
+def test_a_broadcast_product_keeps_its_kernel(shapes):
+    through(lambda x, y: x @ y.detach(), *shapes)
+
+
+@needs_hooks
+def test_a_backward_that_is_entered_through_the_engine_keeps_its_formulas():
+    def step(block):
+        x = torch.randn(512, 64, requires_grad=True)
+        with block:
+            loss = (1 + 0.1 * x).prod(1).sum()
+            engine = torch.autograd.Variable._execution_engine
+            engine.run_backward((loss,), (torch.ones(()),), False, False, (), True, True)
+        return x.grad
+
+    assert_identical(step)
+
+
+@pytest.mark.cpu
+def test_without_the_hooks_known_ops_keep_their_bits_and_other_threads_are_safe():
+    program = """if True:
+        import threading, lowtide, torch, torch.nn.functional as F
+
+        x, labels, stop = torch.randn(40, 40, requires_grad=True), torch.randint(40, (40,)), []
+
+        def evaluate():
+            while not stop:
+                F.cross_entropy(x.detach(), labels)
+
+        def step():
+            with torch.autocast("cpu", torch.bfloat16):
+                y = F.bilinear(x, x, x[None]) * torch.linalg.svdvals(x.detach())
+            return torch.autograd.grad(y.sum(), x)[0]
+
+        expected, budget = step(), lowtide.Budget()
+        threading.Thread(target=evaluate).start()
+        try:
+            for _ in range(100):
+                with budget:
+                    assert torch.equal(step(), expected)
+        finally:
+            stop.append(True)
+    """
+    env = os.environ | {"LOWTIDE_NO_HOOK": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.cpu
+def test_a_graph_that_is_traced_inside_a_step_takes_no_saved_tensor_for_a_constant():
+    layer = nn.Linear(4, 4)
+    example, other = torch.randn(2, 4, 4).unbind()
+
+    def forces(x):
+        return torch.autograd.grad(layer(x).tanh().sum(), x)[0]
+
+    with lowtide.Budget():
+        graph = make_fx(forces)(example.requires_grad_())
+    assert torch.equal(graph(other.requires_grad_()), forces(other))
 
 
 def test_plans_allow_for_the_peak_of_linear_under_a_mode():

@@ -28,6 +28,7 @@ class Attachment:
         # With no model, it covers every module.
         self._model = None if model is None else weakref.ref(model)
         self._members: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._strangers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         with _lock:
             if not _attachments and not session.is_disabled():
                 with fallback.optional("Budget.attach"), compiled.untraced():
@@ -63,7 +64,10 @@ class Attachment:
         if model is None:
             return False
         # Lightning calls the parts of a model, and adapters may be added to it at any time.
-        self._members.update(model.modules())
+        if module not in self._strangers:
+            self._members.update(model.modules())
+            # Otherwise each layer of another model would walk all of this one.
+            self._strangers.update(module.modules())
         return any(it in self._members for it in (module, *calls.hidden_by_compiler(module)))
 
 

@@ -257,6 +257,16 @@ def test_a_kernel_that_does_not_repeat_is_named_and_then_kept(damage, size):
     assert torch.equal(found, expected)
 
 
+def test_an_optimizer_in_a_gradient_hook_applies_no_wrong_gradient():
+    weight = nn.Parameter(torch.randn(SIZE))
+    before, optimizer = weight.detach().clone(), torch.optim.SGD([weight], lr=1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    fault = mockcuda.planted(aten.erf.default, on_its_second_run(flip_two_signs))
+    with replay_forced(), fault, pytest.raises(lowtide.ReplayError), lowtide.Budget(extra="min"):
+        weight.erf().sin().sum().backward()
+    assert torch.equal(weight, before)
+
+
 @pytest.mark.parametrize("op", [aten.add_.Tensor, aten.__rshift__.Tensor])
 def test_a_mask_that_is_packed_or_unpacked_wrongly_raises(op):
     def fault(compute, *args, **kwargs):

@@ -247,10 +247,15 @@ pub fn hook_cuda_allocator() -> Result<(), HookError> {
 }
 
 /// A loaded library. It is never closed, so the real functions stay where they are.
-struct Library(*mut c_void);
+pub(crate) struct Library(*mut c_void);
+
+// SAFETY: the dynamic linker takes its handles from any thread.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
 
 impl Library {
-    fn loaded(name: &str) -> Result<Library, HookError> {
+    pub fn loaded(name: &str) -> Result<Library, HookError> {
         let missing = || HookError::Unrecognised(format!("{name} is not loaded"));
         let path = CString::new(name).map_err(|_| missing())?;
         // SAFETY: `path` is a C string, and with RTLD_NOLOAD no new code runs.
@@ -258,7 +263,7 @@ impl Library {
         if handle.is_null() { Err(missing()) } else { Ok(Library(handle)) }
     }
 
-    fn find(&self, symbol: &CStr) -> Result<*mut c_void, HookError> {
+    pub fn find(&self, symbol: &CStr) -> Result<*mut c_void, HookError> {
         // SAFETY: the handle is open and `symbol` is a C string.
         let address = unsafe { libc::dlsym(self.0, symbol.as_ptr()) };
         if address.is_null() {
@@ -269,7 +274,11 @@ impl Library {
 
     /// # Safety
     /// `replacement` must be a function with the signature of `symbol`.
-    unsafe fn redirect(&self, symbol: &CStr, replacement: *const c_void) -> Result<(), HookError> {
+    pub unsafe fn redirect(
+        &self,
+        symbol: &CStr,
+        replacement: *const c_void,
+    ) -> Result<(), HookError> {
         survive_forks();
         // SAFETY: the handle is open, and the slot changes by one aligned store.
         let replaced = unsafe {

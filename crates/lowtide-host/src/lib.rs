@@ -1,4 +1,5 @@
-//! Counts, caches and limits tensor bytes from inside PyTorch's allocators.
+//! Counts, caches and limits tensor bytes from inside PyTorch's allocators, and hides lowtide's
+//! dispatch modes from its dispatcher.
 //!
 //! Nothing here links against PyTorch. On Linux the hooks rewrite import slots of libraries that
 //! are already loaded. Elsewhere they report [`HookError::Unsupported`], and callers count blocks
@@ -8,6 +9,8 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 mod arena;
+#[cfg(target_os = "linux")]
+mod dispatcher;
 mod gauge;
 #[cfg(target_os = "linux")]
 mod hook;
@@ -23,6 +26,8 @@ mod requests;
 mod switches;
 mod system;
 
+#[cfg(target_os = "linux")]
+pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
@@ -45,6 +50,33 @@ pub enum HookError {
     /// The library or one of its symbols is not as expected.
     #[error("this build of PyTorch cannot be hooked: {0}")]
     Unrecognised(String),
+}
+
+/// Sets of dispatch keys, as the bits of a `c10::DispatchKeySet`.
+#[derive(Clone, Copy, Debug)]
+pub struct DispatchKeys {
+    /// A key that the dispatcher excludes for a mode's handler, and for nothing else.
+    pub only_for_handlers: u64,
+    /// The keys that [`as_dispatched`] puts back.
+    pub restored: u64,
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hook_dispatcher(_: DispatchKeys) -> Result<(), HookError> {
+    Err(HookError::Unsupported)
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hide_modes(_: usize) -> bool {
+    false
+}
+
+/// Runs `work` as things are.
+#[cfg(not(target_os = "linux"))]
+pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
+    work(false)
 }
 
 /// Always fails on this operating system.

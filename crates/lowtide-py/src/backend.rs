@@ -105,6 +105,8 @@ pub struct Torch {
     pub counts_foreign: bool,
     /// The first batch norm that took its statistics from a chunk.
     pub batch_norm: Option<Site>,
+    /// Autograd's id of the backward that unpacked last.
+    pub graph_task: Option<i64>,
 }
 
 impl Torch {

@@ -54,7 +54,8 @@ enum Course {
 }
 
 impl<'py> Invocation<'_, 'py> {
-    pub fn dispatch(&self, recorder: &Recorder) -> PyResult<Bound<'py, PyAny>> {
+    /// `has_own_keys`: the dispatch keys are those that the op would have had without the mode.
+    pub fn dispatch(&self, recorder: &Recorder, has_own_keys: bool) -> PyResult<Bound<'py, PyAny>> {
         let py = self.func.py();
         let torch = bindings(py)?;
         let (operator, course) = recorder.tape.with(py, |tape| {
@@ -72,7 +73,11 @@ impl<'py> Invocation<'_, 'py> {
         })?;
         let watched = match course {
             Course::Pass => {
-                return self.run(torch, &operator, operator.rule.class == OpClass::View);
+                return self.run(
+                    torch,
+                    &operator,
+                    has_own_keys || operator.rule.class == OpClass::View,
+                );
             }
             Course::PassSearch => {
                 let result = self.run(torch, &operator, false);
@@ -80,7 +85,7 @@ impl<'py> Invocation<'_, 'py> {
             }
             Course::Relocate(device) => {
                 recorder.relocate(py, device)?;
-                return self.dispatch(recorder);
+                return self.dispatch(recorder, has_own_keys);
             }
             Course::Watch(watched) => watched,
         };
@@ -89,7 +94,7 @@ impl<'py> Invocation<'_, 'py> {
             && !watched.arguments.has_opaque
             && watched.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
-        let result = self.run(torch, &operator, is_simple);
+        let result = self.run(torch, &operator, has_own_keys || is_simple);
         let nanos = started.elapsed().as_nanos() as u64;
         recorder.tape.with(py, |tape| {
             let Watched { arguments, pending, ambient } = *watched;
@@ -169,6 +174,7 @@ impl<'py> Invocation<'_, 'py> {
             let (site, is_compiled) = tape.backend().sites.here(py, operator.index)?;
             let in_function = !torch.is_outside_function.call0(py)?.is_truthy(py)?;
             intent.site = site;
+            intent.is_no_grad = !torch.may_build_graph(py)?;
             if tape.in_chunks() && self.mixes_rows(operator, &arguments)? {
                 tape.backend().batch_norm.get_or_insert(site);
             }

@@ -41,7 +41,8 @@ impl Handle {
             was_unpacked: AtomicBool::new(false),
         };
         let mut is_ordinary = false;
-        if !shared.is_reentered() {
+        // A tracer has to see where each saved tensor comes from, or it makes a constant of it.
+        if !shared.is_reentered() && !torch.is_being_traced(py)? {
             shared.with(py, |tape| {
                 if is_plain && tape.is_coasting() {
                     is_ordinary = true;
@@ -86,7 +87,9 @@ impl Handle {
             return Ok(tensor.clone());
         }
         let storage = shared.with(py, |tape| {
-            if !tape.in_backward() && torch.graph_task.call0(py)?.extract::<i64>(py)? != -1 {
+            let task = torch.graph_task.call0(py)?.extract::<i64>(py)?;
+            tape.backend().graph_task = Some(task);
+            if !tape.in_backward() && task != -1 {
                 join_backward(py, torch, shared, tape)?;
             }
 

@@ -1,14 +1,29 @@
 //! The allocator hooks and gauges, for Python.
 
-use lowtide_host::{Device, Terms};
+use lowtide_host::{Device, DispatchKeys, Terms};
 use lowtide_tape::Reading;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 /// Starts counting CPU tensor bytes; raises `OSError` where that is impossible.
 #[pyfunction]
 pub fn hook_cpu() -> PyResult<()> {
     lowtide_host::hook_cpu_allocator().map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// Hooks the dispatcher, and hides the modes of class `mode` from it. Returns whether it could.
+#[pyfunction]
+pub fn hide_modes(mode: Bound<'_, PyType>, only_for_handlers: u64, restored: u64) -> bool {
+    // The class is leaked, so that no other can ever have its address.
+    lowtide_host::hook_dispatcher(DispatchKeys { only_for_handlers, restored }).is_ok()
+        && lowtide_host::hide_modes(mode.into_ptr() as usize)
+}
+
+/// For a handler in Python: calls `work` under the dispatch keys that the op would have had.
+#[pyfunction]
+pub fn as_dispatched<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    lowtide_host::as_dispatched(|_| work.call0())
 }
 
 /// Puts the pool under the CPU allocator. Returns false where that is impossible.

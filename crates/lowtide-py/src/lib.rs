@@ -55,8 +55,8 @@ mod _native {
     use crate::fp8::exports as fp8;
     #[pymodule_export]
     use crate::host::{
-        Lease, Watch, adopt, available_memory, cached_bytes, disown, hook_cpu, hook_cuda,
-        hook_pool, set_poison, set_uncounted,
+        Lease, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
+        hook_cpu, hook_cuda, hook_pool, set_poison, set_uncounted,
     };
     #[pymodule_export]
     use crate::launch::{report_obstacle, report_path};

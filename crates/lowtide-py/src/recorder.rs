@@ -49,13 +49,21 @@ impl Recorder {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        if let Some(answer) = bindings(func.py())?.defer_to_subclass(func, types, args, kwargs)? {
+        let torch = bindings(func.py())?;
+        if let Some(answer) = torch.defer_to_subclass(func, types, args, kwargs)? {
             return Ok(answer);
         }
         if self.tape.is_reentered() {
             return func.call(args, kwargs);
         }
-        Invocation { func, args, kwargs }.dispatch(self)
+        let dispatch =
+            |has_own_keys| Invocation { func, args, kwargs }.dispatch(self, has_own_keys);
+        // Compiled regions and higher-order ops do not come through the dispatcher.
+        if func.is_instance(torch.op_type.bind(func.py()))? {
+            lowtide_host::as_dispatched(dispatch)
+        } else {
+            dispatch(false)
+        }
     }
 
     /// The saved-tensor hook for saving.
@@ -200,6 +208,14 @@ impl Recorder {
     /// An optimizer is about to step, and to allocate at least `bytes` of new state.
     fn before_update(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
         self.tape.with(py, |tape| tape.before_update(bytes))
+    }
+
+    /// If `graph_task` is this tape's backward, raises now for any replay that has gone wrong.
+    fn settle_checksums(&self, py: Python<'_>, graph_task: i64) -> PyResult<()> {
+        self.tape.with(py, |tape| match tape.backend().graph_task == Some(graph_task) {
+            true => tape.settle_checksums(),
+            false => Ok(()),
+        })
     }
 
     /// Somebody has taken a raw pointer to `storage`.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_tape::{StorageKey, TensorShape};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -194,7 +195,11 @@ impl Kinds {
         let parts = match is_plain_type(torch, tensor) {
             true => self.ask(tensor)?,
             // A subclass may answer these questions with code of its own.
-            false => torch.unseen(py, || self.ask(tensor))?,
+            false => match torch.unseen(py, || self.ask(tensor)) {
+                // A lazy module's weight has no shape yet, and says so.
+                Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
+                parts => parts?,
+            },
         };
         if let (Some(header), Some(Parts { layout, .. })) = (header, &parts)
             && header.shape(layout.kind.item_bytes) == layout.shape

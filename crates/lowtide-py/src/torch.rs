@@ -14,6 +14,7 @@ use crate::guard::{ReusedGuard, within};
 pub struct Bindings {
     pub tensor_type: Py<PyType>,
     pub parameter_type: Py<PyType>,
+    pub op_type: Py<PyType>,
     pub generator_type: Py<PyType>,
     pub option_types: Vec<Py<PyType>>,
     pub header_offset: Option<usize>,
@@ -155,6 +156,12 @@ impl Bindings {
         } else {
             Ok(Some(py.NotImplemented().into_bound(py)))
         }
+    }
+
+    /// Whether one of PyTorch's own modes is on beside the recorder, as under `make_fx`.
+    pub fn is_being_traced(&self, py: Python<'_>) -> PyResult<bool> {
+        let mode_count: usize = self.dispatch_mode_count.call0(py)?.extract(py)?;
+        Ok(mode_count > 1 && self.is_tracing.call0(py)?.is_truthy(py)?)
     }
 
     fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -17,6 +17,9 @@ const SMALL_ROOT: u64 = 64 << 10;
 /// A model has too many frozen weights to copy any but the smallest.
 const SMALL_WEIGHT: u64 = 16 << 10;
 
+/// What the record of one op takes, roughly.
+const RECORD_BYTES: u64 = 1 << 10;
+
 /// What an op does to a storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -65,6 +68,8 @@ pub struct Intent {
     pub node: u64,
     /// It runs inside a custom Function, on a device where a checksum can be read at once.
     pub watched: bool,
+    /// The user has turned gradients off.
+    pub is_no_grad: bool,
     /// It casts a weight, as autocast does for its cache.
     pub casts_weight: bool,
     /// What it saves is hidden from the tape, by a custom Function or by other hooks.
@@ -240,6 +245,7 @@ impl<B: Backend> Tape<B> {
         let bytes = self.charge(operand.bytes, operand.device);
         let mut entry = Entry { module: site.module, key: Some(operand.key), ..Entry::default() };
         entry.is_trained = borrowed.needs_grad;
+        entry.trail = if borrowed.is_weight || borrowed.needs_grad { 0 } else { operand.bytes };
         let small = if borrowed.is_weight { SMALL_WEIGHT } else { SMALL_ROOT };
         let is_small = operand.bytes <= small && (!borrowed.needs_grad || operand.bytes == 0);
         if !written && !is_small {
@@ -329,13 +335,12 @@ impl<B: Backend> Tape<B> {
         }
         if let (Some(call), Some(inputs)) = (ran.call, &pending.inputs) {
             op.inputs = inputs.clone();
-            if self.is_worth_recording(&op) {
+            let trail = if intent.is_no_grad { self.trail_of(&op) } else { 0 };
+            if self.is_worth_recording(&op, trail) {
                 let results = op.outputs.clone();
-                self.record(
-                    op,
-                    Recipe { call, site: intent.site, search: intent.search },
-                    intent.blank,
-                );
+                results.iter().flatten().for_each(|&id| self.entries[id].trail = trail);
+                let recipe = Recipe { call, site: intent.site, search: intent.search };
+                self.record(op, recipe, intent.blank);
                 for id in results.into_iter().flatten().filter(|_| intent.watched && !intent.blank)
                 {
                     measured = measured.and(self.watch(id).map(|()| None));
@@ -352,9 +357,15 @@ impl<B: Backend> Tape<B> {
         Ok(())
     }
 
+    /// See [`Entry::trail`].
+    fn trail_of(&self, op: &NewOp) -> u64 {
+        let trails = op.inputs.iter().map(|input| self.entries[input.value].trail);
+        trails.fold(RECORD_BYTES, u64::saturating_add)
+    }
+
     /// Recording an op keeps its roots alive. For a large root that nothing else needs, keeping
     /// the op's small result is the better bargain.
-    fn is_worth_recording(&self, op: &NewOp) -> bool {
+    fn is_worth_recording(&self, op: &NewOp, trail: u64) -> bool {
         let burdens = op.inputs.iter().map(|input| input.value).filter(|&id| {
             let entry = &self.entries[id];
             let is_unneeded = !entry.is_saved() && self.graph[id].readers().len() == 0;
@@ -362,7 +373,8 @@ impl<B: Backend> Tape<B> {
         });
         let burden: u64 = burdens.map(|id| self.graph[id].bytes()).sum();
         let results: u64 = op.outputs.iter().flatten().map(|&id| self.graph[id].bytes()).sum();
-        op.outputs.iter().any(Option::is_some) && burden <= SMALL_ROOT.max(2 * results)
+        op.outputs.iter().any(Option::is_some)
+            && burden.max(trail / 4) <= SMALL_ROOT.max(2 * results)
     }
 
     pub(crate) fn record(&mut self, op: NewOp, recipe: Recipe<B>, blank: bool) {

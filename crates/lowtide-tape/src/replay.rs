@@ -203,7 +203,8 @@ impl<B: Backend> Tape<B> {
         }
     }
 
-    pub(crate) fn settle_checksums(&mut self) -> Done<(), B> {
+    /// Waits for the device's comparisons so far, and raises if one failed.
+    pub fn settle_checksums(&mut self) -> Done<(), B> {
         let Unsettled { pending, mut blames, modified } = std::mem::take(&mut self.unsettled);
         if pending.is_empty() {
             return Ok(());

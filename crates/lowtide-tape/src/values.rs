@@ -53,6 +53,9 @@ pub(crate) struct Entry<B: Backend> {
     pub unit: Unit,
     /// It comes from outside, and needs gradients.
     pub is_trained: bool,
+    /// The bytes of records and of outside data that its history under `no_grad` keeps alive. That
+    /// has to be bounded: an evaluation loop's running total descends from every batch.
+    pub trail: u64,
     /// Allocated, but not yet written by any op that the tape saw.
     pub blank: bool,
     /// The ops that made it leave at most two distinct elements.
@@ -100,6 +103,7 @@ impl<B: Backend> Default for Entry<B> {
             module: 0,
             unit: Unit::default(),
             is_trained: false,
+            trail: 0,
             blank: false,
             two_valued: false,
             packed: None,

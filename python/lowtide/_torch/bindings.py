@@ -10,7 +10,7 @@ from lowtide._errors import BudgetError, ReplayError
 from lowtide._torch import C, census, describe, devices, fp8_kernels, modes, storages
 
 
-def _keys(*names: str) -> Any:
+def key_set(*names: str) -> Any:
     sets = (C.DispatchKeySet(getattr(C.DispatchKey, name)) for name in names)
     return functools.reduce(lambda first, second: first | second, sets)
 
@@ -21,6 +21,7 @@ class Bindings:
     def __init__(self) -> None:
         self.tensor_type = torch.Tensor
         self.parameter_type = torch.nn.Parameter
+        self.op_type = torch._ops.OpOverload
         self.generator_type = torch.Generator
         self.option_types = [torch.dtype, torch.layout, torch.device, torch.memory_format]
         # The self-test finds it.
@@ -34,9 +35,9 @@ class Bindings:
         self.included_keys = C._dispatch_tls_local_include_set
         self.excluded_keys = C._dispatch_tls_local_exclude_set
         self.force_keys = C._ForceDispatchKeyGuard
-        self.lazy_bit_keys = _keys("Conjugate", "Negative", "ZeroTensor")
+        self.lazy_bit_keys = key_set("Conjugate", "Negative", "ZeroTensor")
         # ADInplaceOrView stays on, because it is what makes `detach` share a version counter.
-        usual = _keys("BackendSelect", "ADInplaceOrView")
+        usual = key_set("BackendSelect", "ADInplaceOrView")
         below_python = C._dispatch_keyset_full_after(C.DispatchKey.Python)
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)

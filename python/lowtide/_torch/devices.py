@@ -37,7 +37,7 @@ class Device:
         self.settings = self._settings()
 
     def _settings(self) -> list[settings.Setting]:
-        return settings.of_any_device()
+        return settings.of_any_device(self.torch_device.type)
 
     def workspace(self) -> int:
         return 0

@@ -5,6 +5,7 @@ rest.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +16,17 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from lowtide import _native
-from lowtide._torch import C, bindings, census, devices, modes, patches, probes, storages
+from lowtide._torch import (
+    C,
+    bindings,
+    census,
+    devices,
+    dispatcher,
+    modes,
+    patches,
+    probes,
+    storages,
+)
 
 NOTE = (
     "The allocators are not hooked here, so op results and gradients are counted but kernel "
@@ -41,18 +52,22 @@ class _Onlooker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if probes.has_handler(types):
             return NotImplemented
-        # A handler runs with lazy conjugation off, which breaks kernels that use it inside.
+        run = functools.partial(self._run, func, args, kwargs or {})
+        result = _native.as_dispatched(run) if isinstance(func, torch._ops.OpOverload) else run()
+        self.count(_pytree.tree_leaves(result))
+        self.sample()
+        self.profiler.after(str(func))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # Without the hooks, a handler has lazy conjugation off, which some kernels use inside.
         excluded = C._dispatch_tls_local_exclude_set() - self._lazy_bit_keys
         with (
             C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded),
             # An op that came from C++ would meet `__torch_function__` here for the first time.
             C.DisableTorchFunction() if func.namespace == "aten" else contextlib.nullcontext(),
         ):
-            result = func(*args, **(kwargs or {}))
-        self.count(_pytree.tree_leaves(result))
-        self.sample()
-        self.profiler.after(str(func))
-        return result
+            return func(*args, **kwargs)
 
     def count(self, tensors: list[Any]) -> None:
         with C.DisableTorchFunction():
@@ -122,6 +137,7 @@ def _repeating(work: Callable[[], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def watching(profiler: _native.profile.Profiler) -> Iterator[None]:
     """Feeds `profiler` from this thread's ops."""
+    dispatcher.hide(_Onlooker)
     onlooker = _Onlooker(profiler)
     try:
         for storage in census.all_storages():

@@ -13,26 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowtide._torch import C, compiled, functions, modes, optimizers, parallel, sharing
 
-# These composite ops take another path when any mode is active. It gives other bits, or saves other
-# tensors than a stock checkpoint's second run will.
-_MODE_SHY_OPS = (
-    "cross_entropy_loss",
-    "ctc_loss.Tensor",
-    "linalg_eigvals",
-    "linalg_eigvalsh",
-    "linalg_svdvals",
-    "nanquantile",
-    "nanquantile.scalar",
-    "quantile",
-    "quantile.scalar",
-)
-# Autocast reaches the matrix products inside these kernels, but not from under a mode.
-_AUTOCAST_INSIDE_OPS = (
-    ("_trilinear", "default"),
-    ("_euclidean_dist", "default"),
-    ("linalg_pinv", "atol_rtol_tensor"),
-    ("linalg_polar", "default"),
-)
 _POINTER_METHODS = (
     (torch.Tensor, "data_ptr"),
     (torch.Tensor, "numpy"),
@@ -41,6 +21,8 @@ _POINTER_METHODS = (
     (torch.Tensor, "__dlpack__"),
     (torch.UntypedStorage, "data_ptr"),
 )
+# The recorders whose backward is running.
+_in_backward: list[Any] = []
 
 
 def _install(stack: contextlib.ExitStack) -> None:
@@ -63,24 +45,8 @@ def _install(stack: contextlib.ExitStack) -> None:
         wrap(owner, name, wrapper)
     stack.callback(register_optimizer_step_pre_hook(_announce_update).remove)
 
-    library = torch.library.Library("aten", "IMPL")
-    stack.callback(library._destroy)
-    for backend in ("CPU", "CUDA", "MPS"):
-        for name in _MODE_SHY_OPS:
-            library.impl(name, functools.partial(_decompose_unseen, name), f"Autograd{backend}")
-    for key in ("AutocastCPU", "AutocastCUDA"):
-        for op in _autocast_inside_ops(key):
-            library.impl(op, functools.partial(_autocast_unseen, op, key), key, with_keyset=True)
-
 
 installed = sharing.SharedChanges(_install)
-
-
-@functools.cache
-def _autocast_inside_ops(key: str) -> list[Any]:
-    packets = [(getattr(torch.ops.aten, name, None), kind) for name, kind in _AUTOCAST_INSIDE_OPS]
-    ops = [getattr(packet, overload) for packet, overload in packets if packet is not None]
-    return [op for op in ops if not C._dispatch_has_kernel_for_dispatch_key(op.name(), key)]
 
 
 def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,6 +64,7 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         # The engine copies the hooks for each node, and takes the GIL to do so.
         needs_hooks = create_graph or recorder.may_save_in_backward()
         try:
+            _in_backward.append(recorder)
             with (
                 modes.suspended(recorder),
                 _threads_for(recorder, create_graph),
@@ -108,6 +75,8 @@ def _without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
             if recorder.after_backward:
                 recorder.after_backward(error)
             raise
+        finally:
+            _in_backward.remove(recorder)
         if recorder.after_backward:
             recorder.after_backward(None)
         return result
@@ -150,30 +119,11 @@ def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _announce_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    # An optimizer in a gradient hook must not apply what a wrong replay has made. It runs on
+    # autograd's thread, which has no mode to say whose backward this is.
+    for running in list(_in_backward):
+        running.settle_checksums(C._current_graph_task_id())
     recorder = modes.active()
     # An unmarked step is only open now if it has a graph left, and the update is no part of it.
     if recorder is not None and recorder.device is not None and not recorder.after_backward:
         recorder.before_update(optimizers.new_state_bytes(optimizer, recorder.device.torch_device))
-
-
-def _smooths_weighted_labels(
-    x: Any, target: Any, weight: Any = None, reduction: int = 1, skip: int = 0, smoothing: float = 0
-) -> bool:
-    return weight is not None and smoothing > 0
-
-
-def _decompose_unseen(name: str, *args: Any, **kwargs: Any) -> Any:
-    is_shy = name != "cross_entropy_loss" or _smooths_weighted_labels(*args, **kwargs)
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    with modes.unseen() if is_shy else contextlib.nullcontext():
-        # `decompose` would prefer a Python decomposition, which rounds differently.
-        return op._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def _autocast_unseen(op: Any, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    keys = keys.remove(getattr(C.DispatchKey, key))
-    with modes.unseen():
-        if not C._len_torch_dispatch_stack():
-            keys = keys.remove(C.DispatchKey.Python)
-        return op.redispatch(keys, *args, **kwargs)

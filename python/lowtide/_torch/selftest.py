@@ -26,7 +26,6 @@ _NAMES = (
     "_C._has_storage",
     "Tensor._is_zerotensor",
     "autograd._engine_run_backward",
-    "library.Library._destroy",
     "nn.Module._call_impl",
     "nn.Module._wrapped_call_impl",
     "ops.aten.linalg_svdvals.default._op_dk",

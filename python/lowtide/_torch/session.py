@@ -16,6 +16,7 @@ from lowtide._torch import (
     bindings,
     compiled,
     devices,
+    dispatcher,
     functions,
     modes,
     parallel,
@@ -118,7 +119,8 @@ def _is_supported() -> bool:
     try:
         table = bindings.Bindings()
         selftest.run(table)
-        runs_in_forward = (compiled, functions, modes, parallel, patches, sharing)
+        dispatcher.hide(Recorder)
+        runs_in_forward = (compiled, dispatcher, functions, modes, parallel, patches, sharing)
         compiled.hide_from_dynamo(__name__, *(it.__name__ for it in runs_in_forward))
     except (AttributeError, RuntimeError, TypeError, selftest.Surprise) as error:
         warnings.warn(

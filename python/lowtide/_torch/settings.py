@@ -53,21 +53,33 @@ def _set_pair(set_both: Callable[..., object], pair: tuple[bool, bool]) -> None:
     set_both(*pair)
 
 
-def of_any_device() -> list[Setting]:
+def _autocast(kind: str) -> list[Setting]:
+    """Autocast reaches the ops inside an op that has no autocast kernel of its own."""
+    pairs = (
+        (torch.is_autocast_enabled, torch.set_autocast_enabled),
+        (torch.get_autocast_dtype, torch.set_autocast_dtype),
+    )
+    return [
+        (functools.partial(get, kind), functools.partial(set_, kind), False) for get, set_ in pairs
+    ]
+
+
+def of_any_device(kind: str) -> list[Setting]:
     return [
         (torch.is_grad_enabled, C._set_grad_enabled, True),
         (torch.get_default_dtype, torch.set_default_dtype, True),
         (torch.get_num_threads, torch.set_num_threads, True),
         (C._get_deterministic_algorithms, _set_deterministic, False),
+        *_autocast(kind),
     ]
 
 
 def of_cpu() -> list[Setting]:
-    return [*of_any_device(), *_switches(_CPU_SWITCHES), *_precisions("mkldnn")]
+    return [*of_any_device("cpu"), *_switches(_CPU_SWITCHES), *_precisions("mkldnn")]
 
 
 def of_cuda() -> list[Setting]:
-    settings = [*of_any_device(), *_switches(_CUDA_SWITCHES), *_precisions("cuda")]
+    settings = [*of_any_device("cuda"), *_switches(_CUDA_SWITCHES), *_precisions("cuda")]
     for get, set_both, _ in _switches(_CUDA_REDUCTIONS):
         settings.append((get, functools.partial(_set_pair, set_both), False))
     settings.append((C._cuda_tunableop_is_enabled, C._cuda_tunableop_enable, False))
