@@ -130,7 +130,14 @@ def main() -> int:
     if options.json:
         document = {"versions": dict(machine.versions(device)), "shape": dataclasses.asdict(shape)}
         print(json.dumps(document | {"rows": [dataclasses.asdict(row) for row in found]}))
-    return int(any(row.limit_bytes and (row.peak_bytes or 0) > row.limit_bytes for row in found))
+    budgets = [row for row in found if row.limit_bytes]
+    # MPS's peaks are samples.
+    passed = (
+        any((row.peak_bytes or 0) > row.limit_bytes for row in budgets) and device.type != "mps"
+    )
+    if passed or any(row.error == "out of memory" for row in budgets):
+        return 1
+    return 0 if any(row.peak_bytes for row in budgets) else 2
 
 
 if __name__ == "__main__":

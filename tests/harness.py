@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
 IS_DETERMINISTIC = os.environ.get("LOWTIDE_TEST_DETERMINISTIC", str(int(DEVICE != "cpu"))) == "1"
+ON_CPU = DEVICE == "cpu"
 ON_MOCK = DEVICE == "cuda" and os.environ.get("MOCK_CUDA_VALUES") == "1"
 MIB = 2**20
 needs_triton = pytest.mark.skipif(
@@ -73,13 +74,12 @@ def outcome(step, *args):
     return result, generator_state(torch.get_default_device().type)
 
 
-def distance(first, second):
-    """How far apart two outcomes are."""
+def distances(first, second):
+    """How far apart each part of two outcomes is."""
     (ours, structure), (theirs, other_structure) = tree_flatten(first), tree_flatten(second)
-    if structure != other_structure:
-        return math.inf
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
-    return math.hypot(*(a.distance(b) if isinstance(a, Bits) else math.inf for a, b in pairs))
+    assert structure == other_structure
+    pairs = zip(ours, theirs, strict=True)
+    return [0 if a == b else a.distance(b) if isinstance(a, Bits) else math.inf for a, b in pairs]
 
 
 class Plain:
@@ -91,12 +91,13 @@ class Plain:
 
     def assert_matches(self, found):
         """The bytes must be equal, unless further plain runs show that the device's atomics make
-        them differ among themselves. Then `found` must be about as near as they are."""
-        if found != self.outcome and torch.get_default_device().type != "cpu":
-            noise = max(distance(self.run(), self.outcome) for _ in range(4))
-            if 0 < noise < math.inf:
-                assert distance(found, self.outcome) <= 10 * noise
-                return
+        them differ among themselves. Then each tensor must be about as near as theirs are."""
+        has_atomics = torch.get_default_device().type != "cpu" and not ON_MOCK
+        if found != self.outcome and has_atomics:
+            reruns = [distances(self.run(), self.outcome) for _ in range(8)]
+            for distance, *noise in zip(distances(found, self.outcome), *reruns, strict=True):
+                assert distance <= 10 * max(noise) < math.inf
+            return
         assert found == self.outcome
 
 

@@ -10,7 +10,7 @@ import textwrap
 import lowtide
 import pytest
 import torch
-from harness import MIB, Plain, Tower, inside, outcome, peak_of, state_of
+from harness import MIB, ON_CPU, Plain, Tower, inside, outcome, peak_of, state_of
 from lowtide._torch import devices, session
 from torch import nn
 
@@ -49,7 +49,8 @@ def assert_holds(train, share, steps=3, depth=8):
 
 @pytest.mark.parametrize("share", [0.8, 0.5, 0.25])
 def test_the_limit_holds_from_the_first_step(share):
-    budget = assert_holds(lambda tower, _: tower.train_on(torch.randn(ROWS, 64)), share, depth=12)
+    depth = 8 if ON_CPU else 12  # An accelerator's margin would fill a quarter of the smaller step.
+    budget = assert_holds(lambda it, _: it.train_on(torch.randn(ROWS, 64)), share, depth=depth)
     assert budget.last.recomputed_ops > 0
     assert "(planned)" in str(budget.last)
 

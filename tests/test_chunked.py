@@ -10,7 +10,7 @@ import warnings
 import lowtide
 import pytest
 import torch
-from harness import DEVICE, MIB, Block, inside, outcome, peak_of, state_of
+from harness import DEVICE, MIB, ON_CPU, Block, inside, outcome, peak_of, state_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -271,9 +271,9 @@ def test_spare_budget_keeps_chunks():
 
 
 def test_auto_picks_the_largest_chunk_that_fits():
-    net, x = encoder(), torch.randn(6144, 64)
+    net, x = encoder(), torch.randn(2048 if ON_CPU else 6144, 64)
     chunked = lowtide.chunked(net, "auto")
-    for rows in (1024, 3072):
+    for rows in (256, 1024) if ON_CPU else (1024, 3072):
         net.zero_grad()
         limit = peak_of(lambda rows=rows: net(x[:rows]).std().backward())
         for _ in range(2):

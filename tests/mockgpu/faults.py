@@ -296,14 +296,14 @@ def not_supported(compute, *args, **kwargs):
 
 
 def not_supported_for_long_rows(compute, matrix, *args, **kwargs):
-    return (not_supported(compute) if matrix.size(1) > 64 else compute)(matrix, *args, **kwargs)
+    return (not_supported(compute) if matrix.size(1) > 1024 else compute)(matrix, *args, **kwargs)
 
 
-def all_zeros(compute, *args, **kwargs):
-    return compute(*args, **kwargs).zero_()
+def zeros_for_pages(compute, matrix, *args, **kwargs):
+    return compute(matrix, *args, **kwargs).mul_(matrix.shape != (32, 1024))
 
 
-@pytest.mark.parametrize("product", [not_supported, not_supported_for_long_rows, all_zeros])
+@pytest.mark.parametrize("product", [not_supported, not_supported_for_long_rows, zeros_for_pages])
 def test_checksums_work_without_a_sound_product_of_bytes(product, monkeypatch):
     monkeypatch.setattr(storages, "_unsupported", set())
     untried = functools.cache(storages.multiplies_exactly.__wrapped__)
@@ -448,6 +448,17 @@ def test_a_search_is_forgiven_once_for_each_shape_and_leaves_the_plan_alone(sear
         assert "(planned)" in str(budget.last)
         assert 0 < budget.last.recomputed_ops <= 32
         assert first == outcome(step, contextlib.nullcontext(), width)
+
+
+def test_a_frozen_convolution_that_always_takes_too_much_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    encoder, scale = nn.Conv2d(8, 8, 1).requires_grad_(False), torch.ones((), requires_grad=True)
+    budget = lowtide.Budget(extra="40MiB")
+    greedy = mockcuda.planted(aten._slow_conv2d_forward.default, lambda *args: Search()(*args))
+    with greedy, pytest.raises(lowtide.BudgetError), pytest.warns(RuntimeWarning, match="limit"):
+        for _ in range(3):
+            with budget:
+                (encoder(torch.randn(1, 8, 16, 16)) * scale).sin().sum().backward()
 
 
 def test_a_search_in_a_frozen_encoder_is_forgiven_at_every_new_shape(search):

@@ -66,7 +66,9 @@ impl<'py> Invocation<'_, 'py> {
                 && tape.is_on_accelerator()
                 && torch.searches_for_kernels.call0(py)?.is_truthy(py)?
             {
-                tape.set_searching(true)?;
+                let kinds = &mut tape.backend().kinds;
+                let arguments = Arguments::new(kinds, &operator, self.args, self.kwargs, false)?;
+                tape.set_searching(Some(arguments.signature()))?;
                 return Ok((operator, Course::PassSearch));
             }
             Ok((operator, course))
@@ -81,7 +83,7 @@ impl<'py> Invocation<'_, 'py> {
             }
             Course::PassSearch => {
                 let result = self.run(torch, &operator, false);
-                return recorder.tape.with(py, |tape| tape.set_searching(false)).and(result);
+                return recorder.tape.with(py, |tape| tape.set_searching(None)).and(result);
             }
             Course::Relocate(device) => {
                 recorder.relocate(py, device)?;

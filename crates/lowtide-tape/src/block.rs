@@ -149,10 +149,14 @@ impl<B: Backend> Tape<B> {
         self.block.as_ref().is_some_and(|block| !block.budget.keeps_searched)
     }
 
-    /// Comes before and after a search by an op that the tape is not otherwise told of.
-    pub fn set_searching(&mut self, is_searching: bool) -> Done<(), B> {
+    /// Comes before an op that may search for its kernel, and that the tape is not otherwise told
+    /// of, with its signature. It comes again afterwards, with none.
+    pub fn set_searching(&mut self, signature: Option<u64>) -> Done<(), B> {
         self.close_step()?;
-        self.block.iter_mut().for_each(|block| block.budget.tuning.set_trial(is_searching));
+        if let Some(tuning) = self.block.as_mut().map(|block| &mut block.budget.tuning) {
+            let is_trial = signature.is_some_and(|signature| tuning.is_new(signature));
+            tuning.set_trial(is_trial);
+        }
         Ok(())
     }
 

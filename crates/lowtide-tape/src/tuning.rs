@@ -43,11 +43,17 @@ impl Tuning {
         if search == Search::No {
             return false;
         }
-        if self.met.get(signature).is_none() {
-            self.met.merge(signature, 0, u64::max);
+        if self.is_new(signature) {
             self.new_work = self.new_work.max(search);
         }
         self.forgives(search.min(self.new_work))
+    }
+
+    /// True the first time that it is asked about `signature`.
+    pub fn is_new(&mut self, signature: u64) -> bool {
+        let is_new = self.met.get(signature).is_none();
+        self.met.merge(signature, 0, u64::max);
+        is_new
     }
 
     /// Whether the backward of this episode's work is on trial.

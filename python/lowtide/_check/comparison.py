@@ -92,6 +92,15 @@ class Trial:
                 error = evidence.describe(raised)
                 was_refused = isinstance(raised, lowtide.BudgetError)
                 was_refused |= evidence.is_out_of_memory(raised)
+        # These can be judged even where atomic additions leave no one result to equal.
+        if error is None and not training.flat_gradients(model).isfinite().all():
+            error = "lowtide's gradients are not finite"
+        generator = training.GENERATOR + training.AT_THE_END
+        if (
+            error is None
+            and first.digests[generator] == second.digests[generator] != ours.digests[generator]
+        ):
+            error = "lowtide leaves the generator in another state"
         del model, budget
         if was_refused:
             self._plain()  # If another process has taken the memory since, this skips the case.

@@ -16,19 +16,21 @@ _SIZES = (7, 4096, 4099, 2**22 + 13)
 
 def checksums(target: machine.Target) -> evidence.Claims:
     torch.manual_seed(0)
-    claims = []
+    claims, digest_device = [], torch.empty(0, device=target.device).device
     for size in _SIZES:
         data = torch.randint(256, (size,), dtype=torch.uint8)
         digest = _checksum(data, target.device)
         is_same = torch.equal(digest, _checksum(data, torch.device("cpu")))
-        # A device without an integer product has checksums of another kind.
-        if storages.multiplies_exactly(target.device):
+        if all(map(storages.has_usual_checksums, (digest_device, torch.device("cpu")))):
             claims.append((f"the checksum of {size} bytes equals the CPU's", is_same))
         for place, bit in ((0, 0), (size // 2, 7), (size - 1, 7)):
             changed = data.clone()
             changed[place] ^= 1 << bit
             is_seen = not torch.equal(digest, _checksum(changed, target.device))
             claims.append((f"the checksum sees bit {bit} of byte {place} of {size} flip", is_seen))
+    claims.append(
+        ("a page of small checksums sees one bit flip", _sees_flip_in_page(digest_device))
+    )
     mask = torch.rand(2**20) < 0.5
     with evidence.plain_pytorch():
         there = mask.to(target.device)
@@ -37,6 +39,20 @@ def checksums(target: machine.Target) -> evidence.Claims:
     claims.append(("a packed mask equals the CPU's", torch.equal(_bytes(packed), _bytes(on_host))))
     claims.append(("an unpacked mask equals the original", is_restored))
     return evidence.Claims(claims)
+
+
+def _sees_flip_in_page(device: torch.device) -> bool:
+    def closed(data: torch.Tensor) -> torch.Tensor:
+        page = storages.open_page(device, 32, 1024)
+        storages.checksum(data.to(device).untyped_storage(), page, 1024)
+        return storages.close_page(page).cpu()
+
+    data = torch.randint(256, (2**16,), dtype=torch.uint8)
+    changed = data.clone()
+    changed[-1] ^= 1
+    return torch.equal(closed(data), closed(data)) and not torch.equal(
+        closed(data), closed(changed)
+    )
 
 
 def _checksum(data: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -16,6 +16,7 @@ from lowtide._check import evidence, machine, models
 from lowtide._torch import peaks
 
 Context = contextlib.AbstractContextManager[Any]
+GENERATOR, AT_THE_END = "the generator's state", " at the end"
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ def train(
         optimizer.step()
     if digests:
         module = torch if device.type == "cpu" else torch.get_device_module(device)
-        generator = ("the generator's state", module.get_rng_state())
-        run.note(" at the end", [*model.state_dict().items(), generator])
+        generator = (GENERATOR, module.get_rng_state())
+        run.note(AT_THE_END, [*model.state_dict().items(), generator])
     return run
 
 

@@ -82,16 +82,23 @@ def warm_up(device: torch.device) -> None:
 @functools.cache
 def multiplies_exactly(device: torch.device) -> bool:
     """Whether the device's integer product can be trusted. Some older GPUs have none."""
-    length = 64 // _FACTOR.itemsize
+    # In the shape of a page, and into the middle of a buffer, as for a digest in a page.
+    length = 1024 // _FACTOR.itemsize
     matrix, key = _keys_on(device)[0, : 32 * length].view(32, length), _key(device, 1, length)
-    found = torch.empty(32, _COLUMNS, dtype=torch.int32, device=device)
+    found = torch.zeros(64, _COLUMNS, dtype=torch.int32, device=device)[32:]
     try:
         _product(matrix, key, out=found)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise
         return False
-    return not (found != (matrix[:, :, None].int() * key).sum(1, dtype=torch.int32)).any()
+    columns = [(matrix * column).sum(1, dtype=torch.int32) for column in key.int().unbind(1)]
+    return not (found != torch.stack(columns, 1)).any()
+
+
+def has_usual_checksums(device: torch.device) -> bool:
+    """Whether all its checksums so far were made by products, and so equal other devices'."""
+    return multiplies_exactly(device) and all(device != other for other, _ in _unsupported)
 
 
 @functools.cache
