@@ -67,6 +67,14 @@ def quick_collections():
 
 
 @pytest.fixture(autouse=True)
+def settable_flags(monkeypatch):
+    """PyTorch's own test helpers, which the sweeps import, forbid setting a backend's flags."""
+    monkeypatch.setitem(
+        torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True
+    )
+
+
+@pytest.fixture(autouse=True)
 def leaves_no_trace(request):
     """Each test runs on the device under test, and leaves PyTorch and the tape as they were."""
     before = pytorch_state()

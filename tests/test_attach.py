@@ -230,4 +230,13 @@ def test_another_models_layers_do_not_each_walk_the_attached_one(monkeypatch):
     with lowtide.Budget().attach(student):
         for _ in range(3):
             teacher(torch.ones(4))
-    assert len(walks) == 1
+    assert len(walks) == 3
+
+
+def test_a_part_that_was_called_before_it_was_added_is_covered():
+    model, head, budget = nn.ModuleDict(), nn.Linear(4, 4), lowtide.Budget()
+    with budget.attach(model):
+        head(torch.ones(4))
+        model["head"] = head
+        head(torch.ones(4)).sum().backward()
+    assert budget.last is not None

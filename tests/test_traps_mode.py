@@ -24,6 +24,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint as stock
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
 needs_hooks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the hooks")
@@ -123,6 +124,47 @@ def test_autocast_and_transforms_reach_the_ops_inside_any_op(name, mode):
         return x * target.clone()
 
     through(function, (4, 16, 16))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("key", ["Autograd", "AutocastCPU"])
+def test_a_kernel_that_only_redispatches_runs_once(key):
+    library = torch.library.Library(f"lowtide_{key.lower()}", "DEF")
+    library.define("copy(Tensor x) -> Tensor")
+    library.impl("copy", torch.clone, "CPU")
+    op = getattr(torch.ops, library.ns).copy.default
+    below = torch._C._after_ADInplaceOrView_keyset
+    library.impl("copy", lambda keys, x: op.redispatch(keys & below, x * 2), key, with_keyset=True)
+
+    def function(x):
+        with torch.autocast("cpu"):
+            return x * op(x.detach())
+
+    through(function, (8,))
+    library._destroy()
+
+
+@pytest.mark.cpu
+def test_autocast_under_a_mode_that_lies_beneath_the_budget():
+    def function(x, y, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return nn.functional.bilinear(x, y, weight)
+
+    with FlopCounterMode(display=False):
+        through(function, (30, 6), (30, 6), (4, 6, 6))
+
+
+def test_a_frozen_teacher_under_no_grad_keeps_nothing_for_each_block():
+    blocks = [nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 256)) for _ in range(48)]
+    student, x = nn.Linear(256, 256), torch.randn(1024, 256)
+
+    def train():
+        y = student(x)
+        with torch.no_grad():
+            target = functools.reduce(lambda h, block: h + block(h) / 48, blocks, x)
+        (y * target).sum().backward()
+
+    assert peak_of(inside(lowtide.Budget(extra="min"), train)) < 10 * MIB
 
 
 @needs_hooks

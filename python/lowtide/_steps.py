@@ -64,10 +64,12 @@ class Attachment:
         if model is None:
             return False
         # Lightning calls the parts of a model, and adapters may be added to it at any time.
-        if module not in self._strangers:
+        if module in self._strangers:
+            self._strangers.discard(module)
+        else:
             self._members.update(model.modules())
-            # Otherwise each layer of another model would walk all of this one.
-            self._strangers.update(module.modules())
+            # Its layers are called next, and each would otherwise walk all of the model again.
+            self._strangers.update(it for it in module.modules() if it is not module)
         return any(it in self._members for it in (module, *calls.hidden_by_compiler(module)))
 
 

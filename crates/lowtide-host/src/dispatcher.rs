@@ -121,9 +121,9 @@ pub fn hide_modes(class: usize) -> bool {
     })
 }
 
-/// For a mode's handler, before it dispatches anything: runs `work` with the keys that the op's
-/// kernel would have had without the mode. `work` is told whether that was possible.
-pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
+/// For a mode's handler: runs `work` with the keys that the op's kernel would have had without the
+/// mode, and tells it whether that was possible. The keys in `passed` stay excluded.
+pub fn as_dispatched<T>(passed: u64, work: impl FnOnce(bool) -> T) -> T {
     /// Puts the handler's own keys back, also in a panic.
     struct Undo(*mut u64, u64);
 
@@ -141,10 +141,14 @@ pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
     // SAFETY: the word is this thread's.
     let undo = Undo(word, unsafe { *word });
     // PyTorch also calls handlers directly, and what was noted is then left from another op.
-    if undo.1 & real.keys.only_for_handlers == 0 {
+    let is_from_dispatcher = undo.1 & real.keys.only_for_handlers != 0;
+    // A mode beneath would exclude them all again.
+    // SAFETY: it reads this thread's own stack of modes, which ours has left.
+    if !is_from_dispatcher || unsafe { (real.mode_count)() } > 0 {
         return work(false);
     }
-    // SAFETY: as above.
-    unsafe { *word = undo.1 & !real.keys.restored | before & real.keys.restored };
+    let restored = real.keys.restored & !passed;
+    // SAFETY: the word is this thread's.
+    unsafe { *word = undo.1 & !restored | before & restored };
     work(true)
 }

@@ -75,7 +75,7 @@ pub fn hide_modes(_: usize) -> bool {
 
 /// Runs `work` as things are.
 #[cfg(not(target_os = "linux"))]
-pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
+pub fn as_dispatched<T>(_: u64, work: impl FnOnce(bool) -> T) -> T {
     work(false)
 }
 

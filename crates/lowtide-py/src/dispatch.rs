@@ -55,11 +55,15 @@ enum Course {
 
 impl<'py> Invocation<'_, 'py> {
     /// `has_own_keys`: the dispatch keys are those that the op would have had without the mode.
-    pub fn dispatch(&self, recorder: &Recorder, has_own_keys: bool) -> PyResult<Bound<'py, PyAny>> {
+    pub fn dispatch(
+        &self,
+        recorder: &Recorder,
+        operator: Arc<Operator>,
+        has_own_keys: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let py = self.func.py();
         let torch = bindings(py)?;
-        let (operator, course) = recorder.tape.with(py, |tape| {
-            let operator = tape.backend().operators.get(self.func)?;
+        let course = recorder.tape.with(py, |tape| {
             let course = self.before(torch, recorder, tape, &operator)?;
             if matches!(course, Course::Pass)
                 && operator.rule.convolves
@@ -69,9 +73,9 @@ impl<'py> Invocation<'_, 'py> {
                 let kinds = &mut tape.backend().kinds;
                 let arguments = Arguments::new(kinds, &operator, self.args, self.kwargs, false)?;
                 tape.set_searching(Some(arguments.signature()))?;
-                return Ok((operator, Course::PassSearch));
+                return Ok(Course::PassSearch);
             }
-            Ok((operator, course))
+            Ok(course)
         })?;
         let watched = match course {
             Course::Pass => {
@@ -87,7 +91,7 @@ impl<'py> Invocation<'_, 'py> {
             }
             Course::Relocate(device) => {
                 recorder.relocate(py, device)?;
-                return self.dispatch(recorder, has_own_keys);
+                return self.dispatch(recorder, operator, has_own_keys);
             }
             Course::Watch(watched) => watched,
         };

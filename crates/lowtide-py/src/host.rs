@@ -22,8 +22,8 @@ pub fn hide_modes(mode: Bound<'_, PyType>, only_for_handlers: u64, restored: u64
 
 /// For a handler in Python: calls `work` under the dispatch keys that the op would have had.
 #[pyfunction]
-pub fn as_dispatched<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    lowtide_host::as_dispatched(|_| work.call0())
+pub fn as_dispatched<'py>(passed: u64, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    lowtide_host::as_dispatched(passed, |_| work.call0())
 }
 
 /// Puts the pool under the CPU allocator. Returns false where that is impossible.

@@ -21,6 +21,7 @@ struct Description {
     always_view: bool,
     returns_fresh: bool,
     trusted: bool,
+    passed_keys: Option<u64>,
     run: Py<PyAny>,
 }
 
@@ -34,6 +35,8 @@ pub struct Operator {
     pub is_aten: bool,
     /// It stands for a whole compiled region.
     pub is_compiled: bool,
+    /// See `lowtide._torch.describe.passed_keys`.
+    pub passed_keys: Option<u64>,
     pub argument_names: Vec<String>,
     pub run: Py<PyAny>,
     /// Keeps the address by which it is looked up from being used again.
@@ -112,6 +115,7 @@ impl Operators {
             is_aten: schema.namespace == "aten",
             is_compiled: schema.namespace == "compiled",
             argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),
+            passed_keys: it.passed_keys,
             run: it.run,
             object: func.clone().unbind(),
         });

@@ -56,13 +56,14 @@ impl Recorder {
         if self.tape.is_reentered() {
             return func.call(args, kwargs);
         }
-        let dispatch =
-            |has_own_keys| Invocation { func, args, kwargs }.dispatch(self, has_own_keys);
-        // Compiled regions and higher-order ops do not come through the dispatcher.
-        if func.is_instance(torch.op_type.bind(func.py()))? {
-            lowtide_host::as_dispatched(dispatch)
-        } else {
-            dispatch(false)
+        let py = func.py();
+        let operator = self.tape.with(py, |tape| Ok(tape.backend().operators.get(func)?))?;
+        let call = Invocation { func, args, kwargs };
+        match operator.passed_keys {
+            Some(passed) => lowtide_host::as_dispatched(passed, |has_own_keys| {
+                call.dispatch(self, operator, has_own_keys)
+            }),
+            None => call.dispatch(self, operator, false),
         }
     }
 

@@ -14,7 +14,6 @@ use crate::guard::{ReusedGuard, within};
 pub struct Bindings {
     pub tensor_type: Py<PyType>,
     pub parameter_type: Py<PyType>,
-    pub op_type: Py<PyType>,
     pub generator_type: Py<PyType>,
     pub option_types: Vec<Py<PyType>>,
     pub header_offset: Option<usize>,

@@ -19,6 +19,8 @@ const SMALL_WEIGHT: u64 = 16 << 10;
 
 /// What the record of one op takes, roughly.
 const RECORD_BYTES: u64 = 1 << 10;
+/// A small result is kept if it would have a longer [`Entry::trail`] than this.
+const LONGEST_TRAIL: u64 = 256 << 10;
 
 /// What an op does to a storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -373,8 +375,10 @@ impl<B: Backend> Tape<B> {
         });
         let burden: u64 = burdens.map(|id| self.graph[id].bytes()).sum();
         let results: u64 = op.outputs.iter().flatten().map(|&id| self.graph[id].bytes()).sum();
+        let ends_trail = trail > LONGEST_TRAIL && results <= SMALL_ROOT;
         op.outputs.iter().any(Option::is_some)
-            && burden.max(trail / 4) <= SMALL_ROOT.max(2 * results)
+            && burden <= SMALL_ROOT.max(2 * results)
+            && !ends_trail
     }
 
     pub(crate) fn record(&mut self, op: NewOp, recipe: Recipe<B>, blank: bool) {

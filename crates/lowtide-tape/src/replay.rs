@@ -206,14 +206,12 @@ impl<B: Backend> Tape<B> {
     /// Waits for the device's comparisons so far, and raises if one failed.
     pub fn settle_checksums(&mut self) -> Done<(), B> {
         let Unsettled { pending, mut blames, modified } = std::mem::take(&mut self.unsettled);
-        if pending.is_empty() {
-            return Ok(());
-        }
-        match self.backend.first_mismatch(&pending)? {
-            Some(index) => {
-                self.unsettled.modified = modified;
-                Err(self.fail(ReplayCause::Checksum, blames.swap_remove(index)))
-            }
+        let mismatch =
+            if pending.is_empty() { None } else { self.backend.first_mismatch(&pending)? };
+        // It may yet explain a mismatch later in this backward.
+        self.unsettled.modified = modified.filter(|_| mismatch.is_some() || self.in_backward());
+        match mismatch {
+            Some(index) => Err(self.fail(ReplayCause::Checksum, blames.swap_remove(index))),
             None => Ok(()),
         }
     }

@@ -21,7 +21,6 @@ class Bindings:
     def __init__(self) -> None:
         self.tensor_type = torch.Tensor
         self.parameter_type = torch.nn.Parameter
-        self.op_type = torch._ops.OpOverload
         self.generator_type = torch.Generator
         self.option_types = [torch.dtype, torch.layout, torch.device, torch.memory_format]
         # The self-test finds it.

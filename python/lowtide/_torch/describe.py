@@ -17,6 +17,11 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _NOT_ORDINARY = ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
+# A key, and the names under which a kernel may be registered for it.
+_KERNELS_ABOVE_MODES = {
+    "AutogradCPU": ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradMPS"),
+    **{it: (it,) for it in ("ADInplaceOrView", "AutocastCPU", "AutocastCUDA", "AutocastMPS")},
+}
 
 # The commonest ops, as methods and functions. These reach the same op as `torch.ops` does, through
 # code that the caller has just brought into the processor's cache.
@@ -50,6 +55,8 @@ class OpDescription:
     always_view: bool = False
     returns_fresh: bool = True
     trusted: bool = False
+    # `None` for what does not come through the dispatcher.
+    passed_keys: int | None = None
 
 
 def describe_op(op: Any) -> OpDescription:
@@ -76,7 +83,18 @@ def describe_op(op: Any) -> OpDescription:
             for it in schema.returns
         ),
         trusted=schema.name in TRUSTED_OPS,
+        passed_keys=passed_keys(op),
     )
+
+
+def passed_keys(op: Any) -> int:
+    """The dispatch keys at which another library's op has kernels, which have run before a mode
+    sees it. ATen's own exclude their keys, but these may only have redispatched past them."""
+    bits = 0
+    for key, registrations in _KERNELS_ABOVE_MODES.items() if op.namespace != "aten" else ():
+        if any(C._dispatch_has_kernel_for_dispatch_key(op.name(), it) for it in registrations):
+            bits |= C.DispatchKeySet(getattr(C.DispatchKey, key)).raw_repr()
+    return bits
 
 
 def describe_tensor(tensor: torch.Tensor) -> tuple[devices.Device, torch.Tensor, bool, bool] | None:

@@ -20,6 +20,7 @@ from lowtide._torch import (
     C,
     bindings,
     census,
+    describe,
     devices,
     dispatcher,
     modes,
@@ -53,7 +54,8 @@ class _Onlooker(TorchDispatchMode):
         if probes.has_handler(types):
             return NotImplemented
         run = functools.partial(self._run, func, args, kwargs or {})
-        result = _native.as_dispatched(run) if isinstance(func, torch._ops.OpOverload) else run()
+        is_op = isinstance(func, torch._ops.OpOverload)
+        result = _native.as_dispatched(describe.passed_keys(func), run) if is_op else run()
         self.count(_pytree.tree_leaves(result))
         self.sample()
         self.profiler.after(str(func))

@@ -121,8 +121,9 @@ def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
 def _announce_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     # An optimizer in a gradient hook must not apply what a wrong replay has made. It runs on
     # autograd's thread, which has no mode to say whose backward this is.
-    for running in list(_in_backward):
-        running.settle_checksums(C._current_graph_task_id())
+    if (task := C._current_graph_task_id()) != -1:
+        for running in list(_in_backward):
+            running.settle_checksums(task)
     recorder = modes.active()
     # An unmarked step is only open now if it has a graph left, and the update is no part of it.
     if recorder is not None and recorder.device is not None and not recorder.after_backward:
