@@ -90,8 +90,10 @@ def describe_op(op: Any) -> OpDescription:
 def passed_keys(op: Any) -> int:
     """The dispatch keys at which another library's op has kernels, which have run before a mode
     sees it. ATen's own exclude their keys, but these may only have redispatched past them."""
+    if op.namespace == "aten" or not C._dispatch_has_kernel(op.name()):
+        return 0
     bits = 0
-    for key, registrations in _KERNELS_ABOVE_MODES.items() if op.namespace != "aten" else ():
+    for key, registrations in _KERNELS_ABOVE_MODES.items():
         if any(C._dispatch_has_kernel_for_dispatch_key(op.name(), it) for it in registrations):
             bits |= C.DispatchKeySet(getattr(C.DispatchKey, key)).raw_repr()
     return bits
