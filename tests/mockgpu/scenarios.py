@@ -69,6 +69,19 @@ def test_a_transformer_runs_in_a_third_of_its_plain_peak(autocast):
     assert "on cuda:0 (planned)" in str(budget.last)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_first_step_allows_for_the_tiles_of_attention_on_short_sequences(dtype):
+    x = torch.ones(512, 4, 16, 8, device="cuda", dtype=dtype, requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with lowtide.Budget(extra="96MiB"):
+        h = x
+        for _ in range(128):
+            h = h.sin()
+        nn.functional.scaled_dot_product_attention(h, h, h).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before <= 96 * MIB
+
+
 def test_lengths_that_change():
     peaks, _ = train(lowtide.Budget("1500MiB"), [300, 512, 128, 470, 512, 399])
     assert max(peaks) <= 1500 * MIB

@@ -137,9 +137,5 @@ fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {
     let item_bytes: u64 = dtype.getattr(intern!(py, "itemsize"))?.extract()?;
     let mut shape = FxHasher::default();
     (&sizes, dtype.as_ptr() as usize).hash(&mut shape);
-    Ok(Gradient {
-        channels: sizes.get(1).copied().filter(|_| sizes.len() >= 3),
-        bytes: sizes.into_iter().fold(item_bytes, u64::saturating_mul),
-        shape: shape.finish(),
-    })
+    Ok(Gradient::new(&sizes, item_bytes, shape.finish()))
 }

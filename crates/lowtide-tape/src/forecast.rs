@@ -16,8 +16,26 @@ pub struct Gradient {
     pub bytes: u64,
     /// Its second dimension, if it has three or more, as a convolution's weight does.
     pub channels: Option<u64>,
+    /// Its size in float32 with its last two dimensions padded to whole tiles, if it has four.
+    pub tiled_bytes: u64,
     /// A digest of its shape and type.
     pub shape: u64,
+}
+
+impl Gradient {
+    /// `shape` is a digest of `sizes` and the type.
+    pub fn new(sizes: &[u64], item_bytes: u64, shape: u64) -> Gradient {
+        let bytes_of = |sizes: &[u64], each| sizes.iter().copied().fold(each, u64::saturating_mul);
+        let tiled_bytes = match *sizes {
+            [batch, heads, length, width] => bytes_of(
+                &[batch, heads, length.next_multiple_of(128), width.next_multiple_of(64)],
+                4,
+            ),
+            _ => 0,
+        };
+        let channels = sizes.get(1).copied().filter(|_| sizes.len() >= 3);
+        Gradient { bytes: bytes_of(sizes, item_bytes), channels, tiled_bytes, shape }
+    }
 }
 
 /// Where one of a node's results goes.
@@ -201,6 +219,11 @@ impl Forecast {
             let filters = node.edges.iter().filter_map(sent).filter(|it| it.channels.is_some());
             let padding = match filters.min_by_key(|gradient| gradient.bytes) {
                 Some(weight) if node.name.starts_with("Convolution") => padded_weight(weight),
+                // A GPU's fused attention sums the query's gradient in tiles, however short it is.
+                _ if node.name.contains("Attention") && !node.name.contains("ForCpu") => {
+                    let tiles = node.gradients.first().map_or(0, |it| it.tiled_bytes);
+                    tiles.saturating_sub(received)
+                }
                 _ => 0,
             };
             let scratch = scratch + padding;
