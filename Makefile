@@ -23,7 +23,7 @@ endif
 pytest = OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(TORCH_DEVICE) $(LAUNCHER) $(1)/bin/python \
 	-m pytest -q -n $(WORKERS) --dist worksteal tests $(2)
 
-.PHONY: demo test test-rust test-oldest lint wheel sweep bench
+.PHONY: demo test test-rust test-oldest lint wheel sweep stress bench
 
 demo: $(VENV)/built
 	$(BIN)/lowtide demo
@@ -56,7 +56,12 @@ wheel: $(VENV)/base
 
 sweep: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/sweep.py --device $(TORCH_DEVICE)
+	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/sweep.py --device $(TORCH_DEVICE) \
+		--dtypes float32 --around all
 	PYTHONPATH=benchmarks $(BIN)/python tests/audit_sweep.py --dtypes float32 --tables ops
+
+stress: $(VENV)/built $(VENV)/tools
+	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/stress.py --device $(TORCH_DEVICE)
 
 bench: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg

@@ -3,16 +3,15 @@ import gc
 
 import pytest
 import torch
-from harness import DEVICE, IS_DETERMINISTIC, ON_MOCK
-from lowtide._torch import session
-from torch.optim import optimizer
+from harness import DEVICE, IS_DETERMINISTIC, ON_MOCK, pytorch_state
+from lowtide._engine import session
 
 # The engine's tests, which every device and every supported PyTorch has to pass.
 CORE = [
     f"test_{name}.py"
     for name in (
         *("accelerator", "attach", "budget", "checkpoint", "chunked", "compiled", "fallbacks"),
-        *("gpu_models", "random_programs", "traps_*"),
+        *("compat", "gpu_models", "interrupts", "random_programs", "traps_*"),
     )
 ]
 # These need the mock GPU with values, and join the core suite there.
@@ -41,22 +40,6 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_unconfigure():
     gc.unfreeze()
-
-
-def pytorch_state():
-    return {
-        "modes": torch._C._len_torch_dispatch_stack(),
-        "hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
-        "keys": torch._C._dispatch_tls_local_exclude_set().raw_repr(),
-        "grad": torch.is_grad_enabled(),
-        "engine": torch.autograd._engine_run_backward,
-        "disable": torch.autograd.graph.disable_saved_tensors_hooks,
-        "methods": (torch.Tensor.data_ptr, torch.Tensor.numpy, torch.UntypedStorage.data_ptr),
-        "kernels": torch._C._dispatch_has_kernel_for_dispatch_key(
-            "aten::linalg_svdvals", "AutogradCPU"
-        ),
-        "optimizer hooks": len(optimizer._global_optimizer_pre_hooks),
-    }
 
 
 @pytest.fixture(autouse=True, scope="module")

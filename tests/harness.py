@@ -6,12 +6,14 @@ import gc
 import math
 import os
 import random
+import signal
 
 import lowtide
 import meter
 import numpy as np
 import pytest
 import torch
+from lowtide._compat import table
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -56,6 +58,26 @@ def bits(tensor):
 def generator_state(device):
     module = torch if device == "cpu" else torch.get_device_module(device)
     return bits(module.get_rng_state())
+
+
+# Each attribute that lowtide ever patches. Finding them imports the compiler and FSDP2.
+PATCHED = {
+    patch.target: table.owner_of(patch.target) for it in table.FEATURES for patch in it.patches
+}
+
+
+def pytorch_state():
+    """What lowtide has to leave as it found it."""
+    return {
+        "modes": torch._C._len_torch_dispatch_stack(),
+        "hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
+        "excluded keys": torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        "included keys": torch._C._dispatch_tls_local_include_set().raw_repr(),
+        "grad": torch.is_grad_enabled(),
+        "threads": torch.autograd.is_multithreading_enabled(),
+        "ctrl-c": signal.getsignal(signal.SIGINT),
+        **{target: id(vars(owner).get(name)) for target, (owner, name) in PATCHED.items()},
+    }
 
 
 def state_of(*modules):

@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import copy
+import functools
 import itertools
 import os
 import sys
@@ -19,6 +20,7 @@ import lowtide
 import torch
 from harness import bits, generator_state
 from torch.autograd import forward_ad
+from torch.testing._internal import common_utils, opinfo
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
@@ -33,6 +35,29 @@ AROUND_THE_OP = {
     "autocast": lambda device: torch.autocast(device, torch.bfloat16),
     "forward_ad": lambda device: forward_ad.dual_level(),
 }
+# For each entry it would search every imported module for the source of every frame.
+common_utils.extract_test_fn = opinfo.core.extract_test_fn = lambda: None
+
+
+def strided(tensor):
+    """The same values, with gaps between them and their dimensions in reverse order."""
+    reverse = tuple(reversed(range(tensor.dim())))
+    return torch.stack([tensor.permute(reverse)] * 2, -1)[..., 1].permute(reverse)
+
+
+def broadcast(tensor):
+    """The first row, standing for all of them."""
+    return tensor[:1].expand(tensor.shape) if tensor.dim() and len(tensor) else tensor
+
+
+# What is done to its floating-point inputs. These are joined in the same way.
+TO_THE_INPUTS = {"strided": strided, "broadcast": broadcast}
+COMBINATIONS = [
+    *("no_grad", "inference_mode", "autocast", "forward_ad", "strided", "broadcast"),
+    *("autocast+no_grad", "autocast+inference_mode", "autocast+forward_ad", "no_grad+forward_ad"),
+    *("autocast+broadcast", "inference_mode+broadcast", "forward_ad+broadcast"),
+    *("no_grad+strided", "autocast+inference_mode+strided", "autocast+forward_ad+strided"),
+]
 
 
 def call(function, positional, keywords, around, device):
@@ -46,7 +71,12 @@ def call(function, positional, keywords, around, device):
     names = around.split("+")
     with contextlib.ExitStack() as stack:
         for name in names:
-            stack.enter_context(AROUND_THE_OP[name](device))
+            if name in TO_THE_INPUTS:
+                change = functools.partial(if_dense_float, TO_THE_INPUTS[name])
+                positional, keywords = tree_map(change, (positional, keywords), is_leaf=is_size)
+        for name in names:
+            if name not in TO_THE_INPUTS:
+                stack.enter_context(AROUND_THE_OP[name](device))
         if "forward_ad" in names:
             positional, keywords = tree_map(dual, (positional, keywords), is_leaf=is_size)
         results = tree_leaves(function(*positional, **keywords))
@@ -56,6 +86,13 @@ def call(function, positional, keywords, around, device):
             outputs = [part for pair in pairs for part in pair if part is not None]
     # Autograd cannot save what inference mode has made.
     return [it.clone() if it.is_inference() else it for it in outputs]
+
+
+def if_dense_float(change, value):
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return (
+        change(value) if is_dense and (value.is_floating_point() or value.is_complex()) else value
+    )
 
 
 def is_size(value):
@@ -182,7 +219,10 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
     parser.add_argument(
-        "--around", nargs="+", default=["grad"], help=f"{list(AROUND_THE_OP)}, or a+b"
+        "--around",
+        nargs="+",
+        default=["grad"],
+        help=f"{[*AROUND_THE_OP, *TO_THE_INPUTS]}, a+b, or all",
     )
     parser.add_argument("--only", default="", help="entries whose names contain this")
     parser.add_argument("--count", type=int, default=5, help="samples for each entry")
@@ -191,7 +231,8 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     failed = False
-    for around, dtype, table in itertools.product(args.around, args.dtypes, args.tables):
+    arounds = COMBINATIONS if args.around == ["all"] else args.around
+    for around, dtype, table in itertools.product(arounds, args.dtypes, args.tables):
         counts, failures = sweep(
             table, dtype, around, args.count, lambda name: args.only in name, args.device
         )

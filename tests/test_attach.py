@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from harness import DEVICE, MIB, Plain, Tower, outcome, peak_of, replay_forced, state_of
-from lowtide._torch import session
+from lowtide._engine import session
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -210,17 +210,34 @@ def test_chunks_find_the_attached_budget():
 
 
 @pytest.mark.cpu
-def test_batches_from_outside_are_not_kept_for_a_running_total():
+@pytest.mark.parametrize(
+    ("has_grad", "summed", "most_kept"),
+    [(False, torch.sum, 2), (False, lambda y: y.repeat(1, 8), 3), (True, torch.argmax, 2)],
+    ids=["small", "large", "without no_grad"],
+)
+def test_batches_from_outside_are_not_kept_for_a_running_total(has_grad, summed, most_kept):
     model, batches = nn.Linear(1024, 16), []
     with lowtide.Budget().attach(model):
         held, total = model(torch.randn(1, 1024)).sin(), 0
-        with torch.no_grad():
+        with torch.set_grad_enabled(has_grad):
             for _ in range(20):
                 array = np.ones((256, 1024), "f")
                 batches.append(weakref.ref(array))
-                total += model(torch.from_numpy(array)).sum()
-        assert sum(it() is not None for it in batches) <= 2
+                total += summed(model(torch.from_numpy(array)))
+        assert sum(it() is not None for it in batches) <= most_kept
     assert held.requires_grad
+
+
+def test_a_step_goes_on_after_a_long_loop_that_saves_nothing():
+    def train(model):
+        x = torch.randn(256, 64)
+        first, walk = model(x), torch.zeros(())
+        with torch.no_grad():
+            for _ in range(17_000):
+                walk = walk + 1e-4
+        (first + model(x * walk)).backward()
+
+    assert_identical_when_attached(train)
 
 
 def test_another_models_layers_do_not_each_walk_the_attached_one(monkeypatch):

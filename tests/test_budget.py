@@ -11,7 +11,8 @@ import lowtide
 import pytest
 import torch
 from harness import MIB, ON_CPU, Plain, Tower, inside, outcome, peak_of, state_of
-from lowtide._torch import devices, session
+from lowtide._engine import session
+from lowtide._torch import devices
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
@@ -473,7 +474,7 @@ def test_the_off_switch(monkeypatch):
     def train():
         with lowtide.Budget(1), lowtide.keep():
             assert torch._C._len_torch_dispatch_stack() == 0
-            lowtide.checkpoint(tower, x).backward()
+            tower.train_on(x)
 
     assert peak_of(train) > 40 * MIB
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 from lowtide import _cli
 from lowtide._check import cases, models
-from lowtide._torch import session, storages
+from lowtide._engine import session
+from lowtide._torch import storages
 from test_mock_gpu import MOCK
 
 pytestmark = pytest.mark.cpu
@@ -119,7 +120,8 @@ def test_a_disturbed_generator_is_a_fault(monkeypatch, check):
     leave = lowtide.Budget.__exit__
     monkeypatch.setattr(lowtide.Budget, "__exit__", lambda *it: (leave(*it), torch.rand(1))[0])
     status, lstm = check("lstm")
-    assert (status, lstm["evidence"]["default"]["difference"]) == (1, "the loss at step 2")
+    assert status == 1
+    assert lstm["evidence"]["default"]["error"] == "lowtide leaves the generator in another state"
 
 
 def test_a_limit_that_is_passed_in_silence_is_a_fault(monkeypatch, check):

@@ -20,7 +20,8 @@ from harness import (
     peak_of,
     state_of,
 )
-from lowtide._torch import compiled, fallback
+from lowtide._compat import fallback
+from lowtide._engine import compiled
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._inductor.output_code import CompiledFxGraph
@@ -201,7 +202,7 @@ def test_a_reset_frees_the_graphs_that_ran_under_a_budget():
 def test_a_changed_private_name_keeps_the_tensors_and_warns_once(monkeypatch):
     monkeypatch.setenv("LOWTIDE_FORCE_REPLAY", "1")
     graphs = [StandIn(), StandIn()]
-    fallback._warned.cache_clear()
+    monkeypatch.setattr(fallback, "_warned", set())
     with pytest.warns(RuntimeWarning, match="torch.compile.*mutated_input_idxs") as caught:
         for graph in graphs:
             del graph.mutated_input_idxs

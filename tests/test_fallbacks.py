@@ -6,18 +6,21 @@ import lowtide
 import pytest
 import torch
 from harness import Tower, outcome, peak_of, state_of
-from lowtide._torch import fallback, session
+from lowtide._compat import fallback
+from lowtide._engine import session
+from lowtide._torch import bindings
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.utils import checkpoint as stock
 
 
 @pytest.fixture
 def without(monkeypatch):
     def remove(owner, name):
         monkeypatch.delattr(owner, name)
-        monkeypatch.setattr(session, "_is_supported", functools.cache(is_supported))
-        fallback._warned.cache_clear()
+        monkeypatch.setattr(fallback, "_warned", set())
+        for module, check in ((session, "_is_supported"), (bindings, "bind"), (fallback, "works")):
+            monkeypatch.setattr(module, check, functools.cache(getattr(module, check).__wrapped__))
 
-    is_supported = session._is_supported.__wrapped__
     yield remove
     monkeypatch.undo()
 
@@ -33,11 +36,17 @@ def train(way):
         with budget.attach(tower):
             tower.train_on(x)
 
+    def in_blocks(call):
+        functools.reduce(
+            lambda h, block: call(block, h), tower.blocks, x
+        ).square().mean().backward()
+
     step = {
         "plain": lambda: tower.train_on(x),
         "marked": marked,
         "attached": attached,
-        "checkpoint": lambda: lowtide.checkpoint(tower, x).backward(),
+        "checkpoint": lambda: in_blocks(lowtide.checkpoint),
+        "stock": lambda: in_blocks(functools.partial(stock.checkpoint, use_reentrant=False)),
         "chunked": lambda: lowtide.chunked(lambda x: tower(x).expand(512), 512)(x)[0].backward(),
     }[way]
     step()
@@ -50,7 +59,7 @@ def train(way):
         (torch._C, "_is_fwd_grad_enabled", "marked"),
         (torch._C, "_get_dispatch_stack_at", "attached"),
         (torch._C, "_current_autograd_node", "chunked"),
-        (torch._C, "_SchemaInfo", "checkpoint"),
+        (torch._C, "_SchemaInfo", "marked"),
         (torch._C, "_get_dispatch_mode", "attached"),
         (torch._C._dynamo.eval_frame, "set_code_exec_strategy", "chunked"),
         (FSDPParamGroup, "post_forward", "marked"),
@@ -65,3 +74,21 @@ def test_it_keeps_every_tensor_and_warns_once(without, owner, name, way):
     assert (found, found_generator) == (expected, generator)
     assert peak == pytest.approx(plain_peak, abs=2**18)  # A chunk is a copy.
     assert sum("lowtide" in str(it.message) for it in caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:lowtide does not work")
+@pytest.mark.parametrize("cause", ["unknown PyTorch", "switched off"])
+def test_a_checkpoint_falls_back_to_pytorchs(without, monkeypatch, cause):
+    expected = outcome(train, "stock")
+    if cause == "switched off":
+        monkeypatch.setenv("LOWTIDE_DISABLE", "1")
+    else:
+        without(torch._C, "_SchemaInfo")
+    assert outcome(train, "checkpoint") == expected
+
+
+@pytest.mark.cpu
+def test_a_tool_names_what_it_lacks(without):
+    without(torch._C, "_IncludeDispatchKeyGuard")
+    with pytest.raises(RuntimeError, match=r"has no torch._C._IncludeDispatchKeyGuard\nhelp: "):
+        lowtide.estimate(torch.ones, capacity="1GiB")

@@ -228,7 +228,7 @@ def test_an_interrupt_that_lands_in_the_profiler_is_not_lost():
     # In a process of its own, where neither the shell nor the test runner has a say in signals.
     script = """if True:
         import signal, lowtide, torch
-        from lowtide._torch import probes
+        from lowtide._profile import probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
         layer, walk = torch.nn.Linear(4, 4), probes._walk
         def interrupted(*args):

@@ -36,6 +36,36 @@ def kept(a, b):
         return a * b
 
 
+def swapped(a, b):
+    a.data = b.data * 0.5
+    return b
+
+
+def hooked(a, b):
+    a.register_hook(lambda gradient: gradient * b.data.sign())
+    return a
+
+
+def packed(a, b):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
+        return a * b
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, result := a * b)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(gradient * saved for saved in ctx.saved_tensors)
+
+
 OPS = [
     lambda a, b: a,
     lambda a, b: a + b,
@@ -56,6 +86,12 @@ OPS = [
     half_written,
     without_grad,
     kept,
+    swapped,
+    hooked,
+    packed,
+    Product.apply,
+    lambda a, b: (a.as_subclass(Marked) * b).as_subclass(torch.Tensor),
+    lambda a, b: a.as_subclass(Marked).sigmoid(),
 ]
 SLOTS = 5
 slot, view = st.integers(0, SLOTS - 1), st.integers(0, len(VIEWS) - 1)

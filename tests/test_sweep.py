@@ -8,16 +8,20 @@ from harness import DEVICE, replay_forced
 
 # The sweep names its device itself.
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
-AROUND = ["no_grad", "autocast", "autocast+inference_mode", "autocast+forward_ad"]
+AROUND = [
+    "no_grad+strided",
+    "broadcast",
+    "autocast+broadcast",
+    "autocast+inference_mode",
+    "autocast+forward_ad+strided",
+]
 
 
 @pytest.mark.parametrize(
     ("dtype", "around"),
     [*((dtype, "grad") for dtype in sweep.DTYPES), *(("float32", around) for around in AROUND)],
 )
-def test_samples_are_identical(dtype, around, monkeypatch):
-    # For each entry it would search every imported module for the source of every frame.
-    monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+def test_samples_are_identical(dtype, around):
 
     def wanted(name):
         return random.Random(f"{name} {dtype} {around}").random() < 0.15

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import through
-from lowtide._torch import header
+from lowtide._compat import header
 
 
 @pytest.mark.cpu

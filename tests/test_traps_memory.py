@@ -8,7 +8,7 @@ import lowtide
 import pytest
 import torch
 from harness import MIB, Tower, inside, peak_of, replay_forced
-from lowtide._torch import session
+from lowtide._engine import session
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")

@@ -11,10 +11,12 @@ import pytest
 import torch
 from harness import (
     MIB,
+    Plain,
     Tower,
     assert_identical,
     inside,
     needs_triton,
+    outcome,
     peak_of,
     replay_forced,
     state_of,
@@ -22,6 +24,7 @@ from harness import (
 )
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils import checkpoint as stock
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -343,6 +346,36 @@ def test_stock_checkpoints_run_inside(options):
 )
 def test_a_stock_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
     through(lambda x: stock.checkpoint(op, x, use_reentrant=False), (9, 3, 6))
+
+
+@pytest.mark.parametrize("tool", [lowtide.Budget, lowtide.audit])
+def test_subclasses_can_be_constructed(tool):
+    class Sub(torch.Tensor):
+        pass
+
+    x = torch.ones(2, device="cpu")
+    with tool():
+        made = [Sub(x), Sub([1.0, 1.0]), Sub(2).fill_(1)]
+    assert [(type(it), it.tolist()) for it in made] == [(Sub, [1, 1])] * 3
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_per_sample_gradients(is_attached):
+    """Their weights are of a subclass that refuses nearly every question."""
+
+    def step(block):
+        model, x = (
+            nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)),
+            torch.randn(32, 64),
+        )
+        with block(model):
+            call_for_per_sample_grads(model, batch_size=32)(x).sin().sum().backward()
+        return [weight.grad_sample for weight in model.parameters()]
+
+    budget = lowtide.Budget(extra="min")
+    with replay_forced():
+        found = outcome(step, budget.attach if is_attached else lambda _: budget)
+    Plain(step, contextlib.nullcontext).assert_matches(found)
 
 
 def test_higher_order_ops_run_inside():

@@ -9,12 +9,12 @@ from lowtide._native import StepReport
 if TYPE_CHECKING:
     from lowtide import fp8
     from lowtide._audit import audit
-    from lowtide._budget import Budget
     from lowtide._chunked import chunked
+    from lowtide._engine.budget import Budget
+    from lowtide._engine.regions import checkpoint, keep
     from lowtide._errors import BudgetError, ReplayError
     from lowtide._estimate import estimate
     from lowtide._profile import profile
-    from lowtide._regions import checkpoint, keep
 
 __all__ = [
     "Budget",
@@ -33,14 +33,14 @@ __all__ = [
 
 # These import PyTorch, which the command line does not always need.
 _HOMES = {
-    "Budget": "_budget",
+    "Budget": "_engine.budget",
     "BudgetError": "_errors",
     "ReplayError": "_errors",
     "audit": "_audit",
-    "checkpoint": "_regions",
+    "checkpoint": "_engine.regions",
     "chunked": "_chunked",
     "estimate": "_estimate",
-    "keep": "_regions",
+    "keep": "_engine.regions",
     "profile": "_profile",
 }
 

@@ -11,10 +11,12 @@ from typing import Any, Literal, Self
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowtide import _native, _steps
-from lowtide._regions import keep, region
+from lowtide import _native
+from lowtide._compat import interrupts
+from lowtide._engine import parallel, session, steps
+from lowtide._engine.regions import keep, region
 from lowtide._structures import Builder, Leaf, take_apart
-from lowtide._torch import compiled, parallel, pool, session
+from lowtide._torch import dynamo, pool
 
 
 def chunked(
@@ -140,7 +142,7 @@ class _Runner:
         return _Runner, (self.size, self.split)
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _steps.as_outermost_call(fn):
+        with steps.as_outermost_call(fn):
             if (ddp := parallel.ddp_of(fn)) is None:
                 return self._in_chunks(fn, fn, *args, **kwargs)
             # Its forward has collectives, and ranks may have different numbers of chunks.
@@ -194,7 +196,7 @@ class _Runner:
         return joined
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def _recording(
     recorder: session.Recorder | None, measures: bool
 ) -> Iterator[Callable[[], contextlib.AbstractContextManager[object]]]:
@@ -265,4 +267,4 @@ def _has_bfloat16_weights(fn: Any) -> bool:
 @functools.cache
 def _hide_from_dynamo() -> None:
     if session.recorder() is not None:
-        compiled.hide_from_dynamo(__name__, take_apart.__module__)
+        dynamo.hide(__name__, take_apart.__module__)

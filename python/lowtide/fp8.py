@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from lowtide import _native
+from lowtide._compat import fallback, table
 from lowtide._torch import fp8_layers
 
 __all__ = ["convert"]
@@ -40,6 +41,7 @@ def convert(
     _require(isinstance(model, nn.Module), "model", model, "a torch.nn.Module", "pipe.transformer")
     _require(isinstance(recipe, str), "recipe", recipe, "text", '"rowwise"')
     _require(only is None or callable(only), "only", only, "a function", "lambda name, layer: True")
+    fallback.require(table.FP8)
     scheme = _native.fp8.Scheme(recipe, False)
     layers = fp8_layers.describe(model, only)
     account = _native.fp8.select(layers, fp8_layers.storages(model), scheme, bool(store_frozen))

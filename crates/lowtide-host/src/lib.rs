@@ -1,5 +1,5 @@
-//! Counts, caches and limits tensor bytes from inside PyTorch's allocators, and hides lowtide's
-//! dispatch modes from its dispatcher.
+//! Counts, caches and limits tensor bytes from inside PyTorch's allocators, hides lowtide's
+//! dispatch modes from its dispatcher, and keeps replays away from its default generators.
 //!
 //! Nothing here links against PyTorch. On Linux the hooks rewrite import slots of libraries that
 //! are already loaded. Elsewhere they report [`HookError::Unsupported`], and callers count blocks
@@ -12,6 +12,7 @@ mod arena;
 #[cfg(target_os = "linux")]
 mod dispatcher;
 mod gauge;
+mod generators;
 #[cfg(target_os = "linux")]
 mod hook;
 mod huge;
@@ -23,12 +24,14 @@ mod openmp;
 mod pages;
 mod pool;
 mod requests;
+mod signals;
 mod switches;
 mod system;
 
 #[cfg(target_os = "linux")]
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
+pub use generators::{DrawWatch, Drawn, Generator};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
 pub use huge::prefer_huge_pages;
@@ -38,6 +41,7 @@ pub use openmp::openmp_team;
 use pages::System;
 pub use pool::Terms;
 pub use requests::{Request, RequestLog};
+pub use signals::keeping_action;
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use pyo3::intern;
+use lowtide_host::Drawn;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use crate::devices::{Device, StreamId};
+use crate::randomness::Randomness;
 
 /// The values of the first so many of [`Device::settings`].
 type Settings = Arc<[Py<PyAny>]>;
@@ -15,8 +16,7 @@ type Settings = Arc<[Py<PyAny>]>;
 pub struct Ambient {
     device: Arc<Device>,
     settings: Settings,
-    /// A generator, and a copy of it from before the op.
-    generator: Option<(Py<PyAny>, Py<PyAny>)>,
+    randomness: Option<Box<Randomness>>,
     stream: Option<StreamId>,
 }
 
@@ -29,12 +29,12 @@ impl LastSettings {
     pub fn capture(
         &mut self,
         is_light: bool,
-        generator: Option<Bound<'_, PyAny>>,
+        randomness: Option<Randomness>,
         device: Arc<Device>,
         py: Python<'_>,
     ) -> PyResult<Ambient> {
-        let relevant = device.settings.iter().take_while(|(.., always)| *always || !is_light);
-        let now = relevant.map(|(get, ..)| get.bind(py).call0());
+        let relevant = device.settings.iter().take_while(|it| it.always_matters || !is_light);
+        let now = relevant.map(|setting| setting.get.bind(py).call0());
         let now = now.collect::<PyResult<SmallVec<[_; 32]>>>()?;
         let last = &mut self.0[usize::from(is_light)];
         let unchanged = |old: &&Settings| {
@@ -44,11 +44,8 @@ impl LastSettings {
             Some(settings) => settings.clone(),
             None => last.insert(now.into_iter().map(Bound::unbind).collect()).clone(),
         };
-        let generator = match generator {
-            Some(it) => Some((it.clone().unbind(), copy_of(&it, &device)?.unbind())),
-            None => None,
-        };
-        Ok(Ambient { settings, generator, stream: device.current_stream(py)?, device })
+        let randomness = randomness.map(Box::new);
+        Ok(Ambient { settings, randomness, stream: device.current_stream(py)?, device })
     }
 }
 
@@ -56,55 +53,44 @@ fn same(new: &Bound<'_, PyAny>, old: &Py<PyAny>) -> bool {
     new.is(old) || new.eq(old).unwrap_or(false)
 }
 
-/// A generator in the same state. Unlike the tensor of `get_state`, no budget is charged for it.
-fn copy_of<'py>(generator: &Bound<'py, PyAny>, device: &Device) -> PyResult<Bound<'py, PyAny>> {
-    let copy = generator.call_method0(intern!(generator.py(), "clone_state"))?;
-    if !device.is_cuda {
-        // Up to PyTorch 2.12, a clone of MPS's generator has only the seed.
-        load_state(&copy, generator)?;
-    }
-    Ok(copy)
-}
-
-fn load_state(generator: &Bound<'_, PyAny>, source: &Bound<'_, PyAny>) -> PyResult<()> {
-    let state = source.call_method0(intern!(source.py(), "get_state"))?;
-    generator.call_method1(intern!(source.py(), "set_state"), (state,)).map(drop)
-}
-
 impl Ambient {
-    /// Runs `work` as things stood, then puts everything back.
-    pub fn reinstate<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.
+    pub fn after_run(mut self, py: Python<'_>) -> PyResult<Option<Ambient>> {
+        if let Some(randomness) = &self.randomness {
+            match randomness.drawn(py, &self.device)? {
+                Drawn::Nothing => self.randomness = None,
+                Drawn::Alone => {}
+                Drawn::WithOthers => return Ok(None),
+            }
+        }
+        Ok(Some(self))
+    }
+
+    /// Runs `work` as things stood, then puts everything back. If the op was given a generator,
+    /// `work` gets one to give it now.
+    pub fn reinstate<'py, T>(
+        &self,
+        py: Python<'py>,
+        work: impl FnOnce(Option<&Bound<'py, PyAny>>) -> PyResult<T>,
+    ) -> PyResult<T> {
         let mut changed = SmallVec::<[_; 2]>::new();
         let mut apply = || -> PyResult<()> {
-            for ((get, set, _), then) in self.device.settings.iter().zip(self.settings.iter()) {
-                let now = get.bind(py).call0()?;
+            for (setting, then) in self.device.settings.iter().zip(self.settings.iter()) {
+                let now = setting.get.bind(py).call0()?;
                 if !same(&now, then) {
-                    changed.push((set, now));
-                    set.call1(py, (then,))?;
+                    let saved = setting.save.as_ref().map_or(Ok(now), |it| it.bind(py).call0())?;
+                    changed.push((&setting.set, saved));
+                    setting.set.call1(py, (then,))?;
                 }
             }
             Ok(())
         };
-        let run = || self.device.on_stream(py, self.stream, || self.rewound(py, work));
-        let result = apply().and_then(|()| run());
+        let draw = || match &self.randomness {
+            Some(randomness) => randomness.repeat(py, &self.device, work),
+            None => work(None),
+        };
+        let result = apply().and_then(|()| self.device.on_stream(py, self.stream, draw));
         changed.into_iter().rev().try_for_each(|(set, now)| set.call1(py, (now,)).map(drop))?;
-        result
-    }
-
-    fn rewound<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let Some((generator, then)) = &self.generator else { return work() };
-        let (generator, then) = (generator.bind(py), then.bind(py));
-        if self.device.is_cuda {
-            // After `set_state`, cuDNN's RNNs would seed their dropout afresh.
-            let swap = |state| generator.call_method1(intern!(py, "graphsafe_set_state"), (state,));
-            let now = generator.call_method0(intern!(py, "graphsafe_get_state"))?;
-            let result = swap(copy_of(then, &self.device)?).and_then(|_| work());
-            swap(now)?;
-            return result;
-        }
-        let now = copy_of(generator, &self.device)?;
-        let result = load_state(generator, then).and_then(|()| work());
-        load_state(generator, &now)?;
         result
     }
 }

@@ -3,15 +3,15 @@
 use std::hash::{Hash, Hasher};
 
 use lowtide_tape::{Access, Operand, TensorShape};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
 use crate::backend::{Source, Torch};
 use crate::operators::Operator;
-use crate::tensors::{Kinds, Layout, bytes_of, is_tensor, key_of};
+use crate::tensors::{Kinds, Layout, attribute_of, bytes_of, is_tensor, key_of};
 use crate::torch::{Bindings, bindings};
 
 enum Slot {
@@ -23,6 +23,7 @@ enum Slot {
     /// The same object as the tensor with this index. Fused attention takes another path then.
     Again(usize),
     List(Vec<Slot>),
+    Generator,
     Constant(Py<PyAny>),
 }
 
@@ -130,7 +131,9 @@ impl Arguments {
             // Other objects' hashes may run users' code.
             value.hash().unwrap_or(0).hash(&mut self.signature);
         } else if value.is_instance(torch.generator_type.bind(value.py()))? {
-            self.generator = Some(value.clone().unbind());
+            // A replay has a stand-in for only one.
+            self.has_opaque |= self.generator.replace(value.clone().unbind()).is_some();
+            return Ok(Slot::Generator);
         }
         Ok(Slot::Constant(value.clone().unbind()))
     }
@@ -153,7 +156,8 @@ impl Arguments {
         };
         let (key, layout) = (key_of(&parts.storage), parts.layout);
         (&layout.shape, layout.kind.dtype_address).hash(&mut self.signature);
-        let needs_grad = tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
+        let needs_grad =
+            attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
         self.needs_grad |= needs_grad;
         // In the first op, which picks the plan, whatever needs gradients is a weight.
         let is_weight = needs_grad && self.is_opening;
@@ -192,7 +196,7 @@ impl Template {
                 }
                 Slot::Again(index) => all.push(distinct[*index]),
                 Slot::List(items) => items.iter().for_each(|item| collect(item, distinct, all)),
-                Slot::Constant(_) => {}
+                Slot::Generator | Slot::Constant(_) => {}
             }
         }
         let (mut distinct, mut all) = Default::default();
@@ -207,9 +211,10 @@ impl Template {
         &self,
         py: Python<'py>,
         storages: &[&Bound<'py, PyAny>],
+        generator: Option<&Bound<'py, PyAny>>,
         is_compound: bool,
     ) -> PyResult<(Bound<'py, PyTuple>, Bound<'py, PyDict>)> {
-        let mut filler = Filler { py, storages, is_compound, tensors: SmallVec::new() };
+        let mut filler = Filler { py, storages, generator, is_compound, tensors: SmallVec::new() };
         let positional = self.positional.iter().map(|slot| filler.fill(slot));
         let args = PyTuple::new(py, positional.collect::<PyResult<SmallVec<[_; 8]>>>()?)?;
         let kwargs = PyDict::new(py);
@@ -223,6 +228,7 @@ impl Template {
 struct Filler<'a, 'py> {
     py: Python<'py>,
     storages: &'a [&'a Bound<'py, PyAny>],
+    generator: Option<&'a Bound<'py, PyAny>>,
     is_compound: bool,
     tensors: SmallVec<[Bound<'py, PyAny>; 4]>,
 }
@@ -239,6 +245,7 @@ impl<'py> Filler<'_, 'py> {
                 Ok(tensor)
             }
             Slot::Again(index) => Ok(self.tensors[*index].clone()),
+            Slot::Generator => self.generator.into_bound_py_any(self.py),
             Slot::Constant(value) => Ok(value.bind(self.py).clone()),
             Slot::List(items) => {
                 let items =

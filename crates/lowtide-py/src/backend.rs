@@ -7,7 +7,6 @@ use lowtide_report::{OpSite, ReplayCause};
 use lowtide_tape::{Backend, Borrowed, Codec, Reading, Site, Speeds, StorageKey, Verdict};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
 use smallvec::SmallVec;
 
 use crate::ambient::{Ambient, LastSettings};
@@ -16,9 +15,12 @@ use crate::bytes;
 use crate::checksums::{self, Digest, Pages};
 use crate::dispatch::Invocation;
 use crate::operators::{Operator, Operators};
+use crate::originals::Originals;
 use crate::sites::Sites;
 use crate::streams::Streams;
-use crate::tensors::{Kind, Kinds, bytes_of, each_tensor, storage_of, version_of};
+use crate::tensors::{
+    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_sole_reference, storage_of, version_of,
+};
 use crate::torch::bindings;
 
 /// A tensor argument, with what has been read off it already.
@@ -34,16 +36,18 @@ pub struct Buffer {
     pub storage: Py<PyAny>,
     bytes: u64,
     kind: Arc<Kind>,
-    /// The tensor that it was borrowed from, and that tensor's version then.
-    owner: Option<(Py<PyWeakrefReference>, u64)>,
+    /// If it is borrowed: a [`Kind::version_probe`] of its tensor, and the version then.
+    version: Option<(Py<PyAny>, u64)>,
     streams: Streams,
+    pub originals: Originals,
 }
 
 impl Buffer {
     /// For a storage that has just been made, on the current stream.
     pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
         let streams = Streams::fresh(storage.py(), &kind.device)?;
-        Ok(Buffer { storage: storage.unbind(), bytes, kind, owner: None, streams })
+        let (storage, originals) = (storage.unbind(), Originals::default());
+        Ok(Buffer { storage, bytes, kind, version: None, streams, originals })
     }
 
     /// The storage, once the current stream may read it or, if it `writes`, change it.
@@ -117,9 +121,9 @@ impl Torch {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let mut storages = Vec::new();
         for leaf in leaves {
-            let gradient = leaf.getattr(intern!(leaf.py(), "grad"))?;
-            if !gradient.is_none() && self.kinds.of(&gradient)?.is_some() {
-                storages.push(storage_of(&gradient)?);
+            let gradient = attribute_of(leaf, intern!(leaf.py(), "grad"))?;
+            if !gradient.is_none() {
+                storages.extend(self.kinds.take_apart(&gradient)?.map(|parts| parts.storage));
             }
         }
         Ok(storages)
@@ -157,32 +161,38 @@ impl Backend for Torch {
     fn borrow(&mut self, source: &Source) -> PyResult<Borrowed<Buffer>> {
         Python::attach(|py| {
             let (tensor, storage) = (source.tensor.bind(py), source.storage.bind(py));
-            let base = Some(tensor.getattr(intern!(py, "_base"))?).filter(|base| !base.is_none());
+            let base =
+                Some(attribute_of(tensor, intern!(py, "_base"))?).filter(|base| !base.is_none());
             let base = base.as_ref().unwrap_or(tensor);
-            // Inference tensors have no version.
-            let owner = match version_of(base) {
-                Ok(version) => Some((PyWeakrefReference::new(base)?.unbind(), version)),
-                Err(_) => None,
+            let torch = bindings(py)?;
+            // Inference tensors have no version. A weak reference would upset `swap_tensors`.
+            let version = torch.unseen(py, || match version_of(tensor) {
+                Ok(version) => Ok(Some((source.kind.version_probe(tensor)?.unbind(), version))),
+                Err(_) => Ok(None),
+            })?;
+            let is_weight = base.get_type().is(&torch.parameter_type);
+            let buffer = Buffer {
+                storage: storage.clone().unbind(),
+                bytes: source.bytes,
+                kind: source.kind.clone(),
+                version,
+                streams: Streams::default(),
+                originals: Originals::default(),
             };
-            let (bytes, kind) = (source.bytes, source.kind.clone());
-            let is_weight = base.get_type().is(&bindings(py)?.parameter_type);
-            let streams = Streams::default();
-            let buffer = Buffer { storage: storage.clone().unbind(), bytes, kind, owner, streams };
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
             if volatile && self.counts_foreign {
                 count_storage(storage)?;
             }
-            let needs_grad = base.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+            let needs_grad = attribute_of(base, intern!(py, "requires_grad"))?.is_truthy()?;
             Ok(Borrowed { buffer, needs_grad, is_weight, volatile })
         })
     }
 
     /// PyTorch holds a reference to a storage's Python object for as long as any tensor uses the
-    /// storage. `lowtide._torch.selftest` checks that it does.
-    #[allow(unsafe_code)]
-    fn is_private(&self, buffer: &Buffer) -> bool {
-        // SAFETY: the buffer keeps the object alive, and the tape is only used with the GIL held.
-        unsafe { pyo3::ffi::Py_REFCNT(buffer.storage.as_ptr()) == 1 }
+    /// storage. `lowtide._compat.selftest` checks that it does.
+    fn is_private(&mut self, buffer: &Buffer) -> bool {
+        buffer.originals.release_unreachable(&mut self.kinds, &buffer.storage);
+        is_sole_reference(&buffer.storage)
     }
 
     fn changed(&mut self, buffer: &Buffer) -> PyResult<Option<ReplayCause>> {
@@ -190,12 +200,8 @@ impl Backend for Torch {
             if bytes_of(buffer.storage.bind(py))? < buffer.bytes {
                 return Ok(Some(ReplayCause::InputResized));
             }
-            let Some((owner, version)) = &buffer.owner else { return Ok(None) };
-            let Some(owner) = owner.bind(py).upgrade() else { return Ok(None) };
-            // After `tensor.data = other`, writes to the tensor no longer reach this storage.
-            let modified =
-                version_of(&owner)? != *version && storage_of(&owner)?.is(&buffer.storage);
-            Ok(modified.then_some(ReplayCause::InputModified))
+            let Some((probe, version)) = &buffer.version else { return Ok(None) };
+            Ok((version_of(probe.bind(py))? != *version).then_some(ReplayCause::InputModified))
         })
     }
 
@@ -251,11 +257,11 @@ impl Backend for Torch {
                     Ok(vec![self.made(storage, *bytes, kind)?])
                 }),
                 Call::Run { operator, template, ambient, made, writes } => {
-                    ambient.reinstate(py, || {
+                    ambient.reinstate(py, |generator| {
                         let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
                         let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
                         let (args, kwargs) =
-                            template.fill(py, &storages, operator.rule.is_compound)?;
+                            template.fill(py, &storages, generator, operator.rule.is_compound)?;
                         let func = operator.object.bind(py);
                         let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
                         let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));

@@ -1,5 +1,6 @@
 //! A device, and the questions that are put to it for each op.
 
+use lowtide_host::Generator;
 use lowtide_tape::{DeviceTag, Hardware, OpClass, Speeds};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -12,8 +13,14 @@ use crate::torch::bindings;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoPyObject, IntoPyObjectRef)]
 pub struct StreamId(i64);
 
-/// The getter and setter of something that changes an op's bits, and whether it matters to every op.
-pub type Setting = (Py<PyAny>, Py<PyAny>, bool);
+/// Mirrors `lowtide._torch.settings.Setting`.
+#[derive(FromPyObject)]
+pub struct Setting {
+    pub get: Py<PyAny>,
+    pub set: Py<PyAny>,
+    pub always_matters: bool,
+    pub save: Option<Py<PyAny>>,
+}
 
 /// Mirrors `lowtide._torch.devices.Device`.
 pub struct Device {
@@ -24,6 +31,8 @@ pub struct Device {
     /// `None` where ops are timed.
     pub speeds: Option<Speeds>,
     pub settings: Vec<Setting>,
+    /// The hook on the way to its default generator, if there is one.
+    pub generator_hook: Option<Generator>,
     pub object: Py<PyAny>,
     pub torch_device: Py<PyAny>,
     current_stream: Option<Py<PyAny>>,
@@ -54,6 +63,7 @@ impl Device {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Device> {
         let torch_device = object.getattr("torch_device")?;
         let kind: String = torch_device.getattr("type")?.extract()?;
+        let generator = if kind == "cuda" { Generator::Cuda } else { Generator::Cpu };
         Ok(Device {
             tag: DeviceTag(object.getattr("tag")?.extract()?),
             is_cpu: kind == "cpu",
@@ -61,6 +71,7 @@ impl Device {
             is_rocm: object.getattr("is_rocm")?.extract()?,
             speeds: speeds_of(&object)?,
             settings: object.getattr("settings")?.extract()?,
+            generator_hook: object.getattr("has_generator_hook")?.is_truthy()?.then_some(generator),
             current_stream: object.getattr("current_stream")?.extract()?,
             is_capturing: object.getattr("is_capturing")?.extract()?,
             torch_device: torch_device.unbind(),

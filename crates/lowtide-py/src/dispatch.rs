@@ -19,6 +19,7 @@ use crate::backend::{Buffer, Call, Made, Torch, count_storage};
 use crate::devices::Device;
 use crate::errors::TapeResult;
 use crate::operators::Operator;
+use crate::randomness::Randomness;
 use crate::recorder::Recorder;
 use crate::tensors::{Kind, bytes_of, each_tensor, key_of};
 use crate::torch::{Bindings, bindings};
@@ -277,14 +278,13 @@ impl<'py> Invocation<'_, 'py> {
         {
             return Ok(None);
         }
-        let generator = match &arguments.generator {
-            Some(generator) => Some(generator.bind(py).clone()),
-            None if rule.random => Some(device.object.bind(py).getattr(intern!(py, "generator"))?),
-            None => None,
-        };
+        let (given, is_atens) =
+            (arguments.generator.as_ref(), operator.is_aten || operator.is_compiled);
+        let capture = || Randomness::capture(py, &device, given, is_atens);
+        let randomness = (rule.random || given.is_some()).then(capture).transpose()?;
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
             || rule.replay == Replay::Blank;
-        tape.backend().settings.capture(is_light, generator, device, py).map(Some)
+        tape.backend().settings.capture(is_light, randomness, device, py).map(Some)
     }
 
     /// Whether the kernels that `device` is about to run would give the same bytes in backward.
@@ -440,6 +440,7 @@ fn describe_run(
         }
     };
     let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
+    let ambient = ambient.map(|it| it.after_run(py)).transpose()?.flatten();
     let call = ambient.zip(kind).filter(|_| !resized).map(|(ambient, kind)| match made.first() {
         Some(made) if operator.rule.replay == Replay::Blank => {
             Call::Allocate { bytes: made.bytes, kind }

@@ -1,7 +1,7 @@
 //! What autograd holds in place of a saved tensor.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_tape::{BackwardGraph, HandleId, Request, Tape, TensorShape};
 use pyo3::exceptions::PyRuntimeError;
@@ -10,36 +10,85 @@ use pyo3::prelude::*;
 
 use crate::backend::Torch;
 use crate::errors::TapeResult;
+use crate::originals::{self, Original};
 use crate::shared::{Chore, SharedTape, in_destructor};
 use crate::tensors::{Layout, is_plain_type, key_of, version_of};
 use crate::torch::{Bindings, bindings};
 
-/// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
+/// What lowtide's saved-tensor hooks pass between them.
 #[pyclass(frozen, module = "lowtide._native")]
-pub struct Handle {
+pub struct Handle(Mutex<Arc<Contents>>);
+
+enum Contents {
+    Ours(Saved),
+    /// The user has registered hooks for this one tensor.
+    Users {
+        packed: Py<PyAny>,
+        unpack: Py<PyAny>,
+    },
+}
+
+impl Handle {
+    pub fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
+        Ok(Handle(Mutex::new(Arc::new(Contents::Ours(Saved::pack(shared, tensor)?)))))
+    }
+
+    fn contents(&self) -> MutexGuard<'_, Arc<Contents>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl Handle {
+    pub fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let contents = self.contents().clone();
+        match &*contents {
+            Contents::Ours(saved) => saved.unpack(py),
+            Contents::Users { packed, unpack } => unpack.bind(py).call1((packed,)),
+        }
+    }
+
+    #[getter]
+    fn is_handed_over(&self) -> bool {
+        matches!(**self.contents(), Contents::Users { .. })
+    }
+
+    /// Gives up the tensor. From now on, it comes from `unpack(packed)`.
+    fn hand_over(&self, packed: Py<PyAny>, unpack: Py<PyAny>) {
+        let users = Arc::new(Contents::Users { packed, unpack });
+        // It goes after the lock, since its destructor calls Python.
+        let _ours = std::mem::replace(&mut *self.contents(), users);
+    }
+}
+
+/// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
+struct Saved {
     /// The tensor itself or, if the tape has its storage, an empty one with its version counter.
     tensor: Py<PyAny>,
     /// Present if the tape has the storage.
     layout: Option<Layout>,
+    /// Present if the tape has the storage, and autograd would have held the tensor itself.
+    original: Option<Arc<Original>>,
     version: u64,
     registration: Option<(Arc<SharedTape>, HandleId)>,
     was_unpacked: AtomicBool,
 }
 
-impl Handle {
-    pub fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
+impl Saved {
+    fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Saved> {
         let py = tensor.py();
         let torch = bindings(py)?;
         let is_plain = is_plain_type(torch, tensor);
-        let version =
-            if is_plain { version_of(tensor) } else { torch.unseen(py, || version_of(tensor)) }?;
-        let mut handle = Handle {
+        let version = version_of(tensor)?;
+        let mut handle = Saved {
             tensor: py.None(),
             layout: None,
+            original: None,
             version,
             registration: None,
             was_unpacked: AtomicBool::new(false),
         };
+        let is_own_result = originals::is_own_result(torch, tensor)?;
         let mut is_ordinary = false;
         // A tracer has to see where each saved tensor comes from, or it makes a constant of it.
         if !shared.is_reentered() && !torch.is_being_traced(py)? {
@@ -59,29 +108,27 @@ impl Handle {
                     handle.registration = Some((shared.clone(), id));
                 }
                 handle.layout = parts.filter(|_| is_owned).map(|parts| parts.layout);
+                if let (Some(layout), Some(key), false) = (&handle.layout, key, is_own_result) {
+                    handle.original = tape.buffer(key).map(|it| it.originals.share(tensor, layout));
+                }
                 Ok(())
             })?;
         }
-        // A node's own result refers to the node, so holding it as it is would make a cycle.
         let detach = || tensor.call_method0(intern!(py, "detach"));
         handle.tensor = match &handle.layout {
-            Some(layout) => torch.without_modes(py, || {
-                let probe = detach()?;
-                probe.setattr(intern!(py, "data"), layout.kind.empty(py))?;
-                Ok(probe)
-            })?,
-            None if tensor.getattr(intern!(py, "is_leaf"))?.is_truthy()? => tensor.clone(),
+            Some(layout) => torch.without_modes(py, || layout.kind.version_probe(tensor))?,
+            None if !is_own_result => tensor.clone(),
             None if is_ordinary => torch.without_modes(py, detach)?,
-            None => detach()?,
+            None => torch.without_overrides(py, detach)?,
         }
         .unbind();
         Ok(handle)
     }
 
-    pub fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
         let tensor = self.tensor.bind(py);
-        self.check_version(torch, tensor)?;
+        self.check_version(tensor)?;
         let Some((shared, id)) = &self.registration else { return Ok(tensor.clone()) };
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
             return Ok(tensor.clone());
@@ -100,6 +147,9 @@ impl Handle {
             return Ok(tensor.clone());
         };
         self.was_unpacked.store(true, Relaxed);
+        if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
+            return Ok(original);
+        }
         torch.without_modes(py, || {
             let unpacked = tensor.call_method0(intern!(py, "detach"))?;
             unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
@@ -107,12 +157,8 @@ impl Handle {
         })
     }
 
-    fn check_version(&self, torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = tensor.py();
-        let now = match is_plain_type(torch, tensor) {
-            true => version_of(tensor)?,
-            false => torch.unseen(py, || version_of(tensor))?,
-        };
+    fn check_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        let now = version_of(tensor)?;
         if now == self.version {
             return Ok(());
         }
@@ -131,14 +177,14 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for Saved {
     fn drop(&mut self) {
         let Some((shared, handle)) = self.registration.take() else { return };
         in_destructor(|py| {
             let written = *self.was_unpacked.get_mut()
                 && version_of(self.tensor.bind(py)).is_ok_and(|now| now != self.version);
             // Let go first, so that the tape finds the storage free.
-            self.tensor = py.None();
+            (self.tensor, self.original) = (py.None(), None);
             shared.request(py, Chore::Release { handle, written });
         });
     }

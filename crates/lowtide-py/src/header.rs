@@ -11,7 +11,7 @@ use crate::torch::Bindings;
 /// With more dimensions, sizes and strides are stored elsewhere.
 const MOST_DIMENSIONS: usize = 5;
 
-/// A run of `TensorImpl`'s fields. `lowtide._torch.header` has checked each of them.
+/// A run of `TensorImpl`'s fields. `lowtide._compat.header` has checked each of them.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Header {

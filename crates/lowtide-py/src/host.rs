@@ -1,6 +1,6 @@
 //! The allocator hooks and gauges, for Python.
 
-use lowtide_host::{Device, DispatchKeys, Terms};
+use lowtide_host::{Device, DispatchKeys, Generator, Terms};
 use lowtide_tape::Reading;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -24,6 +24,12 @@ pub fn hide_modes(mode: Bound<'_, PyType>, only_for_handlers: u64, restored: u64
 #[pyfunction]
 pub fn as_dispatched<'py>(passed: u64, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     lowtide_host::as_dispatched(passed, |_| work.call0())
+}
+
+/// Hooks the way to the default generator of the CPU or of CUDA. Returns whether it could.
+#[pyfunction]
+pub fn hook_generator(is_cuda: bool) -> bool {
+    if is_cuda { Generator::Cuda } else { Generator::Cpu }.hook().is_ok()
 }
 
 /// Puts the pool under the CPU allocator. Returns false where that is impossible.

@@ -22,9 +22,12 @@ mod guard;
 mod handle;
 mod header;
 mod host;
+mod interrupts;
 mod launch;
 mod operators;
+mod originals;
 mod profile;
+mod randomness;
 mod recorder;
 mod shared;
 mod sites;
@@ -35,6 +38,8 @@ mod torch;
 /// lowtide's engine. Nothing here is public API.
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::audit::exports as audit;
     #[pymodule_export]
@@ -54,14 +59,20 @@ mod _native {
     #[pymodule_export]
     use crate::fp8::exports as fp8;
     #[pymodule_export]
+    use crate::handle::Handle;
+    #[pymodule_export]
     use crate::host::{
         Lease, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
-        hook_cpu, hook_cuda, hook_pool, set_poison, set_uncounted,
+        hook_cpu, hook_cuda, hook_generator, hook_pool, set_poison, set_uncounted,
     };
+    #[pymodule_export]
+    use crate::interrupts::Uninterrupted;
     #[pymodule_export]
     use crate::launch::{report_obstacle, report_path};
     #[pymodule_export]
     use crate::operators::compiled_obstacle;
+    #[pymodule_export]
+    use crate::originals::{announce_saving, forget_last_op};
     #[pymodule_export]
     use crate::profile::exports as profile;
     #[pymodule_export]
@@ -73,4 +84,9 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const WIDEST_ROW: u64 = lowtide_codec::WIDEST_ROW;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::interrupts::prepare(module.py())
+    }
 }

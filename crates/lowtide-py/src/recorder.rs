@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use lowtide_report::Note;
-use lowtide_tape::{DeviceTag, Ending, Request, Stage, Tape};
+use lowtide_tape::{DeviceTag, Ending, OpClass, Request, Stage, Tape};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -16,6 +16,7 @@ use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
 use crate::host::Meter;
+use crate::originals;
 use crate::shared::SharedTape;
 use crate::tensors::key_of;
 use crate::torch::bindings;
@@ -51,6 +52,7 @@ impl Recorder {
     ) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(func.py())?;
         if let Some(answer) = torch.defer_to_subclass(func, types, args, kwargs)? {
+            originals::forget_last_op();
             return Ok(answer);
         }
         if self.tape.is_reentered() {
@@ -59,12 +61,15 @@ impl Recorder {
         let py = func.py();
         let operator = self.tape.with(py, |tape| Ok(tape.backend().operators.get(func)?))?;
         let call = Invocation { func, args, kwargs };
-        match operator.passed_keys {
+        let is_view = operator.rule.class == OpClass::View;
+        let result = match operator.passed_keys {
             Some(passed) => lowtide_host::as_dispatched(passed, |has_own_keys| {
                 call.dispatch(self, operator, has_own_keys)
             }),
             None => call.dispatch(self, operator, false),
-        }
+        }?;
+        originals::note_op(torch, &result, is_view)?;
+        Ok(result)
     }
 
     /// The saved-tensor hook for saving.

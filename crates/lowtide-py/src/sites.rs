@@ -120,7 +120,7 @@ impl Sites {
             "compiled" => Role::Compiled,
             _ => Role::User,
         };
-        let path = code.getattr("co_filename")?.to_string();
+        let path = code.getattr("co_filename")?.str()?.to_string_lossy().into_owned();
         let file = self.files.number(path.clone(), || Ok(path))?;
         if self.codes.len() == self.codes.capacity() {
             self.codes.retain(|_, known| is_alive(known));

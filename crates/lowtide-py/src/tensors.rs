@@ -6,7 +6,7 @@ use lowtide_tape::{StorageKey, TensorShape};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -30,6 +30,7 @@ pub struct Kind {
 
 /// Everything about a tensor except its storage. It has no Python object for the garbage collector
 /// to count and visit.
+#[derive(Clone)]
 pub struct Layout {
     pub kind: Arc<Kind>,
     pub shape: TensorShape,
@@ -56,7 +57,26 @@ pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>
 }
 
 pub fn version_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
-    tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
+    attribute_of(tensor, intern!(tensor.py(), "_version"))?.extract()
+}
+
+/// Reads an attribute without asking a subclass's `__torch_function__`, which may refuse.
+pub fn attribute_of<'py>(
+    tensor: &Bound<'py, PyAny>,
+    name: &Bound<'py, PyString>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let torch = bindings(tensor.py())?;
+    match is_plain_type(torch, tensor) {
+        true => tensor.getattr(name),
+        false => torch.without_overrides(tensor.py(), || tensor.getattr(name)),
+    }
+}
+
+/// Whether nothing else refers to the object.
+#[allow(unsafe_code)]
+pub fn is_sole_reference(object: &Py<PyAny>) -> bool {
+    // SAFETY: `object` keeps it alive, and the tape is only used with the GIL held.
+    unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) == 1 }
 }
 
 pub fn is_tensor(torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -234,6 +254,15 @@ impl Kind {
         self.empty.bind(py)
     }
 
+    /// A tensor with the version counter of `tensor`, and none of its memory. Call it
+    /// [unseen](Bindings::unseen).
+    pub fn version_probe<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = tensor.py();
+        let probe = tensor.call_method0(intern!(py, "detach"))?;
+        probe.setattr(intern!(py, "data"), self.empty(py))?;
+        Ok(probe)
+    }
+
     /// An uninitialised storage on this kind's device.
     pub fn allocate<'py>(&self, py: Python<'py>, bytes: u64) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
@@ -245,6 +274,13 @@ impl Kind {
 }
 
 impl Layout {
+    /// Whether both make the same tensor of a storage.
+    pub fn is_like(&self, other: &Layout) -> bool {
+        let traits = |kind: &Kind| (kind.dtype_address, kind.is_conj, kind.is_neg);
+        (&self.shape, self.offset) == (&other.shape, other.offset)
+            && traits(&self.kind) == traits(&other.kind)
+    }
+
     /// Whether every byte of a storage of this size belongs to exactly one element.
     pub fn covers(&self, bytes: u64) -> bool {
         self.offset == 0 && self.shape.bytes() == bytes && self.shape.is_dense()

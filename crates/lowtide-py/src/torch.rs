@@ -8,6 +8,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
 use crate::guard::{ReusedGuard, within};
+use crate::interrupts::uninterrupted;
 
 /// Mirrors `lowtide._torch.bindings.Bindings`, which describes each field.
 #[derive(FromPyObject)]
@@ -65,6 +66,8 @@ pub struct Bindings {
     pub round_floats: Py<PyAny>,
     pub restore_floats: Py<PyAny>,
     pub first_mismatch: Py<PyAny>,
+    pub other_thread_count: Py<PyAny>,
+    pub have_same_state: Py<PyAny>,
     pub count_storage: Py<PyAny>,
     pub budget_error: Py<PyAny>,
     pub replay_error: Py<PyAny>,
@@ -113,7 +116,8 @@ impl Bindings {
         }
     }
 
-    /// Calls one of our Python helpers unseen, also by `torch.compile`, which would trace it.
+    /// Calls one of our Python helpers unseen, also by `torch.compile`, which would trace it. It
+    /// may be running for a destructor, where an interrupt would be lost.
     pub fn helper<'py>(
         &self,
         py: Python<'py>,
@@ -121,7 +125,7 @@ impl Bindings {
         args: impl PyCallArgs<'py>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let tracer = self.set_eval_frame.call1(py, (py.None(),))?;
-        let result = self.unseen(py, || function.bind(py).call1(args));
+        let result = uninterrupted(py, || self.unseen(py, || function.bind(py).call1(args)));
         self.set_eval_frame.call1(py, (tracer,))?;
         result
     }

@@ -84,7 +84,7 @@ pub trait Backend {
     fn borrow(&mut self, tensor: &Self::Tensor) -> Result<Borrowed<Self::Buffer>, Self::Error>;
 
     /// Whether `buffer` is the only reference to its storage. Called very often.
-    fn is_private(&self, buffer: &Self::Buffer) -> bool;
+    fn is_private(&mut self, buffer: &Self::Buffer) -> bool;
 
     /// Whether the storage is known to have changed since `buffer` was taken.
     fn changed(&mut self, buffer: &Self::Buffer) -> Result<Option<ReplayCause>, Self::Error>;

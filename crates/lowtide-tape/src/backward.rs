@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done};
 use crate::block::Block;
-use crate::episode::Mark;
+use crate::episode::{Episode, Mark};
 use crate::forecast::{BackwardGraph, Forecast, Request, Stretch, digest};
 use crate::saved::HandleId;
 use crate::tape::Tape;
@@ -93,6 +93,7 @@ impl<B: Backend> Tape<B> {
         }
         closed?;
         self.start_episode()?;
+        self.episode_mut().into_iter().for_each(Episode::end_run);
         self.open_step(Some(opening(request)), false)?;
         self.reserve_stretch(stretch)
     }

@@ -20,6 +20,10 @@ pub(crate) const TICK_NANOS: u64 = 50_000;
 /// What the tape itself spends to run an op again.
 pub(crate) const REPLAY_NANOS: u64 = 25_000;
 
+/// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
+/// unmarked step may stay open through a whole evaluation.
+const LONGEST_RUN: u32 = 1 << 14;
+
 /// What tells a tick from others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Mark {
@@ -101,6 +105,8 @@ pub(crate) struct Episode {
     pub most_saved: u64,
     /// The limit is out of reach, so the step goes on frugally to measure its floor.
     pub doomed: bool,
+    /// The ticks since a tensor was last saved or unpacked.
+    run: u32,
 }
 
 impl Episode {
@@ -114,11 +120,19 @@ impl Episode {
         self.next.losses.extend((number == self.number).then_some(traced));
     }
 
+    pub fn end_run(&mut self) {
+        self.run = 0;
+    }
+
     pub fn has_offers(&self) -> bool {
         !self.next.offers.is_empty()
     }
 
     pub fn open_step(&mut self, tick: Option<Mark>, may_replay: bool, idle: u64) {
+        self.run = if may_replay { 0 } else { self.run.saturating_add(tick.is_some().into()) };
+        if self.run > LONGEST_RUN {
+            return;
+        }
         let trace = &mut self.trace;
         if let Some(mark) = tick {
             let index = trace.ticks.len();
@@ -194,10 +208,16 @@ impl<B: Backend> Tape<B> {
         known.is_none_or(|trace| trace.saves_in_backward)
     }
 
+    /// See [`LONGEST_RUN`].
+    pub(crate) fn is_in_long_run(&self) -> bool {
+        self.episode().is_some_and(|episode| episode.run >= LONGEST_RUN)
+    }
+
     pub(crate) fn trace_save(&mut self) {
         let is_in_backward = self.in_backward();
         if let Some(episode) = self.episode_mut() {
             episode.trace.saves_in_backward |= is_in_backward;
+            episode.end_run();
         }
     }
 

@@ -18,6 +18,8 @@ pub struct Gradient {
     pub channels: Option<u64>,
     /// Its size in float32 with its last two dimensions padded to whole tiles, if it has four.
     pub tiled_bytes: u64,
+    /// Its elements take two bytes each.
+    pub is_half: bool,
     /// A digest of its shape and type.
     pub shape: u64,
 }
@@ -34,7 +36,8 @@ impl Gradient {
             _ => 0,
         };
         let channels = sizes.get(1).copied().filter(|_| sizes.len() >= 3);
-        Gradient { bytes: bytes_of(sizes, item_bytes), channels, tiled_bytes, shape }
+        let (bytes, is_half) = (bytes_of(sizes, item_bytes), item_bytes == 2);
+        Gradient { bytes, channels, tiled_bytes, is_half, shape }
     }
 }
 
@@ -224,6 +227,8 @@ impl Forecast {
                     let tiles = node.gradients.first().map_or(0, |it| it.tiled_bytes);
                     tiles.saturating_sub(received)
                 }
+                // A CPU without half-precision products sums them in float32.
+                _ if is_half_product(node) && workspace == 0 => 2 * largest_sent,
                 _ => 0,
             };
             let scratch = scratch + padding;
@@ -269,6 +274,11 @@ impl Forecast {
 fn may_tune(name: &str) -> bool {
     let is_builtin = name.ends_with(char::is_numeric) || name.ends_with("AccumulateGrad");
     !is_builtin || name.starts_with("Convolution")
+}
+
+fn is_half_product(node: &Node) -> bool {
+    let is_product = ["Mm", "Bmm", "Addmm", "Baddbmm"].iter().any(|it| node.name.starts_with(it));
+    is_product && node.gradients.iter().any(|gradient| gradient.is_half)
 }
 
 /// CPU kernels may pad each group of a convolution to 16 by 16 channels: 256 times a depthwise weight.

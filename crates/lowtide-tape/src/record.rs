@@ -19,7 +19,7 @@ const SMALL_WEIGHT: u64 = 16 << 10;
 
 /// What the record of one op takes, roughly.
 const RECORD_BYTES: u64 = 1 << 10;
-/// A small result is kept if it would have a longer [`Entry::trail`] than this.
+/// A result that is small, or small beside its trail, is kept if it would have a longer [`Entry::trail`] than this.
 const LONGEST_TRAIL: u64 = 256 << 10;
 
 /// What an op does to a storage.
@@ -179,7 +179,7 @@ impl<B: Backend> Tape<B> {
         let site = site.in_any_layer();
         let distrusted = self.distrusted.contains(&site)
             || self.block.as_ref().is_some_and(|block| block.budget.distrusted.contains(&site));
-        self.recording && self.keep_depth == 0 && !distrusted
+        self.recording && self.keep_depth == 0 && !distrusted && !self.is_in_long_run()
     }
 
     fn protect_from(&mut self, operands: &[Operand<B>]) -> Done<(), B> {
@@ -375,7 +375,8 @@ impl<B: Backend> Tape<B> {
         });
         let burden: u64 = burdens.map(|id| self.graph[id].bytes()).sum();
         let results: u64 = op.outputs.iter().flatten().map(|&id| self.graph[id].bytes()).sum();
-        let ends_trail = trail > LONGEST_TRAIL && results <= SMALL_ROOT;
+        let is_cheap = results <= SMALL_ROOT || (self.is_between_calls() && trail / 8 > results);
+        let ends_trail = trail > LONGEST_TRAIL && is_cheap;
         op.outputs.iter().any(Option::is_some)
             && burden <= SMALL_ROOT.max(2 * results)
             && !ends_trail

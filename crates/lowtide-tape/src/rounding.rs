@@ -226,7 +226,7 @@ impl<B: Backend> Tape<B> {
 
     /// Frees what backward has finished with. To the planner, that ends a hold on the exact value.
     pub(crate) fn poll_decoded(&mut self) {
-        let backend = &self.backend;
+        let backend = &mut self.backend;
         let finished: Vec<_> =
             self.decoded.extract_if(.., |it| backend.is_private(&it.buffer)).collect();
         for Decoded { value, traced, .. } in finished {

@@ -146,6 +146,11 @@ impl<B: Backend> Tape<B> {
         self.links.get(&key).is_some_and(|&id| self.entries[id].origin == Origin::Made)
     }
 
+    /// The tape's reference to a storage.
+    pub fn buffer(&self, key: StorageKey) -> Option<&B::Buffer> {
+        self.entries[*self.links.get(&key)?].buffer.as_ref()
+    }
+
     /// Notes that `node` saves a tensor. Unless the tape [owns](Tape::owns) `key`, the caller
     /// keeps the tensor, and the handle only marks a moment at which the tape can make room.
     pub fn pack(&mut self, key: Option<StorageKey>, shape: &TensorShape, node: u64) -> HandleId {

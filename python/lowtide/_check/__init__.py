@@ -10,7 +10,7 @@ import torch
 
 from lowtide import _native
 from lowtide._check import cases, evidence, machine
-from lowtide._torch import session
+from lowtide._engine import session
 
 
 def run(device: str | None, as_json: bool, only: list[str]) -> int:

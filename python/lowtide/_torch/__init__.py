@@ -1,8 +1,1 @@
-"""Everything that uses a private PyTorch name. `selftest` checks what these modules assume."""
-
-from typing import Any
-
-import torch
-
-# PyTorch's stubs leave out, or mistype, many of its private names.
-C: Any = torch._C
+"""What several products need of PyTorch: devices, storages, modes and facts about ops."""

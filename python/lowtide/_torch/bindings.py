@@ -1,13 +1,16 @@
 """The PyTorch functions that the Rust side calls. It looks up no name of its own."""
 
+import _thread
 import functools
 import sys
 from typing import Any
 
 import torch
 
+from lowtide import _native
+from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import C, census, describe, devices, fp8_kernels, modes, storages
+from lowtide._torch import census, describe, devices, dynamo, fp8_kernels, modes, storages
 
 
 def key_set(*names: str) -> Any:
@@ -83,6 +86,24 @@ class Bindings:
         self.round_floats = fp8_kernels.round_storage
         self.restore_floats = fp8_kernels.restore_storage
         self.first_mismatch = storages.first_mismatch
+        self.other_thread_count = _thread._count
+        self.have_same_state = devices.have_same_state
         self.count_storage = census.count
         self.budget_error = BudgetError
         self.replay_error = ReplayError
+
+
+@functools.cache
+def bind() -> bool:
+    """Hands them over, unless this PyTorch fails the self-test."""
+    if not fallback.works(table.ENGINE):
+        return False
+    try:
+        bindings = Bindings()
+        selftest.run(bindings)
+        dynamo.hide(dynamo.__name__, interrupts.__name__, modes.__name__)
+    except (AttributeError, RuntimeError, TypeError, selftest.Surprise) as error:
+        fallback.give_up(table.ENGINE, error)
+        return False
+    _native.bind(bindings)
+    return True

@@ -2,14 +2,14 @@
 
 import gc
 import itertools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lowtide import _native
-from lowtide._torch import C, storages
+from lowtide._compat import C, interrupts
+from lowtide._torch import storages
 
 
 def count(storage: torch.UntypedStorage) -> None:
@@ -17,7 +17,7 @@ def count(storage: torch.UntypedStorage) -> None:
     if storage.device.type == "cpu":
         address = storages.address_of(storage)
         if address and _native.adopt(address, storage.nbytes()):
-            weakref.finalize(storage, _native.disown, address).atexit = False
+            interrupts.finalize(storage, _native.disown, address).atexit = False
 
 
 def reachable(*classes: type) -> list[list[Any]]:

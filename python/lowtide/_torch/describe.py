@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from lowtide._torch import C, devices
+from lowtide._compat import C
+from lowtide._torch import devices
 
 # Pure ops outside `aten` that may be replayed, as "namespace::name". Add one before its first use.
 TRUSTED_OPS: set[str] = set()

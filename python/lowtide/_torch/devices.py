@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
 
 from lowtide import _native
-from lowtide._torch import C, census, settings, storages
+from lowtide._compat import C, fallback, interrupts, may_hook, table
+from lowtide._torch import census, settings, storages
 
 KIB, MIB = 2**10, 2**20
 # Returns the bytes in use now, and the most since the last call.
@@ -35,6 +35,10 @@ class Device:
         self.torch_device = torch_device
         self.tag = list(_TYPES).index(torch_device.type) * 1000 + (torch_device.index or 0)
         self.settings = self._settings()
+        kind = torch_device.type
+        self.has_generator_hook = (
+            kind != "mps" and may_hook() and _native.hook_generator(kind == "cuda")
+        )
 
     def _settings(self) -> list[settings.Setting]:
         return settings.of_any_device(self.torch_device.type)
@@ -90,10 +94,6 @@ def _sampling(read: Callable[[], int]) -> Meter:
     return lambda: (now := read(), now)
 
 
-def may_hook() -> bool:
-    return os.environ.get("LOWTIDE_NO_HOOK") != "1"
-
-
 def _sees_allocations(watch: Meter, device: torch.device) -> bool:
     before, _ = watch()
     probe = torch.empty(KIB, dtype=torch.uint8, device=device)
@@ -101,7 +101,7 @@ def _sees_allocations(watch: Meter, device: torch.device) -> bool:
 
 
 class Cpu(Device):
-    # Replaying a random op holds a generator state of 5 KiB for a moment.
+    # Without the hook, replaying a random op holds a generator state of 5 KiB for a moment.
     jitter = 6 * KIB
     smallest_drop = 256
     margin = 10
@@ -215,6 +215,7 @@ def _apple_cores() -> int:
 
 
 _TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "mps": Mps}
+_FEATURES = {"cuda": table.CUDA, "mps": table.MPS}
 
 
 @functools.cache
@@ -226,9 +227,11 @@ def find(device: torch.device | None) -> Device | None:
     """The device that an op's `device=` argument means, unless lowtide does not know its type."""
     if device is None or device.type == "cpu":
         return _get("cpu", None)
+    if device.type not in _FEATURES or not fallback.works(_FEATURES[device.type]):
+        return None
     if device.type == "cuda" and device.index is None:
         return _get("cuda", torch.cuda.current_device())
-    return _get(device.type, device.index or 0) if device.type in _TYPES else None
+    return _get(device.type, device.index or 0)
 
 
 def _count(kind: str) -> int:
@@ -253,10 +256,10 @@ def accelerators_in_use() -> list[Device]:
     """The current CUDA device and the MPS device, if they hold tensors."""
     found = []
     if torch.cuda.is_initialized() and torch.cuda.memory_allocated():
-        found.append(_get("cuda", torch.cuda.current_device()))
+        found.append(find(torch.device("cuda")))
     if torch.mps.is_available() and torch.mps.current_allocated_memory():
-        found.append(_get("mps", 0))
-    return found
+        found.append(find(torch.device("mps")))
+    return [device for device in found if device is not None]
 
 
 def likely() -> Device:
@@ -264,7 +267,11 @@ def likely() -> Device:
     return next(iter(accelerators_in_use()), _get("cpu", None))
 
 
-@contextlib.contextmanager
+def have_same_state(first: torch.Generator, second: torch.Generator) -> bool:
+    return torch.equal(first.get_state(), second.get_state())
+
+
+@interrupts.contextmanager
 def rewinding(generator: torch.Generator) -> Iterator[None]:
     """Undoes the draws that are made inside."""
     with contextlib.ExitStack() as undo:

@@ -13,10 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide import _native
-from lowtide._torch import C, bindings, devices, modes
+from lowtide._compat import C, may_hook
+from lowtide._torch import bindings, modes
 
 # Both cures last as long as the process, so the choice between them is made once.
-_MAY_HOOK = devices.may_hook()
+_MAY_HOOK = may_hook()
 
 # These composite ops take another path when any mode is active. It gives other bits, or saves other
 # tensors than a stock checkpoint's second run will.
@@ -57,12 +58,16 @@ def _hide(mode: type[TorchDispatchMode]) -> bool:
     return _native.hide_modes(mode, bindings.key_set("PythonTLSSnapshot").raw_repr(), restored)
 
 
-class _Probe(TorchDispatchMode):
+class _Probe(modes.Mode):
     """Notes each op, and whether autocast would reach the ops inside it."""
 
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self.seen: dict[Any, bool] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Asking for that would import the compiler.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen[func] = _native.as_dispatched(0, lambda: torch.is_autocast_enabled("cpu"))

@@ -14,7 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
-from lowtide._torch import C, fp8_kernels, fp8_ops
+from lowtide._compat import C
+from lowtide._torch import fp8_kernels, fp8_ops
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 _STORED_NAMES = ("weight_codes", "weight_scales")

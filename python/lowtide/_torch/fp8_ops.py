@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lowtide._torch import C, describe
+from lowtide._compat import C
+from lowtide._torch import describe
 from lowtide._torch.fp8_kernels import Rounded, dequantize, multiply, quantize, scheme_of
 
 _library = torch.library.Library("lowtide", "FRAGMENT")

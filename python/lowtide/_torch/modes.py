@@ -2,14 +2,45 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils import _python_dispatch
 
 from lowtide import _native
-from lowtide._torch import C
+from lowtide._compat import C, interrupts
+
+
+class Mode(_python_dispatch.TorchDispatchMode):
+    """A mode that concerns only its own thread.
+
+    PyTorch's `__enter__` also sets flags for the process, which two threads can leave set.
+    """
+
+    supports_higher_order_operators = True
+    # It only watches, so a step is the same if some of its ops go unseen.
+    is_onlooker = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise `torch.compile` silently runs eagerly under the mode.
+        return True
+
+    @interrupts.uninterrupted
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        return self
+
+    @interrupts.uninterrupted
+    def __exit__(self, *exception: Any) -> None:
+        _python_dispatch._pop_mode()
+
+
+def stack() -> list[Any]:
+    """This thread's modes, from the bottom."""
+    return [C._get_dispatch_stack_at(index) for index in range(depth())]
 
 
 def active() -> Any:
@@ -20,9 +51,10 @@ def active() -> Any:
     return None
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def suspended(recorder: Any) -> Iterator[None]:
     """Takes `recorder`, and no other mode, off the stack."""
+    _native.forget_last_op()
     above = []
     while (mode := _python_dispatch._pop_mode()) is not recorder:
         above.append(mode)
@@ -37,17 +69,27 @@ def suspended(recorder: Any) -> Iterator[None]:
             _python_dispatch._push_mode(mode)
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Suspends this thread's recorder, if it has one, and the modes of profiles."""
-    with contextlib.ExitStack() as stack:
-        for mode in _python_dispatch._get_current_dispatch_mode_stack():
-            if isinstance(mode, _native.Recorder) or getattr(mode, "is_onlooker", False):
-                stack.enter_context(suspended(mode))
+@interrupts.contextmanager
+def unseen(by_any: bool = False) -> Iterator[None]:
+    """Suspends this thread's recorder and the modes of profiles, or every mode of ours."""
+    with contextlib.ExitStack() as restore:
+        for mode in stack():
+            if isinstance(mode, Mode) and (by_any or mode.is_onlooker):
+                restore.enter_context(suspended(mode))
         yield
 
 
-@contextlib.contextmanager
+def constructing_unseen(new: Callable[..., Any]) -> Any:
+    """Wraps `Tensor.__new__`. A mode's result is a plain tensor for life, and no subclass."""
+
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if cls is torch.Tensor else unseen(by_any=True):
+            return new(cls, *args, **kwargs)
+
+    return staticmethod(__new__)
+
+
+@interrupts.contextmanager
 def beneath(recorder: Any, floor: int) -> Iterator[None]:
     """Puts `recorder` under all but the lowest `floor` modes, and its hooks under all others.
 
@@ -60,7 +102,7 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
 
     with _lifted(stays, lambda: False):
         _python_dispatch._push_mode(recorder)
-        hooks_of(recorder).__enter__()
+        _push_hooks_of(recorder)
     try:
         yield
     finally:
@@ -68,10 +110,10 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
         if active() is recorder:
             with _lifted(lambda mode: mode is recorder, hooks_are_ours):
                 _python_dispatch._pop_mode()
-                C._autograd._pop_saved_tensors_default_hooks()
+                _pop_our_hooks()
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def _lifted(
     stops_at_mode: Callable[[Any], bool], stops_at_hooks: Callable[[], bool]
 ) -> Iterator[None]:
@@ -100,11 +142,36 @@ def depth() -> int:
     return int(C._len_torch_dispatch_stack())
 
 
-def hooks_of(recorder: _native.Recorder) -> torch.autograd.graph.saved_tensors_hooks:
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # Our hooks that are off the stack for as long as hooks are disabled, from the top.
+        self.lifted: list[Any] = []
+
+
+_thread = _Thread()
+
+
+@interrupts.contextmanager
+def hooks_of(recorder: _native.Recorder) -> Iterator[None]:
+    _push_hooks_of(recorder)
+    try:
+        yield
+    finally:
+        _pop_our_hooks()
+
+
+def _push_hooks_of(recorder: _native.Recorder) -> None:
     pack: Any = functools.partial(recorder.pack)
     # Selective checkpointing raises under saved-tensor hooks, unless they are marked like its own.
     pack._checkpoint_internal, pack._user_hooks = True, None
-    return torch.autograd.graph.saved_tensors_hooks(pack, recorder.unpack)
+    C._autograd._push_saved_tensors_default_hooks(pack, recorder.unpack)
+
+
+def _pop_our_hooks() -> None:
+    if _thread.lifted:
+        del _thread.lifted[0]
+    else:
+        C._autograd._pop_saved_tensors_default_hooks()
 
 
 def hooks_are_ours() -> bool:
@@ -112,15 +179,35 @@ def hooks_are_ours() -> bool:
     return hooks is not None and isinstance(getattr(hooks[1], "__self__", None), _native.Recorder)
 
 
-@contextlib.contextmanager
-def hooks_suspended() -> Iterator[None]:
+def _take_hooks() -> list[Any]:
     """Takes our hooks off the top of the stack."""
-    popped = []
+    taken = []
     while hooks_are_ours():
-        popped.append(C._autograd._top_saved_tensors_default_hooks(True))
+        taken.append(C._autograd._top_saved_tensors_default_hooks(True))
         C._autograd._pop_saved_tensors_default_hooks()
+    return taken
+
+
+def _put_back(taken: list[Any]) -> None:
+    while taken:
+        C._autograd._push_saved_tensors_default_hooks(*taken.pop())
+
+
+@interrupts.contextmanager
+def hooks_suspended() -> Iterator[None]:
+    taken = _take_hooks()
     try:
         yield
     finally:
-        for hooks in reversed(popped):
-            C._autograd._push_saved_tensors_default_hooks(*hooks)
+        _put_back(taken)
+
+
+@interrupts.uninterrupted
+def lift_hooks() -> None:
+    """Suspends our hooks until `lower_hooks`, or until their block ends."""
+    _thread.lifted += _take_hooks()
+
+
+@interrupts.uninterrupted
+def lower_hooks() -> None:
+    _put_back(_thread.lifted)

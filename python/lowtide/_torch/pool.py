@@ -1,6 +1,5 @@
 """A budget's dealings with its device's allocator, and the allocator's switches for audits."""
 
-import contextlib
 import functools
 import os
 import pickle
@@ -9,8 +8,9 @@ from collections.abc import Iterator
 import torch
 
 from lowtide import _native
+from lowtide._compat import C, interrupts
 from lowtide._errors import BudgetError
-from lowtide._torch import C, devices
+from lowtide._torch import devices
 
 
 class Claim:
@@ -46,7 +46,7 @@ class Claim:
         self.open(cpu, None)
         self._lease.close()
 
-    @contextlib.contextmanager
+    @interrupts.contextmanager
     def closing(self, error: BaseException | None) -> Iterator[bool]:
         """Lifts the limit, and tells whether `error` is an allocator's refusal."""
         size = self._lease.close()
@@ -91,7 +91,7 @@ def can_poison() -> bool:
     return cpu.counting == "exact"
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def poisoned(pattern: bytes) -> Iterator[None]:
     """Fills every new CPU block, on any thread, with `pattern`: 1, 2 or 4 bytes, repeated."""
     can_poison()
@@ -102,7 +102,7 @@ def poisoned(pattern: bytes) -> Iterator[None]:
         _native.set_poison(before)
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def uncounted(on: bool = True) -> Iterator[None]:
     """Hides what this thread allocates, until it is freed, from budgets and profiles."""
     before = _native.set_uncounted(on)

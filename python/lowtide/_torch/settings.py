@@ -2,14 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lowtide._torch import C
+from lowtide._compat import C, interrupts
 
-# A getter, a setter, and whether it matters to every op. Those that do come first in a list.
-Setting = tuple[Callable[[], Any], Callable[[Any], object], bool]
+
+class Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    # It matters to every op. Those that do come first in a list.
+    always_matters: bool = False
+    # Gives what `set` needs to put the setting back, if `get` does not.
+    save: Callable[[], Any] | None = None
+
 
 _CPU_SWITCHES = ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")
 _CUDA_SWITCHES = (
@@ -31,6 +38,7 @@ _CUDA_REDUCTIONS = (
 )
 
 
+@interrupts.uninterrupted
 def _set_deterministic(on: bool) -> None:
     C._set_deterministic_algorithms(on, warn_only=C._get_deterministic_algorithms_warn_only())
 
@@ -38,17 +46,38 @@ def _set_deterministic(on: bool) -> None:
 def _switches(names: tuple[str, ...]) -> list[Setting]:
     """Releases differ in which of them they have."""
     present = [name for name in names if hasattr(C, f"_get_{name}")]
-    return [(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}"), False) for it in present]
+    return [Setting(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}")) for it in present]
 
 
 def _precisions(backend: str) -> list[Setting]:
-    get, set_ = C._get_fp32_precision_getter, C._set_fp32_precision_setter
+    """Parents come first, so that a precision that was inherited is inherited again."""
+    places = [("generic", "all"), *((backend, op) for op in ("all", "matmul", "conv"))]
     return [
-        (functools.partial(get, backend, op), functools.partial(set_, backend, op), False)
-        for op in ("matmul", "conv")
+        Setting(
+            functools.partial(C._get_fp32_precision_getter, *place),
+            functools.partial(C._set_fp32_precision_setter, *place),
+            save=functools.partial(_own_precision, *place),
+        )
+        for place in places
     ]
 
 
+@interrupts.uninterrupted
+def _own_precision(backend: str, op: str) -> Any:
+    """The getter gives what is inherited, and setting that would end the inheritance."""
+    get, set_ = C._get_fp32_precision_getter, C._set_fp32_precision_setter
+    precision = get(backend, op)
+    if backend == "generic" or precision == "none":
+        return precision
+    parent = ("generic", "all") if op == "all" else (backend, "all")
+    parents_own = _own_precision(*parent)
+    set_(*parent, "tf32" if precision == "ieee" else "ieee")
+    is_inherited = get(backend, op) != precision
+    set_(*parent, parents_own)
+    return "none" if is_inherited else precision
+
+
+@interrupts.uninterrupted
 def _set_pair(set_both: Callable[..., object], pair: tuple[bool, bool]) -> None:
     set_both(*pair)
 
@@ -60,16 +89,16 @@ def _autocast(kind: str) -> list[Setting]:
         (torch.get_autocast_dtype, torch.set_autocast_dtype),
     )
     return [
-        (functools.partial(get, kind), functools.partial(set_, kind), False) for get, set_ in pairs
+        Setting(functools.partial(get, kind), functools.partial(set_, kind)) for get, set_ in pairs
     ]
 
 
 def of_any_device(kind: str) -> list[Setting]:
     return [
-        (torch.is_grad_enabled, C._set_grad_enabled, True),
-        (torch.get_default_dtype, torch.set_default_dtype, True),
-        (torch.get_num_threads, torch.set_num_threads, True),
-        (C._get_deterministic_algorithms, _set_deterministic, False),
+        Setting(torch.is_grad_enabled, C._set_grad_enabled, True),
+        Setting(torch.get_default_dtype, C._set_default_dtype, True),
+        Setting(torch.get_num_threads, torch.set_num_threads, True),
+        Setting(C._get_deterministic_algorithms, _set_deterministic),
         *_autocast(kind),
     ]
 
@@ -80,9 +109,9 @@ def of_cpu() -> list[Setting]:
 
 def of_cuda() -> list[Setting]:
     settings = [*of_any_device("cuda"), *_switches(_CUDA_SWITCHES), *_precisions("cuda")]
-    for get, set_both, _ in _switches(_CUDA_REDUCTIONS):
-        settings.append((get, functools.partial(_set_pair, set_both), False))
-    settings.append((C._cuda_tunableop_is_enabled, C._cuda_tunableop_enable, False))
+    for switch in _switches(_CUDA_REDUCTIONS):
+        settings.append(switch._replace(set=functools.partial(_set_pair, switch.set)))
+    settings.append(Setting(C._cuda_tunableop_is_enabled, C._cuda_tunableop_enable))
     if torch.version.hip:
         settings += _switches(("rocm_fa_preferred_backend",))
     return settings

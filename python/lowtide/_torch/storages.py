@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from lowtide import _native
-from lowtide._torch import C
+from lowtide._compat import C
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

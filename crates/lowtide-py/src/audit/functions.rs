@@ -16,7 +16,7 @@ use super::tools::{attempt, dtype_of, hidden, uncounted};
 /// The name under which compiled graphs are counted.
 const COMPILED: &str = "torch.compile";
 
-/// Drives a `lowtide._torch.audit_probe.Probe`.
+/// Drives a `lowtide._audit.probe.Probe`.
 struct Probe<'a, 'py>(&'a Bound<'py, PyAny>);
 
 /// `None` unless every tensor in the list can be read.

@@ -1,4 +1,4 @@
-//! One call of a stock checkpoint, as `lowtide._torch.audit_regions` reports it.
+//! One call of a stock checkpoint, as `lowtide._audit.regions` reports it.
 
 use lowtide_audit::recompute::{self, Action, Ending, Stream};
 use lowtide_audit::{Finding, Place};

@@ -9,7 +9,7 @@ use pyo3::types::PyType;
 
 use crate::torch::bindings;
 
-/// Mirrors `lowtide._torch.audit_tools.Tools`, which describes each field.
+/// Mirrors `lowtide._audit.tools.Tools`, which describes each field.
 #[derive(FromPyObject)]
 pub struct Tools {
     dtypes: std::collections::HashMap<String, Py<PyAny>>,

@@ -34,7 +34,7 @@ impl Reaper {
     }
 }
 
-/// Mirrors the dictionary that `lowtide._torch.kernels` makes.
+/// Mirrors the dictionary that `lowtide._estimate.kernels` makes.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct AttentionCall {

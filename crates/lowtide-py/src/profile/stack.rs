@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 /// So many of the user's frames are kept, from the innermost.
 const DEEPEST: usize = 12;
 
-/// Mirrors `lowtide._torch.probes.Probes`, which describes each field.
+/// Mirrors `lowtide._profile.probes.Probes`, which describes each field.
 #[derive(FromPyObject)]
 pub struct Probes {
     pub get_frame: Py<PyAny>,

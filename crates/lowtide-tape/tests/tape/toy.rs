@@ -90,7 +90,7 @@ impl Backend for Toy {
         Ok(Borrowed { buffer: tensor.clone(), needs_grad: true, is_weight: false, volatile: false })
     }
 
-    fn is_private(&self, buffer: &Tensor) -> bool {
+    fn is_private(&mut self, buffer: &Tensor) -> bool {
         Rc::strong_count(buffer) == 1
     }
 

@@ -1,0 +1,101 @@
+"""Installs and undoes the patches in `table`, for any threads and in any order."""
+
+import collections
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lowtide._compat import interrupts, table
+
+_INHERITED = object()
+
+
+@dataclass
+class _Replacement:
+    value: object
+    patches: tuple[table.Patch, ...]
+    # What its owner had in its place, and what that gave on lookup.
+    covered: object
+    original: object
+
+
+class _Attribute:
+    """One attribute of PyTorch, and the patches that are on it."""
+
+    def __init__(self, target: str) -> None:
+        self._owner, self._name = table.owner_of(target)
+        self.patches: list[table.Patch] = []
+        # The same objects come back at each step, so compiled code's guards on them hold.
+        self._made: collections.deque[_Replacement] = collections.deque(maxlen=64)
+
+    def refresh(self) -> None:
+        """Another library's wrapper around ours stays, and ours then only passes calls on."""
+        now = vars(self._owner).get(self._name, _INHERITED)
+        ours = next((it for it in self._made if it.value is now), None)
+        covered = ours.covered if ours else now
+        if self.patches:
+            original = ours.original if ours else getattr(self._owner, self._name, None)
+            setattr(self._owner, self._name, self._replacement(covered, original))
+        elif ours and covered is _INHERITED:
+            delattr(self._owner, self._name)
+        elif ours:
+            setattr(self._owner, self._name, covered)
+
+    def _replacement(self, covered: object, original: object) -> object:
+        patches = tuple(self.patches)
+        for made in self._made:
+            if made.original is original and made.covered is covered and made.patches == patches:
+                return made.value
+        value: Any = original
+        for patch in patches:
+            value = pkgutil.resolve_name(f"lowtide.{patch.wrapper}")(value)
+        value = staticmethod(value) if isinstance(covered, staticmethod) else value
+        self._made.append(_Replacement(value, patches, covered, original))
+        return value
+
+
+_lock = threading.RLock()
+_attributes: dict[str, _Attribute] = {}
+_users: collections.Counter[table.Feature] = collections.Counter()
+
+
+@interrupts.contextmanager
+def installed(feature: table.Feature) -> Iterator[None]:
+    """A feature's patches are on from its first user's entry to its last user's exit."""
+    try:
+        _count(feature, 1)
+        yield
+    finally:
+        _count(feature, -1)
+
+
+def is_installed(feature: table.Feature) -> bool:
+    return _users[feature] > 0
+
+
+def _count(feature: table.Feature, change: int) -> None:
+    with _lock:
+        _users[feature] += change
+        if _users[feature] != max(change, 0):
+            return
+        for patch in feature.patches:
+            if (attribute := _attributes.get(patch.target)) is None:
+                attribute = _attributes[patch.target] = _Attribute(patch.target)
+            others = [it for it in attribute.patches if it is not patch]
+            attribute.patches = [*others, patch] if change > 0 else others
+            attribute.refresh()
+
+
+class WithHook(collections.UserDict[int, Callable[..., Any]]):
+    """Stands in for a dictionary of PyTorch's global hooks, and lists one more.
+
+    Adding to the real one would break the loop of any thread that is running its hooks.
+    """
+
+    def __init__(self, hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) -> None:
+        self.data, self._hook = hooks, hook
+
+    def values(self) -> Any:
+        return [*self.data.values(), self._hook]

@@ -1,0 +1,1 @@
+"""Budgets and checkpoints: what connects the tape to a training step."""

@@ -1,0 +1,207 @@
+"""`Budget`: a limit on the memory of a training step."""
+
+import contextlib
+import functools
+import numbers
+import threading
+import warnings
+from types import TracebackType
+from typing import Literal, Self
+
+import torch
+
+from lowtide import _native
+from lowtide._compat import interrupts
+from lowtide._engine import session, steps
+from lowtide._torch import devices, pool
+
+Size = int | float | str
+_opening = threading.RLock()
+
+
+class Tradeoff(list[_native.Choice]):
+    """The choices for a step, from the plain peak down. It prints as a table."""
+
+    def __init__(self, choices: list[_native.Choice], table: str) -> None:
+        super().__init__(choices)
+        self._table = table
+
+    def __repr__(self) -> str:
+        return self._table
+
+
+class Budget:
+    """Holds each training step to a memory limit, with bit-identical results.
+
+    Make one, and enter it for every step, with forward, loss and backward inside::
+
+        budget = lowtide.Budget("4GiB")
+        for batch in loader:
+            with budget:
+                model(**batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        print(budget.last)
+
+    Args:
+        total: The most tensor bytes on the device, weights and optimizer state included. A number
+            of bytes, text such as ``"4GiB"`` or ``"500mb"``, ``"auto"`` for what the device has
+            free, or ``"min"`` for the lowest peak at about three extra forwards. With neither
+            limit given, it is ``"auto"``.
+        extra: Instead of ``total``, the most growth above what was live on entry.
+        device: The device to count. By default, the one on which the step runs.
+        simulate_oom: On CPU, refuse any allocation beyond the limit, as a card of that size would.
+        lossy: With ``"fp8"``, a saved activation may be stored as FP8 when that is cheaper than
+            recomputing it. Gradients are then approximate, and the report says what was rounded.
+    """
+
+    __module__ = "lowtide"
+
+    def __init__(
+        self,
+        total: Size | None = None,
+        *,
+        extra: Size | None = None,
+        device: torch.device | str | int | None = None,
+        simulate_oom: bool = False,
+        lossy: Literal["fp8"] | None = None,
+    ) -> None:
+        if total is not None and extra is not None:
+            raise ValueError(
+                "a Budget takes total or extra, not both\n"
+                "help: total counts weights and optimizer state too; extra counts only growth"
+            )
+        if lossy not in (None, "fp8"):
+            raise ValueError(
+                f'lossy must be "fp8" or None, not {lossy!r}\n'
+                "help: leave it out for bit-identical gradients"
+            )
+        self._lossy = lossy
+        self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
+        limit = _as_text(self._name, self._limit)
+        self._state = _native.BudgetState(limit, extra is not None, lossy is not None)
+        if simulate_oom and self._state.is_min:
+            raise ValueError(
+                'simulate_oom needs a limit to refuse at, and "min" has none\n'
+                'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
+            )
+        self._pool = pool.Claim(bool(simulate_oom))
+        self._named_device = None if device is None else devices.require(device)
+        self._device = self._named_device or (devices.find(None) if simulate_oom else None)
+        self._counted: set[devices.Device] = set()
+        self._open: list[contextlib.ExitStack] = []
+
+    @property
+    def last(self) -> _native.StepReport | None:
+        """The report of the last block; `None` before the first, or with `LOWTIDE_DISABLE=1`."""
+        return self._state.last
+
+    def tradeoff(self) -> Tradeoff:
+        """Predicts, for the last step, what each peak would cost in time. It runs no step.
+
+        Each choice has ``peak_bytes``, ``slowdown`` and the ``limit_bytes`` to ask for.
+        """
+        choices, table = self.last._tradeoff() if self.last else ([], "")
+        if not choices:
+            raise RuntimeError(
+                "there is no whole step to predict from\n"
+                "help: run a forward and its backward inside one `with budget:` first"
+            )
+        return Tradeoff(choices, table)
+
+    def __repr__(self) -> str:
+        device = f", device='{self._named_device.torch_device}'" if self._named_device else ""
+        simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
+        lossy = f", lossy={self._lossy!r}" if self._lossy else ""
+        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated}{lossy})"
+
+    def attach(self, model: torch.nn.Module) -> steps.Attachment:
+        """Budgets every step of ``model``, under any trainer, until the result's ``remove()``.
+
+        A step opens when the model, or a part of it, is called with gradients on, and ends with
+        its backward. The model is not changed.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"Budget.attach needs a torch.nn.Module, not {type(model).__name__}\n"
+                "help: pass the model that the trainer calls, or use `with budget:` around the step"
+            )
+        return steps.Attachment(functools.partial(self._begin, floor=0), model)
+
+    @interrupts.uninterrupted
+    def __enter__(self) -> Self:
+        steps.end_step()
+        recorder = session.recorder()
+        self._open.append(self._begin(recorder, None) if recorder else contextlib.ExitStack())
+        return self
+
+    @interrupts.uninterrupted
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open.pop().__exit__(kind, error, traceback)
+
+    def _begin(self, recorder: session.Recorder, floor: int | None) -> contextlib.ExitStack:
+        """Opens the user's own `with` block or, above `floor` lasting modes, an unmarked step."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(recorder.only_block())
+            with _opening:
+                if floor is not None:
+                    # Another thread's step may be open, and may never end. This one starts afresh.
+                    self._state.recover()
+                device = self._device or devices.likely()
+                self._open_on(recorder, device, is_guess=True)
+            stack.push(functools.partial(self._close, recorder, floor is None))
+            device.prepare()
+            if floor is None:
+                stack.enter_context(recorder.recording(shadow_hooks=False))
+            else:
+                stack.enter_context(recorder.recording_beneath(floor))
+            return stack.pop_all()
+
+    def _open_on(
+        self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
+    ) -> None:
+        meter = device.meter()
+        self._pool.prepare(device, self._state)
+        if self._state.is_total and device not in self._counted:
+            device.take_census()
+            self._counted.add(device)
+        may_move = is_guess and self._named_device is None
+        relocate = functools.partial(self._move_to, recorder) if may_move else None
+        free = device.free_bytes() if self._state.is_auto else 0
+        self._pool.open(device, recorder.enter(self._state, device, meter, free, relocate))
+        self._device = recorder.device = device
+
+    def _move_to(self, recorder: session.Recorder, device: devices.Device) -> None:
+        self._open_on(recorder, device)
+        device.prepare()
+
+    def _close(
+        self,
+        recorder: session.Recorder,
+        is_marked: bool,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._pool.closing(error) as refused:
+            if recorder.is_broken:
+                self._state.recover()
+            elif warning := recorder.exit(self._state, error is not None, refused, is_marked):
+                warnings.warn(warning, RuntimeWarning, stacklevel=4)
+
+
+def _as_text(name: str, size: Size | None) -> str:
+    if size is None or isinstance(size, str):
+        return "auto" if size is None else size
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise TypeError(
+            f"{name} must be a number of bytes or text, not {type(size).__name__}\n"
+            'help: write it like 4_000_000_000, "4GiB", "auto" or "min"'
+        )
+    # `0.6 * peak` is a fair limit, but a bare 0.6 is somebody hoping for a share.
+    return str(int(size)) if 1 <= size < float("inf") else str(size)

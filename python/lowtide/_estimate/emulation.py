@@ -1,0 +1,131 @@
+"""Runs a function on the meta device, and tells the emulator of each op."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.fx.experimental._config
+
+from lowtide import _native
+from lowtide._compat import C, fallback, interrupts, patches, table
+from lowtide._estimate import kernels
+from lowtide._profile import probes
+from lowtide._torch import bindings, modes
+
+aten = torch.ops.aten
+_HELP = (
+    "help: this ran inside lowtide.estimate, where tensors have no data. Put everything on the "
+    "device that the function is given, and use fixed sizes where a size depends on values."
+)
+_MOST_LINES_NAMED = 3
+
+
+class _Emulation(modes.Mode):
+    def __init__(self, emulator: _native.profile.Emulator, libraries: tuple[str, ...]) -> None:
+        super().__init__()
+        self._emulator, self._libraries = emulator, libraries
+        self._reading_lines: dict[str, None] = {}
+        self._other_devices: set[str] = set()
+        self._has_budget = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if probes.has_handler(types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and _is_composite(func):
+            # Autograd, which is off, would have taken it apart.
+            with self, C._SetExcludeDispatchKeyGuard(kernels.KEY, False):
+                return func._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = self._read(func, args, kwargs)
+        if result is None:
+            result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.device.type not in ("cpu", "meta"):
+            self._other_devices.add(str(result.device))
+        self._has_budget |= modes.hooks_are_ours()
+        node = C._current_autograd_node()
+        place = (None if node is None else node._sequence_nr(), not C._is_fwd_grad_enabled())
+        with C.DisableTorchFunction():
+            self._emulator.op(func, args, kwargs, result, place)
+        return result
+
+    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of an op that brings values to the host, which are taken to be zeros."""
+        result: Any
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            result = torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        elif func in (aten.equal.default, aten.allclose.default) and args[0].is_meta:
+            result = args[0].shape == args[1].shape
+        elif func is aten.copy_.default and args[1].is_meta and not args[0].is_meta:
+            result = args[0].zero_()
+        elif func is aten._to_copy.default and args[0].is_meta and _is_host(kwargs.get("device")):
+            result = torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device="cpu")
+        else:
+            return None
+        frame: Any = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(self._libraries):
+            frame = frame.f_back
+        self._reading_lines[f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"] = None
+        return result
+
+    def assumptions(self) -> Iterator[str]:
+        if lines := list(self._reading_lines):
+            more = " and elsewhere" if len(lines) > _MOST_LINES_NAMED else ""
+            yield (
+                f"The code reads values ({', '.join(lines[:_MOST_LINES_NAMED])}{more}). Each was "
+                "taken to be 0 or False, so a real run may take other branches."
+            )
+        for device in sorted(self._other_devices):
+            yield f"Tensors on {device} are not counted: use the device that the function is given."
+        if self._has_budget:
+            yield "lowtide's budgets and checkpoints drop nothing here: these are plain steps."
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    is_registered = isinstance(op, torch._ops.OpOverload) and C._dispatch_has_kernel(op.name())
+    key = C.DispatchKey.CompositeImplicitAutograd
+    return is_registered and bool(C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def _is_host(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cpu"
+
+
+def _locate(tensor: torch.Tensor) -> tuple[str, int]:
+    return ("cuda:0", id(tensor.untyped_storage())) if tensor.is_meta else ("", 0)
+
+
+def run(function: Callable[[torch.device], object], capacity: str, gpu: str) -> Any:
+    """Calls `function`, and returns the emulator's findings."""
+    fallback.require(table.ESTIMATE, bindings.bind())
+    asking = probes.Probes(_locate)
+    major, minor = (int(part) for part in torch.__version__.split(".")[:2])
+    caches = os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+    emulator = _native.profile.Emulator(asking, capacity, gpu, (major, minor), caches)
+    mode = _Emulation(emulator, (asking.torch_folder, asking.own_folder))
+    fronts = kernels.Kernels(emulator)
+    with _emulating(mode, fronts):
+        try:
+            function(torch.device("meta"))
+        except Exception as error:
+            error.add_note("\n".join([*mode.assumptions(), _HELP]))
+            raise
+    assumptions = list(mode.assumptions())
+    if fronts.has_recurrence:
+        assumptions.append("cuDNN's recurrent layers are not emulated, so this may be far too low.")
+    return emulator.finish(assumptions)
+
+
+@interrupts.contextmanager
+def _emulating(mode: _Emulation, fronts: kernels.Kernels) -> Iterator[None]:
+    config: Any = torch.fx.experimental._config
+    with (
+        fronts.in_use(),
+        patches.installed(table.ESTIMATE),
+        config.patch(meta_nonzero_assume_all_nonzero=True),
+        mode,
+    ):
+        yield

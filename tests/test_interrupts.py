@@ -1,0 +1,81 @@
+"""Ctrl-C arrives as itself, wherever it lands, and leaves PyTorch as it was."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+
+import lowtide
+import numpy as np
+import pytest
+import stress
+import torch
+from harness import pytorch_state
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def interrupted_at(moment, step):
+    """Whether `step` lasted until that moment, and whether the interrupt came out of it."""
+    moments = itertools.count()
+
+    def profile(frame, event, argument):
+        # Python looks for signals as a function starts, and when a C function has returned.
+        if event in ("call", "c_return") and next(moments) == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(profile)
+        step()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True, True
+    return next(moments) > moment, False
+
+
+@pytest.mark.parametrize(
+    ("way", "stride"),
+    [("marked", 5), ("attached", 5), ("checkpoint", 5), ("chunked", 29), ("audit", 41)],
+)
+def test_at_any_moment_of_a_step(way, stride):
+    job = stress.Job(way)
+    with job.surrounded():
+        job.train()
+        before = pytorch_state()
+        for moment in itertools.count(step=stride):
+            was_sent, arrived = interrupted_at(moment, lambda: job.step(way))
+            if not was_sent:
+                break
+            assert (moment, arrived, job.damage(before)) == (moment, True, None)
+    assert moment > 20 * stride
+
+
+def test_one_that_lands_in_a_finalizer_is_not_lost():
+    weight = torch.ones(2**15, requires_grad=True)
+    held = [torch.from_numpy(np.ones(2**15, "f"))]
+    with lowtide.Budget():
+        (held[0] * weight).sum().backward()
+    assert interrupted_at(2, lambda: (held.clear(), sum(()))) == (True, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs sigaction")
+def test_a_handler_that_a_library_has_put_over_pythons_stays():
+    program = """if True:
+        import faulthandler, signal, lowtide
+        signal.signal(signal.SIGUSR1, lambda *_: print("python"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        with lowtide.Budget():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, "most recent call first" in done.stderr) == ("python\n", True)

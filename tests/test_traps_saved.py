@@ -1,0 +1,155 @@
+"""Ways in which saved-tensor hooks change what is saved, or stand in the way of working code."""
+
+import weakref
+
+import lowtide
+import pytest
+import torch
+from harness import Plain, assert_identical, outcome
+from torch import nn
+
+pytestmark = pytest.mark.usefixtures("small_workspaces")
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = x * x
+        ctx.save_for_backward(x, result)
+        with torch.enable_grad():
+            x.detach().requires_grad_().sin()
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, result = ctx.saved_tensors
+        return gradient * (x + result)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def with_renewed_node(h):
+    view = h[1:]
+    h.mul_(2)
+    return view, view.sin()
+
+
+# Each returns a saved tensor, and something that depends on it.
+SAVES = {
+    "input": lambda h: (h, h.sin()),
+    "result": lambda h: [h.tanh()] * 2,
+    "result, then input": lambda h: (result := h.tanh(), result.sin()),
+    "in place": lambda h: [h.sigmoid_()] * 2,
+    "in place on a view": lambda h: [h[1:].sigmoid_()] * 2,
+    "view": lambda h: (view := h.t(), view.sin()),
+    "stale view": with_renewed_node,
+    "constant": lambda h: (scale := h.detach() + 1, h * scale),
+    "beside a copy": lambda h: (weight := h.sin(), (h * 1).lerp_(h, weight)),
+    "custom input": lambda h: (h, Square.apply(h)),
+    "custom result": lambda h: [Square.apply(h)] * 2,
+    "subclass": lambda h: (marked := h.as_subclass(Marked), marked.sin()),
+    "subclass result": lambda h: [h.as_subclass(Marked).tanh()] * 2,
+}
+SWAPS = {
+    "new": lambda tensor: tensor.data.clamp(-0.1, 0.1),
+    "same storage": lambda tensor: tensor.data[:1].expand(tensor.shape),
+}
+
+
+def swapped(x, save, swap):
+    saved, result = SAVES[save](x * 2)
+    loss = result.sum()
+    saved.data = SWAPS[swap](saved)
+    return loss
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+@pytest.mark.parametrize("save", SAVES)
+def test_new_data_reaches_backward_where_it_plainly_would(save, swap):
+    def step(block):
+        x = torch.randn(256, 256, requires_grad=True)
+        with block:
+            (swapped(x, save, swap) + (x * 3).cos().sum()).backward()
+        return x.grad
+
+    assert_identical(step)
+
+
+def test_new_data_reaches_backward_in_steps_with_room_to_spare():
+    def train(budget):
+        x = torch.randn(64, 64, requires_grad=True)
+        for _ in range(6):
+            with budget:
+                swapped(x, "input", "new").backward()
+        return x.grad
+
+    Plain(train, torch.enable_grad()).assert_matches(outcome(train, lowtide.Budget(extra="1GiB")))
+
+
+def test_a_weight_may_be_put_back_after_its_checkpoint():
+    def step(call):
+        layer, x = nn.Linear(256, 256), torch.randn(64, 256, requires_grad=True)
+        full = layer.weight.data
+
+        def quantized(x):
+            layer.weight.data = (full * 16).round() / 16
+            return (layer.weight * x.sin()[0]).sum()
+
+        loss = call(quantized, x)
+        layer.weight.data = full
+        loss.backward()
+        return x.grad
+
+    Plain(step, lambda function, x: function(x)).assert_matches(outcome(step, lowtide.checkpoint))
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_a_graph_that_is_never_differentiated_is_freed_at_once(save):
+    x = torch.randn(256, 256, requires_grad=True)
+    with lowtide.Budget():
+        saved, result = SAVES[save](x * 2)
+    alive = weakref.ref(saved)
+    del saved, result
+    assert alive() is None
+
+
+def test_tensors_that_were_only_read_can_be_swapped():
+    def step(block):
+        x, offset = torch.randn(256, 256, requires_grad=True), torch.randn(256, 256)
+        with block:
+            loss = (x + offset).sin().sum()
+            torch.utils.swap_tensors(offset, torch.zeros(256, 256))
+            loss.backward()
+        return x.grad
+
+    assert_identical(step)
+
+
+def test_a_saved_tensor_takes_the_users_own_hooks():
+    def step(block):
+        x = torch.randn(256, 256, requires_grad=True)
+        with block:
+            y = (x * 2).sin()
+            y.grad_fn._raw_saved_self.register_hooks(torch.Tensor.half, torch.Tensor.float)
+            with pytest.raises(RuntimeError, match="already been set"):
+                y.grad_fn._raw_saved_self.register_hooks(torch.clone, torch.clone)
+            y.cos().sum().backward()
+        return x.grad
+
+    assert_identical(step)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_function_transform_runs_inside():
+    def step(block):
+        torch.compiler.reset()
+        slope = torch.func.grad(lambda x: x.sin().sum())
+        slope = torch.compile(slope, backend="aot_eager", fullgraph=True)
+        x = torch.randn(256, 256, requires_grad=True)
+        with block:
+            ((x * 2).cos() * slope(x.detach())).sum().backward()
+        return x.grad
+
+    assert_identical(step)

@@ -1,0 +1,102 @@
+"""Ways in which one thread's use of lowtide could reach another thread."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import lowtide
+import pytest
+import stress
+import torch
+from harness import assert_identical
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _python_dispatch
+
+pytestmark = pytest.mark.usefixtures("small_workspaces")
+
+
+def elsewhere(work, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *args).result()
+
+
+def test_threads_that_draw_and_evaluate_are_not_disturbed():
+    faults, replayed = stress.beside_threads(lambda steps: steps == 12)
+    assert faults == [] and replayed > 0
+
+
+def test_a_generator_that_is_passed_is_left_alone_by_a_replay():
+    def step(block):
+        generator = torch.Generator(torch.get_default_device()).manual_seed(1)
+        x = torch.randn(256, 256, requires_grad=True)
+        with block:
+            noisy = (x + torch.randn(256, 256, generator=generator)).sin().sum()
+            generator.manual_seed(2)
+            noisy.backward()
+        return x.grad, torch.rand(4, generator=generator)
+
+    assert_identical(step)
+
+
+def test_steps_that_overlap_leave_no_flag_set():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def step():
+        with lowtide.Budget():
+            entered.set()
+            may_leave.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(step)
+        entered.wait()
+        with lowtide.Budget():
+            may_leave.set()
+            first.result()
+    assert not _python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_a_step_may_begin_while_another_thread_runs_optimizer_hooks():
+    calls, budget = [], lowtide.Budget()
+    handles = [
+        register_optimizer_step_pre_hook(hook)
+        for hook in (
+            lambda *_: pool.submit(budget.__enter__).result() and None,
+            lambda *_: calls.append(1),
+        )
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+        finally:
+            pool.submit(budget.__exit__, None, None, None).result()
+            for handle in handles:
+                handle.remove()
+    assert calls == [1]
+
+
+def test_an_optimizer_hook_that_is_registered_in_a_step_outlasts_it():
+    calls, optimizer = [], torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    with lowtide.Budget():
+        handle = register_optimizer_step_pre_hook(lambda *_: calls.append(1))
+    optimizer.step()
+    handle.remove()
+    optimizer.step()
+    assert calls == [1]
+
+
+@pytest.mark.cpu
+def test_an_estimate_pretends_only_on_its_own_thread(monkeypatch):
+    waits, graphs = [], []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: waits.append(threading.get_ident()))
+    sine = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def observe():
+        torch.cuda.synchronize()
+        sine(torch.ones(2))
+        return len(waits), len(graphs), torch.__future__.get_swap_module_params_on_conversion()
+
+    def train(device):
+        torch.ones(4, device=device)
+        assert observe() == (0, 0, True)
+        assert elsewhere(observe) == (1, 1, False)
+
+    lowtide.estimate(train, capacity="1GiB")
