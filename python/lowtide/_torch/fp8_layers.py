@@ -1,6 +1,7 @@
 """Describes linear layers to the Rust side, and turns those that it picks into FP8 layers.
 
 A layer only changes class, so its parameters, its hooks and all references to it stay valid.
+Pickled models name this module, so it must not move.
 """
 
 import functools
