@@ -23,6 +23,9 @@ class Mode(_python_dispatch.TorchDispatchMode):
     # It only watches, so a step is the same if some of its ops go unseen.
     is_onlooker = False
 
+    def __init__(self) -> None:
+        _python_dispatch.TorchDispatchMode.__init__(self)
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         # Otherwise `torch.compile` silently runs eagerly under the mode.
