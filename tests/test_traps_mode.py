@@ -489,3 +489,26 @@ def test_a_backward_that_begins_to_save_tensors_after_a_plan_was_made():
     budget = lowtide.Budget(extra="min")
     assert torch.equal(train(budget), train(contextlib.nullcontext()))
     assert budget.last.recomputed_ops > 0
+
+
+@pytest.mark.cpu
+def test_dynamo_may_be_imported_and_trace_a_constructor_inside_a_step():
+    program = """if True:
+        import torch, lowtide
+
+        class Tagged(torch.Tensor):
+            @staticmethod
+            def __new__(cls, data):
+                return super().__new__(cls, data)
+
+        def run():
+            torch.compiler.reset()
+            cosine = torch.compile(lambda x: Tagged(x).cos(), backend="eager", fullgraph=True)
+            return cosine(torch.zeros(2)).tolist()
+
+        with lowtide.Budget():
+            print(run())
+        print(run())
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "[1.0, 1.0]\n" * 2, done.stderr

@@ -1,6 +1,7 @@
 """Installs and undoes the patches in `table`, for any threads and in any order."""
 
 import collections
+import importlib
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
@@ -64,6 +65,8 @@ _users: collections.Counter[table.Feature] = collections.Counter()
 @interrupts.contextmanager
 def installed(feature: table.Feature) -> Iterator[None]:
     """A feature's patches are on from its first user's entry to its last user's exit."""
+    if feature.is_read_by_dynamo:
+        importlib.import_module("torch._dynamo")
     try:
         _count(feature, 1)
         yield

@@ -30,6 +30,11 @@ class Feature:
     newer_names: str = ""
     patches: tuple[Patch, ...] = ()
 
+    @property
+    def is_read_by_dynamo(self) -> bool:
+        """As it is imported, Dynamo notes the constructor, and has to find PyTorch's own."""
+        return any(patch.target == _CONSTRUCTOR for patch in self.patches)
+
     def first_missing(self) -> str | None:
         for name in (*self.names.split(), *(patch.target for patch in self.patches)):
             try:
@@ -55,9 +60,10 @@ def _patches(wrapper: str, purpose: str, *targets: str) -> tuple[Patch, ...]:
 
 
 def _for_a_mode() -> Patch:
-    return Patch("Tensor.__new__", "_torch.modes:constructing_unseen", "let subclasses be made")
+    return Patch(_CONSTRUCTOR, "_torch.modes:constructing_unseen", "let subclasses be made")
 
 
+_CONSTRUCTOR = "Tensor.__new__"
 _BACKWARD = "autograd._engine_run_backward"
 _AFTER_UPDATE = "torch.optim.optimizer:_global_optimizer_post_hooks"
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"

@@ -64,7 +64,7 @@ class Recorder(_native.Recorder, modes.Mode):
     def _patched(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(patches.installed(table.ENGINE))
-            if "torch._dynamo" in sys.modules and fallback.works(table.COMPILE):
+            if fallback.works(table.COMPILE):
                 stack.enter_context(patches.installed(table.COMPILE))
             if "torch.distributed.fsdp" in sys.modules:
                 if fallback.works(table.FSDP):

@@ -86,7 +86,9 @@ def constructing_unseen(new: Callable[..., Any]) -> Any:
     """Wraps `Tensor.__new__`. A mode's result is a plain tensor for life, and no subclass."""
 
     def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if cls is torch.Tensor else unseen(by_any=True):
+        if cls is torch.Tensor or torch.compiler.is_dynamo_compiling():
+            return new(cls, *args, **kwargs)
+        with unseen(by_any=True):
             return new(cls, *args, **kwargs)
 
     return staticmethod(__new__)
