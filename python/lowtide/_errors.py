@@ -1,4 +1,4 @@
-"""The exceptions that lowtide raises. Their messages are written by the `lowtide-report` crate."""
+"""The exceptions that lowtide raises. Their messages are written by the `lowtide-text` crate."""
 
 import torch
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lowtide_report::Bytes;
+use lowtide_text::Bytes;
 
 /// With 8 significant bits, a longer sum is more than about 1% off.
 const MOST_BFLOAT16_TERMS: u64 = 32;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use lowtide_report::{Bytes, table};
+use lowtide_text::{Bytes, table};
 
 use crate::selection::{Layer, Options, Outcome, Skip, Weight};
 

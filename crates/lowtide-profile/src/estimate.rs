@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use lowtide_memory::cuda::{Settings, lay_out};
-use lowtide_memory::{Origin, Timeline, Trace, Verdict, fits};
-use lowtide_report::Bytes;
+use lowtide_text::Bytes;
+use lowtide_timeline::cuda::{Settings, lay_out};
+use lowtide_timeline::{Origin, Timeline, Trace, Verdict, fits};
 
 use crate::emulate::{EMULATED, Emulator};
 use crate::profile::Profile;

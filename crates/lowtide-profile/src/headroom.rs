@@ -5,9 +5,9 @@
 //! will find, to learn the least card that would serve it. What that is above the step's active
 //! peak is lost to fragmentation.
 
-use lowtide_host::Request;
-use lowtide_memory::cuda::{Settings, smallest_capacity};
-use lowtide_memory::{Action, Block, Trace};
+use lowtide_hooks::Request;
+use lowtide_timeline::cuda::{Settings, smallest_capacity};
+use lowtide_timeline::{Action, Block, Trace};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Every step is studied at first, while plans and optimizer state are still changing.

@@ -3,7 +3,7 @@
 //! The profile knows whose each block is, and sees the whole run. The history knows segments,
 //! streams and requested sizes, but holds only the latest events.
 
-use lowtide_memory::{Action, Device, DeviceKind, Labels, Timeline, Trace};
+use lowtide_timeline::{Action, Device, DeviceKind, Labels, Timeline, Trace};
 use rustc_hash::FxHashMap;
 
 use crate::ledger::{Happening, Ledger, Phases, Record};

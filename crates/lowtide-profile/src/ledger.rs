@@ -1,6 +1,6 @@
 //! One device's blocks and events, in a form that can be thinned as a run goes on.
 
-use lowtide_memory::{Action, Block, Device, Labels, Peaks, Trace};
+use lowtide_timeline::{Action, Block, Device, Labels, Peaks, Trace};
 use rustc_hash::FxHashMap;
 
 use crate::profile::Phase;

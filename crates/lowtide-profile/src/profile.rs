@@ -5,8 +5,8 @@
 
 use std::time::Instant;
 
-use lowtide_host::journal::{self, Change};
-use lowtide_memory::{Block, Device, Kind, Labels, NameId, Peaks, StackId, Timeline};
+use lowtide_hooks::journal::{self, Change};
+use lowtide_timeline::{Block, Device, Kind, Labels, NameId, Peaks, StackId, Timeline};
 
 use crate::ledger::{Ledger, Record};
 use crate::thinning::STRETCH;
@@ -286,7 +286,7 @@ impl Profile {
 mod tests {
     use super::*;
 
-    const CPU: Device = Device { kind: lowtide_memory::DeviceKind::Cpu, index: 0 };
+    const CPU: Device = Device { kind: lowtide_timeline::DeviceKind::Cpu, index: 0 };
     const MAIN: u32 = 1;
     const ENGINE: u32 = 2;
 

@@ -1,7 +1,7 @@
 //! What profiles and estimates print besides the views that all timelines share.
 
-use lowtide_memory::Usage;
-use lowtide_report::{Bytes, table};
+use lowtide_text::{Bytes, table};
+use lowtide_timeline::Usage;
 
 /// Lists `rows`, which are grouped `by` that word.
 pub fn usage_table(by: &str, rows: &[Usage]) -> String {

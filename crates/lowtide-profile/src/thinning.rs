@@ -76,7 +76,7 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use lowtide_memory::{Action, Block, Device, Labels};
+    use lowtide_timeline::{Action, Block, Device, Labels};
 
     use super::*;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_host::Drawn;
+use lowtide_hooks::Drawn;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 

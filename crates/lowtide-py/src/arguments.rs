@@ -2,7 +2,8 @@
 
 use std::hash::{Hash, Hasher};
 
-use lowtide_tape::{Access, Operand, TensorShape};
+use lowtide_ops::TensorShape;
+use lowtide_tape::{Access, Operand};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use lowtide_fp8::Blocks;
-use lowtide_report::{OpSite, ReplayCause};
-use lowtide_tape::{Backend, Borrowed, Codec, Reading, Site, Speeds, StorageKey, Verdict};
+use lowtide_ops::Speeds;
+use lowtide_tape::{Backend, Borrowed, Codec, Reading, Site, StorageKey, Verdict};
+use lowtide_text::{OpSite, ReplayCause};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;

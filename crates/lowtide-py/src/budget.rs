@@ -1,8 +1,8 @@
 //! A budget's state between blocks, and its report, for Python.
 
 use lowtide_codec::DigestPlan;
-use lowtide_report::{Counting, Limit, LimitKind, Tally};
 use lowtide_tape::{Budget, DeviceProfile, DeviceTag, Report};
+use lowtide_text::{Counting, Limit, LimitKind, Tally};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -174,8 +174,8 @@ impl StepReport {
     /// The points of the curve, and its table.
     fn _tradeoff(&self, py: Python<'_>) -> (Vec<Choice>, String) {
         let choices = py.detach(|| self.0.tradeoff());
-        let table = lowtide_report::tradeoff_table(&choices, self.0.summary.kind);
-        let point = |it: lowtide_report::Choice| Choice {
+        let table = lowtide_text::tradeoff_table(&choices, self.0.summary.kind);
+        let point = |it: lowtide_text::Choice| Choice {
             limit_bytes: it.limit,
             peak_bytes: it.peak,
             slowdown: it.slowdown,

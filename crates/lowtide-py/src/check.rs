@@ -1,6 +1,6 @@
 //! `lowtide._native.check`: the verdicts and the text of `lowtide check`.
 
-use lowtide_report::check::{self, Evidence};
+use lowtide_text::check::{self, Evidence};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -64,5 +64,5 @@ pub fn predicted_slowdown(report: &StepReport) -> f64 {
 /// What the demo says when lowtide's weights differ from the plain run's.
 #[pyfunction]
 pub fn demo_difference(device: &str, plain_repeats: bool) -> String {
-    lowtide_report::demo_difference(device, plain_repeats)
+    lowtide_text::demo_difference(device, plain_repeats)
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
-use lowtide_report::DemoRun;
+use lowtide_text::DemoRun;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 
@@ -140,5 +140,5 @@ impl Progress {
 pub fn demo_table(runs: Vec<(String, u64, Vec<f64>, f64, bool)>) -> String {
     let run =
         |(name, peak, seconds, loss, identical)| DemoRun { name, peak, seconds, loss, identical };
-    lowtide_report::demo_table(&runs.into_iter().map(run).collect::<Vec<_>>())
+    lowtide_text::demo_table(&runs.into_iter().map(run).collect::<Vec<_>>())
 }

@@ -1,7 +1,8 @@
 //! A device, and the questions that are put to it for each op.
 
-use lowtide_host::Generator;
-use lowtide_tape::{DeviceTag, Hardware, OpClass, Speeds};
+use lowtide_hooks::Generator;
+use lowtide_ops::{Hardware, OpClass, Speeds};
+use lowtide_tape::DeviceTag;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -56,7 +57,7 @@ pub fn speeds_of(device: &Bound<'_, PyAny>) -> PyResult<Option<Speeds>> {
 /// What a GPU's matrix products borrow, by the environment and PyTorch's defaults.
 #[pyfunction]
 pub fn blas_workspace(is_rocm: bool, capability: u32) -> u64 {
-    lowtide_memory::cuda::blas_workspace(is_rocm, capability, |name| std::env::var(name).ok())
+    lowtide_timeline::cuda::blas_workspace(is_rocm, capability, |name| std::env::var(name).ok())
 }
 
 impl Device {

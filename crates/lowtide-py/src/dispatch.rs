@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowtide_report::Note;
-use lowtide_tape::{
-    Access, Fresh, Intent, Kernels, Mark, OpClass, OpShapes, Pending, Ran, Replay, Search, Tape,
-    Values,
-};
+use lowtide_ops::{Kernels, OpClass, OpShapes, Replay, Values};
+use lowtide_tape::{Access, Fresh, Intent, Mark, Pending, Ran, Search, Tape};
+use lowtide_text::Note;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};

@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use lowtide_tape::{BackwardGraph, HandleId, Request, Tape, TensorShape};
+use lowtide_ops::TensorShape;
+use lowtide_tape::{BackwardGraph, HandleId, Request, Tape};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;

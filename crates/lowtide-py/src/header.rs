@@ -1,7 +1,7 @@
 //! Reads a tensor's geometry and kind from its `TensorImpl`, without calling Python.
 #![allow(unsafe_code)]
 
-use lowtide_tape::TensorShape;
+use lowtide_ops::TensorShape;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 

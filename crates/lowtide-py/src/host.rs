@@ -1,6 +1,6 @@
 //! The allocator hooks and gauges, for Python.
 
-use lowtide_host::{Device, DispatchKeys, Generator, Terms};
+use lowtide_hooks::{Device, DispatchKeys, Generator, Terms};
 use lowtide_tape::Reading;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -9,21 +9,21 @@ use pyo3::types::PyType;
 /// Starts counting CPU tensor bytes; raises `OSError` where that is impossible.
 #[pyfunction]
 pub fn hook_cpu() -> PyResult<()> {
-    lowtide_host::hook_cpu_allocator().map_err(|error| PyOSError::new_err(error.to_string()))
+    lowtide_hooks::hook_cpu_allocator().map_err(|error| PyOSError::new_err(error.to_string()))
 }
 
 /// Hooks the dispatcher, and hides the modes of class `mode` from it. Returns whether it could.
 #[pyfunction]
 pub fn hide_modes(mode: Bound<'_, PyType>, only_for_handlers: u64, restored: u64) -> bool {
     // The class is leaked, so that no other can ever have its address.
-    lowtide_host::hook_dispatcher(DispatchKeys { only_for_handlers, restored }).is_ok()
-        && lowtide_host::hide_modes(mode.into_ptr() as usize)
+    lowtide_hooks::hook_dispatcher(DispatchKeys { only_for_handlers, restored }).is_ok()
+        && lowtide_hooks::hide_modes(mode.into_ptr() as usize)
 }
 
 /// For a handler in Python: calls `work` under the dispatch keys that the op would have had.
 #[pyfunction]
 pub fn as_dispatched<'py>(passed: u64, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    lowtide_host::as_dispatched(passed, |_| work.call0())
+    lowtide_hooks::as_dispatched(passed, |_| work.call0())
 }
 
 /// Hooks the way to the default generator of the CPU or of CUDA. Returns whether it could.
@@ -35,36 +35,36 @@ pub fn hook_generator(is_cuda: bool) -> bool {
 /// Puts the pool under the CPU allocator. Returns false where that is impossible.
 #[pyfunction]
 pub fn hook_pool() -> bool {
-    lowtide_host::hook_pool().is_ok()
+    lowtide_hooks::hook_pool().is_ok()
 }
 
 /// The bytes that the pool holds and no tensor uses.
 #[pyfunction]
 pub fn cached_bytes() -> u64 {
-    lowtide_host::cached_bytes()
+    lowtide_hooks::cached_bytes()
 }
 
 /// Fills each new host block with four bytes, repeated. Returns the pattern before.
 #[pyfunction]
 pub fn set_poison(pattern: Option<[u8; 4]>) -> Option<[u8; 4]> {
-    lowtide_host::set_poison(pattern)
+    lowtide_hooks::set_poison(pattern)
 }
 
 /// Hides this thread's new blocks from the gauges. Returns the setting before.
 #[pyfunction]
 pub fn set_uncounted(uncounted: bool) -> bool {
-    lowtide_host::set_uncounted(uncounted)
+    lowtide_hooks::set_uncounted(uncounted)
 }
 
 /// A budget's claim on the pool.
 #[pyclass(frozen, module = "lowtide._native")]
-pub struct Lease(lowtide_host::Lease);
+pub struct Lease(lowtide_hooks::Lease);
 
 #[pymethods]
 impl Lease {
     #[new]
     fn new() -> Lease {
-        Lease(lowtide_host::Lease::default())
+        Lease(lowtide_hooks::Lease::default())
     }
 
     fn open(&self, ceiling: Option<u64>, refuses: bool) {
@@ -80,39 +80,39 @@ impl Lease {
 /// Starts following a CUDA device that has `in_use` bytes allocated; raises `OSError` if it cannot.
 #[pyfunction]
 pub fn hook_cuda(index: u8, in_use: u64) -> PyResult<()> {
-    lowtide_host::hook_cuda_allocator().map_err(|error| PyOSError::new_err(error.to_string()))?;
-    lowtide_host::set_in_use(index, in_use);
+    lowtide_hooks::hook_cuda_allocator().map_err(|error| PyOSError::new_err(error.to_string()))?;
+    lowtide_hooks::set_in_use(index, in_use);
     Ok(())
 }
 
 /// Counts a host block that the hook has not seen. Returns false if it is counted already.
 #[pyfunction]
 pub fn adopt(address: usize, bytes: u64) -> bool {
-    lowtide_host::adopt(address, bytes)
+    lowtide_hooks::adopt(address, bytes)
 }
 
 /// Stops counting an adopted block.
 #[pyfunction]
 pub fn disown(address: usize) {
-    lowtide_host::disown(address);
+    lowtide_hooks::disown(address);
 }
 
 /// The host memory that this process could still take.
 #[pyfunction]
 pub fn available_memory() -> u64 {
-    lowtide_host::available_memory()
+    lowtide_hooks::available_memory()
 }
 
 /// Follows the peak of the host, or of a hooked CUDA device.
 #[pyclass(module = "lowtide._native")]
-pub struct Watch(lowtide_host::Watch);
+pub struct Watch(lowtide_hooks::Watch);
 
 #[pymethods]
 impl Watch {
     #[new]
     #[pyo3(signature = (cuda_index=None))]
     fn new(cuda_index: Option<u8>) -> Watch {
-        Watch(lowtide_host::Watch::new(cuda_index.map_or(Device::Cpu, Device::Cuda)))
+        Watch(lowtide_hooks::Watch::new(cuda_index.map_or(Device::Cpu, Device::Cuda)))
     }
 
     /// The bytes in use now, and the most since the last call.
@@ -124,14 +124,14 @@ impl Watch {
 
 /// A [`Watch`], or a Python function that answers as one does.
 pub enum Meter {
-    Gauge(lowtide_host::Watch),
+    Gauge(lowtide_hooks::Watch),
     Function(Py<PyAny>),
 }
 
 impl Meter {
     pub fn new(meter: Bound<'_, PyAny>) -> Meter {
         match meter.cast::<Watch>() {
-            Ok(watch) => Meter::Gauge(lowtide_host::Watch::new(watch.borrow().0.device())),
+            Ok(watch) => Meter::Gauge(lowtide_hooks::Watch::new(watch.borrow().0.device())),
             Err(_) => Meter::Function(meter.unbind()),
         }
     }

@@ -69,7 +69,7 @@ impl Signals {
     fn replace(&self, number: i32, handler: &Bound<'_, PyAny>) -> bool {
         let py = handler.py();
         loop {
-            match lowtide_host::keeping_action(number, || self.set.call1(py, (number, handler))) {
+            match lowtide_hooks::keeping_action(number, || self.set.call1(py, (number, handler))) {
                 Ok(_) => return true,
                 Err(error) if error.traceback(py).is_none() && is_refusal(py, &error) => {
                     return false;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use lowtide_report::Limit;
+use lowtide_text::Limit;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use lowtide_tape::{Argument, CompiledGraph, Rule, Schema};
+use lowtide_ops::{Argument, CompiledGraph, Rule, Schema};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::{FxHashMap, FxHasher};

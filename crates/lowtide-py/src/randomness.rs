@@ -1,6 +1,6 @@
 //! Lets a replay draw an op's random numbers again, without disturbing any other thread's.
 
-use lowtide_host::{DrawWatch, Drawn, Generator};
+use lowtide_hooks::{DrawWatch, Drawn, Generator};
 use pyo3::intern;
 use pyo3::prelude::*;
 

@@ -3,8 +3,9 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lowtide_report::Note;
-use lowtide_tape::{DeviceTag, Ending, OpClass, Request, Stage, Tape};
+use lowtide_ops::OpClass;
+use lowtide_tape::{DeviceTag, Ending, Request, Stage, Tape};
+use lowtide_text::Note;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -63,7 +64,7 @@ impl Recorder {
         let call = Invocation { func, args, kwargs };
         let is_view = operator.rule.class == OpClass::View;
         let result = match operator.passed_keys {
-            Some(passed) => lowtide_host::as_dispatched(passed, |has_own_keys| {
+            Some(passed) => lowtide_hooks::as_dispatched(passed, |has_own_keys| {
                 call.dispatch(self, operator, has_own_keys)
             }),
             None => call.dispatch(self, operator, false),
@@ -115,7 +116,7 @@ impl Recorder {
         let ceiling = self.tape.with(state.py(), |tape| {
             let budget = tape.withdraw().map_or_else(|| state.borrow_mut().lend(), Ok)?;
             let backend = tape.backend();
-            backend.counts_results = profile.counting == lowtide_report::Counting::OpOutputs;
+            backend.counts_results = profile.counting == lowtide_text::Counting::OpOutputs;
             backend.counts_foreign = state.borrow().is_total() && profile.is_synchronous();
             tape.enter(budget, profile, meter, now, free);
             Ok(tape.ceiling())

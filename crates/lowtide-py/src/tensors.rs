@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use lowtide_tape::{StorageKey, TensorShape};
+use lowtide_ops::TensorShape;
+use lowtide_tape::StorageKey;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;

@@ -1,6 +1,6 @@
 //! What the tape needs from a tensor library.
 
-use lowtide_report::{BudgetFailure, OpSite, ReplayCause, ReplayFailure};
+use lowtide_text::{BudgetFailure, OpSite, ReplayCause, ReplayFailure};
 
 use crate::packing::Codec;
 

@@ -1,7 +1,7 @@
 //! Serves saved tensors to backward.
 
 use lowtide_plan::{Residence, ValueId};
-use lowtide_report::Counting;
+use lowtide_text::Counting;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done};

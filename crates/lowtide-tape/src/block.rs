@@ -1,7 +1,7 @@
 //! Holds the limit while a budget's block is open: reads the meter, learns, and makes room.
 
 use lowtide_plan::OpId;
-use lowtide_report::{Counting, Floor, Note};
+use lowtide_text::{Counting, Floor, Note};
 use rustc_hash::FxHashMap;
 
 use crate::backend::{Backend, Done, Reading, Site};

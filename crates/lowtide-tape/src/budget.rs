@@ -3,15 +3,15 @@
 use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::{Effort, frontier, lowest};
-use lowtide_report::{Choice, Counting, Floor, Holder, Limit, LimitKind, StepSummary};
+use lowtide_text::{Choice, Counting, Floor, Holder, Limit, LimitKind, StepSummary};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::{DeviceTag, Site};
 use crate::coast::Slack;
-use crate::costs::Speeds;
 use crate::episode::Trace;
 use crate::plans::{FRUGAL_FORWARDS, Plans};
 use crate::tuning::Tuning;
+use lowtide_ops::Speeds;
 
 /// The floor is the least limit at which a plan runs at most this many extra forwards.
 const FLOOR_FORWARDS: u64 = 16;

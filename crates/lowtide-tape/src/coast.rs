@@ -76,8 +76,7 @@ impl<B: Backend> Tape<B> {
             let is_proven = !slack.ruled_out && slack.episodes >= EPISODES_FIRST;
             is_proven && trace.opening == Some(opening) && trace.plain_rise <= room / SPARE_ROOM
         });
-        let Some(trace) =
-            trace.filter(|_| block.device.counting == lowtide_report::Counting::Exact)
+        let Some(trace) = trace.filter(|_| block.device.counting == lowtide_text::Counting::Exact)
         else {
             return Ok(false);
         };

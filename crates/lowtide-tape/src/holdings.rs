@@ -1,6 +1,6 @@
 //! Running totals of the tape's bytes by module, with a copy from the moment of the peak.
 
-use lowtide_report::HolderKind;
+use lowtide_text::HolderKind;
 
 /// The kinds of holder that the tape can attribute to a module.
 pub(crate) const KINDS: [HolderKind; 3] =

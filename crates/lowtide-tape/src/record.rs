@@ -7,10 +7,10 @@ use crate::backend::{Backend, DeviceTag, Done, Site, StorageKey};
 use crate::block::Block;
 use crate::episode::Mark;
 use crate::forecast::digest;
-use crate::rules::Values;
 use crate::tape::{Recipe, Tape};
 use crate::tuning::Search;
 use crate::values::{Entry, Origin};
+use lowtide_ops::Values;
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
 const SMALL_ROOT: u64 = 64 << 10;

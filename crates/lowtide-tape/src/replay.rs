@@ -1,7 +1,7 @@
 //! The tape as a [`Machine`]: what it keeps, how it runs an op again, and whom it blames.
 
 use lowtide_plan::{Graph, Machine, OpId, Residence, ValueId};
-use lowtide_report::{ReplayCause, ReplayFailure};
+use lowtide_text::{ReplayCause, ReplayFailure};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 

@@ -7,7 +7,7 @@
 //! The trace describes the step as if nothing were rounded, whatever was.
 
 use lowtide_plan::{Input, NewOp, Residence, Roundable, ValueId};
-use lowtide_report::Rounded;
+use lowtide_text::Rounded;
 
 use crate::backend::{Backend, Done};
 use crate::episode::REPLAY_NANOS;

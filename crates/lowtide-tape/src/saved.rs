@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Done, StorageKey};
-use crate::estimate::TensorShape;
 use crate::forecast::{Saves, digest};
 use crate::tape::Tape;
 use crate::units::Unit;
 use crate::values::Origin;
+use lowtide_ops::TensorShape;
 
 /// Names a saved tensor. Ids rise in the order of packing and are never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

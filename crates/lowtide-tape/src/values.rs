@@ -4,7 +4,7 @@
 //! when it has become the sole owner. Dropping only ever releases that one reference.
 
 use lowtide_plan::{Residence, ValueId};
-use lowtide_report::HolderKind;
+use lowtide_text::HolderKind;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, DeviceTag, Done, StorageKey};

@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 
 use lowtide_plan::{Effort, solve};
-use lowtide_report::{
+use lowtide_text::{
     BudgetFailure, Floor, Holder, HolderKind, Limit, LimitKind, Note, Rounded, Shortfall,
     StepSummary,
 };

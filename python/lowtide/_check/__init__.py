@@ -1,6 +1,6 @@
 """`lowtide check`: tries lowtide's promises on this machine, with small built-in models.
 
-This package builds and runs the models. The `lowtide-report` crate judges what it measures.
+This package builds and runs the models. The `lowtide-text` crate judges what it measures.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What a case measures. `check/evidence.rs` in the `lowtide-report` crate explains each field."""
+"""What a case measures. `check/evidence.rs` in the `lowtide-text` crate explains each field."""
 
 import contextlib
 import dataclasses

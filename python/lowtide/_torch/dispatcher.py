@@ -1,6 +1,6 @@
 """Keeps lowtide's dispatch modes from changing the ops that they watch.
 
-On Linux, `dispatcher.rs` in the `lowtide-host` crate does that for every op. Elsewhere the ops that
+On Linux, `dispatcher.rs` in the `lowtide-hooks` crate does that for every op. Elsewhere the ops that
 are known to change get kernels of their own, which run them out of the modes' sight.
 """
 

@@ -3,8 +3,8 @@
 //! A value that backward frees was saved for it. The user is taken to have let go of it after its
 //! last use in forward, so the planner may drop it from then until a node of backward reads it.
 
+use lowtide_ops::{OpShapes, Replay, Speeds};
 use lowtide_plan::{Effort, Input, NewOp, Problem, Residence, Step, lowest};
-use lowtide_tape::{OpShapes, Replay, Speeds};
 use rustc_hash::FxHashMap;
 
 use super::{Call, rounded};

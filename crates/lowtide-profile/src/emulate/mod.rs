@@ -7,9 +7,9 @@ mod scratch;
 
 use std::time::Instant;
 
-use lowtide_host::journal::{Change, this_thread};
-use lowtide_memory::{Device, DeviceKind};
-use lowtide_tape::{OpClass, Rule, TensorShape};
+use lowtide_hooks::journal::{Change, this_thread};
+use lowtide_ops::{OpClass, Rule, TensorShape};
+use lowtide_timeline::{Device, DeviceKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::autocast::Cast;
@@ -156,7 +156,7 @@ impl Emulator {
             Some(bytes) if self.workspaces.insert((bytes, call.node.is_some())) => {
                 let address = self.take(profile, bytes).address;
                 let tensor = profile.labels.name("cuBLAS workspace");
-                let kind = Some(lowtide_memory::Kind::Scratch);
+                let kind = Some(lowtide_timeline::Kind::Scratch);
                 profile.own(EMULATED, address, crate::Owner { kind, tensor, ..Default::default() });
             }
             _ => {}

@@ -2,7 +2,7 @@
 //!
 //! The sizes are those that PyTorch's own host code asks for. Buffers of a few bytes are left out.
 
-use lowtide_tape::TensorShape;
+use lowtide_ops::TensorShape;
 
 use super::{Call, Gpu};
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use lowtide_audit::kernel::{Reproduction, Role, Rule};
 use lowtide_audit::{Duty, Ledger, Names, Phase, Place, Schedule, Site, Unchecked};
 use lowtide_codec::fp8::Threads;
-use lowtide_tape::OpClass;
+use lowtide_ops::OpClass;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -132,7 +132,7 @@ impl Auditor {
 
     /// A block opens. Returns whether its ops have to be seen at all.
     fn open(&self, py: Python<'_>, threads: usize) -> PyResult<bool> {
-        lowtide_audit::set_threads(Threads { count: threads, team: lowtide_host::openmp_team() });
+        lowtide_audit::set_threads(Threads { count: threads, team: lowtide_hooks::openmp_team() });
         let mut state = self.state(py);
         state.places.interrupt(py)?;
         state.schedule.enter();

@@ -67,7 +67,7 @@ impl<'py> Bench<'_, 'py> {
     /// Leaves NaNs in the blocks that the device's allocator will hand out next.
     fn dirty(&self, operands: &[Held<'py>]) -> PyResult<()> {
         let device = device_of(operands);
-        if device.is_none() && lowtide_host::hook_cpu_allocator().is_ok() {
+        if device.is_none() && lowtide_hooks::hook_cpu_allocator().is_ok() {
             return Ok(());
         }
         // Scratch buffers tend to be as large as an operand or a result.

@@ -80,13 +80,13 @@ impl<T: Copy> Drop for Restore<T> {
 
 /// Runs `work` without charging its memory to any budget.
 pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
-    let _restore = Restore(lowtide_host::set_uncounted, lowtide_host::set_uncounted(true));
+    let _restore = Restore(lowtide_hooks::set_uncounted, lowtide_hooks::set_uncounted(true));
     work()
 }
 
 /// Runs `work` with every new host block full of NaNs.
 pub fn poisoned<T>(work: impl FnOnce() -> T) -> T {
-    let _restore = Restore(lowtide_host::set_poison, lowtide_host::set_poison(Some([0xFF; 4])));
+    let _restore = Restore(lowtide_hooks::set_poison, lowtide_hooks::set_poison(Some([0xFF; 4])));
     work()
 }
 

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use lowtide_memory::cuda::Settings;
-use lowtide_memory::{Device, Trace, fits};
-use lowtide_report::{Limit, LimitError};
-use lowtide_views::{Named, no_history_text, verdict_json, verdict_text};
+use lowtide_render::{Named, no_history_text, verdict_json, verdict_text};
+use lowtide_text::{Limit, LimitError};
+use lowtide_timeline::cuda::Settings;
+use lowtide_timeline::{Device, Trace, fits};
 
 use super::{Outcome, load, parse_device};
 

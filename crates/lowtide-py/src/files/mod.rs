@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::panic::{UnwindSafe, catch_unwind};
 use std::path::Path;
 
-use lowtide_memory::{Device, DeviceKind, Timeline};
+use lowtide_timeline::{Device, DeviceKind, Timeline};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 

@@ -1,7 +1,7 @@
 //! The CUDA allocator model one request at a time, so that it can be held against the real one.
 
-use lowtide_memory::Lane;
-use lowtide_memory::cuda::{self, Placed, Settings};
+use lowtide_timeline::Lane;
+use lowtide_timeline::cuda::{self, Placed, Settings};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;

@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use lowtide_memory::{Device, create_atomically, write_atomically};
-use lowtide_views::{Named, page, peaks_json, png, summary, svg};
+use lowtide_render::{Named, page, peaks_json, png, summary, svg};
+use lowtide_timeline::{Device, create_atomically, write_atomically};
 
 use super::{Outcome, load, parse_device};
 

@@ -131,7 +131,7 @@ pub fn quantize(
     let (weights, scales) =
         (weights.map(HostMatrix::factors).transpose()?, HostMatrix::factors(scales)?);
     let (layout, scaling) = oriented(source.layout, codes.layout, scheme.recipe.scaling())?;
-    let threads = Threads { count: threads, team: lowtide_host::openmp_team() };
+    let threads = Threads { count: threads, team: lowtide_hooks::openmp_team() };
     let (dtype, format) = (source.dtype, scheme.format);
     let arguments = [Some(&source.span), weights.as_ref().map(|it| &it.span)];
     lend(py, arguments, [&codes.span, &scales.span], |[source, weights], [codes, scales]| {
@@ -159,11 +159,11 @@ pub fn dequantize(
     let scales = HostMatrix::factors(scales)?;
     let scaling = if scales.layout.shape == [1, 1] { Scaling::Tensor } else { Scaling::Rows };
     let (layout, scaling) = oriented(codes.layout, target.layout, scaling)?;
-    let threads = Threads { count: threads, team: lowtide_host::openmp_team() };
+    let threads = Threads { count: threads, team: lowtide_hooks::openmp_team() };
     let (dtype, format) = (target.dtype, scheme.format);
     let arguments = [Some(&codes.span), Some(&scales.span)];
     lend(py, arguments, [&target.span], |[codes, scales], [target]| {
-        lowtide_host::prefer_huge_pages(target);
+        lowtide_hooks::prefer_huge_pages(target);
         let (codes, scales) = (matrix(codes, layout)?, cast(scales.unwrap_or_default())?);
         with_element!(dtype, T => {
             fp8::dequantize::<T>(codes, format, scaling, scales, threads, cast_mut(target)?)

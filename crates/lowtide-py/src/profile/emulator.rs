@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use lowtide_memory::cuda::Settings;
+use lowtide_ops::TensorShape;
 use lowtide_profile::emulate::{self, Attention, Call, Cast, Gpu, Operand};
 use lowtide_profile::{Estimate, Phase};
-use lowtide_report::Limit;
-use lowtide_tape::TensorShape;
+use lowtide_text::Limit;
+use lowtide_timeline::cuda::Settings;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;

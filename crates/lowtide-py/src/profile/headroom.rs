@@ -1,7 +1,7 @@
 //! Sets the margin of `Budget("auto")` on CUDA from the allocator's model.
 
-use lowtide_host::{Request, RequestLog};
-use lowtide_memory::{Device, DeviceKind, Timeline};
+use lowtide_hooks::{Request, RequestLog};
+use lowtide_timeline::{Device, DeviceKind, Timeline};
 use pyo3::prelude::*;
 
 use crate::budget::BudgetState;

@@ -1,8 +1,8 @@
 //! A profile, with what it takes to name its blocks from Python's objects.
 
-use lowtide_host::journal;
-use lowtide_memory::{Device, Kind, NameId};
+use lowtide_hooks::journal;
 use lowtide_profile::{Owner, Phase, Profile, Site};
+use lowtide_timeline::{Device, Kind, NameId};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};

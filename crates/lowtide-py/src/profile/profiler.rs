@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use lowtide_host::journal::{self, Change, Moment};
-use lowtide_memory::{Device, DeviceKind, NameId, Timeline};
+use lowtide_hooks::journal::{self, Change, Moment};
 use lowtide_profile::{Entry, refine};
+use lowtide_timeline::{Device, DeviceKind, NameId, Timeline};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -27,7 +27,7 @@ static OPEN: Mutex<Observers> = Mutex::new(Vec::new());
 /// Makes PyTorch's ops call the listener. Returns false where that is impossible.
 #[pyfunction]
 pub fn hook_ops() -> bool {
-    lowtide_host::hook_interpreter_lock().is_ok()
+    lowtide_hooks::hook_interpreter_lock().is_ok()
 }
 
 /// Runs `work` on the open profiles, once they have read the journal.
@@ -45,8 +45,8 @@ fn with_open<T>(py: Python<'_>, work: impl FnOnce(&mut Observers) -> PyResult<T>
 fn deliver(open: &mut Observers, entries: Vec<journal::Entry>) {
     for journal::Entry { at, device, thread, change } in entries {
         let device = match device {
-            lowtide_host::Device::Cpu => Device::default(),
-            lowtide_host::Device::Cuda(it) => Device { kind: DeviceKind::Cuda, index: it.into() },
+            lowtide_hooks::Device::Cpu => Device::default(),
+            lowtide_hooks::Device::Cuda(it) => Device { kind: DeviceKind::Cuda, index: it.into() },
         };
         for (_, observer) in open.iter_mut() {
             observer.profile.record(Entry { at, device, thread, change });
@@ -179,7 +179,7 @@ impl Profiler {
                 if let bytes @ 1.. = active.saturating_sub(observer.profile.active(device)) {
                     let serial = journal::new_serial();
                     note(observer, device, Change::Alloc { address, bytes, serial });
-                    let kind = Some(lowtide_memory::Kind::Other);
+                    let kind = Some(lowtide_timeline::Kind::Other);
                     let tensor = observer.profile.labels.name("seen only in the device's total");
                     let owner = lowtide_profile::Owner { kind, tensor, ..Default::default() };
                     observer.profile.own(device, address, owner);

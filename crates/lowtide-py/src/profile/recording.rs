@@ -3,8 +3,8 @@
 use std::iter::once;
 use std::path::PathBuf;
 
-use lowtide_memory::{By, Kind, Level, SaveError, Timeline, Trace, write_atomically};
-use lowtide_views::Named;
+use lowtide_render::Named;
+use lowtide_timeline::{By, Kind, Level, SaveError, Timeline, Trace, write_atomically};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -103,7 +103,7 @@ impl Recording {
             .filter(|row| row.name.is_empty())
             .for_each(|row| row.name = "(none)".into());
         let table = lowtide_profile::usage_table(by, &rows);
-        let convert = |it: lowtide_memory::Usage| Usage {
+        let convert = |it: lowtide_timeline::Usage| Usage {
             name: it.name,
             at_peak: it.at_peak,
             allocated: it.allocated,
@@ -136,19 +136,19 @@ impl Recording {
     }
 
     fn summary(&self, py: Python<'_>) -> String {
-        py.detach(|| lowtide_views::summary(&self.named()))
+        py.detach(|| lowtide_render::summary(&self.named()))
     }
 
     fn notebook(&self, py: Python<'_>) -> String {
-        py.detach(|| lowtide_views::notebook(&self.named()))
+        py.detach(|| lowtide_render::notebook(&self.named()))
     }
 
     /// Writes a page or a picture if the name says so, and otherwise the timeline itself.
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         let suffix = path.extension().map(|it| it.to_string_lossy().to_lowercase());
         let saved = py.detach(|| match suffix.as_deref() {
-            Some("html") => write_atomically(&path, lowtide_views::page(&self.named()).as_bytes()),
-            Some("svg") => write_atomically(&path, lowtide_views::svg(&self.named()).as_bytes()),
+            Some("html") => write_atomically(&path, lowtide_render::page(&self.named()).as_bytes()),
+            Some("svg") => write_atomically(&path, lowtide_render::svg(&self.named()).as_bytes()),
             _ => self.timeline.save(&path),
         });
         saved.map_err(|SaveError { path, source }| {

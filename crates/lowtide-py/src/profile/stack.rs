@@ -1,6 +1,6 @@
 //! Reads the Python stack: the source lines, the running modules and the part of the step.
 
-use lowtide_memory::{Frame, Labels, NameId, StackId};
+use lowtide_timeline::{Frame, Labels, NameId, StackId};
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;

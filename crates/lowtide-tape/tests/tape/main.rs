@@ -5,8 +5,8 @@ mod toy;
 
 use std::rc::Rc;
 
-use lowtide_report::Limit;
 use lowtide_tape::{Ending, Error, Report};
+use lowtide_text::Limit;
 use toy::{Driver, Mix, Outcome, Tensor, allocate};
 
 /// A seeded program of ops, in-place writes and saves. Without a driver it runs plainly, and

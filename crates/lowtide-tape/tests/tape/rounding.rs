@@ -1,7 +1,7 @@
 //! Lossy budgets. The toy's checksums are exact, so a replay that read rounded bytes would fail.
 
-use lowtide_report::{Limit, StepSummary};
 use lowtide_tape::Ending;
+use lowtide_text::{Limit, StepSummary};
 
 use crate::toy::{Driver, Mix, Tensor, allocate, round};
 

@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use lowtide_report::{Counting, Limit, LimitKind, OpSite, ReplayCause};
+use lowtide_ops::{Speeds, TensorShape};
 use lowtide_tape::*;
+use lowtide_text::{Counting, Limit, LimitKind, OpSite, ReplayCause};
 
 pub type Outcome<T> = Result<T, Error<Infallible>>;
 

@@ -1,0 +1,250 @@
+//! What the page's script is given. `trace.js` reads it.
+//!
+//! A *step* is a moment of a trace, counted from the first. Long columns hold differences, which
+//! keeps a million events to a few bytes each.
+
+use std::collections::BTreeMap;
+
+use lowtide_timeline::{Action, By, Frame, Kind, Labels, NameId, StackId, Trace};
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::Named;
+use crate::palette::{self, css};
+use crate::summary::fullest_moment;
+use crate::words::{self, CACHE, CAUSES, HOW_TO_RECORD};
+
+/// The rows of each table over the whole recording.
+const MAX_GROUPS: usize = 300;
+
+#[derive(Serialize)]
+pub(super) struct Data<'a> {
+    /// Name and colour.
+    kinds: Vec<(&'static str, String)>,
+    traces: Vec<TraceData<'a>>,
+    /// For the files that have no trace.
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct TraceData<'a> {
+    file: &'a str,
+    device: String,
+    origin: &'static str,
+    colour: String,
+    /// Whether it stands for its file in the overlay.
+    main: bool,
+    has_history: bool,
+    settings: &'a str,
+    notes: Vec<String>,
+    /// Name and meaning of each cause of the gap.
+    causes: Vec<(&'static str, &'static str)>,
+    steps: usize,
+    peak_step: usize,
+    fullest_step: usize,
+    #[serde(flatten)]
+    history: History<'a>,
+    blocks: Blocks,
+    #[serde(flatten)]
+    sites: Sites,
+    /// By grouping: name, at the peak, allocated, count, peak active, peak reserved.
+    usage: BTreeMap<&'static str, Vec<(String, [u64; 5])>>,
+}
+
+#[derive(Default, Serialize)]
+struct History<'a> {
+    time_us: Changes,
+    reserved: Changes,
+    idle: Changes,
+    other_streams: Changes,
+    phases: Vec<(usize, &'a str)>,
+    /// Step and bytes.
+    refusals: Vec<(usize, u64)>,
+}
+
+/// A value at each step, as pairs of the steps since its last change and the amount of the change.
+#[derive(Default, Serialize)]
+#[serde(transparent)]
+struct Changes {
+    pairs: Vec<i64>,
+    #[serde(skip)]
+    last: (usize, u64),
+}
+
+/// Columns, in order of birth.
+#[derive(Default, Serialize)]
+struct Blocks {
+    /// The steps since the previous block was born.
+    born: Vec<usize>,
+    /// In steps, or 0 if it never ends.
+    life: Vec<usize>,
+    size: Vec<u64>,
+    rounding: Vec<u64>,
+    site: Vec<usize>,
+}
+
+/// What blocks share, with the text as indices into `strings`.
+#[derive(Default, Serialize)]
+struct Sites {
+    /// Kind, line, module, tensor, op, and the stack's index.
+    sites: Vec<[usize; 6]>,
+    stacks: Vec<Vec<usize>>,
+    strings: Vec<String>,
+    #[serde(skip)]
+    site_ids: FxHashMap<(Kind, NameId, NameId, NameId, StackId), usize>,
+    #[serde(skip)]
+    stack_ids: FxHashMap<StackId, usize>,
+    #[serde(skip)]
+    string_ids: FxHashMap<Text, usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Text {
+    Name(NameId),
+    Frame(Frame),
+}
+
+pub(super) fn of<'a>(files: &[Named<'a>]) -> Data<'a> {
+    let kinds =
+        Kind::ALL.iter().zip(palette::KINDS).map(|(kind, colour)| (kind.name(), css(colour)));
+    let mut data = Data { kinds: kinds.collect(), traces: Vec::new(), notes: Vec::new() };
+    for (index, &file) in files.iter().enumerate() {
+        let Some(main) = file.timeline.main_trace() else {
+            data.notes.push(format!("{} has no trace of allocations. {HOW_TO_RECORD}", file.name));
+            continue;
+        };
+        let of_trace =
+            |trace| trace_data(file, trace, std::ptr::eq(trace, main), palette::file(index));
+        data.traces.extend(file.timeline.traces.iter().map(of_trace));
+    }
+    data
+}
+
+fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) -> TraceData<'a> {
+    let labels = &file.timeline.labels;
+    let first = trace.first_moment();
+    let causes = if trace.segments.is_empty() { &[CACHE][..] } else { &CAUSES };
+    let groupings = [
+        ("kind", By::Kind),
+        ("phase", By::Phase),
+        ("module", By::Module),
+        ("line", By::Line),
+        ("tensor", By::Tensor),
+    ];
+    let usage = groupings.map(|(key, by)| {
+        let groups = trace.usage(labels, by).into_iter().take(MAX_GROUPS).map(|it| {
+            (it.name, [it.at_peak, it.allocated, it.count, it.peak_active, it.peak_reserved])
+        });
+        (key, groups.collect())
+    });
+    let mut sites = Sites::default();
+    TraceData {
+        file: file.name,
+        device: trace.device.to_string(),
+        origin: words::origin(file.timeline.origin),
+        colour: css(colour),
+        main,
+        has_history: trace.has_history(),
+        settings: &trace.settings,
+        notes: [words::remarks(trace, labels), words::notes(file.timeline)].concat(),
+        causes: causes.iter().map(|cause| (cause.name, cause.meaning)).collect(),
+        steps: (trace.events.len() - first).max(1),
+        peak_step: trace.peak_moment().map_or(0, |(event, _)| event - first),
+        fullest_step: fullest_moment(trace).map_or(0, |(event, _)| event - first),
+        history: history(trace, labels),
+        blocks: blocks(trace, labels, &mut sites),
+        sites,
+        usage: usage.into(),
+    }
+}
+
+fn history<'a>(trace: &Trace, labels: &'a Labels) -> History<'a> {
+    let mut history = History::default();
+    let moments = trace.events.iter().zip(trace.levels()).zip(trace.gaps());
+    for (step, ((event, level), gap)) in moments.skip(trace.first_moment()).enumerate() {
+        history.time_us.set(step, event.time_us.clamp(history.time_us.last.1, 1 << 52));
+        history.reserved.set(step, level.reserved);
+        if !trace.segments.is_empty() {
+            history.idle.set(step, gap.idle);
+            history.other_streams.set(step, gap.other_streams);
+        }
+        match event.action {
+            Action::Phase(name) => history.phases.push((step, labels.text(name))),
+            Action::Refuse(id) => history.refusals.push((step, trace[id].requested)),
+            _ => {}
+        }
+    }
+    history
+}
+
+fn blocks(trace: &Trace, labels: &Labels, sites: &mut Sites) -> Blocks {
+    let step = |event: usize| event.saturating_sub(trace.first_moment());
+    let mut ends = vec![None; trace.blocks.len()];
+    for (index, event) in trace.events.iter().enumerate() {
+        if let Action::Defer(id) | Action::Free(id) = event.action {
+            ends[id.0 as usize].get_or_insert(step(index));
+        }
+    }
+    let (mut blocks, mut previous) = (Blocks::default(), 0);
+    for (index, event) in trace.events.iter().enumerate() {
+        let Action::Alloc(id) = event.action else { continue };
+        let (block, born, end) = (&trace[id], step(index), ends[id.0 as usize]);
+        if end.is_some_and(|end| end <= born) {
+            continue;
+        }
+        blocks.born.push(born - std::mem::replace(&mut previous, born));
+        blocks.life.push(end.map_or(0, |end| end - born));
+        blocks.size.push(block.size);
+        blocks.rounding.push(block.size.saturating_sub(block.requested));
+        blocks.site.push(
+            sites.site(labels, (block.kind, block.module, block.tensor, block.op, block.stack)),
+        );
+    }
+    blocks
+}
+
+impl Changes {
+    fn set(&mut self, step: usize, value: u64) {
+        let (last_step, last_value) = self.last;
+        if value != last_value {
+            self.pairs.extend([(step - last_step) as i64, value as i64 - last_value as i64]);
+            self.last = (step, value);
+        }
+    }
+}
+
+impl Sites {
+    fn site(&mut self, labels: &Labels, key: (Kind, NameId, NameId, NameId, StackId)) -> usize {
+        if let Some(&id) = self.site_ids.get(&key) {
+            return id;
+        }
+        let (kind, module, tensor, op, stack) = key;
+        let line = labels.source(stack).map_or(Text::Name(op), Text::Frame);
+        let texts = [line, Text::Name(module), Text::Name(tensor), Text::Name(op)];
+        let [line, module, tensor, op] = texts.map(|text| self.string(labels, text));
+        let stack = self.stack(labels, stack);
+        self.site_ids.insert(key, self.sites.len());
+        self.sites.push([kind as usize, line, module, tensor, op, stack]);
+        self.sites.len() - 1
+    }
+
+    fn stack(&mut self, labels: &Labels, stack: StackId) -> usize {
+        let id = *self.stack_ids.entry(stack).or_insert(self.stacks.len());
+        if id == self.stacks.len() {
+            let frames = labels.frames(stack).iter();
+            let frames = frames.map(|&frame| self.string(labels, Text::Frame(frame))).collect();
+            self.stacks.push(frames);
+        }
+        id
+    }
+
+    fn string(&mut self, labels: &Labels, text: Text) -> usize {
+        *self.string_ids.entry(text).or_insert_with(|| {
+            self.strings.push(match text {
+                Text::Name(name) => labels.text(name).into(),
+                Text::Frame(frame) => labels.describe(frame),
+            });
+            self.strings.len() - 1
+        })
+    }
+}
