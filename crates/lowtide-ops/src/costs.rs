@@ -1,5 +1,7 @@
 //! What work costs on an accelerator, whose kernels a host timer cannot measure.
 
+use lowtide_units::{Bytes, Nanos};
+
 use crate::rules::{OpClass, Rule};
 use crate::shapes::TensorShape;
 
@@ -95,12 +97,12 @@ impl Speeds {
     }
 
     /// Nanoseconds for `launches` kernels that read and write `bytes` between them.
-    pub fn transfer_nanos(&self, launches: u32, bytes: u64) -> u64 {
-        (f64::from(launches) * LAUNCH_NANOS + bytes as f64 / self.bytes) as u64
+    pub fn transfer_nanos(&self, launches: u32, bytes: Bytes) -> Nanos {
+        Nanos((f64::from(launches) * LAUNCH_NANOS + bytes.0 as f64 / self.bytes) as u64)
     }
 
     /// Nanoseconds for an op, by a roofline model.
-    pub fn op_nanos(&self, rule: &Rule, call: OpShapes<'_>) -> u64 {
+    pub fn op_nanos(&self, rule: &Rule, call: OpShapes<'_>) -> Nanos {
         let OpShapes { inputs, result, uses_tf32, .. } = call;
         let factor = inputs.get(rule.left_factor).copied().unwrap_or(result);
         let flops_per_nano = match factor.item_bytes {
@@ -113,14 +115,14 @@ impl Speeds {
         let read = inputs.iter().map(|input| input.bytes().min(input.extent())).sum::<u64>();
         let read = if rule.class == OpClass::Lookup { read.min(result.bytes()) } else { read };
         let traffic = (read + result.bytes()) as f64 / self.bytes;
-        (LAUNCH_NANOS + traffic.max(2.0 * multiply_adds(rule, call) / flops_per_nano)) as u64
+        Nanos((LAUNCH_NANOS + traffic.max(2.0 * multiply_adds(rule, call) / flops_per_nano)) as u64)
     }
 
     /// Nanoseconds for a compiled region. Its ops are not known, so it is taken for a transformer
     /// block, which makes about a thousand operations for each byte that it reads or returns.
-    pub fn compiled_nanos(&self, inputs: &[&TensorShape], result_bytes: u64) -> u64 {
-        let bytes = inputs.iter().map(|input| input.bytes()).sum::<u64>() + result_bytes;
-        self.transfer_nanos(4, bytes) + (1000.0 * bytes as f64 / self.half) as u64
+    pub fn compiled_nanos(&self, inputs: &[&TensorShape], results: Bytes) -> Nanos {
+        let bytes = inputs.iter().map(|input| Bytes(input.bytes())).sum::<Bytes>() + results;
+        self.transfer_nanos(4, bytes) + Nanos((1000.0 * bytes.0 as f64 / self.half) as u64)
     }
 }
 
@@ -170,7 +172,7 @@ mod tests {
         let schema = Schema { namespace: "aten".into(), name: name.into(), ..Schema::default() };
         let inputs = &inputs.iter().collect::<Vec<_>>();
         let call = OpShapes { inputs, result, is_transposed: false, uses_tf32: tf32 };
-        speeds.op_nanos(&Rule::of(&schema), call)
+        speeds.op_nanos(&Rule::of(&schema), call).0
     }
 
     fn gpu(capability: u32, cores: u32, kilohertz: u32, memory: u32, bus_bits: u32) -> Speeds {

@@ -7,7 +7,9 @@
 use std::error::Error;
 use std::process::ExitCode;
 
-use lowtide_plan::{Effort, Problem, SequenceOp, solve};
+use lowtide_plan::sequence::{self, SequenceOp};
+use lowtide_plan::{Effort, Planner};
+use lowtide_units::Bytes;
 
 const USAGE: &str = "usage: solve GRAPH.json LIMIT_BYTES [quick|normal|thorough]";
 
@@ -30,9 +32,9 @@ fn run() -> Result<Option<Vec<usize>>, Box<dyn Error>> {
     let text = std::fs::read_to_string(path).map_err(|error| format!("{path}: {error}"))?;
     let file: GraphFile = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| format!("{path}: {error}"))?;
-    let problem =
-        Problem::from_sequence(&file.ops).ok_or(format!("{path}: an op reads a later op"))?;
-    Ok(solve(&problem, limit, u64::MAX, effort).map(|solution| solution.plan.to_sequence(&problem)))
+    let problem = sequence::problem(&file.ops).ok_or(format!("{path}: an op reads a later op"))?;
+    let solution = Planner::new(&problem, effort).within(Bytes(limit), u64::MAX)?;
+    Ok(solution.map(|solution| sequence::schedule(&solution.plan)))
 }
 
 fn main() -> ExitCode {

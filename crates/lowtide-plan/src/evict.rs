@@ -7,7 +7,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::graph::{Graph, OpId, ValueId};
+use lowtide_units::Nanos;
+
+use crate::graph::{Graph, OpId, Position, ValueId};
 use crate::replay::Machine;
 
 /// A walk stops after this many ops, so that a score takes bounded time.
@@ -65,14 +67,14 @@ impl Evictor {
         let graph = machine.graph();
         let Some(producer) = graph[value].producer() else { return u64::MAX };
         let here = (graph[producer].position, graph[producer].clock);
-        let place = |&(position, value): &(u64, ValueId)| {
-            (position, graph[value].producer().map_or(0, |op| graph[op].clock))
+        let place = |&(position, value): &(Position, ValueId)| {
+            (position, graph[value].producer().map_or(Nanos::ZERO, |op| graph[op].clock))
         };
         let before = graph.candidates.range(..(here.0, value)).next_back();
         let before = before.map_or(graph.origin, place);
         let after = graph.candidates.range((here.0, value)..).find(|next| next.1 != value);
 
-        let upstream = if here.0 - before.0 > LONG_GAP {
+        let upstream = if here.0.since(before.0) > LONG_GAP {
             here.1 - before.1
         } else {
             self.walk.start();
@@ -80,7 +82,7 @@ impl Evictor {
         };
         let own = machine.distance(value);
         self.walk.start();
-        let downstream = match after.filter(|next| next.0 - here.0 > LONG_GAP) {
+        let downstream = match after.filter(|next| next.0.since(here.0) > LONG_GAP) {
             Some(next) => {
                 self.walk.nearest = machine.distance(next.1);
                 Some(place(next).1 - here.1)
@@ -90,8 +92,9 @@ impl Evictor {
 
         let weight = if own.is_none() && downstream.is_none() { INSURANCE } else { 1.0 };
         let distance = own.or(self.walk.nearest).map_or(f64::from(u32::MAX), |d| d as f64 + 1.0);
-        let cost = upstream as f64 + machine.downstream_weight() * downstream.unwrap_or(0) as f64;
-        (weight * (cost + 1.0) / (graph[value].bytes() as f64 * distance)).to_bits()
+        let downstream = downstream.unwrap_or_default().0 as f64;
+        let cost = upstream.0 as f64 + machine.downstream_weight() * downstream;
+        (weight * (cost + 1.0) / (graph[value].bytes().0 as f64 * distance)).to_bits()
     }
 }
 
@@ -126,23 +129,23 @@ impl Walk {
     }
 
     /// The cost of running `op` and making its absent inputs.
-    fn upstream(&mut self, graph: &Graph, op: OpId) -> u64 {
+    fn upstream(&mut self, graph: &Graph, op: OpId) -> Nanos {
         if !self.visit(op) {
-            return 0;
+            return Nanos::ZERO;
         }
         let absent = graph[op].operands().map(|id| &graph[id]).filter(|v| !v.is_resident());
         let producers = absent.filter_map(|value| value.producer());
-        graph[op].cost + producers.map(|producer| self.upstream(graph, producer)).sum::<u64>()
+        graph[op].cost + producers.map(|producer| self.upstream(graph, producer)).sum()
     }
 
     /// The cost of the absent, needed values that are made from `value`; `None` if there are none.
-    fn downstream<M: Machine>(&mut self, machine: &M, value: ValueId) -> Option<u64> {
+    fn downstream<M: Machine>(&mut self, machine: &M, value: ValueId) -> Option<Nanos> {
         let graph = machine.graph();
         let mut total = None;
         for op in graph[value].readers().take(LONGEST_WALK as usize) {
             if !self.visit(op) {
                 if self.ops_left == 0 || self.visited[op.index()].1 {
-                    total.get_or_insert(0);
+                    total.get_or_insert(Nanos::ZERO);
                 }
                 continue;
             }
@@ -151,14 +154,15 @@ impl Walk {
                 let distance = machine.distance(output);
                 self.nearest = self.nearest.into_iter().chain(distance).min();
                 if !graph[output].is_resident()
-                    && let Some(cost) = self.downstream(machine, output).or(distance.map(|_| 0))
+                    && let Some(cost) =
+                        self.downstream(machine, output).or(distance.map(|_| Nanos::ZERO))
                 {
-                    *beyond.get_or_insert(0) += cost;
+                    *beyond.get_or_insert(Nanos::ZERO) += cost;
                 }
             }
             if let Some(cost) = beyond {
                 self.visited[op.index()].1 = true;
-                *total.get_or_insert(0) += cost + graph[op].cost;
+                *total.get_or_insert(Nanos::ZERO) += cost + graph[op].cost;
             }
         }
         total

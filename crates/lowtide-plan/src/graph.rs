@@ -3,21 +3,36 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
+use lowtide_units::{Bytes, Nanos};
 use slab::Slab;
+use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
-/// Names a value. Ids of removed values are used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ValueId(u32);
+slotmap::new_key_type! {
+    /// Names a value. The id of a removed value never names another.
+    pub struct ValueId;
+}
 
 /// Names an op. Ids of removed ops are used again, so order ops by [`Op::position`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OpId(u32);
 
+/// An op's place in the order of first runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(u64);
+
+impl Position {
+    /// How many ops come between `earlier` and this one.
+    pub fn since(self, earlier: Position) -> u64 {
+        self.0 - earlier.0
+    }
+}
+
 impl ValueId {
-    /// A small number, for side tables.
+    /// A small number, for side tables. No two values have it at once.
     pub fn index(self) -> usize {
-        self.0 as usize
+        // The low half of a key is its slot, and slot 0 is never used.
+        self.data().as_ffi() as u32 as usize - 1
     }
 }
 
@@ -42,7 +57,7 @@ pub enum Residence {
 /// The contents of one buffer between two writes.
 #[derive(Clone, Debug)]
 pub struct Value {
-    bytes: u64,
+    bytes: Bytes,
     producer: Option<OpId>,
     /// Each reader, with the index of this value among its inputs.
     readers: SmallVec<[(OpId, u32); 2]>,
@@ -53,7 +68,7 @@ pub struct Value {
 
 impl Value {
     /// What the value counts against the limit.
-    pub fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> Bytes {
         self.bytes
     }
 
@@ -104,10 +119,18 @@ pub struct NewOp {
     pub inputs: SmallVec<[Input; 3]>,
     /// `None` stands for a result that nobody can ask for.
     pub outputs: SmallVec<[Option<ValueId>; 2]>,
-    /// Run time, in any one unit.
-    pub cost: u64,
-    /// The most that a run allocates: new outputs and scratch.
-    pub growth: u64,
+    /// Its run time.
+    pub cost: Nanos,
+    /// The most that a run allocates: new outputs and workspace.
+    pub growth: Bytes,
+}
+
+impl NewOp {
+    /// An op that makes one form of a value from another.
+    pub fn converting(from: ValueId, to: ValueId, cost: Nanos, growth: Bytes) -> NewOp {
+        let inputs = [Input { value: from, overwritten: false }].into_iter().collect();
+        NewOp { inputs, outputs: [Some(to)].into_iter().collect(), cost, growth }
+    }
 }
 
 /// An op that can run again.
@@ -118,13 +141,13 @@ pub struct Op {
     /// See [`NewOp::outputs`].
     pub outputs: SmallVec<[Option<ValueId>; 2]>,
     /// See [`NewOp::cost`].
-    pub cost: u64,
+    pub cost: Nanos,
     /// See [`NewOp::growth`].
-    pub growth: u64,
-    /// The op's place in the order of first runs.
-    pub position: u64,
+    pub growth: Bytes,
+    /// When it first ran.
+    pub position: Position,
     /// The summed cost of all earlier ops.
-    pub(crate) clock: u64,
+    pub(crate) clock: Nanos,
     /// Where this op stands in each input's reader list, to leave it in constant time.
     reader_slots: SmallVec<[u32; 3]>,
 }
@@ -144,33 +167,33 @@ impl Op {
 /// A directed acyclic graph of values and ops, which may grow and shrink.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
-    values: Slab<Value>,
+    values: SlotMap<ValueId, Value>,
     ops: Slab<Op>,
     /// The position and clock of the next op.
-    next: (u64, u64),
+    next: (Position, Nanos),
     /// The position and clock at which the graph was last without ops.
-    pub(crate) origin: (u64, u64),
-    smallest_candidate: u64,
+    pub(crate) origin: (Position, Nanos),
+    smallest_candidate: Bytes,
     /// Droppable, unlocked values, by their producers' positions.
-    pub(crate) candidates: BTreeSet<(u64, ValueId)>,
+    pub(crate) candidates: BTreeSet<(Position, ValueId)>,
     /// Candidates that the evictor has not seen yet; `None` when there were too many to list.
     pub(crate) arrivals: Option<Vec<ValueId>>,
-    candidate_bytes: u64,
-    private_bytes: u64,
+    candidate_bytes: Bytes,
+    private_bytes: Bytes,
 }
 
 impl Graph {
     /// Values below `bytes` are not worth evicting. Applies to values that change from now on.
-    pub fn set_smallest_candidate(&mut self, bytes: u64) {
+    pub fn set_smallest_candidate(&mut self, bytes: Bytes) {
         self.smallest_candidate = bytes;
     }
 
     /// Adds a root. [`Graph::add_op`] can give it a producer.
-    pub fn add_value(&mut self, bytes: u64, residence: Residence) -> ValueId {
+    pub fn add_value(&mut self, bytes: Bytes, residence: Residence) -> ValueId {
         let readers = SmallVec::new();
         let value =
             Value { bytes, producer: None, readers, residence, locks: 0, is_candidate: false };
-        ValueId(self.values.insert(value) as u32)
+        self.values.insert(value)
     }
 
     /// Adds an op after all others and makes it the producer of its outputs.
@@ -179,25 +202,28 @@ impl Graph {
             self.origin = self.next;
         }
         let (position, clock) = self.next;
-        self.next = (position + 1, clock + new.cost);
+        self.next = (Position(position.0 + 1), clock + new.cost);
         let id = OpId(self.ops.vacant_key() as u32);
-        let mut reader_slots = SmallVec::new();
-        for (index, input) in new.inputs.iter().enumerate() {
-            let readers = &mut self.values[input.value.index()].readers;
-            reader_slots.push(readers.len() as u32);
-            readers.push((id, index as u32));
-        }
-        let NewOp { inputs, outputs, cost, growth } = new;
-        let results = outputs.clone();
+        let (outputs, cost, growth) = (new.outputs.clone(), new.cost, new.growth);
+        let (inputs, reader_slots) = Default::default();
         self.ops.insert(Op { inputs, outputs, cost, growth, position, clock, reader_slots });
-        for value in results.into_iter().flatten() {
+        new.inputs.into_iter().for_each(|input| self.add_input(id, input));
+        for value in new.outputs.into_iter().flatten() {
             self.change(value, |value| value.producer = Some(id));
         }
         id
     }
 
+    /// Has an op read one more value.
+    pub fn add_input(&mut self, id: OpId, input: Input) {
+        let (op, readers) = (&mut self.ops[id.index()], &mut self.values[input.value].readers);
+        op.reader_slots.push(readers.len() as u32);
+        readers.push((id, op.inputs.len() as u32));
+        op.inputs.push(input);
+    }
+
     /// Makes `op` dearer, for work that comes with running it.
-    pub fn add_cost(&mut self, op: OpId, cost: u64) {
+    pub fn add_cost(&mut self, op: OpId, cost: Nanos) {
         self.ops[op.index()].cost += cost;
     }
 
@@ -212,7 +238,7 @@ impl Graph {
         }
         let op = self.ops.remove(id.index());
         for (input, &slot) in op.inputs.iter().zip(&op.reader_slots) {
-            let readers = &mut self.values[input.value.index()].readers;
+            let readers = &mut self.values[input.value].readers;
             readers.swap_remove(slot as usize);
             if let Some(&(moved, index)) = readers.get(slot as usize) {
                 self.ops[moved.index()].reader_slots[index as usize] = slot;
@@ -223,8 +249,8 @@ impl Graph {
 
     /// Removes a root that no op reads.
     pub fn remove_value(&mut self, value: ValueId) {
-        let removed = self.values.remove(value.index());
-        debug_assert!(removed.producer.is_none() && removed.readers.is_empty());
+        let removed = self.values.remove(value);
+        debug_assert!(removed.is_some_and(|it| it.producer.is_none() && it.readers.is_empty()));
     }
 
     /// Notes that `value` came into memory, left it or changed hands.
@@ -243,33 +269,33 @@ impl Graph {
     }
 
     /// The bytes of all droppable values.
-    pub fn private_bytes(&self) -> u64 {
+    pub fn private_bytes(&self) -> Bytes {
         self.private_bytes
     }
 
     /// The bytes that eviction could free right now.
-    pub fn evictable_bytes(&self) -> u64 {
+    pub fn evictable_bytes(&self) -> Bytes {
         self.candidate_bytes
     }
 
     /// The position that the next op will get.
-    pub fn next_position(&self) -> u64 {
+    pub fn next_position(&self) -> Position {
         self.next.0
     }
 
     /// The cost of the ops added since the graph last had none.
-    pub fn recorded_cost(&self) -> u64 {
+    pub fn recorded_cost(&self) -> Nanos {
         self.next.1 - self.origin.1
     }
 
     /// The position of the op that makes `value`, if any.
-    pub fn position_of(&self, value: ValueId) -> Option<u64> {
+    pub fn position_of(&self, value: ValueId) -> Option<Position> {
         self[value].producer.map(|op| self[op].position)
     }
 
     /// Whether `value` names a value now.
     pub fn contains(&self, value: ValueId) -> bool {
-        self.values.contains(value.index())
+        self.values.contains_key(value)
     }
 
     /// Whether there are no values.
@@ -279,7 +305,7 @@ impl Graph {
 
     /// All values.
     pub fn values(&self) -> impl ExactSizeIterator<Item = ValueId> + '_ {
-        self.values.iter().map(|(index, _)| ValueId(index as u32))
+        self.values.keys()
     }
 
     /// All ops. They come in the order of first runs if none was ever removed.
@@ -288,19 +314,20 @@ impl Graph {
     }
 
     pub(crate) fn is_candidate(&self, value: ValueId) -> bool {
-        self.values.get(value.index()).is_some_and(|value| value.is_candidate)
+        self.values.get(value).is_some_and(|value| value.is_candidate)
     }
 
     /// Applies `edit` and keeps the candidate set and the byte counts true.
     fn change(&mut self, id: ValueId, edit: impl FnOnce(&mut Value)) {
-        let value = &mut self.values[id.index()];
+        let value = &mut self.values[id];
         let (bytes, old_producer, was_candidate) =
             (value.bytes, value.producer, value.is_candidate);
-        self.private_bytes -= if value.is_droppable() { bytes } else { 0 };
+        self.private_bytes -= if value.is_droppable() { bytes } else { Bytes::ZERO };
         edit(value);
-        self.private_bytes += if value.is_droppable() { bytes } else { 0 };
-        value.is_candidate =
-            value.is_droppable() && value.locks == 0 && bytes >= self.smallest_candidate.max(1);
+        self.private_bytes += if value.is_droppable() { bytes } else { Bytes::ZERO };
+        value.is_candidate = value.is_droppable()
+            && value.locks == 0
+            && bytes >= self.smallest_candidate.max(Bytes(1));
         if value.is_candidate == was_candidate {
             return;
         }
@@ -324,7 +351,7 @@ impl Index<ValueId> for Graph {
     type Output = Value;
 
     fn index(&self, id: ValueId) -> &Value {
-        &self.values[id.index()]
+        &self.values[id]
     }
 }
 

@@ -1,5 +1,7 @@
 //! Plans by simulating the running policy with full knowledge of the future.
 
+use lowtide_units::{Bytes, Nanos};
+
 use crate::graph::{Graph, OpId, Residence, ValueId, ValueMap};
 use crate::problem::Problem;
 use crate::replay::{Machine, Replayer};
@@ -7,7 +9,7 @@ use crate::replay::{Machine, Replayer};
 /// One way to be greedy. No single one is best on every graph.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tactic {
-    /// A value that no step needs is kept as a checkpoint if at least this many ops read it.
+    /// A value that no event needs is kept as a checkpoint if at least this many ops read it.
     pub spare_readers: usize,
     /// See [`Machine::downstream_weight`].
     pub downstream_weight: f64,
@@ -16,33 +18,33 @@ pub(crate) struct Tactic {
 /// The limit was passed, or the replays cost too much.
 pub(crate) struct GaveUp;
 
-/// The ops to run again before each step.
+/// The ops to run again before each event.
 pub(crate) fn simulate(
     problem: &Problem,
-    limit: u64,
-    most_cost: u64,
+    limit: Bytes,
+    most_cost: Nanos,
     tactic: Tactic,
 ) -> Result<Vec<Vec<OpId>>, GaveUp> {
     let mut sim = Simulation::new(problem, limit, most_cost, tactic);
-    let mut expiring = vec![Vec::new(); problem.steps.len()];
+    let mut expiring = vec![Vec::new(); problem.events.len()];
     for value in problem.graph.values() {
         expiring[sim.last_useful[value]].push(value);
     }
     let mut replayer = Replayer::default();
-    for (now, step) in problem.steps.iter().enumerate() {
+    for (now, event) in problem.events.iter().enumerate() {
         sim.now = now;
-        for &value in &step.offers {
+        for &value in &event.released {
             let residence =
                 if sim.useful_from(value, now) { Residence::Private } else { Residence::Absent };
             sim.graph.set_residence(value, residence);
         }
-        step.losses.iter().for_each(|&value| sim.graph.set_residence(value, Residence::Absent));
-        sim.base = step.idle;
-        replayer.restore(&mut sim, &step.needs)?;
-        for &value in &step.needs {
+        event.lost.iter().for_each(|&value| sim.graph.set_residence(value, Residence::Absent));
+        sim.base = event.idle;
+        replayer.restore(&mut sim, &event.needs)?;
+        for &value in &event.needs {
             sim.needed_at[value].pop();
         }
-        for &value in step.needs.iter().chain(&step.makes) {
+        for &value in event.needs.iter().chain(&event.makes) {
             sim.graph.set_residence(value, Residence::Shared);
             sim.is_made[value] = true;
         }
@@ -51,8 +53,8 @@ pub(crate) fn simulate(
                 sim.release(value)?;
             }
         }
-        sim.base = step.busy;
-        if !replayer.make_room(&mut sim, 0)? {
+        sim.base = event.busy;
+        if !replayer.make_room(&mut sim, Bytes::ZERO)? {
             return Err(GaveUp);
         }
     }
@@ -62,25 +64,25 @@ pub(crate) fn simulate(
 struct Simulation {
     graph: Graph,
     tactic: Tactic,
-    limit: u64,
-    cost_left: u64,
+    limit: Bytes,
+    cost_left: Nanos,
     now: usize,
-    base: u64,
-    /// The steps still to come that need each value, nearest last.
+    base: Bytes,
+    /// The events still to come that need each value, nearest last.
     needed_at: ValueMap<Vec<usize>>,
-    /// The last step that needs each value or anything made from it.
+    /// The last event that needs each value or anything made from it.
     last_useful: ValueMap<usize>,
     is_made: ValueMap<bool>,
     replays: Vec<Vec<OpId>>,
 }
 
 impl Simulation {
-    fn new(problem: &Problem, limit: u64, cost_left: u64, tactic: Tactic) -> Self {
+    fn new(problem: &Problem, limit: Bytes, cost_left: Nanos, tactic: Tactic) -> Self {
         let graph = problem.graph.clone();
         let mut needed_at = ValueMap::<Vec<usize>>::default();
         let mut last_useful = ValueMap::<usize>::default();
-        for (now, step) in problem.steps.iter().enumerate().rev() {
-            for &value in &step.needs {
+        for (now, event) in problem.events.iter().enumerate().rev() {
+            for &value in &event.needs {
                 needed_at[value].push(now);
                 last_useful[value] = last_useful[value].max(now);
             }
@@ -91,14 +93,14 @@ impl Simulation {
                 last_useful[input] = last_useful[input].max(last);
             }
         }
-        let replays = vec![Vec::new(); problem.steps.len()];
+        let replays = vec![Vec::new(); problem.events.len()];
         Self {
             graph,
             tactic,
             limit,
             cost_left,
             now: 0,
-            base: 0,
+            base: Bytes::ZERO,
             needed_at,
             last_useful,
             is_made: ValueMap::default(),
@@ -106,9 +108,9 @@ impl Simulation {
         }
     }
 
-    fn useful_from(&self, value: ValueId, step: usize) -> bool {
+    fn useful_from(&self, value: ValueId, event: usize) -> bool {
         let is_spare = self.graph[value].readers().len() >= self.tactic.spare_readers;
-        self.last_useful[value] >= step && (is_spare || !self.needed_at[value].is_empty())
+        self.last_useful[value] >= event && (is_spare || !self.needed_at[value].is_empty())
     }
 }
 
@@ -123,12 +125,12 @@ impl Machine for Simulation {
         &mut self.graph
     }
 
-    fn excess(&mut self, need: u64) -> Result<u64, GaveUp> {
-        Ok((self.base + self.graph.private_bytes() + need).saturating_sub(self.limit))
+    fn excess(&mut self, need: Bytes) -> Result<Bytes, GaveUp> {
+        Ok((self.base + self.graph.private_bytes() + need).above(self.limit))
     }
 
     fn distance(&self, value: ValueId) -> Option<u64> {
-        self.needed_at[value].last().map(|&step| (step - self.now) as u64)
+        self.needed_at[value].last().map(|&event| (event - self.now) as u64)
     }
 
     fn is_in_play(&self, value: ValueId) -> bool {
@@ -151,11 +153,11 @@ impl Machine for Simulation {
     fn run(&mut self, id: OpId, consumed: &[ValueId]) -> Result<(), GaveUp> {
         let op = self.graph[id].clone();
         let copied = op.inputs.iter().filter(|i| i.overwritten && !consumed.contains(&i.value));
-        let copied: u64 = copied.map(|input| self.graph[input.value].bytes()).sum();
-        if self.excess(op.growth + copied)? > 0 {
+        let copied: Bytes = copied.map(|input| self.graph[input.value].bytes()).sum();
+        if self.excess(op.growth + copied)? > Bytes::ZERO || op.cost > self.cost_left {
             return Err(GaveUp);
         }
-        self.cost_left = self.cost_left.checked_sub(op.cost).ok_or(GaveUp)?;
+        self.cost_left -= op.cost;
         self.replays[self.now].push(id);
         consumed.iter().for_each(|&value| self.graph.set_residence(value, Residence::Absent));
         for value in op.results() {

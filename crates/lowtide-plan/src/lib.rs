@@ -1,8 +1,8 @@
-//! Chooses what to keep and what to recompute. Knows nothing of tensors, Python or files.
+//! Chooses how each value is held between its uses. Knows nothing of tensors, Python or files.
 //!
 //! A [`Graph`] says which op makes each value. A [`Replayer`] holds any [`Machine`] under a limit
-//! by evicting values and making them again: the live tape is one machine, and the planner's
-//! simulation is another. A [`Problem`] is a measured timeline, [`solve`] turns it into a
+//! by evicting values and making them again: a running step is one machine, and the planner's
+//! simulation is another. A [`Problem`] is a measured iteration, the [`Planner`] turns it into a
 //! [`Plan`], and [`check`] judges a plan without sharing the planner's logic.
 
 mod anneal;
@@ -10,18 +10,19 @@ mod check;
 mod evict;
 mod graph;
 mod greedy;
+mod lossy;
+mod lowered;
 mod plan;
+mod planner;
 mod problem;
 mod replay;
-mod rounding;
 mod search;
-mod sequence;
+pub mod sequence;
 
 pub use check::{Outcome, Violation, check};
-pub use graph::{Graph, Input, NewOp, Op, OpId, Residence, Value, ValueId, ValueMap};
-pub use plan::Plan;
-pub use problem::{Problem, Step};
+pub use graph::{Graph, Input, NewOp, Op, OpId, Position, Residence, Value, ValueId, ValueMap};
+pub use plan::{Action, Plan, Stage};
+pub use planner::{Planner, Solution};
+pub use problem::{Event, Form, Problem, Storable};
 pub use replay::{Machine, Replayer};
-pub use rounding::{Roundable, after_rounding, solve_rounding};
-pub use search::{Effort, Solution, frontier, lowest, polish, solve};
-pub use sequence::SequenceOp;
+pub use search::Effort;

@@ -2,6 +2,7 @@
 
 use std::collections::BinaryHeap;
 
+use lowtide_units::Bytes;
 use smallvec::SmallVec;
 
 use crate::evict::Evictor;
@@ -19,7 +20,7 @@ pub trait Machine {
     fn graph_mut(&mut self) -> &mut Graph;
 
     /// By how many bytes the limit would be passed if `need` more were allocated.
-    fn excess(&mut self, need: u64) -> Result<u64, Self::Error>;
+    fn excess(&mut self, need: Bytes) -> Result<Bytes, Self::Error>;
 
     /// Roughly how many ops away the next use of `value` is, leaving replays aside.
     fn distance(&self, value: ValueId) -> Option<u64>;
@@ -56,8 +57,12 @@ pub struct Replayer {
 
 impl Replayer {
     /// Evicts until `need` more bytes fit. Returns whether they do.
-    pub fn make_room<M: Machine>(&mut self, machine: &mut M, need: u64) -> Result<bool, M::Error> {
-        while machine.excess(need)? > 0 {
+    pub fn make_room<M: Machine>(
+        &mut self,
+        machine: &mut M,
+        need: Bytes,
+    ) -> Result<bool, M::Error> {
+        while machine.excess(need)? > Bytes::ZERO {
             match self.evictor.choose(machine) {
                 Some(value) => machine.release(value)?,
                 None => return Ok(false),
@@ -94,9 +99,9 @@ impl Replayer {
                 return Ok(ops);
             }
             let (peak_index, rise, input_bytes) = self.working_set(machine.graph(), &ops);
-            let evictable = machine.graph().evictable_bytes().saturating_sub(input_bytes);
-            let mut short = machine.excess(rise)?.saturating_sub(evictable);
-            if short == 0 {
+            let evictable = machine.graph().evictable_bytes().above(input_bytes);
+            let mut short = machine.excess(rise)?.above(evictable);
+            if short == Bytes::ZERO {
                 return Ok(ops);
             }
             let graph = machine.graph();
@@ -113,8 +118,8 @@ impl Replayer {
             waiting.sort_unstable();
             waiting.dedup();
             for (_, value) in waiting {
-                if short > 0 {
-                    short = short.saturating_sub(machine.graph()[value].bytes());
+                if short > Bytes::ZERO {
+                    short = short.above(machine.graph()[value].bytes());
                     machine.release(value)?;
                 }
             }
@@ -123,8 +128,8 @@ impl Replayer {
 
     /// If nothing is kept: the op at which memory is highest, how far above the start that is,
     /// and the evictable bytes among the values read.
-    fn working_set(&mut self, graph: &Graph, ops: &[OpId]) -> (usize, u64, u64) {
-        let mut input_bytes = 0;
+    fn working_set(&mut self, graph: &Graph, ops: &[OpId]) -> (usize, Bytes, Bytes) {
+        let mut input_bytes = Bytes::ZERO;
         for value in ops.iter().flat_map(|&op| graph[op].operands()) {
             self.reads_left[value] += 1;
             if self.reads_left[value] == 1 && graph.is_candidate(value) {
@@ -133,20 +138,20 @@ impl Replayer {
         }
         let (mut live, mut peak) = (0_i64, (0, 0_i64));
         for (index, &op) in ops.iter().enumerate() {
-            let (mut during, mut change) = (live + graph[op].growth as i64, 0);
+            let (mut during, mut change) = (live + graph[op].growth.0 as i64, 0);
             for input in &graph[op].inputs {
                 self.reads_left[input.value] -= 1;
                 let value = &graph[input.value];
                 let ours = !value.is_resident() || value.is_droppable();
                 if self.reads_left[input.value] == 0 && ours && !value.is_locked() {
-                    change -= value.bytes() as i64;
+                    change -= value.bytes().0 as i64;
                 } else if input.overwritten {
-                    during += value.bytes() as i64;
+                    during += value.bytes().0 as i64;
                 }
             }
             for output in graph[op].results().filter(|&value| !graph[value].is_resident()) {
                 if self.reads_left[output] > 0 || graph[output].is_locked() {
-                    change += graph[output].bytes() as i64;
+                    change += graph[output].bytes().0 as i64;
                 }
             }
             if during > peak.1 {
@@ -154,7 +159,7 @@ impl Replayer {
             }
             live += change;
         }
-        (peak.0, peak.1 as u64, input_bytes)
+        (peak.0, Bytes(peak.1 as u64), input_bytes)
     }
 
     fn run<M: Machine>(&mut self, machine: &mut M, ops: &[OpId]) -> Result<(), M::Error> {

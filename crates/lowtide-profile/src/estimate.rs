@@ -28,7 +28,7 @@ impl Estimate {
         capacity: u64,
         settings: &Settings,
         assumptions: Vec<String>,
-    ) -> Estimate {
+    ) -> Result<Estimate, lowtide_plan::Violation> {
         let mut timeline = Timeline { origin: Origin::Estimate, ..profile.timeline() };
         let mut requests = timeline.traces.pop().unwrap_or_else(|| Trace::new(EMULATED));
         requests.events.iter_mut().for_each(|event| event.time_us = 0);
@@ -43,7 +43,7 @@ impl Estimate {
         ));
         timeline.notes.extend(emulator.caveats().into_iter().chain(assumptions));
         timeline.traces = vec![trace];
-        Estimate { timeline, floor: emulator.floor().min(verdict.peaks.active), verdict }
+        Ok(Estimate { timeline, floor: emulator.floor()?.min(verdict.peaks.active), verdict })
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
+use lowtide_budget::forward::{Access, Operand};
 use lowtide_ops::TensorShape;
-use lowtide_tape::{Access, Operand};
+use lowtide_units::{Bytes, Digest};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
@@ -47,8 +48,8 @@ pub struct Arguments {
     pub is_transposed: bool,
     pub generator: Option<Py<PyAny>>,
     pub needs_grad: bool,
-    /// The bytes of the tensors, for [`lowtide_tape::Mark::size`].
-    pub size: u64,
+    /// The bytes of the tensors, for [`lowtide_budget::Signature::size`].
+    pub size: Bytes,
     is_opening: bool,
     /// The address and operand of each distinct tensor so far.
     seen: SmallVec<[(usize, usize); 4]>,
@@ -71,7 +72,7 @@ impl Arguments {
             is_transposed: false,
             generator: None,
             needs_grad: false,
-            size: 0,
+            size: Bytes::ZERO,
             is_opening,
             seen: SmallVec::new(),
             signature: FxHasher::with_seed(operator.signature as usize),
@@ -105,8 +106,8 @@ impl Arguments {
     }
 
     /// Equal for calls that allocate the same and take about as long.
-    pub fn signature(&self) -> u64 {
-        self.signature.finish()
+    pub fn work(&self) -> Digest {
+        Digest(self.signature.finish())
     }
 
     fn split(
@@ -162,7 +163,7 @@ impl Arguments {
         self.needs_grad |= needs_grad;
         // In the first op, which picks the plan, whatever needs gradients is a weight.
         let is_weight = needs_grad && self.is_opening;
-        self.size += if is_weight { 0 } else { layout.shape.bytes() };
+        self.size += Bytes(if is_weight { 0 } else { layout.shape.bytes() });
         let known = self.operands.iter().position(|operand| operand.key == key);
         let operand = known.unwrap_or(self.operands.len());
         self.seen.push((address, operand));
@@ -173,7 +174,7 @@ impl Arguments {
             let access = if layout.covers(bytes) { access } else { access.min(Access::Write) };
             let (tensor, storage) = (tensor.clone().unbind(), parts.storage.unbind());
             let tensor = Source { tensor, storage, bytes, kind: layout.kind.clone() };
-            self.operands.push(Operand { key, bytes, device, access, tensor });
+            self.operands.push(Operand { key, bytes: Bytes(bytes), device, access, tensor });
         }
         Ok(Slot::Tensor { operand, layout, needs_grad })
     }

@@ -1,14 +1,15 @@
-//! Reads the autograd graph, so that the tape can tell what backward will allocate.
+//! Reads the autograd graph, so that a budget can tell what backward will allocate.
 
 use std::cell::RefCell;
 use std::collections::BinaryHeap;
-use std::hash::{Hash, Hasher};
 
-use lowtide_tape::{BackwardGraph, Edge, Gradient, Node};
+use lowtide_budget::{Edge, Node};
+use lowtide_ops::Gradient;
+use lowtide_units::Digest;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHashMap;
 
 /// Reading a node gives it a Python object for life, and PyTorch frees a chain of such nodes by
 /// recursion, which a small stack cannot hold. So the chain is broken at every so many nodes.
@@ -43,8 +44,9 @@ impl Drop for Successors {
 }
 
 /// The nodes that can be reached from some roots.
+#[derive(Default)]
 pub struct AutogradGraph<'py> {
-    pub graph: BackwardGraph,
+    pub nodes: Vec<Node>,
     /// The tensors that will be given gradients.
     pub leaves: Vec<Bound<'py, PyAny>>,
 }
@@ -127,7 +129,7 @@ pub fn read_graph<'py>(
         }
     }
     walk.break_chains()?;
-    Ok(AutogradGraph { graph: BackwardGraph { nodes: walk.nodes }, leaves })
+    Ok(AutogradGraph { nodes: walk.nodes, leaves })
 }
 
 fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {
@@ -135,7 +137,5 @@ fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {
     let sizes: Vec<u64> = metadata.getattr(intern!(py, "shape"))?.extract()?;
     let dtype = metadata.getattr(intern!(py, "dtype"))?;
     let item_bytes: u64 = dtype.getattr(intern!(py, "itemsize"))?.extract()?;
-    let mut shape = FxHasher::default();
-    (&sizes, dtype.as_ptr() as usize).hash(&mut shape);
-    Ok(Gradient::new(&sizes, item_bytes, shape.finish()))
+    Ok(Gradient::new(&sizes, item_bytes, Digest::of((&sizes, dtype.as_ptr() as usize))))
 }

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use lowtide_fp8::Blocks;
 use lowtide_ops::Speeds;
-use lowtide_tape::{Backend, Borrowed, Codec, Reading, Site, StorageKey, Verdict};
+use lowtide_plan::Form;
+use lowtide_tape::{Backend, Borrowed, Codec, Comparison, Site, StorageKey};
 use lowtide_text::{OpSite, ReplayCause};
+use lowtide_units::{Bytes, Nanos};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -58,6 +60,34 @@ impl Buffer {
         Ok(storage)
     }
 
+    fn bits_codec(&self) -> Option<Codec<Call>> {
+        let Buffer { bytes: whole, kind, .. } = self;
+        let (bytes, cost) = match kind.device.speeds {
+            None => {
+                let bytes = lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)?;
+                (bytes as u64, Nanos(whole / 16))
+            }
+            Some(speeds) if kind.is_boolean && whole % 64 == 0 => {
+                (whole / 8, speeds.transfer_nanos(6, Bytes(3 * whole)))
+            }
+            Some(_) => return None,
+        };
+        let call = |packs, bytes| Call::Bits { packs, bytes, kind: kind.clone() };
+        let (store, load) = (call(true, bytes), call(false, *whole));
+        Some(Codec { store, load, bytes: Bytes(bytes), cost, is_proven: kind.device.is_cpu })
+    }
+
+    fn fp8_codec(&self) -> Option<Codec<Call>> {
+        let Buffer { bytes: whole, kind, .. } = self;
+        let blocks = Blocks::of(*whole, kind.item_bytes).filter(|_| kind.is_float)?;
+        let call = |packs, bytes| Call::Quantize { packs, bytes, blocks, kind: kind.clone() };
+        // An accelerator makes a few passes over the elements, in float32.
+        let on_device = |speeds: Speeds| speeds.transfer_nanos(6, Bytes(10 * blocks.elements));
+        let cost = kind.device.speeds.map_or(Nanos(blocks.host_nanos()), on_device);
+        let (store, load) = (call(true, blocks.bytes()), call(false, *whole));
+        Some(Codec { store, load, bytes: Bytes(blocks.bytes()), cost, is_proven: false })
+    }
+
     /// Runs `work`, which reads it, on the stream that wrote it. That seldom has to wait.
     fn on_own_stream<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let read = || self.acquire(py, false).and_then(|_| work());
@@ -78,9 +108,9 @@ pub enum Call {
     /// `empty` and its relatives.
     Allocate { bytes: u64, kind: Arc<Kind> },
     /// Stores a mask of this kind as `bytes` bytes of bits, or the reverse.
-    Convert { packs: bool, bytes: u64, kind: Arc<Kind> },
+    Bits { packs: bool, bytes: u64, kind: Arc<Kind> },
     /// Stores floats of this kind as FP8 in `bytes` bytes, or the reverse.
-    Round { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
+    Quantize { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
     /// `writes` says, for each input, whether the op changes it.
     Run {
         operator: Arc<Operator>,
@@ -156,7 +186,6 @@ impl Backend for Torch {
     type Checksum = Checksum;
     /// The two checksums.
     type Pending = [Digest; 2];
-    type Meter = crate::host::Meter;
     type Error = PyErr;
 
     fn borrow(&mut self, source: &Source) -> PyResult<Borrowed<Buffer>> {
@@ -238,7 +267,7 @@ impl Backend for Torch {
                 Call::Allocate { bytes, kind } => {
                     Ok(vec![self.made(kind.allocate(py, *bytes)?, *bytes, kind)?])
                 }
-                Call::Convert { packs, bytes, kind } => inputs[0].on_own_stream(py, || {
+                Call::Bits { packs, bytes, kind } => inputs[0].on_own_stream(py, || {
                     let source = inputs[0].storage.bind(py);
                     let result = match (kind.device.is_cpu, packs) {
                         (true, true) => bytes::pack(source, kind, *bytes)?,
@@ -250,13 +279,19 @@ impl Backend for Torch {
                     };
                     result.into_iter().map(|storage| self.made(storage, *bytes, kind)).collect()
                 }),
-                Call::Round { packs, bytes, blocks, kind } => inputs[0].on_own_stream(py, || {
-                    let helper = if *packs { &torch.round_floats } else { &torch.restore_floats };
-                    let sizes = (blocks.elements, blocks.count(), Blocks::WIDTH);
-                    let storage =
-                        torch.helper(py, helper, (&inputs[0].storage, kind.empty(py), sizes))?;
-                    Ok(vec![self.made(storage, *bytes, kind)?])
-                }),
+                Call::Quantize { packs, bytes, blocks, kind } => {
+                    inputs[0].on_own_stream(py, || {
+                        let helper =
+                            if *packs { &torch.round_floats } else { &torch.restore_floats };
+                        let sizes = (blocks.elements, blocks.count(), Blocks::WIDTH);
+                        let storage = torch.helper(
+                            py,
+                            helper,
+                            (&inputs[0].storage, kind.empty(py), sizes),
+                        )?;
+                        Ok(vec![self.made(storage, *bytes, kind)?])
+                    })
+                }
                 Call::Run { operator, template, ambient, made, writes } => {
                     ambient.reinstate(py, |generator| {
                         let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
@@ -286,33 +321,12 @@ impl Backend for Torch {
         })
     }
 
-    fn codec(&mut self, mask: &Buffer) -> Option<Codec<Call>> {
-        let Buffer { bytes: whole, kind, .. } = mask;
-        let (bytes, cost) = match kind.device.speeds {
-            None => {
-                let bytes = lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)?;
-                (bytes as u64, whole / 16)
-            }
-            Some(speeds) if kind.is_boolean && whole % 64 == 0 => {
-                (whole / 8, speeds.transfer_nanos(6, 3 * whole))
-            }
-            Some(_) => return None,
-        };
-        let call = |packs, bytes| Call::Convert { packs, bytes, kind: kind.clone() };
-        let (pack, unpack) = (call(true, bytes), call(false, *whole));
-        Some(Codec { pack, unpack, bytes, cost, is_proven: kind.device.is_cpu })
-    }
-
-    fn rounding(&mut self, exact: &Buffer) -> Option<Codec<Call>> {
-        let Buffer { bytes: whole, kind, .. } = exact;
-        let blocks = Blocks::of(*whole, kind.item_bytes).filter(|_| kind.is_float)?;
-        let call = |packs, bytes| Call::Round { packs, bytes, blocks, kind: kind.clone() };
-        // An accelerator makes a few passes over the elements, in float32.
-        let on_device = |speeds: Speeds| speeds.transfer_nanos(6, 10 * blocks.elements);
-        let (bytes, cost) =
-            (blocks.bytes(), kind.device.speeds.map_or(blocks.host_nanos(), on_device));
-        let (pack, unpack) = (call(true, bytes), call(false, *whole));
-        Some(Codec { pack, unpack, bytes, cost, is_proven: false })
+    fn codec(&mut self, buffer: &Buffer, form: Form) -> Option<Codec<Call>> {
+        match form {
+            Form::Bits => buffer.bits_codec(),
+            Form::Fp8 => buffer.fp8_codec(),
+            Form::Tensor | Form::Host => None,
+        }
     }
 
     fn key(&self, buffer: &Buffer) -> StorageKey {
@@ -330,24 +344,24 @@ impl Backend for Torch {
         })
     }
 
-    fn verify(&mut self, buffer: &Buffer, expected: &Checksum) -> PyResult<Verdict<Self::Pending>> {
+    fn verify(
+        &mut self,
+        buffer: &Buffer,
+        expected: &Checksum,
+    ) -> PyResult<Comparison<Self::Pending>> {
         Ok(match (self.checksum(buffer)?, expected) {
             (Checksum::Host(found), Checksum::Host(expected)) if found == *expected => {
-                Verdict::Same
+                Comparison::Same
             }
             (Checksum::Device(found), Checksum::Device(expected)) => {
-                Verdict::Later([found, expected.clone()])
+                Comparison::Later([found, expected.clone()])
             }
-            _ => Verdict::Different,
+            _ => Comparison::Different,
         })
     }
 
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> PyResult<Option<usize>> {
         Python::attach(|py| checksums::first_mismatch(py, pending))
-    }
-
-    fn read(&mut self, meter: &mut Self::Meter) -> PyResult<Reading> {
-        meter.read()
     }
 
     fn describe(&self, site: Site) -> OpSite {

@@ -1,15 +1,17 @@
 //! A budget's state between blocks, and its report, for Python.
 
+use lowtide_budget::{Budget, DeviceProfile, DeviceTag, Report};
 use lowtide_codec::DigestPlan;
-use lowtide_tape::{Budget, DeviceProfile, DeviceTag, Report};
 use lowtide_text::{Counting, Limit, LimitKind, Tally};
+use lowtide_units::Bytes;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::devices::speeds_of;
+use crate::errors::planner_error;
 use crate::torch::bindings;
 
-/// A limit and what has been learned under it. The tape has it while a block is open.
+/// A limit and what has been learned under it. A session has it while a block is open.
 #[pyclass(module = "lowtide._native")]
 pub struct BudgetState {
     limit: Limit,
@@ -32,7 +34,7 @@ impl BudgetState {
             limit,
             kind,
             is_lossy,
-            budget: Some(Budget::new(limit, kind).lossy(is_lossy)),
+            budget: Some(Budget::new(limit, kind, is_lossy)),
             tally: Tally::default(),
             last: None,
         })
@@ -61,9 +63,9 @@ impl BudgetState {
         self.tally.render(title)
     }
 
-    /// Starts afresh if a tape still has the budget, after an internal error or on another thread.
+    /// Starts afresh if a session still has the budget, after an internal error or on another thread.
     fn recover(&mut self) {
-        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind).lossy(self.is_lossy));
+        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind, self.is_lossy));
     }
 }
 
@@ -101,10 +103,10 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
         },
         speeds,
         checksum_share: speeds.map(|_| share),
-        jitter: device.getattr("jitter")?.extract()?,
-        workspace: device.call_method0("workspace")?.extract()?,
+        jitter: Bytes(device.getattr("jitter")?.extract()?),
+        workspace: Bytes(device.call_method0("workspace")?.extract()?),
         margin: device.getattr("margin")?.extract()?,
-        smallest_drop: device.getattr("smallest_drop")?.extract()?,
+        smallest_drop: Bytes(device.getattr("smallest_drop")?.extract()?),
     })
 }
 
@@ -135,22 +137,22 @@ pub struct StepReport(pub Report);
 
 #[pymethods]
 impl StepReport {
-    /// The most in use at once, kernel scratch included.
+    /// The most in use at once, kernels' workspace included.
     #[getter]
     fn peak_bytes(&self) -> u64 {
-        self.0.summary.peak
+        self.0.summary.peak.0
     }
 
     /// The limit; for `"min"`, the peak that was reached.
     #[getter]
     fn limit_bytes(&self) -> u64 {
-        self.0.summary.limit.unwrap_or(self.0.summary.peak)
+        self.0.summary.limit.unwrap_or(self.0.summary.peak).0
     }
 
     /// The peak that the step would have had without lowtide.
     #[getter]
     fn plain_peak_bytes(&self) -> u64 {
-        self.0.summary.plain_peak
+        self.0.summary.plain_peak.0
     }
 
     /// How many ops ran again.
@@ -159,31 +161,31 @@ impl StepReport {
         self.0.summary.recomputed_ops
     }
 
-    /// The size of the saved tensors that `lossy="fp8"` rounded. If 0, the gradients are exact.
+    /// The size of the saved tensors that `lossy="fp8"` quantized. If 0, the gradients are exact.
     #[getter]
     fn rounded_bytes(&self) -> u64 {
-        self.0.summary.rounded.iter().flatten().map(|rounded| rounded.bytes).sum()
+        self.0.summary.quantized.iter().flatten().map(|it| it.bytes.0).sum()
     }
 
     /// The least limit that could work. The first use takes a search.
     #[getter]
-    fn floor_bytes(&self, py: Python<'_>) -> u64 {
-        py.detach(|| self.0.floor().bytes)
+    fn floor_bytes(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(py.detach(|| self.0.floor()).map_err(planner_error)?.bytes.0)
     }
 
     /// The points of the curve, and its table.
-    fn _tradeoff(&self, py: Python<'_>) -> (Vec<Choice>, String) {
-        let choices = py.detach(|| self.0.tradeoff());
+    fn _tradeoff(&self, py: Python<'_>) -> PyResult<(Vec<Choice>, String)> {
+        let choices = py.detach(|| self.0.tradeoff()).map_err(planner_error)?;
         let table = lowtide_text::tradeoff_table(&choices, self.0.summary.kind);
         let point = |it: lowtide_text::Choice| Choice {
-            limit_bytes: it.limit,
-            peak_bytes: it.peak,
+            limit_bytes: it.limit.0,
+            peak_bytes: it.peak.0,
             slowdown: it.slowdown,
         };
-        (choices.into_iter().map(point).collect(), table)
+        Ok((choices.into_iter().map(point).collect(), table))
     }
 
-    fn __repr__(&self, py: Python<'_>) -> String {
-        py.detach(|| self.0.summary.render(self.0.floor()))
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.0.summary.render(py.detach(|| self.0.floor()).map_err(planner_error)?))
     }
 }

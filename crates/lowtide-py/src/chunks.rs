@@ -1,7 +1,8 @@
 //! The decisions of `lowtide.chunked`, for Python.
 
+use lowtide_budget::scopes::{self, Footprint};
 use lowtide_chunk::{Account, Batch, Content, Cut, Leaf, Sizer, check_output};
-use lowtide_tape::{Backend, Footprint};
+use lowtide_tape::Backend;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -98,15 +99,15 @@ impl ChunkedCall {
         let cut = Cut {
             row_signature: self.batch.row_signature,
             remaining: self.batch.rows - done,
-            room: now.and_then(|now| now.room),
+            room: now.and_then(|now| now.room).map(|room| room.0),
         };
         let mut chunker = self.chunker.try_borrow_mut(py)?;
         if let (Some(now), Some(recorder)) = (now, &self.recorder) {
             let (first, last) = self.footprints.unwrap_or((now, now));
             if self.size.is_none() && self.running > 0 {
-                recorder.get().tape.with(py, |tape| {
-                    let saved = now.plain.saturating_sub(last.plain);
-                    chunker.0.learn(cut, self.running, saved, || tape.trained_bytes());
+                recorder.get().session.with(py, |session| {
+                    let saved = now.plain.above(last.plain).0;
+                    chunker.0.learn(cut, self.running, saved, || scopes::trained_bytes(session).0);
                     Ok(())
                 })?;
             }
@@ -152,9 +153,9 @@ impl ChunkedCall {
         sums_in_bfloat16: bool,
     ) -> PyResult<Vec<String>> {
         let seen = match &self.recorder {
-            Some(recorder) => recorder.get().tape.with(py, |tape| {
-                let site = tape.backend().batch_norm.take();
-                let site = site.map(|site| tape.backend().describe(site));
+            Some(recorder) => recorder.get().session.with(py, |session| {
+                let site = session.backend().batch_norm.take();
+                let site = site.map(|site| session.backend().describe(site));
                 Ok(site.map(|it| format!("{} at {}", it.module.unwrap_or(it.op), it.line)))
             })?,
             None => None,
@@ -167,8 +168,8 @@ impl ChunkedCall {
         let mut account = self.account;
         if let (Some(now), Some((first, _))) = (self.footprint(py)?, self.footprints) {
             account.records = now.records.saturating_sub(first.records);
-            account.kept = now.pinned.saturating_sub(first.pinned);
-            account.spare = now.spare.saturating_sub(first.spare);
+            account.kept = now.kept.above(first.kept).0;
+            account.spare = now.spare.above(first.spare).0;
         }
         Ok(ChunkReport(account))
     }
@@ -176,7 +177,7 @@ impl ChunkedCall {
 
 impl ChunkedCall {
     fn footprint(&self, py: Python<'_>) -> PyResult<Option<Footprint>> {
-        let read = |recorder: &Py<Recorder>| recorder.get().tape.with(py, |tape| tape.footprint());
+        let read = |recorder: &Py<Recorder>| recorder.get().session.with(py, scopes::footprint);
         self.recorder.as_ref().map(read).transpose()
     }
 }

@@ -1,8 +1,8 @@
 //! A device, and the questions that are put to it for each op.
 
+use lowtide_budget::DeviceTag;
 use lowtide_hooks::Generator;
 use lowtide_ops::{Hardware, OpClass, Speeds};
-use lowtide_tape::DeviceTag;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;

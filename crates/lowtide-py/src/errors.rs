@@ -1,21 +1,24 @@
-//! Turns the tape's errors into Python's.
+//! Turns a session's errors into Python's.
 
-use lowtide_tape::Error;
+use lowtide_budget::Error;
+use lowtide_plan::Violation;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::torch::bindings;
 
-/// What every use of the tape returns.
-pub type TapeResult<T> = Result<T, Error<PyErr>>;
+/// What every use of a session returns.
+pub type SessionResult<T> = Result<T, Error<PyErr>>;
 
 pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
     let exception = match error {
         Error::Backend(error) => return error,
+        Error::Plan(violation) => return planner_error(violation),
         Error::Budget(failure) => bindings(py).and_then(|torch| {
             let floor = failure.floor;
             torch.budget_error.bind(py).call1((
                 failure.to_string(),
-                floor.bytes,
+                floor.bytes.0,
                 floor.is_lower_bound,
             ))
         }),
@@ -24,4 +27,15 @@ pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
         }
     };
     exception.map_or_else(|error| error, PyErr::from_value)
+}
+
+pub fn planner_error(violation: Violation) -> PyErr {
+    internal_error(&format!("the checker rejected a plan: {violation}"))
+}
+
+pub fn internal_error(cause: &str) -> PyErr {
+    PyRuntimeError::new_err(format!(
+        "internal error in lowtide: {cause}\nhelp: zero the gradients and run the step again; \
+         please report this, and set LOWTIDE_DISABLE=1 if it comes back"
+    ))
 }

@@ -3,16 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use lowtide_budget::{Request, Session, backward, forward};
 use lowtide_ops::TensorShape;
-use lowtide_tape::{BackwardGraph, HandleId, Request, Tape};
+use lowtide_tape::HandleId;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::backend::Torch;
-use crate::errors::TapeResult;
+use crate::errors::SessionResult;
 use crate::originals::{self, Original};
-use crate::shared::{Chore, SharedTape, in_destructor};
+use crate::shared::{Chore, SharedSession, in_destructor};
 use crate::tensors::{Layout, is_plain_type, key_of, version_of};
 use crate::torch::{Bindings, bindings};
 
@@ -30,7 +31,7 @@ enum Contents {
 }
 
 impl Handle {
-    pub fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
+    pub fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
         Ok(Handle(Mutex::new(Arc::new(Contents::Ours(Saved::pack(shared, tensor)?)))))
     }
 
@@ -71,12 +72,12 @@ struct Saved {
     /// Present if the tape has the storage, and autograd would have held the tensor itself.
     original: Option<Arc<Original>>,
     version: u64,
-    registration: Option<(Arc<SharedTape>, HandleId)>,
+    registration: Option<(Arc<SharedSession>, HandleId)>,
     was_unpacked: AtomicBool,
 }
 
 impl Saved {
-    fn pack(shared: &Arc<SharedTape>, tensor: &Bound<'_, PyAny>) -> PyResult<Saved> {
+    fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<Saved> {
         let py = tensor.py();
         let torch = bindings(py)?;
         let is_plain = is_plain_type(torch, tensor);
@@ -93,24 +94,24 @@ impl Saved {
         let mut is_ordinary = false;
         // A tracer has to see where each saved tensor comes from, or it makes a constant of it.
         if !shared.is_reentered() && !torch.is_being_traced(py)? {
-            shared.with(py, |tape| {
-                if is_plain && tape.is_coasting() {
+            shared.with(py, |session| {
+                if is_plain && session.is_passing_through() {
                     is_ordinary = true;
                     return Ok(());
                 }
-                let parts = if is_plain { tape.backend().kinds.take_apart(tensor)? } else { None };
+                let parts =
+                    if is_plain { session.backend().kinds.take_apart(tensor)? } else { None };
                 is_ordinary = parts.is_some();
                 let key = parts.as_ref().map(|parts| key_of(&parts.storage));
-                let is_owned = key.is_some_and(|key| tape.owns(key));
-                if is_owned || tape.in_block() {
-                    let unknown = TensorShape::default();
-                    let shape = parts.as_ref().map_or(&unknown, |parts| &parts.layout.shape);
-                    let id = tape.pack(key, shape, torch.newest_node(py)?);
-                    handle.registration = Some((shared.clone(), id));
-                }
-                handle.layout = parts.filter(|_| is_owned).map(|parts| parts.layout);
-                if let (Some(layout), Some(key), false) = (&handle.layout, key, is_own_result) {
-                    handle.original = tape.buffer(key).map(|it| it.originals.share(tensor, layout));
+                let unknown = TensorShape::default();
+                let shape = parts.as_ref().map_or(&unknown, |parts| &parts.layout.shape);
+                let packed = forward::pack(session, key, shape, || torch.newest_node(py))?;
+                handle.registration = packed.map(|(id, _)| (shared.clone(), id));
+                let buffer = packed.and_then(|(_, value)| session.tape().store().buffer(value?));
+                handle.layout = buffer.and(parts).map(|parts| parts.layout);
+                if let (Some(layout), Some(buffer), false) = (&handle.layout, buffer, is_own_result)
+                {
+                    handle.original = Some(buffer.originals.share(tensor, layout));
                 }
                 Ok(())
             })?;
@@ -134,14 +135,14 @@ impl Saved {
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
             return Ok(tensor.clone());
         }
-        let storage = shared.with(py, |tape| {
+        let storage = shared.with(py, |session| {
             let task = torch.graph_task.call0(py)?.extract::<i64>(py)?;
-            tape.backend().graph_task = Some(task);
-            if !tape.in_backward() && task != -1 {
-                join_backward(py, torch, shared, tape)?;
+            session.backend().graph_task = Some(task);
+            if !session.in_backward() && task != -1 {
+                join_backward(py, torch, shared, session)?;
             }
 
-            let buffer = tape.unpack(*id, || running_node(py, torch))?;
+            let buffer = backward::unpack(session, *id, || running_node(py, torch))?;
             Ok(buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned())
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
@@ -200,22 +201,24 @@ fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
 fn join_backward(
     py: Python<'_>,
     torch: &Bindings,
-    shared: &Arc<SharedTape>,
-    tape: &mut Tape<Torch>,
-) -> TapeResult<()> {
+    shared: &Arc<SharedSession>,
+    session: &mut Session<Torch>,
+) -> SessionResult<()> {
     let retains_graph = torch.graph_task_retains.call0(py)?.is_truthy(py)?;
     torch.queue_callback.call1(py, (BackwardEnd(Some(shared.clone())),))?;
-    tape.begin_backward(&BackwardGraph::default(), Request { retains_graph, ..Request::default() })
+    backward::begin(session, &[], Request { retains_graph, ..Request::default() })
 }
 
 /// Autograd calls this at the end of a backward, or destroys it uncalled if the backward fails.
 #[pyclass(module = "lowtide._native")]
-struct BackwardEnd(Option<Arc<SharedTape>>);
+struct BackwardEnd(Option<Arc<SharedSession>>);
 
 #[pymethods]
 impl BackwardEnd {
     fn __call__(&mut self, py: Python<'_>) -> PyResult<()> {
-        self.0.take().map_or(Ok(()), |shared| shared.with(py, |tape| tape.end_backward(true)))
+        self.0
+            .take()
+            .map_or(Ok(()), |shared| shared.with(py, |session| backward::end(session, true)))
     }
 }
 

@@ -1,7 +1,8 @@
 //! The allocator hooks and gauges, for Python.
 
+use lowtide_budget::{Gauge, Reading};
 use lowtide_hooks::{Device, DispatchKeys, Generator, Terms};
-use lowtide_tape::Reading;
+use lowtide_units::Bytes;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -122,30 +123,14 @@ impl Watch {
     }
 }
 
-/// A [`Watch`], or a Python function that answers as one does.
-pub enum Meter {
-    Gauge(lowtide_hooks::Watch),
-    Function(Py<PyAny>),
-}
-
-impl Meter {
-    pub fn new(meter: Bound<'_, PyAny>) -> Meter {
-        match meter.cast::<Watch>() {
-            Ok(watch) => Meter::Gauge(lowtide_hooks::Watch::new(watch.borrow().0.device())),
-            Err(_) => Meter::Function(meter.unbind()),
-        }
+/// `meter` is a [`Watch`], or a Python function that answers as one does.
+pub fn gauge_of(meter: Bound<'_, PyAny>) -> Gauge<PyErr> {
+    let reading = |(now, peak)| Reading { now: Bytes(now), peak: Bytes(peak) };
+    if let Ok(watch) = meter.cast::<Watch>() {
+        let mut watch = Watch(lowtide_hooks::Watch::new(watch.borrow().0.device()));
+        return Box::new(move || Ok(reading(watch.__call__())));
     }
-
-    pub fn read(&mut self) -> PyResult<Reading> {
-        let (now, peak) = match self {
-            Meter::Gauge(watch) => {
-                let reading = watch.read();
-                (reading.now, reading.peak)
-            }
-            Meter::Function(read) => {
-                Python::attach(|py| crate::torch::bindings(py)?.helper(py, read, ())?.extract())?
-            }
-        };
-        Ok(Reading { now, peak })
-    }
+    let read = meter.unbind();
+    let call = move |py: Python<'_>| crate::torch::bindings(py)?.helper(py, &read, ())?.extract();
+    Box::new(move || Python::attach(&call).map(reading))
 }

@@ -1,24 +1,24 @@
-//! The object through which Python drives one thread's tape. It is also the dispatch mode.
+//! The object through which Python drives one thread's session. It is also the dispatch mode.
 
-use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use lowtide_budget::blocks::{self, Ending};
+use lowtide_budget::{DeviceTag, Progress, Request, Session, backward, forward, scopes};
 use lowtide_ops::OpClass;
-use lowtide_tape::{DeviceTag, Ending, Request, Stage, Tape};
-use lowtide_text::Note;
+use lowtide_text::{Counting, Note};
+use lowtide_units::{Bytes, Digest};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use rustc_hash::FxHasher;
 
-use crate::autograd::read_graph;
+use crate::autograd::{AutogradGraph, read_graph};
 use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
-use crate::host::Meter;
+use crate::host::gauge_of;
 use crate::originals;
-use crate::shared::SharedTape;
+use crate::shared::SharedSession;
 use crate::tensors::key_of;
 use crate::torch::bindings;
 
@@ -32,7 +32,7 @@ struct Guess {
 /// See the module's description.
 #[pyclass(frozen, subclass, module = "lowtide._native")]
 pub struct Recorder {
-    pub tape: Arc<SharedTape>,
+    pub session: Arc<SharedSession>,
     guess: Mutex<Option<Guess>>,
 }
 
@@ -40,7 +40,7 @@ pub struct Recorder {
 impl Recorder {
     #[new]
     fn new() -> Recorder {
-        Recorder { tape: Arc::new(SharedTape::new()), guess: Mutex::new(None) }
+        Recorder { session: Arc::new(SharedSession::new()), guess: Mutex::new(None) }
     }
 
     #[pyo3(signature = (func, types, args, kwargs=None))]
@@ -56,11 +56,12 @@ impl Recorder {
             originals::forget_last_op();
             return Ok(answer);
         }
-        if self.tape.is_reentered() {
+        if self.session.is_reentered() {
             return func.call(args, kwargs);
         }
         let py = func.py();
-        let operator = self.tape.with(py, |tape| Ok(tape.backend().operators.get(func)?))?;
+        let operator =
+            self.session.with(py, |session| Ok(session.backend().operators.get(func)?))?;
         let call = Invocation { func, args, kwargs };
         let is_view = operator.rule.class == OpClass::View;
         let result = match operator.passed_keys {
@@ -75,7 +76,7 @@ impl Recorder {
 
     /// The saved-tensor hook for saving.
     fn pack(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
-        Handle::pack(&self.tape, tensor)
+        Handle::pack(&self.session, tensor)
     }
 
     /// The saved-tensor hook for loading.
@@ -85,19 +86,16 @@ impl Recorder {
 
     #[getter]
     fn is_broken(&self) -> bool {
-        self.tape.is_broken()
+        self.session.is_broken()
     }
 
     /// How many values, ops and handles are on record.
     fn record_count(&self, py: Python<'_>) -> PyResult<usize> {
-        self.tape.with(py, |tape| Ok(tape.record_count()))
+        self.session.with(py, |session| Ok(session.tape().record_count()))
     }
 
     fn set_force_replay(&self, py: Python<'_>, force: bool) -> PyResult<()> {
-        self.tape.with(py, |tape| {
-            tape.set_force_replay(force);
-            Ok(())
-        })
+        self.tell(py, |session| session.set_force_replay(force))
     }
 
     /// Opens a block on `device`, or moves the open one there. `relocate` is given if the device
@@ -111,22 +109,22 @@ impl Recorder {
         free: u64,
         relocate: Option<Py<PyAny>>,
     ) -> PyResult<Option<u64>> {
-        let (profile, mut meter) = (device_profile(device)?, Meter::new(meter));
-        let (tag, now) = (profile.tag, meter.read()?.now);
-        let ceiling = self.tape.with(state.py(), |tape| {
-            let budget = tape.withdraw().map_or_else(|| state.borrow_mut().lend(), Ok)?;
-            let backend = tape.backend();
-            backend.counts_results = profile.counting == lowtide_text::Counting::OpOutputs;
-            backend.counts_foreign = state.borrow().is_total() && profile.is_synchronous();
-            tape.enter(budget, profile, meter, now, free);
-            Ok(tape.ceiling())
+        let (profile, gauge) = (device_profile(device)?, gauge_of(meter));
+        let tag = profile.tag;
+        let ceiling = self.session.with(state.py(), |session| {
+            let counts_results = profile.counting == Counting::OpOutputs;
+            let counts_foreign = state.borrow().is_total() && profile.is_synchronous();
+            let ceiling =
+                blocks::enter(session, || state.borrow_mut().lend(), profile, gauge, Bytes(free))?;
+            let backend = session.backend();
+            (backend.counts_results, backend.counts_foreign) = (counts_results, counts_foreign);
+            Ok(ceiling.map(|ceiling| ceiling.0))
         })?;
         self.replace_guess(relocate.map(|relocate| Guess { tag, relocate }));
         Ok(ceiling)
     }
 
-    /// Closes the block, leaves its report in `state`, and returns a warning if one is due. Unless the
-    /// user has marked it, a block without a backward or an error was no step, and leaves nothing.
+    /// Closes the block, leaves its report in `state`, and returns a warning if one is due.
     fn exit(
         &self,
         state: &Bound<'_, BudgetState>,
@@ -137,25 +135,21 @@ impl Recorder {
         let py = state.py();
         self.replace_guess(None);
         let ending = match (refused, raised) {
-            (true, _) => Ending::DeviceRefused,
+            (true, _) => Ending::OutOfMemory,
             (_, true) => Ending::Raised,
             _ => Ending::Normal,
         };
-        self.tape.with(py, |tape| {
-            (tape.backend().counts_results, tape.backend().counts_foreign) = (false, false);
-            let is_step =
-                is_marked || raised || matches!(tape.stage(), Stage::Lingering | Stage::Finished);
-            // Its backward was judged. What has run since, such as the optimizer, was not its part.
-            let is_late = !is_marked && !raised && tape.stage() != Stage::Finished;
-            let ending = if is_late { Ending::Raised } else { ending };
-            let Some((budget, report, verdict)) = tape.exit(ending) else { return Ok(None) };
+        self.session.with(py, |session| {
+            (session.backend().counts_results, session.backend().counts_foreign) = (false, false);
+            let Some((budget, report, verdict)) = blocks::exit(session, ending, is_marked) else {
+                return Ok(None);
+            };
             let mut state = state.borrow_mut();
             state.give_back(budget);
-            if !is_step {
-                return verdict.map(|()| None);
-            }
+            let Some(report) = report else { return verdict.map(|()| None) };
             let summary = &report.summary;
-            let warning = (summary.overshoot() > 0 && !raised).then(|| summary.overshoot_warning());
+            let warning =
+                (summary.overshoot() > Bytes::ZERO && !raised).then(|| summary.overshoot_warning());
             state.tally.add(summary, raised || verdict.is_err());
             state.last = Some(Py::new(py, StepReport(report))?);
             verdict.map(|()| warning)
@@ -163,14 +157,14 @@ impl Recorder {
     }
 
     fn may_save_in_backward(&self, py: Python<'_>) -> PyResult<bool> {
-        self.tell(py, |tape| tape.may_save_in_backward())
+        self.tell(py, |session| backward::may_save(session))
     }
 
     fn is_thread_bound(&self, py: Python<'_>) -> PyResult<bool> {
-        self.tell(py, |tape| tape.is_thread_bound())
+        self.tell(py, |session| backward::is_thread_bound(session))
     }
 
-    /// Runs `engine`, a backward from the nodes `roots` to `inputs` tensors, under the tape's eye.
+    /// Runs `engine`, a backward from the nodes `roots` to `inputs` tensors, under the session's eye.
     fn run_backward<'py>(
         &self,
         engine: &Bound<'py, PyAny>,
@@ -179,34 +173,34 @@ impl Recorder {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (retains_graph, creates_graph, inputs, accumulates) = options;
         let py = engine.py();
-        if self.tape.with(py, |tape| Ok(tape.in_backward()))? {
+        if self.session.with(py, |session| Ok(session.in_backward()))? {
             return engine.call0();
         }
         let torch = bindings(py)?;
         let newest = torch.newest_node(py)?;
-        let mut extent = FxHasher::default();
-        (inputs, accumulates).hash(&mut extent);
+        let mut extent = Digest::of((inputs, accumulates));
         for root in &roots {
             let sequence: u64 = root.call_method0(intern!(py, "_sequence_nr"))?.extract()?;
-            newest.wrapping_sub(sequence).hash(&mut extent);
+            extent = Digest::of((extent, newest.wrapping_sub(sequence)));
         }
-        let request = Request { extent: extent.finish(), retains_graph, creates_graph };
-        let wants_graph = self.tape.with(py, |tape| tape.prepare_backward(request))?;
+        let request = Request { extent, retains_graph, creates_graph };
+        let wants_graph = self.session.with(py, |session| backward::prepare(session, request))?;
         let graph = wants_graph.then(|| torch.unseen(py, || read_graph(roots, accumulates)));
-        let (graph, leaves) =
-            graph.transpose()?.map(|it| (it.graph, it.leaves)).unwrap_or_default();
-        let begun = self.tape.with(py, |tape| {
-            let gradients = tape.backend().gradient_storages(&leaves).map_err(Into::into);
+        let AutogradGraph { nodes, leaves } = graph.transpose()?.unwrap_or_default();
+        let begun = self.session.with(py, |session| {
+            let gradients = session.backend().gradient_storages(&leaves).map_err(Into::into);
             let protected = gradients.and_then(|storages| {
-                storages.iter().try_for_each(|storage| tape.before_accumulation(key_of(storage)))
+                storages
+                    .iter()
+                    .try_for_each(|it| backward::before_accumulation(session, key_of(it)))
             });
-            tape.begin_backward(&graph, request).and(protected)
+            backward::begin(session, &nodes, request).and(protected)
         });
-        drop(graph);
+        drop(nodes);
         let result = begun.and_then(|()| engine.call0());
-        let ended = self.tape.with(py, |tape| {
-            let counted = tape.backend().count_gradients(&leaves);
-            tape.end_backward(result.is_ok()).and(counted.map_err(Into::into))
+        let ended = self.session.with(py, |session| {
+            let counted = session.backend().count_gradients(&leaves);
+            backward::end(session, result.is_ok()).and(counted.map_err(Into::into))
         });
         let result = result?;
         ended.map(|()| result)
@@ -214,93 +208,83 @@ impl Recorder {
 
     /// An optimizer is about to step, and to allocate at least `bytes` of new state.
     fn before_update(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.before_update(bytes))
+        self.session.with(py, |session| blocks::before_update(session, Bytes(bytes)))
     }
 
-    /// If `graph_task` is this tape's backward, raises now for any replay that has gone wrong.
+    /// If `graph_task` is this session's backward, raises now for any replay that has gone wrong.
     fn settle_checksums(&self, py: Python<'_>, graph_task: i64) -> PyResult<()> {
-        self.tape.with(py, |tape| match tape.backend().graph_task == Some(graph_task) {
-            true => tape.settle_checksums(),
+        self.session.with(py, |session| match session.backend().graph_task == Some(graph_task) {
+            true => session.settle_checksums(),
             false => Ok(()),
         })
     }
 
     /// Somebody has taken a raw pointer to `storage`.
     fn expose(&self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
-        if self.tape.is_reentered() {
+        if self.session.is_reentered() {
             return Ok(());
         }
-        self.tape.with(storage.py(), |tape| {
-            tape.expose(key_of(storage));
-            Ok(())
-        })
+        self.tell(storage.py(), |session| forward::expose(session, key_of(storage)))
     }
 
     fn begin_region(&self, py: Python<'_>) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.begin_region())
+        self.session.with(py, scopes::begin_region)
     }
 
     fn end_region(&self, py: Python<'_>) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.end_region())
+        self.session.with(py, scopes::end_region)
     }
 
     /// An FSDP2 unit is about to gather `bytes` and run.
     fn enter_unit(&self, py: Python<'_>, key: usize, bytes: u64) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.enter_unit(key, bytes))
+        self.session.with(py, |session| scopes::enter_unit(session, key, Bytes(bytes)))
     }
 
     fn leave_unit(&self, py: Python<'_>, key: usize, last_output: u64) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.leave_unit(key, last_output))
+        self.session.with(py, |session| scopes::leave_unit(session, key, last_output))
     }
 
     fn begin_chunks(&self, py: Python<'_>, measures: bool) -> PyResult<()> {
-        self.tape.with(py, |tape| tape.begin_chunks(measures))
+        self.session.with(py, |session| scopes::begin_chunks(session, measures))
     }
 
     fn end_chunks(&self, py: Python<'_>) -> PyResult<()> {
-        self.tell(py, Tape::end_chunks)
+        self.tell(py, scopes::end_chunks)
     }
 
     /// A compiled region is kept, because of `obstacle` or else because it is a CUDA graph.
     fn note_kept(&self, py: Python<'_>, obstacle: Option<String>) -> PyResult<()> {
-        self.tell(py, |tape| tape.note(obstacle.map_or(Note::CudaGraph, Note::CompiledKept)))
+        self.tell(py, |session| session.note(obstacle.map_or(Note::CudaGraph, Note::CompiledKept)))
     }
 
     /// An outermost module call has returned. Returns whether that ends its step.
     fn call_returned(&self, py: Python<'_>) -> bool {
-        self.tell(py, Tape::call_returned).is_err()
-            || matches!(self.stage(py), Stage::Finished | Stage::Fruitless)
+        self.tell(py, blocks::call_returned).is_err()
+            || matches!(self.progress(py), Progress::Finished | Progress::Abandoned)
     }
 
     /// Whether a further module call belongs to the open step.
     fn expects_backward(&self, py: Python<'_>) -> bool {
-        self.stage(py) == Stage::Forward
+        self.progress(py) == Progress::Forward
     }
 
     fn is_step_over(&self, py: Python<'_>) -> bool {
-        self.stage(py) == Stage::Finished
+        self.progress(py) == Progress::Finished
     }
 
     fn set_keeping(&self, py: Python<'_>, begins: bool) -> PyResult<()> {
-        self.tape.with(py, |tape| {
-            if begins {
-                tape.begin_keep()
-            } else {
-                tape.end_keep()
-            }
-            Ok(())
-        })
+        self.tell(py, |session| scopes::set_keeping(session, begins))
     }
 }
 
 impl Recorder {
-    /// Runs `work`, which cannot fail, on the tape.
-    fn tell<T>(&self, py: Python<'_>, work: impl FnOnce(&mut Tape<Torch>) -> T) -> PyResult<T> {
-        self.tape.with(py, |tape| Ok(work(tape)))
+    /// Runs `work`, which cannot fail, on the session.
+    fn tell<T>(&self, py: Python<'_>, work: impl FnOnce(&mut Session<Torch>) -> T) -> PyResult<T> {
+        self.session.with(py, |session| Ok(work(session)))
     }
 
-    fn stage(&self, py: Python<'_>) -> Stage {
-        self.tell(py, |tape| tape.stage()).unwrap_or(Stage::Finished)
+    fn progress(&self, py: Python<'_>) -> Progress {
+        self.tell(py, |session| blocks::progress(session)).unwrap_or(Progress::Finished)
     }
 
     fn replace_guess(&self, guess: Option<Guess>) -> Option<Guess> {
@@ -319,8 +303,8 @@ impl Recorder {
         bindings(py)?.helper(py, &guess.relocate, (device,)).map(drop)
     }
 
-    /// Whether autograd is handing its saved tensors to us, and not to a stock checkpoint.
-    pub fn hooks_are_on_top(&self, py: Python<'_>) -> PyResult<bool> {
+    /// Whether autograd is handing its saved tensors to us, and not to PyTorch's checkpoint.
+    pub fn hooks_are_on_top(py: Python<'_>) -> PyResult<bool> {
         let hooks = bindings(py)?.top_hooks.bind(py).call1((false,))?;
         let Some(unpack) = (!hooks.is_none()).then(|| hooks.get_item(1)).transpose()? else {
             return Ok(false);

@@ -4,11 +4,13 @@
 
 use std::hash::Hash;
 
+use indexmap::IndexMap;
+use indexmap::map::Entry;
 use lowtide_tape::Site;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::torch::bindings;
 
@@ -22,29 +24,21 @@ enum Role {
 }
 
 /// Numbers things from 1, and names them by their numbers.
-struct Names<K> {
-    numbers: FxHashMap<K, u32>,
-    names: Vec<String>,
-}
-
-impl<K> Default for Names<K> {
-    fn default() -> Self {
-        Names { numbers: FxHashMap::default(), names: Vec::new() }
-    }
-}
+#[derive(Default)]
+struct Names<K>(IndexMap<K, String, FxBuildHasher>);
 
 impl<K: Hash + Eq> Names<K> {
     fn number(&mut self, key: K, name: impl FnOnce() -> PyResult<String>) -> PyResult<u32> {
-        if let Some(&number) = self.numbers.get(&key) {
-            return Ok(number);
+        let entry = self.0.entry(key);
+        let number = entry.index() as u32 + 1;
+        if let Entry::Vacant(entry) = entry {
+            entry.insert(name()?);
         }
-        self.names.push(name()?);
-        self.numbers.insert(key, self.names.len() as u32);
-        Ok(self.names.len() as u32)
+        Ok(number)
     }
 
     fn name(&self, number: u32) -> Option<String> {
-        self.names.get((number as usize).checked_sub(1)?).cloned()
+        Some(self.0.get_index((number as usize).checked_sub(1)?)?.1.clone())
     }
 }
 

@@ -1,16 +1,12 @@
 //! What the tape needs from a tensor library.
 
-use lowtide_text::{BudgetFailure, OpSite, ReplayCause, ReplayFailure};
-
-use crate::packing::Codec;
+use lowtide_plan::Form;
+use lowtide_text::{OpSite, ReplayCause};
+use lowtide_units::{Bytes, Nanos};
 
 /// Identifies a storage for as long as the tape holds a buffer for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageKey(pub usize);
-
-/// Tells devices apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct DeviceTag(pub u32);
 
 /// Where an op was called, as numbers that the backend can turn into text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,18 +23,24 @@ pub struct Site {
 
 impl Site {
     /// The same code in any layer.
-    pub(crate) fn in_any_layer(self) -> Site {
+    pub fn in_any_layer(self) -> Site {
         Site { module: 0, ..self }
     }
 }
 
-/// A device's memory use.
-#[derive(Clone, Copy, Debug)]
-pub struct Reading {
-    /// Bytes in use now.
-    pub now: u64,
-    /// The most in use since the last reading.
-    pub peak: u64,
+/// How to store a buffer in another [`Form`], and to get it back.
+pub struct Codec<Call> {
+    /// Takes the buffer and makes the form. It makes no bits if there is a third value.
+    pub store: Call,
+    /// Takes the form and makes the buffer.
+    pub load: Call,
+    /// The size of the form.
+    pub bytes: Bytes,
+    /// What either call takes.
+    pub cost: Nanos,
+    /// Both calls are lowtide's own code, and are sure to bring back every byte. So a checksum of
+    /// the form can stand for one of the buffer.
+    pub is_proven: bool,
 }
 
 /// A reference to a storage that the tape did not make.
@@ -54,7 +56,7 @@ pub struct Borrowed<Buffer> {
 }
 
 /// The outcome of comparing a buffer with a checksum.
-pub enum Verdict<Pending> {
+pub enum Comparison<Pending> {
     /// The bytes are the same.
     Same,
     /// They are not.
@@ -75,8 +77,6 @@ pub trait Backend {
     type Checksum;
     /// A comparison that an asynchronous device has yet to finish.
     type Pending;
-    /// Measures one device.
-    type Meter;
     /// The library's own errors.
     type Error;
 
@@ -107,11 +107,8 @@ pub trait Backend {
         inputs: &[&Self::Buffer],
     ) -> Result<Vec<Self::Buffer>, Self::Error>;
 
-    /// How to store `buffer` as bits, if its elements have at most two values and its device can.
-    fn codec(&mut self, buffer: &Self::Buffer) -> Option<Codec<Self::Call>>;
-
-    /// How to store `buffer` as FP8, if it holds floats.
-    fn rounding(&mut self, buffer: &Self::Buffer) -> Option<Codec<Self::Call>>;
+    /// How to store `buffer` in `form`, if its type and its device allow that.
+    fn codec(&mut self, buffer: &Self::Buffer, form: Form) -> Option<Codec<Self::Call>>;
 
     /// The key under which later ops will present this storage.
     fn key(&self, buffer: &Self::Buffer) -> StorageKey;
@@ -124,13 +121,10 @@ pub trait Backend {
         &mut self,
         buffer: &Self::Buffer,
         expected: &Self::Checksum,
-    ) -> Result<Verdict<Self::Pending>, Self::Error>;
+    ) -> Result<Comparison<Self::Pending>, Self::Error>;
 
     /// Waits once for all `pending` comparisons, and returns the first that failed.
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> Result<Option<usize>, Self::Error>;
-
-    /// Reads `meter`, and starts its next peak.
-    fn read(&mut self, meter: &mut Self::Meter) -> Result<Reading, Self::Error>;
 
     /// Puts a site into words.
     fn describe(&self, site: Site) -> OpSite;
@@ -139,22 +133,5 @@ pub trait Backend {
     fn module_name(&self, module: u32) -> Option<String>;
 }
 
-/// Why the tape could not go on.
-#[derive(Debug)]
-pub enum Error<E> {
-    /// The backend failed.
-    Backend(E),
-    /// The limit cannot be met.
-    Budget(Box<BudgetFailure>),
-    /// A value could not be made again.
-    Replay(Box<ReplayFailure>),
-}
-
-impl<E> From<E> for Error<E> {
-    fn from(error: E) -> Self {
-        Error::Backend(error)
-    }
-}
-
-/// The result of anything that the tape does.
-pub(crate) type Done<T, B> = Result<T, Error<<B as Backend>::Error>>;
+/// The result of work that only the backend can fail.
+pub type Done<T, B> = Result<T, <B as Backend>::Error>;

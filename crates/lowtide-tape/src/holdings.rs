@@ -1,57 +1,57 @@
 //! Running totals of the tape's bytes by module, with a copy from the moment of the peak.
 
 use lowtide_text::HolderKind;
+use lowtide_units::Bytes;
 
 /// The kinds of holder that the tape can attribute to a module.
-pub(crate) const KINDS: [HolderKind; 3] =
-    [HolderKind::Saved, HolderKind::Pinned, HolderKind::InUse];
+const KINDS: [HolderKind; 3] = [HolderKind::Saved, HolderKind::Kept, HolderKind::InUse];
 
 #[derive(Clone, Copy, Default)]
-struct Account {
-    now: [u64; KINDS.len()],
-    at_peak: [u64; KINDS.len()],
-    changed: bool,
+struct Totals {
+    now: [Bytes; KINDS.len()],
+    at_peak: [Bytes; KINDS.len()],
+    has_changed: bool,
 }
 
 /// Taking the copy costs only as much as has changed since the last one.
 #[derive(Default)]
-pub(crate) struct Holdings {
-    accounts: Vec<Account>,
+pub struct Holdings {
+    modules: Vec<Totals>,
     changed: Vec<usize>,
 }
 
 impl Holdings {
-    pub fn adjust(&mut self, module: u32, kind: HolderKind, bytes: i64) {
+    /// The total to which a change is about to be made.
+    pub(crate) fn total_mut(&mut self, module: u32, kind: HolderKind) -> Option<&mut Bytes> {
         let module = module as usize;
-        if module >= self.accounts.len() {
-            self.accounts.resize(module + 1, Account::default());
+        if module >= self.modules.len() {
+            self.modules.resize(module + 1, Totals::default());
         }
-        let account = &mut self.accounts[module];
-        if let Some(column) = KINDS.iter().position(|&own| own == kind) {
-            account.now[column] = account.now[column].saturating_add_signed(bytes);
-        }
-        if !std::mem::replace(&mut account.changed, true) {
+        let totals = &mut self.modules[module];
+        if !std::mem::replace(&mut totals.has_changed, true) {
             self.changed.push(module);
         }
+        Some(&mut totals.now[KINDS.iter().position(|&own| own == kind)?])
     }
 
-    pub fn pinned(&self) -> u64 {
-        let shares = self.accounts.iter().flat_map(|account| KINDS.into_iter().zip(account.now));
-        shares.filter(|share| share.0 == HolderKind::Pinned).map(|share| share.1).sum()
-    }
-
-    pub fn mark_peak(&mut self) {
+    pub(crate) fn mark_peak(&mut self) {
         for module in self.changed.drain(..) {
-            let account = &mut self.accounts[module];
-            (account.at_peak, account.changed) = (account.now, false);
+            let totals = &mut self.modules[module];
+            (totals.at_peak, totals.has_changed) = (totals.now, false);
         }
     }
 
-    /// Module, kind and bytes, as they were at the last [`Holdings::mark_peak`].
-    pub fn at_peak(&self) -> impl Iterator<Item = (u32, HolderKind, u64)> + '_ {
-        let shares = (0..).zip(&self.accounts).flat_map(|(module, account)| {
-            KINDS.into_iter().zip(account.at_peak).map(move |(kind, bytes)| (module, kind, bytes))
+    /// The bytes that only the tape holds, and that it cannot make again.
+    pub fn kept(&self) -> Bytes {
+        let shares = self.modules.iter().flat_map(|totals| KINDS.into_iter().zip(totals.now));
+        shares.filter(|share| share.0 == HolderKind::Kept).map(|share| share.1).sum()
+    }
+
+    /// Module, kind and bytes, as they were at the last [`crate::Tape::mark_peak`].
+    pub fn at_peak(&self) -> impl Iterator<Item = (u32, HolderKind, Bytes)> + '_ {
+        let shares = (0..).zip(&self.modules).flat_map(|(module, totals)| {
+            KINDS.into_iter().zip(totals.at_peak).map(move |(kind, bytes)| (module, kind, bytes))
         });
-        shares.filter(|share| share.2 > 0)
+        shares.filter(|share| share.2 > Bytes::ZERO)
     }
 }

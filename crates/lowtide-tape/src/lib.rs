@@ -1,46 +1,25 @@
-//! Records ops, drops saved values and replays them under a limit.
+//! Records ops, holds saved values in any form, and makes them again. It decides nothing: its owner
+//! says what to record, free, store and replay.
 //!
 //! The [`Tape`] knows nothing of Python or PyTorch: it drives a [`Backend`]. A *value* is the
 //! contents of one storage between two writes. Three invariants keep results identical:
 //!
-//! 1. A saved value is dropped only when the tape is its sole owner, and is checksummed then.
-//! 2. A replayed value is compared with that checksum before backward returns.
+//! 1. A saved value is freed only when the tape is its sole owner, and is checksummed then.
+//! 2. A replayed value is compared with that checksum, at the latest in [`Tape::settle`].
 //! 3. What cannot be made again is a *root*, and is kept for as long as an op may read it.
 
 mod backend;
-mod backward;
-mod block;
-mod budget;
-mod calls;
-mod chunks;
-mod coast;
-mod episode;
-mod forecast;
+mod forms;
 mod holdings;
-mod packing;
-mod plans;
-mod record;
-mod region;
-mod replay;
-mod rounding;
 mod saved;
-mod stopwatch;
+mod store;
 mod tape;
-mod tuning;
-mod units;
-mod values;
-mod verdict;
-mod writes;
+mod verifier;
 
-pub use backend::{Backend, Borrowed, DeviceTag, Error, Reading, Site, StorageKey, Verdict};
-pub use budget::{Budget, DeviceProfile, Report};
-pub use calls::Stage;
-pub use chunks::Footprint;
-pub use episode::Mark;
-pub use forecast::{BackwardGraph, Edge, Gradient, Node, Request};
-pub use packing::Codec;
-pub use record::{Access, Fresh, Intent, Operand, Pending, Ran};
-pub use saved::HandleId;
+pub use backend::{Backend, Borrowed, Codec, Comparison, Done, Site, StorageKey};
+pub use forms::Forms;
+pub use holdings::Holdings;
+pub use saved::{Handle, HandleId, NodeSaves, Saved};
+pub use store::{Change, Origin, Recipe, Store};
 pub use tape::Tape;
-pub use tuning::Search;
-pub use verdict::Ending;
+pub use verifier::ReplayError;

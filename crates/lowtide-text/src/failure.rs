@@ -13,7 +13,7 @@ const AFTERMATH: &str = "help: weights and optimizer state are untouched, but gr
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Floor {
     /// Of the limit's kind.
-    pub bytes: u64,
+    pub bytes: Bytes,
     /// The whole step was not measured, so it may need more.
     pub is_lower_bound: bool,
 }
@@ -21,9 +21,9 @@ pub struct Floor {
 impl fmt::Display for Floor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_lower_bound {
-            write!(f, "at least {:#}, a lower bound", Bytes(self.bytes))
+            write!(f, "at least {:#}, a lower bound", self.bytes)
         } else {
-            write!(f, "{:#}", Bytes(self.bytes))
+            write!(f, "{:#}", self.bytes)
         }
     }
 }
@@ -35,7 +35,7 @@ pub enum Shortfall {
     Step,
     /// In the optimizer's step, or whatever else follows backward.
     Update,
-    /// The device itself refused an allocation.
+    /// The device itself ran out of memory.
     Device,
 }
 
@@ -47,7 +47,7 @@ pub struct BudgetFailure {
     /// What the sizes count.
     pub kind: LimitKind,
     /// The limit asked for, unless that was the lowest peak.
-    pub limit: Option<u64>,
+    pub limit: Option<Bytes>,
     /// What would do.
     pub floor: Floor,
     /// Where it ran short.
@@ -61,11 +61,11 @@ pub struct BudgetFailure {
 impl fmt::Display for BudgetFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, kind, floor, .. } = self;
-        let limit = self.limit.map_or("\"min\"".into(), |limit| format!("{:#}", Bytes(limit)));
+        let limit = self.limit.map_or("\"min\"".into(), |limit| format!("{:#}", limit));
         let what = match self.shortfall {
             Shortfall::Step => "this step does not fit",
             Shortfall::Update => "the optimizer step after this backward does not fit",
-            Shortfall::Device => "the device refused an allocation under",
+            Shortfall::Device => "the device ran out of memory under",
         };
         writeln!(f, "out of memory on {device}: {what} the budget of {kind}={limit}")?;
         writeln!(f, "the least limit that could work is {floor}")?;
@@ -75,7 +75,7 @@ impl fmt::Display for BudgetFailure {
                 f,
                 "help: try Budget({kind}={}) or more, or a smaller batch with gradient \
                  accumulation; optimizer state that does not exist yet comes on top",
-                floor.bytes
+                floor.bytes.0
             ),
             Shortfall::Update => writeln!(
                 f,
@@ -88,19 +88,19 @@ impl fmt::Display for BudgetFailure {
                  the limit or the batch size, or set PYTORCH_ALLOC_CONF=expandable_segments:True"
             ),
         }?;
-        let total: u64 = self.holders.iter().map(|holder| holder.bytes).sum();
+        let total: Bytes = self.holders.iter().map(|holder| holder.bytes).sum();
         let matters = |kind| {
             let of_kind = self.holders.iter().filter(|holder| holder.kind == kind);
-            of_kind.map(|holder| holder.bytes).sum::<u64>() > total / 5
+            of_kind.map(|holder| holder.bytes).sum::<Bytes>() > total / 5
         };
         if matters(HolderKind::InUse) {
             writeln!(f, "help: delete outputs that backward does not need (logits, caches) first")?;
         }
-        if matters(HolderKind::Pinned) {
+        if matters(HolderKind::Kept) {
             writeln!(
                 f,
                 "help: results of lowtide.keep(), custom ops, fused RNNs and, on a \
-                 GPU, custom Functions are never recomputed; a stock checkpoint can drop them"
+                 GPU, custom Functions are never recomputed; torch.utils.checkpoint can drop them"
             )?;
         }
         // accelerate and Lightning know an out-of-memory error by these words, not by its type.

@@ -18,7 +18,7 @@ pub enum Note {
     /// A compiled region contains this, which cannot be replayed.
     CompiledKept(String),
     /// One compiled region returned these bytes, most of the step's memory.
-    CompiledWhole(u64),
+    CompiledWhole(Bytes),
 }
 
 impl fmt::Display for Note {
@@ -52,7 +52,7 @@ impl fmt::Display for Note {
                 "one compiled region saves {} at once. lowtide drops whole regions and what lies \
                  between them, never a part of one: compile each block instead of the model, or \
                  call lowtide.checkpoint inside the compiled code",
-                Bytes(*bytes)
+                bytes
             ),
         }
     }

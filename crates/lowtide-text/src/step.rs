@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::failure::Floor;
 use crate::note::{Note, Notes};
-use crate::rounded::{Rounded, Roundings};
+use crate::quantized::{Quantizations, Quantized};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
 
@@ -19,7 +19,7 @@ pub enum HolderKind {
     /// Kept for backward, though it could be recomputed.
     Saved,
     /// Kept because it cannot be recomputed.
-    Pinned,
+    Kept,
     /// Made by a forward op, and still referred to by the user's code or the running op.
     InUse,
     /// Everything else.
@@ -34,7 +34,7 @@ pub struct Holder {
     /// The module that made it, if one did.
     pub module: Option<String>,
     /// How much.
-    pub bytes: u64,
+    pub bytes: Bytes,
 }
 
 /// How the bytes were counted.
@@ -56,15 +56,15 @@ pub struct StepSummary {
     /// What the sizes count.
     pub kind: LimitKind,
     /// `None` when the aim was the lowest peak.
-    pub limit: Option<u64>,
+    pub limit: Option<Bytes>,
     /// The most in use at once.
-    pub peak: u64,
+    pub peak: Bytes,
     /// The peak if every saved tensor had been kept.
-    pub plain_peak: u64,
+    pub plain_peak: Bytes,
     /// How many ops ran again.
     pub recomputed_ops: u64,
     /// What was stored as FP8; `None` unless the budget is lossy.
-    pub rounded: Option<Vec<Rounded>>,
+    pub quantized: Option<Vec<Quantized>>,
     /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
     /// Whether a plan from an earlier step was followed throughout.
@@ -79,8 +79,8 @@ pub struct StepSummary {
 
 impl StepSummary {
     /// By how much the peak passed the limit.
-    pub fn overshoot(&self) -> u64 {
-        self.limit.map_or(0, |limit| self.peak.saturating_sub(limit))
+    pub fn overshoot(&self) -> Bytes {
+        self.limit.map_or(Bytes::ZERO, |limit| self.peak.above(limit))
     }
 
     /// The warning for a step that passed its limit without raising.
@@ -92,46 +92,46 @@ impl StepSummary {
         format!(
             "lowtide: this step passed its limit of {} by {:#}, in work that had not been measured \
              before. {outlook}",
-            Bytes(self.limit.unwrap_or(0)),
-            Bytes(self.overshoot())
+            self.limit.unwrap_or_default(),
+            self.overshoot()
         )
     }
 
     /// The table that users print.
     pub fn render(&self, floor: Floor) -> String {
         let row = |name: &str, text: String| vec![name.to_owned(), text];
-        let share = 100.0 * self.peak as f64 / self.plain_peak.max(1) as f64;
+        let share = 100.0 * self.peak.share_of(self.plain_peak);
         let limit = match self.limit {
-            Some(bytes) => format!("{:#}, {}", Bytes(bytes), self.kind),
+            Some(bytes) => format!("{:#}, {}", bytes, self.kind),
             None => format!("as low as possible, {}", self.kind),
         };
-        let plain = Bytes(self.plain_peak);
+        let plain = self.plain_peak;
         let mut rows = vec![
             row("limit", limit),
-            row("peak", format!("{}, {share:.0}% of the plain peak ({plain})", Bytes(self.peak))),
+            row("peak", format!("{}, {share:.0}% of the plain peak ({plain})", self.peak)),
             row("floor", floor.to_string()),
             row("recomputed", format!("{} ops", self.recomputed_ops)),
             row("slowdown", format!("about {:+.0}% expected", 100.0 * self.slowdown)),
         ];
-        if let Some(rounded) = &self.rounded {
-            rows.insert(4, row("rounded", Roundings(rounded).total()));
+        if let Some(quantized) = &self.quantized {
+            rows.insert(4, row("quantized", Quantizations(quantized).total()));
         }
-        if self.overshoot() > 0 {
-            rows.insert(2, row("OVERSHOOT", format!("{:#} over", Bytes(self.overshoot()))));
+        if self.overshoot() > Bytes::ZERO {
+            rows.insert(2, row("OVERSHOOT", format!("{:#} over", self.overshoot())));
         }
         if let Some(caveat) = self.counting.caveat() {
             rows.push(row("counting", caveat.into()));
         }
-        let rounded = self.rounded.as_deref().filter(|rounded| !rounded.is_empty());
+        let quantized = self.quantized.as_deref().filter(|quantized| !quantized.is_empty());
         let policy = match (self.planned, self.recomputed_ops) {
             (true, _) => "planned",
-            (false, 0) if rounded.is_none() => "nothing to recompute",
+            (false, 0) if quantized.is_none() => "nothing to recompute",
             (false, _) => "cautious: not planned yet",
         };
         let (rows, holders) = (table(rows, &[]), Holders(&self.holders));
-        let rounded = rounded.map_or(String::new(), |it| format!("\n{}", Roundings(it)));
+        let quantized = quantized.map_or(String::new(), |it| format!("\n{}", Quantizations(it)));
         format!(
-            "lowtide step on {} ({policy})\n{rows}\n{holders}{rounded}{}",
+            "lowtide step on {} ({policy})\n{rows}\n{holders}{quantized}{}",
             self.device,
             Notes(&self.notes)
         )
@@ -142,9 +142,9 @@ impl Counting {
     fn caveat(self) -> Option<&'static str> {
         match self {
             Counting::Exact => None,
-            Counting::Sampled => Some("sampled between ops; kernel scratch is estimated"),
+            Counting::Sampled => Some("sampled between ops; kernel workspace is estimated"),
             Counting::OpOutputs => {
-                Some("op outputs only (no allocator hook); scratch and gradients are estimated")
+                Some("op outputs only (no allocator hook); workspace and gradients are estimated")
             }
         }
     }
@@ -155,9 +155,10 @@ pub(crate) struct Holders<'a>(pub &'a [Holder]);
 
 impl fmt::Display for Holders<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut holders: Vec<_> = self.0.iter().filter(|holder| holder.bytes > 0).collect();
+        let mut holders: Vec<_> =
+            self.0.iter().filter(|holder| holder.bytes > Bytes::ZERO).collect();
         holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
-        let (mut rows, mut named, mut rest) = (Vec::new(), 0, 0);
+        let (mut rows, mut named, mut rest) = (Vec::new(), 0, Bytes::ZERO);
         for holder in holders {
             named += usize::from(holder.module.is_some());
             if holder.module.is_some() && named > MODULES_SHOWN {
@@ -167,16 +168,16 @@ impl fmt::Display for Holders<'_> {
             let place = holder.module.as_deref().unwrap_or("outside any module");
             let what = match holder.kind {
                 HolderKind::Earlier => "weights, optimizer state and other earlier tensors".into(),
-                HolderKind::Working => "gradients, kernel scratch and other new tensors".into(),
+                HolderKind::Working => "gradients, kernel workspace and other new tensors".into(),
                 HolderKind::Saved => format!("{place}: saved for backward"),
-                HolderKind::Pinned => format!("{place}: kept, cannot be recomputed"),
+                HolderKind::Kept => format!("{place}: kept, cannot be recomputed"),
                 HolderKind::InUse => format!("{place}: in use, or held by your code"),
             };
-            rows.push(vec![Bytes(holder.bytes).to_string(), what]);
+            rows.push(vec![holder.bytes.to_string(), what]);
         }
-        if rest > 0 {
+        if rest > Bytes::ZERO {
             let count = named - MODULES_SHOWN;
-            rows.push(vec![Bytes(rest).to_string(), format!("{count} smaller shares of modules")]);
+            rows.push(vec![rest.to_string(), format!("{count} smaller shares of modules")]);
         }
         if rows.is_empty() {
             return f.write_str("held at the peak: nothing");

@@ -11,9 +11,9 @@ pub struct Tally {
     steps: u64,
     failed: u64,
     overshot: u64,
-    rounded: u64,
+    quantized: u64,
     recomputed_ops: u64,
-    plain_peak: u64,
+    plain_peak: Bytes,
     /// The step with the highest peak.
     highest: Option<StepSummary>,
     /// Of the last step that finished, since the first ones are cautious.
@@ -26,8 +26,8 @@ impl Tally {
     pub fn add(&mut self, step: &StepSummary, failed: bool) {
         self.steps += 1;
         self.failed += u64::from(failed);
-        self.overshot += u64::from(!failed && step.overshoot() > 0);
-        self.rounded += u64::from(step.rounded.as_ref().is_some_and(|it| !it.is_empty()));
+        self.overshot += u64::from(!failed && step.overshoot() > Bytes::ZERO);
+        self.quantized += u64::from(step.quantized.as_ref().is_some_and(|it| !it.is_empty()));
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
         if !failed {
@@ -57,9 +57,9 @@ impl Tally {
             );
         };
         let row = |name: &str, text: String| vec![name.to_owned(), text];
-        let limit = highest.limit.map_or("as low as possible".into(), |it| Bytes(it).to_string());
-        let share = 100.0 * highest.peak as f64 / self.plain_peak.max(1) as f64;
-        let (peak, plain) = (Bytes(highest.peak), Bytes(self.plain_peak));
+        let limit = highest.limit.map_or("as low as possible".into(), |it| it.to_string());
+        let share = 100.0 * highest.peak.share_of(self.plain_peak);
+        let (peak, plain) = (highest.peak, self.plain_peak);
         let mut rows = vec![
             row("limit", format!("{limit}, {}", highest.kind)),
             row("peak", format!("{peak}, {share:.0}% of the plain peak ({plain})")),
@@ -69,7 +69,7 @@ impl Tally {
             rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
         }
         for (name, count) in [
-            ("rounded to FP8", self.rounded),
+            ("quantized to FP8", self.quantized),
             ("OVERSHOOT", self.overshot),
             ("FAILED", self.failed),
         ] {

@@ -7,22 +7,22 @@ use crate::table::table;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
     /// The limit to ask for.
-    pub limit: u64,
+    pub limit: Bytes,
     /// The peak that it should give.
-    pub peak: u64,
+    pub peak: Bytes,
     /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
 }
 
 /// Lists `choices`, the first of which is the plain step.
 pub fn tradeoff_table(choices: &[Choice], kind: LimitKind) -> String {
-    let plain = choices.first().map_or(1, |choice| choice.peak.max(1));
+    let plain = choices.first().map_or(Bytes::ZERO, |choice| choice.peak);
     let row = |choice: &Choice| {
         vec![
-            Bytes(choice.peak).to_string(),
-            format!("{:.0}%", 100.0 * choice.peak as f64 / plain as f64),
+            choice.peak.to_string(),
+            format!("{:.0}%", 100.0 * choice.peak.share_of(plain)),
             format!("{:+.1}%", 100.0 * choice.slowdown),
-            format!("Budget({kind}={})", choice.limit),
+            format!("Budget({kind}={})", choice.limit.0),
         ]
     };
     let header = ["peak", "of plain", "slowdown", "to get it"].map(String::from).to_vec();

@@ -2,13 +2,13 @@
 
 use lowtide_text::*;
 
-const MIB: u64 = 1 << 20;
+const MIB: Bytes = Bytes(1 << 20);
 
 fn holders() -> Vec<Holder> {
-    let holder = |kind, module: Option<&str>, mib| Holder {
+    let holder = |kind, module: Option<&str>, mib: u64| Holder {
         kind,
         module: module.map(String::from),
-        bytes: mib * MIB,
+        bytes: MIB * mib,
     };
     let layers =
         (0..6).map(|i| holder(HolderKind::Saved, Some(&format!("layers.{i} (MLP)")), 10 + i));
@@ -24,11 +24,11 @@ fn step() -> StepSummary {
     StepSummary {
         device: "cuda:0".into(),
         kind: LimitKind::Total,
-        limit: Some(600_000_000),
-        peak: 575 * MIB,
-        plain_peak: 2300 * MIB,
+        limit: Some(Bytes(600_000_000)),
+        peak: MIB * 575,
+        plain_peak: MIB * 2300,
         recomputed_ops: 212,
-        rounded: None,
+        quantized: None,
         slowdown: 0.124,
         planned: true,
         counting: Counting::Sampled,
@@ -40,7 +40,7 @@ fn step() -> StepSummary {
 #[test]
 fn a_step() {
     let summary = step();
-    insta::assert_snapshot!(summary.render(Floor { bytes: 520 * MIB, is_lower_bound: false }));
+    insta::assert_snapshot!(summary.render(Floor { bytes: MIB * 520, is_lower_bound: false }));
 }
 
 #[test]
@@ -48,8 +48,8 @@ fn a_limit_out_of_reach() {
     insta::assert_snapshot!(BudgetFailure {
         device: "cpu".into(),
         kind: LimitKind::Extra,
-        limit: Some(100 * MIB),
-        floor: Floor { bytes: 520 * MIB, is_lower_bound: true },
+        limit: Some(MIB * 100),
+        floor: Floor { bytes: MIB * 520, is_lower_bound: true },
         shortfall: Shortfall::Step,
         holders: holders(),
         notes: Vec::new(),
@@ -71,21 +71,21 @@ fn a_mismatch() {
 }
 
 #[test]
-fn a_lossy_step_says_what_it_rounded() {
-    let rounded = |op: &str, count| Rounded {
+fn a_lossy_step_says_what_it_quantized() {
+    let quantized = |op: &str, count: u64| Quantized {
         site: OpSite { op: op.into(), line: "train.py:12".into(), module: None },
         count,
-        bytes: count * 4 * MIB,
+        bytes: MIB * count * 4,
     };
-    let rounded = Some(vec![rounded("aten.gelu.default", 1), rounded("aten.mm.default", 6)]);
-    let summary = StepSummary { rounded, holders: Vec::new(), ..step() };
+    let quantized = Some(vec![quantized("aten.gelu.default", 1), quantized("aten.mm.default", 6)]);
+    let summary = StepSummary { quantized, holders: Vec::new(), ..step() };
     let text = summary.render(Floor { bytes: MIB, is_lower_bound: false });
     assert!(text.contains("7 saved tensors to FP8 (28.0 MiB), so the gradients are approximate"));
     assert!(text.contains(
-        "rounded to FP8:\n  24.0 MiB  6 saved tensors from aten.mm.default at train.py:12\n   \
+        "quantized to FP8:\n  24.0 MiB  6 saved tensors from aten.mm.default at train.py:12\n   \
          4.0 MiB  1 saved tensor from aten.gelu.default at train.py:12"
     ));
     let mut tally = Tally::default();
     tally.add(&summary, false);
-    assert!(tally.render("train.py").contains("rounded to FP8  in 1 step"));
+    assert!(tally.render("train.py").contains("quantized to FP8  in 1 step"));
 }

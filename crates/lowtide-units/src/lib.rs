@@ -30,6 +30,11 @@ macro_rules! quantity {
                 $name(self.0.abs_diff(other.0))
             }
 
+            /// The sum, or [`Self::MAX`].
+            pub fn saturating_add(self, other: $name) -> $name {
+                $name(self.0.saturating_add(other.0))
+            }
+
             /// The product, or [`Self::MAX`].
             pub fn saturating_mul(self, factor: u64) -> $name {
                 $name(self.0.saturating_mul(factor))

@@ -1,12 +1,14 @@
 //! Polishes a schedule by simulated annealing, after FastSA (Imanishi et al.).
 //!
 //! The objective is the cost plus a price on *all* excess over the limit, not only on the peak,
-//! so that every step of a plateau pulls. The price adapts to keep the search near the limit.
+//! so that every event of a plateau pulls. The price adapts to keep the search near the limit.
 //! It stops on a count of moves and draws from a seeded generator, so plans can be reproduced.
 
 mod moves;
 mod schedule;
 mod skyline;
+
+use lowtide_units::{Bytes, Nanos};
 
 use self::moves::Moves;
 use self::schedule::Schedule;
@@ -19,22 +21,42 @@ const COLD: f64 = 0.01;
 /// After each move the price of excess rises by this factor, or falls if there is no excess.
 const ADAPT: f64 = 1.003;
 
+/// The ops to run again before each event, and what the planner expects of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Draft {
+    pub replays: Vec<Vec<OpId>>,
+    pub peak: Bytes,
+    pub cost: Nanos,
+}
+
+impl Draft {
+    /// `None` if `replays` leave some use without a copy.
+    pub fn measure(problem: &Problem, replays: &[Vec<OpId>]) -> Option<Draft> {
+        Schedule::new(problem, replays).map(Draft::of)
+    }
+
+    fn of(schedule: Schedule) -> Draft {
+        let peak = Bytes(schedule.skyline.peak().max(0) as u64);
+        Draft { replays: schedule.stages, peak, cost: schedule.cost }
+    }
+}
+
 /// The cheapest schedule within `limit` found in `count` moves from `start`, which may exceed it.
 pub(crate) fn anneal(
     problem: &Problem,
-    limit: u64,
+    limit: Bytes,
     start: &[Vec<OpId>],
     count: u64,
-) -> Option<Vec<Vec<OpId>>> {
+) -> Option<Draft> {
     let mut schedule = Schedule::new(problem, start)?;
     let mut moves = Moves::new(&schedule);
-    let (graph, limit) = (&problem.graph, limit.min(i64::MAX as u64 / 4) as i64);
-    let bytes: u64 = graph.values().map(|value| graph[value].bytes()).sum();
+    let (graph, limit) = (&problem.graph, limit.0.min(i64::MAX as u64 / 4) as i64);
+    let bytes: u64 = graph.values().map(|value| graph[value].bytes().0).sum();
     let mean_bytes = (bytes / graph.values().len().max(1) as u64).max(1);
     let replays = moves.list_replays(&schedule).len();
     let mean_cost = match replays {
-        0 => problem.forward_cost() as f64 / graph.ops().len().max(1) as f64,
-        _ => schedule.cost as f64 / replays as f64,
+        0 => problem.forward_cost().0 as f64 / graph.ops().len().max(1) as f64,
+        _ => schedule.cost.0 as f64 / replays as f64,
     };
     let mut temperature = HOT * mean_cost;
     let cooling = (COLD / HOT).powf(1.0 / count.max(1) as f64);
@@ -51,14 +73,14 @@ pub(crate) fn anneal(
     let mut since_best = Vec::new();
 
     for _ in 0..count {
-        if best.is_some_and(|(cost, _)| cost == 0) {
+        if best.is_some_and(|(cost, _)| cost == Nanos::ZERO) {
             break;
         }
         temperature *= cooling;
         price = if excess > 0 { price * ADAPT } else { price / ADAPT }
             .clamp(1e-4 * fair_price, 1e6 * fair_price);
         let allowed =
-            schedule.cost as f64 + price * excess as f64 - temperature * moves.random.f64().ln();
+            schedule.cost.0 as f64 + price * excess as f64 - temperature * moves.random.f64().ln();
         let level =
             if excess > 0 { limit } else { limit - moves.random.u64(..2 * mean_bytes) as i64 };
         let moved = match moves.random.u8(..100) {
@@ -67,7 +89,7 @@ pub(crate) fn anneal(
             60..75 => moves.merge(&mut schedule),
             _ => moves.shift(&mut schedule),
         };
-        let affordable = ((allowed - schedule.cost as f64) / price).floor() as i64;
+        let affordable = ((allowed - schedule.cost.0 as f64) / price).floor() as i64;
         let is_valid = moved.is_some() && affordable >= 0 && schedule.measure();
         let new_excess = is_valid.then(|| schedule.skyline.excess(limit, affordable));
         let Some(new_excess) = new_excess.filter(|&new| new <= affordable) else {
@@ -85,11 +107,11 @@ pub(crate) fn anneal(
     }
 
     best?;
-    since_best.into_iter().rev().for_each(|(op, step, present)| schedule.set(op, step, !present));
+    since_best.into_iter().rev().for_each(|(op, event, present)| schedule.set(op, event, !present));
     schedule.measure();
     schedule.commit();
     prune(&mut moves, &mut schedule, limit);
-    Some(schedule.stages)
+    Some(Draft::of(schedule))
 }
 
 /// Keeps one more value, and makes up for it with a few cuts where the limit is then passed.
@@ -108,8 +130,8 @@ fn exchange(moves: &mut Moves, schedule: &mut Schedule, limit: i64) -> Option<()
 fn prune(moves: &mut Moves, schedule: &mut Schedule, limit: i64) {
     let mut replays = moves.list_replays(schedule).to_vec();
     replays.sort_by_key(|&(op, _)| std::cmp::Reverse(schedule.graph[op].cost));
-    for (op, step) in replays {
-        moves.remove(schedule, op, step);
+    for (op, event) in replays {
+        moves.remove(schedule, op, event);
         if schedule.measure() && schedule.skyline.peak() <= limit {
             schedule.commit();
         } else {

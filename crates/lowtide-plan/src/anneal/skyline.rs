@@ -1,4 +1,4 @@
-//! Memory at every step, under additions to ranges of steps.
+//! Memory at every event, under additions to ranges of events.
 
 /// A segment tree of maxima. Each node's maximum includes what was added to its whole range.
 pub(super) struct Skyline {
@@ -19,7 +19,7 @@ impl Skyline {
         Skyline { leaves, highest, added: vec![0; 2 * leaves] }
     }
 
-    /// Adds `bytes` to the steps `from..to`.
+    /// Adds `bytes` to the events `from..to`.
     pub fn add(&mut self, from: u32, to: u32, bytes: i64) {
         if from >= to || bytes == 0 {
             return;
@@ -69,8 +69,8 @@ impl Skyline {
         left + if left > enough { 0 } else { self.excess_under(2 * node + 1, limit, enough - left) }
     }
 
-    /// A step above `level`, or the highest step. Each bit of `turns` decides one fork.
-    pub fn step_above(&self, mut level: i64, mut turns: u64) -> u32 {
+    /// An event above `level`, or the highest event. Each bit of `turns` decides one fork.
+    pub fn event_above(&self, mut level: i64, mut turns: u64) -> u32 {
         level = level.min(self.peak() - 1);
         let mut node = 1;
         while node < self.leaves {

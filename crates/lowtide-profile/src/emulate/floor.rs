@@ -4,14 +4,15 @@
 //! last use in forward, so the planner may drop it from then until a node of backward reads it.
 
 use lowtide_ops::{OpShapes, Replay, Speeds};
-use lowtide_plan::{Effort, Input, NewOp, Problem, Residence, Step, lowest};
+use lowtide_plan::{Effort, Event, Input, NewOp, Planner, Problem, Residence, Violation};
+use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashMap;
 
 use super::{Call, rounded};
 
-/// As for a budget's own floor: the most extra forwards, the episodes looked at, and the margin.
+/// As for a budget's own floor: the most extra forwards, the iterations looked at, and the margin.
 const FORWARDS: u64 = 16;
-const EPISODES: usize = 2;
+const ITERATIONS: usize = 2;
 const JITTER: u64 = 4 << 20;
 
 /// The bytes in use around one op.
@@ -21,29 +22,29 @@ pub(crate) struct Usage {
     pub peak: u64,
 }
 
-/// A result that could be made again. Times are indices of steps.
+/// A result that could be made again. Times are indices of events.
 struct Value {
     bytes: u64,
     last_in_forward: usize,
     needed: Vec<usize>,
-    /// The first step that it does not live to see.
+    /// The first event that it does not live to see.
     ended: Option<usize>,
     is_overwritten: bool,
 }
 
 struct Op {
-    step: usize,
+    event: usize,
     /// Indices of values, and whether the op writes to each.
     inputs: Vec<(usize, bool)>,
     outputs: Vec<usize>,
-    cost: u64,
+    cost: Nanos,
     growth: u64,
 }
 
-/// All since the last backward ended. A step is an op, or in backward a node.
+/// All since the last backward ended. An event is an op, or in backward a node.
 #[derive(Default)]
-struct Episode {
-    steps: Vec<Usage>,
+struct Iteration {
+    events: Vec<Usage>,
     first_of_backward: Option<usize>,
     node: Option<u64>,
     values: Vec<Value>,
@@ -53,72 +54,71 @@ struct Episode {
 
 #[derive(Default)]
 pub(crate) struct Flow {
-    episode: Episode,
-    episodes: usize,
+    iteration: Iteration,
+    iterations: usize,
     /// The most demanding so far.
     problems: Vec<Problem>,
 }
 
 impl Flow {
-    pub fn episodes(&self) -> usize {
-        self.episodes
+    pub fn iterations(&self) -> usize {
+        self.iterations
     }
 
     pub fn record(&mut self, call: &Call<'_>, is_forward: bool, usage: Usage) {
-        let episode = &mut self.episode;
-        if call.node.is_none() || episode.node != call.node {
-            episode.steps.push(usage);
+        let iteration = &mut self.iteration;
+        if call.node.is_none() || iteration.node != call.node {
+            iteration.events.push(usage);
         }
-        episode.node = call.node;
+        iteration.node = call.node;
         self.raise_last_peak(usage.peak);
         match call.node {
-            Some(_) => self.episode.backward_op(call),
-            None => self.episode.forward_op(call, is_forward, usage),
+            Some(_) => self.iteration.backward_op(call),
+            None => self.iteration.forward_op(call, is_forward, usage),
         }
     }
 
     pub fn raise_last_peak(&mut self, bytes: u64) {
-        self.episode.steps.last_mut().into_iter().for_each(|it| it.peak = it.peak.max(bytes));
+        self.iteration.events.last_mut().into_iter().for_each(|it| it.peak = it.peak.max(bytes));
     }
 
     pub fn release(&mut self, key: u64) {
-        if let Some(index) = self.episode.by_key.remove(&key) {
-            self.episode.values[index].ended = Some(self.episode.steps.len());
+        if let Some(index) = self.iteration.by_key.remove(&key) {
+            self.iteration.values[index].ended = Some(self.iteration.events.len());
         }
     }
 
-    pub fn end_episode(&mut self) {
-        self.episodes += 1;
-        self.problems.push(std::mem::take(&mut self.episode).problem());
+    pub fn end_iteration(&mut self) {
+        self.iterations += 1;
+        self.problems.push(std::mem::take(&mut self.iteration).problem());
         self.problems.sort_by_cached_key(|problem| std::cmp::Reverse(problem.lower_bound()));
-        self.problems.truncate(EPISODES);
+        self.problems.truncate(ITERATIONS);
     }
 
-    pub fn floor(&self) -> u64 {
-        let planned = self.problems.iter().map(|problem| {
-            let solution = lowest(problem, FORWARDS, Effort::Quick);
-            solution.map_or(problem.lower_bound(), |solution| solution.outcome.peak)
-        });
-        let peak =
-            planned.chain(self.episode.steps.iter().map(|step| step.peak)).max().unwrap_or(0);
+    pub fn floor(&self) -> Result<u64, Violation> {
+        let mut peak = self.iteration.events.iter().map(|event| event.peak).max().unwrap_or(0);
+        for problem in &self.problems {
+            let floor = Planner::new(problem, Effort::Quick).floor(FORWARDS)?;
+            peak = peak.max(floor.unwrap_or_else(|| problem.lower_bound()).0);
+        }
         // The allocator leaves small remainders attached to blocks.
-        peak + peak / 100 + JITTER
+        Ok(peak + peak / 100 + JITTER)
     }
 }
 
-impl Episode {
+impl Iteration {
     fn forward_op(&mut self, call: &Call<'_>, is_forward: bool, usage: Usage) {
-        let step = self.steps.len() - 1;
+        let event = self.events.len() - 1;
         let mut inputs: Vec<(usize, bool)> = Vec::new();
         let mut made = Vec::new();
         for input in &call.inputs {
             let Some(&index) = self.by_key.get(&input.key) else { continue };
             let value = &mut self.values[index];
-            value.last_in_forward = step;
+            value.last_in_forward = event;
             inputs.retain(|&(other, _)| other != index);
             inputs.push((index, input.is_written));
             if input.is_written {
-                (value.ended, value.is_overwritten) = (Some(step + 1), true);
+                (value.ended, value.is_overwritten) = (Some(event + 1), true);
                 self.by_key.remove(&input.key);
                 made.push(input);
             }
@@ -141,31 +141,32 @@ impl Episode {
             self.by_key.insert(result.key, self.values.len());
             self.values.push(Value {
                 bytes: rounded(result.bytes),
-                last_in_forward: step,
+                last_in_forward: event,
                 needed: Vec::new(),
                 ended: None,
                 is_overwritten: false,
             });
         }
-        self.ops.push(Op { step, inputs, outputs, cost, growth: usage.peak - usage.before });
+        self.ops.push(Op { event, inputs, outputs, cost, growth: usage.peak - usage.before });
     }
 
     fn backward_op(&mut self, call: &Call<'_>) {
-        let step = self.steps.len() - 1;
-        self.first_of_backward.get_or_insert(step);
+        let event = self.events.len() - 1;
+        self.first_of_backward.get_or_insert(event);
         for index in call.inputs.iter().filter_map(|input| self.by_key.get(&input.key)) {
             let needed = &mut self.values[*index].needed;
-            if needed.last() != Some(&step) {
-                needed.push(step);
+            if needed.last() != Some(&event) {
+                needed.push(event);
             }
         }
     }
 
     fn problem(self) -> Problem {
-        let count = self.steps.len();
+        let count = self.events.len();
         let backward = self.first_of_backward.unwrap_or(count);
-        let mut problem = Problem { steps: vec![Step::default(); count + 1], ..Problem::default() };
-        let add = |value: &Value| problem.graph.add_value(value.bytes, Residence::Absent);
+        let mut problem =
+            Problem { events: vec![Event::default(); count + 1], ..Problem::default() };
+        let add = |value: &Value| problem.graph.add_value(Bytes(value.bytes), Residence::Absent);
         let ids: Vec<_> = self.values.iter().map(add).collect();
         for op in &self.ops {
             let input =
@@ -174,38 +175,38 @@ impl Episode {
                 inputs: op.inputs.iter().map(input).collect(),
                 outputs: op.outputs.iter().map(|&index| Some(ids[index])).collect(),
                 cost: op.cost,
-                growth: op.growth,
+                growth: Bytes(op.growth),
             });
-            problem.steps[op.step].makes = op.outputs.iter().map(|&index| ids[index]).collect();
+            problem.events[op.event].makes = op.outputs.iter().map(|&index| ids[index]).collect();
         }
 
-        // How the bytes that only autograd holds change at each step, and those that it needs.
+        // How the bytes that only autograd holds change at each event, and those that it needs.
         let (mut changes, mut needed_bytes) = (vec![0i64; count + 1], vec![0; count + 1]);
         for (value, &id) in self.values.iter().zip(&ids) {
             let Some(ended) = value.ended else { continue };
-            let steps = &mut problem.steps;
+            let events = &mut problem.events;
             if value.is_overwritten {
-                steps[ended].losses.push(id);
+                events[ended].lost.push(id);
             } else if ended <= backward {
-                steps[ended].offers.push(id);
+                events[ended].released.push(id);
             } else {
-                steps[value.last_in_forward + 1].offers.push(id);
+                events[value.last_in_forward + 1].released.push(id);
                 changes[value.last_in_forward + 1] += value.bytes as i64;
                 changes[ended] -= value.bytes as i64;
-                for &step in value.needed.iter().filter(|&&step| step > value.last_in_forward) {
-                    steps[step].needs.push(id);
-                    steps[step + 1].offers.push(id);
-                    needed_bytes[step] += value.bytes;
+                for &event in value.needed.iter().filter(|&&event| event > value.last_in_forward) {
+                    events[event].needs.push(id);
+                    events[event + 1].released.push(id);
+                    needed_bytes[event] += value.bytes;
                 }
             }
         }
-        problem.steps.truncate(count);
+        problem.events.truncate(count);
         let mut saved = 0;
-        for (index, (step, usage)) in problem.steps.iter_mut().zip(self.steps).enumerate() {
+        for (index, (event, usage)) in problem.events.iter_mut().zip(self.events).enumerate() {
             saved += changes[index];
-            step.may_replay = !step.needs.is_empty();
-            step.idle = usage.before.saturating_sub(saved as u64);
-            step.busy = (usage.peak + needed_bytes[index]).saturating_sub(saved as u64);
+            event.may_replay = !event.needs.is_empty();
+            event.idle = Bytes(usage.before.saturating_sub(saved as u64));
+            event.busy = Bytes((usage.peak + needed_bytes[index]).saturating_sub(saved as u64));
         }
         problem
     }

@@ -173,11 +173,11 @@ impl Emulator {
 
     /// A backward has returned.
     pub fn end_backward(&mut self) {
-        self.flow.end_episode();
+        self.flow.end_iteration();
     }
 
     /// About the least total limit at which a budget could run the same steps.
-    pub fn floor(&self) -> u64 {
+    pub fn floor(&self) -> Result<u64, lowtide_plan::Violation> {
         self.flow.floor()
     }
 
@@ -195,7 +195,7 @@ impl Emulator {
                 "Where a size depends on values, every element is taken to be selected.",
             ),
             (
-                self.flow.episodes() == 1,
+                self.flow.iterations() == 1,
                 "Only one step ran. Later ones often need more, as optimizer state is there from \
                  their start: run two.",
             ),

@@ -199,17 +199,18 @@ impl Emulator {
         format!("{:?}", self.gpu.attention_kernel(&call))
     }
 
-    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> Outcome {
+    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> PyResult<Outcome> {
         let State { observer, emulator, .. } = &*self.state(py);
         let profile = &observer.profile;
-        let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions);
-        Outcome {
+        let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions)
+            .map_err(crate::errors::planner_error)?;
+        Ok(Outcome {
             fits: estimate.verdict.fits,
             smallest_capacity: estimate.verdict.smallest_capacity,
             floor_bytes: estimate.floor,
             text: estimate.to_string(),
             recording: Recording::new(estimate.timeline, "estimate"),
-        }
+        })
     }
 }
 

@@ -40,9 +40,13 @@ impl Headroom {
         let counted = if state.borrow().is_total() { layout.peaks().active } else { 0 };
         state.py().detach(|| self.learned.rehearse(layout, &requests));
         let report = state.borrow().last.as_ref().map(|report| report.clone_ref(state.py()));
-        let least = || report.map_or(0, |it| it.get().0.floor().bytes.saturating_sub(counted));
+        let mut floor = Ok(0);
+        let least = || {
+            floor = report.map_or(Ok(0), |it| it.get().0.floor().map(|floor| floor.bytes.0));
+            floor.unwrap_or(0).saturating_sub(counted)
+        };
         state.borrow_mut().revise_margin(|present| self.learned.margin(present, free, least));
-        Ok(())
+        floor.map(drop).map_err(crate::errors::planner_error)
     }
 
     fn end(&mut self, refused: bool) {

@@ -1,0 +1,53 @@
+//! What a budget carries from step to step.
+
+use lowtide_tape::Site;
+use lowtide_text::{Holder, Limit, LimitKind};
+use lowtide_units::{Bytes, Nanos};
+use rustc_hash::FxHashSet;
+
+use crate::autotuning::Autotuning;
+use crate::meter::Measurements;
+use crate::passthrough::Slack;
+use crate::plans::Plans;
+use crate::verdict::Judge;
+
+/// A limit, and what has been learned under it.
+pub struct Budget {
+    pub(crate) judge: Judge,
+    pub(crate) is_lossy: bool,
+    pub(crate) learned: Learned,
+}
+
+#[derive(Default)]
+pub(crate) struct Learned {
+    pub growths: Measurements<Bytes>,
+    pub costs: Measurements<Nanos>,
+    pub plans: Plans,
+    pub slack: Slack,
+    pub autotuning: Autotuning,
+    /// Sites that failed to replay.
+    pub distrusted: FxHashSet<Site>,
+    /// The most that one op has returned.
+    pub largest_result: Bytes,
+    /// Some recorded op is sure to choose the same kernel again only on its own thread. This is
+    /// never reset, or backward's own kernels would be chosen again on another thread.
+    pub is_thread_bound: bool,
+    /// Some backward could not stay on this thread.
+    pub keeps_autotuned: bool,
+    /// The last iteration had to free something.
+    pub was_under_pressure: bool,
+    /// What made up the peak of the last step that was recorded.
+    pub holders: Vec<Holder>,
+}
+
+impl Budget {
+    /// A budget that has seen no step. If it `is_lossy`, saved values may be stored as FP8.
+    pub fn new(limit: Limit, kind: LimitKind, is_lossy: bool) -> Budget {
+        Budget { judge: Judge::new(limit, kind), is_lossy, learned: Learned::default() }
+    }
+
+    /// Changes the [margin](crate::DeviceProfile::margin) that `"auto"` has come to use.
+    pub fn revise_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
+        self.judge.revise_auto_margin(revise);
+    }
+}

@@ -1,0 +1,43 @@
+//! Holds a training step to a memory limit. It decides, and the tape carries out.
+//!
+//! A [`Session`] owns one thread's tape, its phase, its policy and, while a budget's block is open,
+//! the *step* with its meter. [`forward`], [`backward`], [`scopes`] and [`blocks`] drive it as
+//! PyTorch's events come. Each *iteration*, a forward and its backward, is measured as a problem for
+//! the planner, and the plan is followed when the same iteration comes again.
+
+mod autotuning;
+pub mod backward;
+pub mod blocks;
+mod budget;
+mod calls;
+mod device;
+mod error;
+mod forecast;
+pub mod forward;
+pub mod intent;
+mod meter;
+mod passthrough;
+mod phase;
+mod plans;
+mod policy;
+mod quantizer;
+mod regions;
+mod report;
+pub mod scopes;
+mod session;
+mod step;
+mod stopwatch;
+mod trace;
+mod units;
+mod verdict;
+mod writes;
+
+pub use budget::Budget;
+pub use calls::Progress;
+pub use device::{DeviceProfile, DeviceTag};
+pub use error::Error;
+pub use forecast::{Edge, Node, Request};
+pub use meter::{Gauge, Reading};
+pub use report::Report;
+pub use session::Session;
+pub use trace::Signature;

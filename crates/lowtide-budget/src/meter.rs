@@ -1,0 +1,71 @@
+//! Reads a device's memory use, and remembers what work has taken.
+
+use lowtide_units::{Bytes, Digest};
+use rustc_hash::FxHashMap;
+
+/// Measurements are forgotten when there are this many, as with ever new shapes.
+const MOST_MEASUREMENTS: usize = 1 << 16;
+
+/// A device's memory use.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    /// In use now.
+    pub now: Bytes,
+    /// The most in use since the last reading.
+    pub peak: Bytes,
+}
+
+/// Takes a reading, and starts the next one's peak.
+pub type Gauge<E> = Box<dyn FnMut() -> Result<Reading, E> + Send>;
+
+pub(crate) struct Meter<E> {
+    gauge: Gauge<E>,
+    /// Gradients that the gauge cannot see.
+    unseen: Bytes,
+    /// The last reading, with the peak of them all.
+    overall: Reading,
+}
+
+impl<E> Meter<E> {
+    pub fn new(mut gauge: Gauge<E>) -> Result<Self, E> {
+        let now = gauge()?.now;
+        Ok(Meter { gauge, unseen: Bytes::ZERO, overall: Reading { now, peak: now } })
+    }
+
+    pub fn read(&mut self) -> Result<Reading, E> {
+        let seen = (self.gauge)()?;
+        let reading = Reading { now: seen.now + self.unseen, peak: seen.peak + self.unseen };
+        self.overall = Reading { peak: reading.peak.max(self.overall.peak), ..reading };
+        Ok(reading)
+    }
+
+    pub fn set_unseen(&mut self, bytes: Bytes) {
+        self.unseen = bytes;
+    }
+
+    pub fn now(&self) -> Bytes {
+        self.overall.now
+    }
+
+    pub fn peak(&self) -> Bytes {
+        self.overall.peak
+    }
+}
+
+/// What has been measured, for each kind of work.
+#[derive(Default)]
+pub(crate) struct Measurements<T>(FxHashMap<Digest, T>);
+
+impl<T: Copy> Measurements<T> {
+    pub fn get(&self, work: Digest) -> Option<T> {
+        self.0.get(&work).copied()
+    }
+
+    /// Combines `new` with what was known, and returns the result.
+    pub fn merge(&mut self, work: Digest, new: T, combine: fn(T, T) -> T) -> T {
+        if self.0.len() >= MOST_MEASUREMENTS {
+            self.0.clear();
+        }
+        *self.0.entry(work).and_modify(|old| *old = combine(*old, new)).or_insert(new)
+    }
+}

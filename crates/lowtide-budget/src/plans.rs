@@ -1,0 +1,144 @@
+//! Remembers recent iterations, and plans for one when it, or a slightly smaller one, comes again.
+//!
+//! A plan that fits some sizes fits all smaller ones. So lengths that change at every step settle
+//! into a ladder of remembered iterations, each of which serves those a little below it.
+
+use std::sync::Arc;
+
+use lowtide_plan::{Effort, Planner, Solution, Violation};
+use lowtide_units::Bytes;
+
+use crate::trace::{CachedPlan, Signature, Trace};
+
+/// `"min"` may run this many extra forwards.
+pub(crate) const MIN_FORWARDS: u64 = 3;
+/// No plan, and no cautious step, runs more extra forwards than this.
+pub(crate) const MOST_FORWARDS: u64 = 64;
+const MOST_REMEMBERED: usize = 48;
+/// The remembered iterations have at most this many fixed events between them, unless there is only one.
+const MOST_EVENTS: usize = 400_000;
+/// Planning stops after this many iterations in a row began alike and then went their own ways.
+const MOST_SURPRISES: u32 = 2;
+/// A plan serves iterations that are smaller by up to one part in this many.
+const RUNG: u64 = 12;
+/// A quick plan is polished once it has been asked for this often with the very same sizes, or
+/// [`RUNG`] times as often with smaller ones.
+const USES_BEFORE_POLISH: u64 = 2;
+
+struct Solved {
+    /// What the iteration was allowed above its start.
+    room: Option<Bytes>,
+    /// `None` if there is no plan for this room.
+    solution: Option<Arc<Solution>>,
+    effort: Effort,
+}
+
+struct Remembered {
+    trace: Arc<Trace>,
+    surprises: u32,
+    demand: u64,
+    solved: Option<Solved>,
+}
+
+/// Most recently used last.
+#[derive(Default)]
+pub(crate) struct Plans {
+    iterations: Vec<Remembered>,
+}
+
+impl Plans {
+    /// What is known of an iteration that begins with `opening`, at `start` bytes, with `room` above.
+    pub fn find(
+        &mut self,
+        opening: Signature,
+        start: Bytes,
+        room: Option<Bytes>,
+    ) -> Result<Option<CachedPlan>, Violation> {
+        let Some(index) = self.nearest(opening, start) else { return Ok(None) };
+        self.iterations[index..].rotate_left(1);
+        let Some(known) = self.iterations.last_mut() else { return Ok(None) };
+        let (trace, size) = (known.trace.clone(), known.trace.fixed[0].signature.size);
+        // A much larger iteration still bounds what each op will allocate.
+        if size - opening.size > size / RUNG || known.surprises >= MOST_SURPRISES {
+            return Ok(Some(CachedPlan { trace, solution: None }));
+        }
+        known.demand += if size == opening.size { RUNG } else { 1 };
+        let effort =
+            if known.demand >= RUNG * USES_BEFORE_POLISH { Effort::Normal } else { Effort::Quick };
+        let old = known.solved.take().filter(|solved| solved.suits(trace.start, room));
+        let solved = known.solved.insert(match old {
+            Some(old) if old.effort >= effort => old,
+            old => Solved::new(&trace, room, effort, old)?,
+        });
+        Ok(Some(CachedPlan { trace, solution: solved.solution.clone() }))
+    }
+
+    /// `followed`: the trace of a plan that served to the end and needed no correction.
+    pub fn remember(&mut self, trace: Arc<Trace>, followed: Option<&Trace>) {
+        let Some(first) = trace.fixed.first().filter(|_| !trace.traits.is_partial) else {
+            return;
+        };
+        // Accumulated gradients change both the start and the timeline, so each has its own entry.
+        let tolerance = trace.problem.lower_bound().above(trace.start) / 20;
+        let starts_alike = |other: &Trace| other.start.abs_diff(trace.start) <= tolerance;
+        if followed.is_some_and(starts_alike) {
+            return;
+        }
+        let is_same = |known: &Remembered| {
+            known.trace.fixed[0].signature == first.signature && starts_alike(&known.trace)
+        };
+        let surprises =
+            match self.iterations.iter().position(is_same).map(|it| self.iterations.remove(it)) {
+                Some(old) if old.trace.digest != trace.digest => old.surprises + 1,
+                _ => 0,
+            };
+        self.iterations.push(Remembered { trace, surprises, demand: 0, solved: None });
+        let events = |iterations: &[Remembered]| {
+            iterations.iter().map(|it| it.trace.fixed.len()).sum::<usize>()
+        };
+        while self.iterations.len() > MOST_REMEMBERED
+            || (self.iterations.len() > 1 && events(&self.iterations) > MOST_EVENTS)
+        {
+            self.iterations.remove(0);
+        }
+    }
+
+    /// Among the iterations that begin alike and are no smaller: one on the next rung, the nearest
+    /// in its start, or else the smallest.
+    fn nearest(&self, opening: Signature, start: Bytes) -> Option<usize> {
+        let traces = self.iterations.iter().map(|known| &known.trace).enumerate();
+        let covering = traces.filter(|(_, trace)| trace.fixed[0].signature.covers(opening));
+        let distance = |trace: &Trace| {
+            let (size, scale) =
+                (trace.fixed[0].signature.size, trace.problem.events[0].busy.0.max(1));
+            let is_near = size - opening.size <= size / RUNG;
+            let starts_apart = 20 * trace.start.abs_diff(start).0 / scale;
+            (!is_near, if is_near { starts_apart } else { 0 }, size, trace.start.abs_diff(start))
+        };
+        covering.min_by_key(|(_, trace)| distance(trace)).map(|(index, _)| index)
+    }
+}
+
+impl Solved {
+    fn new(
+        trace: &Trace,
+        room: Option<Bytes>,
+        effort: Effort,
+        old: Option<Solved>,
+    ) -> Result<Solved, Violation> {
+        let planner = Planner::new(&trace.problem, effort);
+        // The slack lets the plan outlast a slow drift, such as a growing list of losses.
+        let limit = room.map(|room| trace.start + room - room / 2000);
+        let solution = match (old.and_then(|old| old.solution), limit) {
+            (Some(old), _) => planner.polish(Arc::unwrap_or_clone(old), limit),
+            (None, Some(limit)) => planner.within(limit, MOST_FORWARDS),
+            (None, None) => planner.lowest(MIN_FORWARDS),
+        };
+        Ok(Solved { room, solution: solution?.map(Arc::new), effort })
+    }
+
+    fn suits(&self, start: Bytes, room: Option<Bytes>) -> bool {
+        let (Some(then), Some(now)) = (self.room, room) else { return self.room == room };
+        now <= then + then / 50 && self.solution.as_ref().is_none_or(|it| it.limit <= start + now)
+    }
+}

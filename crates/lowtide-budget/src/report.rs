@@ -1,0 +1,113 @@
+//! What a step reports: its totals, its floor, and what other limits would cost.
+
+use std::sync::{Arc, OnceLock};
+
+use lowtide_plan::{Effort, Planner, Solution, Violation};
+use lowtide_text::{Choice, Floor, StepSummary};
+use lowtide_units::{Bytes, Nanos};
+
+use crate::plans::MIN_FORWARDS;
+use crate::trace::Trace;
+
+/// The floor is the least limit at which a plan runs at most this many extra forwards.
+const FLOOR_FORWARDS: u64 = 16;
+
+/// What the least workable limit can be worked out from. That takes planning, so it is put off.
+#[derive(Clone, Default)]
+pub(crate) struct FloorEvidence {
+    /// The most demanding iterations.
+    pub traces: Vec<Arc<Trace>>,
+    /// The most that was in use and could not have been freed.
+    pub unfreeable: Bytes,
+    /// Part of the step did not run.
+    pub is_incomplete: bool,
+    /// Subtracted to give a size of the limit's kind.
+    pub offset: Bytes,
+    /// What a step leaves free below its limit.
+    pub margin: Bytes,
+}
+
+impl FloorEvidence {
+    pub fn floor(&self) -> Result<Floor, Violation> {
+        let is_unplanned =
+            |it: &Arc<Trace>| it.traits.is_partial || it.problem.is_too_long_to_search();
+        let is_lower_bound = self.is_incomplete || self.traces.iter().any(is_unplanned);
+        let mut bytes = self.unfreeable;
+        if !is_lower_bound {
+            for trace in &self.traces {
+                let peak = Planner::new(&trace.problem, Effort::Quick).floor(FLOOR_FORWARDS)?;
+                // Costs are measured, so another run plans a little differently.
+                bytes.raise_to(peak.map_or(bytes, |peak| peak + peak.above(trace.start) / 200));
+            }
+            bytes += self.margin;
+        }
+        Ok(Floor { bytes: bytes.above(self.offset), is_lower_bound })
+    }
+}
+
+/// Where a step's time went.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Costs {
+    /// The recorded ops of all its iterations.
+    pub forward: Nanos,
+    pub replay: Nanos,
+    /// On an asynchronous device this overlaps with the kernels, and is left out.
+    pub recording: Nanos,
+    /// The whole plain step.
+    pub plain: Nanos,
+}
+
+/// The outcome of one step.
+pub struct Report {
+    /// Everything but the floor.
+    pub summary: StepSummary,
+    evidence: FloorEvidence,
+    floor: OnceLock<Result<Floor, Violation>>,
+    costs: Costs,
+}
+
+impl Report {
+    /// `floor`: the one that an error has named.
+    pub(crate) fn new(
+        summary: StepSummary,
+        evidence: FloorEvidence,
+        floor: Option<Floor>,
+        costs: Costs,
+    ) -> Report {
+        let floor = floor.map(Ok).map_or_else(OnceLock::new, OnceLock::from);
+        Report { summary, evidence, floor, costs }
+    }
+
+    /// The predicted slowdown at limits from the plain peak down. Empty if no iteration was whole.
+    pub fn tradeoff(&self) -> Result<Vec<Choice>, Violation> {
+        const POINTS: u64 = 12;
+        let (evidence, costs) = (&self.evidence, self.costs);
+        let Some(trace) = evidence.traces.iter().find(|trace| !trace.traits.is_partial) else {
+            return Ok(Vec::new());
+        };
+        // The most demanding iteration stands for all in the step.
+        let iterations = costs.forward.share_of(trace.forward_cost);
+        let choice = |Solution { outcome, limit, .. }| {
+            let limit = evidence.unfreeable.max(limit);
+            let limit = limit + limit.above(trace.start) / 1000 + evidence.margin;
+            Choice {
+                limit: limit.above(evidence.offset),
+                peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),
+                slowdown: iterations * outcome.delay.share_of(costs.plain)
+                    + costs.recording.share_of(costs.plain),
+            }
+        };
+        let found = Planner::new(&trace.problem, Effort::Normal).frontier(MIN_FORWARDS, POINTS)?;
+        let mut choices: Vec<_> = found.into_iter().map(choice).collect();
+        choices.dedup_by_key(|choice| choice.peak);
+        Ok(choices)
+    }
+
+    /// The least limit that could work. The first call plans.
+    pub fn floor(&self) -> Result<Floor, Violation> {
+        *self.floor.get_or_init(|| {
+            let floor = self.evidence.floor()?;
+            Ok(Floor { bytes: floor.bytes.min(self.summary.peak), ..floor })
+        })
+    }
+}

@@ -1,0 +1,509 @@
+//! The owner of a thread's tape, phase, policy and step. All freeing, storing and replaying goes
+//! through here, in order with the readings of the meter.
+
+use lowtide_plan::{Form, Graph, Machine, OpId, Replayer, Storable, ValueId};
+use lowtide_tape::{Backend, Change, Codec, HandleId, ReplayError, Site, Tape};
+use lowtide_text::Note;
+use lowtide_units::{Bytes, Digest, Nanos};
+use rustc_hash::FxHashSet;
+use slotmap::SecondaryMap;
+
+use crate::error::{Done, Error};
+use crate::phase::{Backward, Phase};
+use crate::policy::{Policy, Preferences};
+use crate::quantizer::{SMALLEST_QUANTIZED, recompute_cost};
+use crate::regions::Regions;
+use crate::step::Step;
+use crate::trace::{REPLAY_COST, Signature, Tracer};
+use crate::units::Units;
+use crate::writes::Writes;
+
+/// What is known of a value beyond its place on the tape.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Facts {
+    /// The bytes of records and of outside data that its history without gradients keeps alive.
+    /// That has to be bounded: an evaluation loop's running total descends from every batch.
+    pub trail: Bytes,
+    /// It comes from outside, and needs gradients.
+    pub is_trained: bool,
+    /// The ops that made it leave at most two distinct elements.
+    pub is_two_valued: bool,
+    /// It is the cast of a weight, as autocast makes for its cache.
+    pub is_cast: bool,
+}
+
+/// How many of the user's `keep()` blocks and chunked calls are open.
+#[derive(Default)]
+pub(crate) struct Depths {
+    pub keep: u32,
+    pub chunks: u32,
+}
+
+/// One thread's budgets and checkpoints.
+pub struct Session<B: Backend> {
+    pub(crate) tape: Tape<B>,
+    pub(crate) step: Option<Box<Step<B>>>,
+    pub(crate) regions: Regions,
+    pub(crate) units: Units,
+    pub(crate) depths: Depths,
+    pub(crate) preferences: Preferences,
+    pub(crate) facts: SecondaryMap<ValueId, Facts>,
+    phase: Phase,
+    replayer: Replayer,
+    writes: Writes,
+    /// Sites that failed to replay outside any budget.
+    distrusted: FxHashSet<Site>,
+}
+
+impl<B: Backend> Session<B> {
+    /// A session with nothing on record.
+    pub fn new(backend: B) -> Self {
+        let (step, regions, units, depths, preferences, facts) = Default::default();
+        let (replayer, writes, distrusted) = Default::default();
+        let (tape, phase) = (Tape::new(backend), Phase::Idle);
+        Session {
+            tape,
+            step,
+            regions,
+            units,
+            depths,
+            preferences,
+            facts,
+            phase,
+            replayer,
+            writes,
+            distrusted,
+        }
+    }
+
+    /// The backend.
+    pub fn backend(&mut self) -> &mut B {
+        self.tape.backend()
+    }
+
+    /// The tape, to look at.
+    pub fn tape(&self) -> &Tape<B> {
+        &self.tape
+    }
+
+    /// Whether a budget's block is open.
+    pub fn in_step(&self) -> bool {
+        self.step.is_some()
+    }
+
+    /// Whether a backward has begun and not ended.
+    pub fn in_backward(&self) -> bool {
+        self.phase.backward().is_some()
+    }
+
+    /// Whether ops are being recorded.
+    pub fn is_recording(&self) -> bool {
+        self.phase.is_recording()
+    }
+
+    /// Whether the iteration in progress is going unrecorded.
+    pub fn is_passing_through(&self) -> bool {
+        self.step.as_ref().is_some_and(|step| step.is_passing_through())
+    }
+
+    /// Frees everything that can be, however small and however much room there is.
+    pub fn set_force_replay(&mut self, force_replay: bool) {
+        self.preferences.set_force_replay(force_replay);
+    }
+
+    /// Adds a remark to the open step's report.
+    pub fn note(&mut self, note: Note) {
+        self.step.as_mut().map(|step| step.note(note));
+    }
+
+    /// Waits for the device's comparisons so far, and raises if one failed.
+    pub fn settle_checksums(&mut self) -> Done<(), B> {
+        self.tape.settle(!self.in_backward()).map_err(|error| self.distrust(error))
+    }
+
+    /// Autograd has let go of a handle. `was_written`: backward wrote into the tensor that it got.
+    pub fn release_handle(&mut self, id: HandleId, was_written: bool) -> Done<(), B> {
+        let Some(value) = self.tape.saved().get(id).and_then(|handle| handle.value) else {
+            self.tape.release_handle(id, was_written);
+            return Ok(());
+        };
+        let sampled = self.sample();
+        self.tape.release_handle(id, was_written);
+        self.review(value)?;
+        self.poll(false)?;
+        if !self.is_recording() && self.tape.saved().count() == 0 {
+            self.tape.forget_unsaved(|id| self.regions.is_input(id));
+        }
+        sampled.and_then(|_| self.resume())
+    }
+
+    pub(crate) fn policy(&self) -> Policy<'_, B> {
+        let (step, backward) = (self.step.as_deref(), self.phase.backward());
+        Policy::new(step, &self.tape, &self.regions, backward, &self.preferences)
+    }
+
+    pub(crate) fn facts(&self, id: ValueId) -> Facts {
+        self.facts.get(id).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn tracer_mut(&mut self) -> Option<&mut Tracer> {
+        self.step.as_mut()?.tracer_mut()
+    }
+
+    /// Whether the user has asked for the running code to be recomputed, as a region or a chunk.
+    pub(crate) fn in_region(&self) -> bool {
+        self.regions.depth() > 0 || self.depths.chunks > 0
+    }
+
+    pub(crate) fn trusts(&self, site: Site) -> bool {
+        let learned = self.step.as_ref().map(|step| &step.learned().distrusted);
+        !learned.into_iter().chain([&self.distrusted]).any(|it| it.contains(&site.in_any_layer()))
+    }
+
+    /// Sees to it that the ops at fault are kept from now on.
+    fn distrust(&mut self, error: ReplayError<B::Error>) -> Error<B::Error> {
+        match (error, &mut self.step) {
+            (ReplayError::Backend(error), _) => Error::Backend(error),
+            (ReplayError::Mismatch(failure, sites), step) => {
+                let learned = step.as_mut().map(|step| &mut step.learned_mut().distrusted);
+                learned.unwrap_or(&mut self.distrusted).extend(sites);
+                Error::Replay(failure)
+            }
+        }
+    }
+
+    /// Starts to record: an op needs gradients, or a checkpoint region opens.
+    pub(crate) fn start_recording(&mut self) -> Done<(), B> {
+        if self.is_recording() {
+            return Ok(());
+        }
+        self.phase.set_recording(true);
+        self.step.as_mut().map(|step| step.review_passthrough(true));
+        if self.tape.store().plain_saved_bytes() == Bytes::ZERO {
+            self.preferences.forget_sizes();
+        }
+        self.begin_iteration()
+    }
+
+    /// Stops recording and lets go of what nothing saved depends on. Otherwise a running total of
+    /// losses would keep every batch alive.
+    pub(crate) fn stop_recording(&mut self) -> Done<(), B> {
+        self.phase.set_recording(false);
+        self.writes = Writes::default();
+        let polled = self.poll(true);
+        self.tape.forget_unsaved(|id| self.regions.is_input(id));
+        self.trace_changes();
+        polled
+    }
+
+    pub(crate) fn backward(&mut self) -> Option<&mut Backward> {
+        self.phase.backward_mut()
+    }
+
+    /// Begins a backward or, with `None`, ends one and returns it.
+    pub(crate) fn set_backward(&mut self, backward: Option<Backward>) -> Option<Box<Backward>> {
+        let is_recording = self.is_recording();
+        let next = backward.map_or(Phase::Idle, |it| Phase::Backward(Box::new(it)));
+        let earlier = std::mem::replace(&mut self.phase, next);
+        self.phase.set_recording(is_recording);
+        self.revise_expected_ops();
+        if let Phase::Backward(backward) = earlier { Some(backward) } else { None }
+    }
+
+    /// In backward, only a checkpoint's ops may read a live tensor. The loss would keep all its history.
+    pub(crate) fn revise_expected_ops(&mut self) {
+        self.tape.set_expects_ops(!self.in_backward() || self.regions.depth() > 0);
+    }
+
+    pub(crate) fn begin_iteration(&mut self) -> Done<(), B> {
+        if self.step.as_ref().is_some_and(|step| !step.is_in_iteration()) {
+            self.end_event(false)?;
+            self.observe()?;
+            self.step.as_mut().map(|step| step.begin_recording(self.preferences.forces_replay()));
+        }
+        Ok(())
+    }
+
+    /// See [`Step::observe`].
+    pub(crate) fn observe(&mut self) -> Done<(), B> {
+        self.step.as_mut().map_or(Ok(()), |step| step.observe(&mut self.tape).map(drop))
+    }
+
+    /// See [`Step::sample`].
+    pub(crate) fn sample(&mut self) -> Done<Option<Bytes>, B> {
+        self.step.as_mut().map_or(Ok(None), |step| step.sample(&mut self.tape))
+    }
+
+    /// Finishes measuring the present event, and takes over what its user has let go. That is all
+    /// of it only if it `is_thorough`.
+    pub(crate) fn end_event(&mut self, is_thorough: bool) -> Done<(), B> {
+        self.step.as_mut().map_or(Ok(()), |step| step.end_event(&mut self.tape))?;
+        self.poll(is_thorough)
+    }
+
+    /// One with a `signature` is a fixed event.
+    pub(crate) fn begin_event(
+        &mut self,
+        signature: Option<Signature>,
+        may_replay: bool,
+    ) -> Done<(), B> {
+        self.trace_changes();
+        self.step
+            .as_mut()
+            .map_or(Ok(()), |step| step.begin_event(&mut self.tape, signature, may_replay))
+    }
+
+    /// The user's code goes on: in a new event, if a plan could free something before it.
+    pub(crate) fn resume(&mut self) -> Done<(), B> {
+        match self.tracer_mut().is_some_and(|tracer| tracer.has_releases()) {
+            true => self.begin_event(None, false),
+            false => self.observe(),
+        }
+    }
+
+    /// Makes room for the present event's own work, and starts to measure it.
+    pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
+        self.make_room(growth)?;
+        self.step.as_mut().map(|step| step.begin_work(self.tape.graph(), work, growth, is_trial));
+        Ok(())
+    }
+
+    /// An estimate that does not fit may still be too cautious, so the work goes ahead regardless.
+    pub(crate) fn make_room(&mut self, need: Bytes) -> Done<(), B> {
+        self.with_replayer(|replayer, session| replayer.make_room(session, need)).map(drop)
+    }
+
+    pub(crate) fn restore(&mut self, values: &[ValueId]) -> Done<(), B> {
+        self.with_replayer(|replayer, session| replayer.restore(session, values))
+    }
+
+    /// The replayer cannot be borrowed from the session that it drives.
+    fn with_replayer<T>(&mut self, work: impl FnOnce(&mut Replayer, &mut Self) -> T) -> T {
+        let mut replayer = std::mem::take(&mut self.replayer);
+        let result = work(&mut replayer, self);
+        self.replayer = replayer;
+        result
+    }
+
+    /// Makes roots of `values`, which may be absent.
+    pub(crate) fn restore_as_roots(&mut self, values: &[ValueId]) -> Done<(), B> {
+        self.restore(values)?;
+        values.iter().for_each(|&id| self.tape.graph_mut().lock(id));
+        values.iter().for_each(|&id| self.tape.make_root(id));
+        for &id in values {
+            self.tape.graph_mut().unlock(id);
+            self.tape.reclaim(id);
+        }
+        Ok(())
+    }
+
+    /// Before a visible write to a root: sees to it that no replay will read the new bytes.
+    /// Returns whether that made other values roots.
+    pub(crate) fn protect(&mut self, root: ValueId) -> Done<bool, B> {
+        // This unlinks a copy, which is then out of the write's way.
+        self.tape.invalidate(root);
+        // A captured write happens later, unseen, and is left to the checksums.
+        if !self.tape.store().is_exposed(root) || self.tape.is_capturing(root)? {
+            return Ok(false);
+        }
+        let is_recording = self.is_recording();
+        match self.writes.descendants_to_keep(self.tape.store(), &self.units, root, is_recording) {
+            Some(descendants) => self.restore_as_roots(&descendants).map(|()| true),
+            None => {
+                self.make_room(self.tape.graph()[root].bytes())?;
+                Ok(self.tape.copy_root(root).map(|()| false)?)
+            }
+        }
+    }
+
+    /// The running code is about to read or save `id`, which may have left its sharded unit.
+    pub(crate) fn apply_barrier(&mut self, id: ValueId) {
+        if !self.units.may_replay(id, self.units.current()) && !self.tape.store().is_root(id) {
+            self.tape.make_root(id);
+        }
+    }
+
+    /// See [`crate::device::DeviceProfile::checksum_cost`].
+    pub(crate) fn checksum_cost(&self, id: ValueId) -> Nanos {
+        let step = self.step.as_ref().filter(|_| self.tape.forms().proven_copy_of(id).is_none());
+        step.map_or(Nanos::ZERO, |step| step.device().checksum_cost(self.tape.graph()[id].bytes()))
+    }
+
+    pub(crate) fn poll(&mut self, is_full: bool) -> Done<(), B> {
+        let released = self.tape.poll(is_full)?;
+        self.trace_changes();
+        for id in released {
+            if self.step.is_some() && self.tape.graph().contains(id) {
+                self.offer_forms(id)?;
+            }
+            self.review(id)?;
+        }
+        Ok(())
+    }
+
+    fn trace_changes(&mut self) {
+        for mut change in self.tape.take_changes() {
+            if let Change::Released(id) = change
+                && self.tape.store().may_be_remade(id)
+            {
+                self.step.as_mut().map(|step| step.note_release(self.tape.graph()[id].bytes()));
+                if self.policy().must_free(id) {
+                    change = Change::Lost(id);
+                }
+            }
+            self.tracer_mut().map(|tracer| tracer.note_change(change));
+        }
+    }
+
+    /// Forgets or frees a value, unless there is a reason to keep it.
+    pub(crate) fn review(&mut self, id: ValueId) -> Done<(), B> {
+        self.tape.reclaim(id);
+        match self.tape.store().may_free(id) && !self.policy().keeps_when_idle(id) {
+            true => self.free(id),
+            false => Ok(()),
+        }
+    }
+
+    /// Frees a value that can be made again. If it has an exact form and there is room, that is
+    /// stored first.
+    pub(crate) fn free(&mut self, id: ValueId) -> Done<(), B> {
+        let forms = self.tape.forms();
+        let copy = forms.copy_of(id).filter(|it| it.1.is_exact()).map(|(copy, _)| copy);
+        if let Some((tensor, Form::Fp8)) = forms.tensor_of(id)
+            && let Some(quantizer) = self.step.as_mut().and_then(|step| step.quantizer.as_mut())
+            && !forms.was_approximated(tensor)
+        {
+            quantizer.count(&self.tape, tensor, false);
+        }
+        if copy.is_some_and(|it| self.has_room(self.tape.graph()[it].bytes()))
+            && !self.tape.is_capturing(id)?
+        {
+            self.tape.store_exact(id)?;
+            self.observe()?;
+        }
+        if !self.tape.store().is_root(id) {
+            self.tape.free(id)?;
+        }
+        copy.filter(|&copy| self.tape.store().may_free(copy))
+            .map_or(Ok(()), |copy| self.review(copy))
+    }
+
+    fn has_room(&self, bytes: Bytes) -> bool {
+        self.step
+            .as_ref()
+            .is_some_and(|step| !step.judge().is_passed_by(step.meter().now() + bytes))
+    }
+
+    /// `id` has been released. Tells the planner how it could be stored, and follows its plan.
+    fn offer_forms(&mut self, id: ValueId) -> Done<(), B> {
+        let (exact, checksums) = (self.tape.forms().copy_of(id), self.checksum_cost(id));
+        let graph = self.tape.graph();
+        let offer = |form, bytes, store_cost, load_cost| Storable {
+            value: id,
+            form,
+            event: 0,
+            bytes,
+            store_cost,
+            load_cost,
+        };
+        if let Some((copy, form)) = exact.filter(|it| it.1.is_exact() && !self.in_backward()) {
+            let cost =
+                graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost) + REPLAY_COST;
+            let storable = offer(form, graph[copy].bytes(), cost, cost + checksums);
+            self.tracer_mut().map(|tracer| tracer.offer(storable));
+        } else if let Some(codec) = self.lossy_codec(id) {
+            let cost = codec.cost + checksums / 4;
+            if self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED {
+                self.tracer_mut().map(|it| it.offer(offer(Form::Fp8, codec.bytes, cost, cost)));
+            }
+            if self.policy().plans_to_store(id, Form::Fp8) {
+                self.quantize(id, codec)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How to quantize a private value, if that is allowed.
+    fn lossy_codec(&mut self, id: ValueId) -> Option<Codec<B::Call>> {
+        let step = self.step.as_ref().filter(|step| step.tracer().is_some())?;
+        let is_allowed = step.quantizer.as_ref()?.allows(&self.tape, id)
+            && !(self.in_backward() || self.preferences.forces_replay())
+            && !(self.facts(id).is_cast || self.policy().must_free(id));
+        is_allowed.then(|| self.tape.codec(id, Form::Fp8))?
+    }
+
+    fn quantize(&mut self, id: ValueId, codec: Codec<B::Call>) -> Done<(), B> {
+        if self.tape.is_capturing(id)? {
+            return Ok(());
+        }
+        self.observe()?;
+        let (bytes, cost, is_planned) = (codec.bytes, codec.cost, self.policy().is_planned());
+        let is_stored = self.has_room(bytes) && self.tape.store_lossy(id, Form::Fp8, codec)?;
+        let Some(step) = &mut self.step else { return Ok(()) };
+        match &mut step.quantizer {
+            Some(quantizer) if is_stored => {
+                quantizer.count(&self.tape, id, true);
+                step.note_overhead(cost * 2);
+            }
+            Some(quantizer) if !is_planned => quantizer.lacked_room(bytes),
+            _ => {}
+        }
+        self.observe()
+    }
+}
+
+impl<B: Backend> Machine for Session<B> {
+    type Error = Error<B::Error>;
+
+    fn graph(&self) -> &Graph {
+        self.tape.graph()
+    }
+
+    fn graph_mut(&mut self) -> &mut Graph {
+        self.tape.graph_mut()
+    }
+
+    fn excess(&mut self, need: Bytes) -> Done<Bytes, B> {
+        self.observe()?;
+        Ok(self.policy().excess(need))
+    }
+
+    fn distance(&self, id: ValueId) -> Option<u64> {
+        self.policy().distance(id)
+    }
+
+    fn worth_keeping(&self, id: ValueId) -> bool {
+        self.policy().worth_keeping(id)
+    }
+
+    /// With a limit and no plan, an evicted value is quantized if that looks the cheaper.
+    fn release(&mut self, id: ValueId) -> Done<(), B> {
+        if self.worth_keeping(id)
+            && let Some(step) = &mut self.step
+        {
+            step.note_eviction();
+            let is_online = step.judge().ceiling().is_some() && step.cursor().is_none();
+            let is_large = self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED;
+            if let Some(codec) = (is_online && is_large).then(|| self.lossy_codec(id)).flatten()
+                && recompute_cost(self.tape.graph(), id) > codec.cost * 2
+            {
+                self.quantize(id, codec)?;
+            }
+        }
+        self.free(id)
+    }
+
+    fn run(&mut self, op: OpId, consumed: &[ValueId]) -> Done<(), B> {
+        let graph = self.tape.graph();
+        let checked = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
+        let overhead = REPLAY_COST + checked.map(|id| self.checksum_cost(id)).sum();
+        self.step.as_mut().map(|step| step.note_replay(graph, graph[op].cost, overhead));
+        if let Some(backward) = self.phase.backward_mut() {
+            backward.replayed.extend(graph[op].results().filter(|&id| !graph[id].is_resident()));
+        }
+        self.tape.replay(op, consumed).map_err(|error| self.distrust(error))?;
+        self.observe()?;
+        // Outside a backward, no later moment is sure to come.
+        if self.in_backward() || self.tape.is_settled() { Ok(()) } else { self.settle_checksums() }
+    }
+}

@@ -1,0 +1,569 @@
+//! A step, which is one `with budget:` block: its meter, its iteration and its totals.
+
+use std::sync::Arc;
+
+use lowtide_plan::Graph;
+use lowtide_tape::{Backend, Tape};
+use lowtide_text::{BudgetFailure, Counting, Holder, HolderKind, Note, StepSummary};
+use lowtide_units::{Bytes, Digest, Nanos};
+
+use crate::budget::{Budget, Learned};
+use crate::calls::{Calls, Progress};
+use crate::device::DeviceProfile;
+use crate::error::{Done, Error};
+use crate::meter::{Meter, Reading};
+use crate::passthrough::Passthrough;
+use crate::plans::MOST_FORWARDS;
+use crate::quantizer::Quantizer;
+use crate::report::{Costs, Report};
+use crate::stopwatch::Stopwatch;
+use crate::trace::{Cursor, Signature, Trace, Tracer};
+use crate::verdict::{Judge, Verdict};
+
+/// What lowtide spends to record an op, or to serve a node, when its caches are cold.
+const EVENT_COST: Nanos = Nanos(50_000);
+
+/// How the step's present iteration is being followed.
+#[derive(Default)]
+enum Iteration {
+    #[default]
+    NotBegun,
+    Passthrough(Passthrough),
+    /// A passthrough has ended early, so what it saved cannot be freed.
+    Outgrown,
+    Recorded(Box<Recorded>),
+    /// Its backward is over. Holds the bytes in use then, and the state that the optimizer adds.
+    Update(Bytes),
+}
+
+#[derive(Default)]
+struct Recorded {
+    tracer: Tracer,
+    /// It follows an [`Iteration::Outgrown`].
+    is_late: bool,
+    /// Everything is freed for a test's sake, so there is nothing to plan.
+    is_forced: bool,
+    /// The limit is out of reach, so it goes on with minimum memory, to measure its floor.
+    is_over_budget: bool,
+    has_evicted: bool,
+    replay_cost: Nanos,
+    most_saved: Bytes,
+}
+
+/// The measurement of one fixed event's growth.
+#[derive(Clone, Copy)]
+struct Probe {
+    work: Digest,
+    /// The bytes that could not be freed when the work began.
+    base: Bytes,
+    /// Bytes released since. They count, because they might be kept next time.
+    released: Bytes,
+    growth: Bytes,
+    reserved: Bytes,
+}
+
+#[derive(Default)]
+struct Totals {
+    plain_peak: Bytes,
+    recomputed_ops: u64,
+    costs: Costs,
+    /// Whether every recorded iteration followed a plan.
+    is_planned: Option<bool>,
+    has_passed_through: bool,
+    /// The most that one compiled region returned.
+    largest_compiled: Bytes,
+    notes: Vec<Note>,
+}
+
+pub(crate) struct Step<B: Backend> {
+    pub calls: Calls,
+    /// Present if the budget is lossy.
+    pub quantizer: Option<Quantizer>,
+    budget: Budget,
+    device: DeviceProfile,
+    meter: Meter<B::Error>,
+    /// The bytes in use on entry.
+    baseline: Bytes,
+    iteration: Iteration,
+    probe: Option<Probe>,
+    stopwatch: Stopwatch,
+    totals: Totals,
+}
+
+impl<B: Backend> Step<B> {
+    pub fn new(
+        mut budget: Budget,
+        device: DeviceProfile,
+        meter: Meter<B::Error>,
+        free: Bytes,
+        calls: Calls,
+    ) -> Self {
+        budget.judge.open(meter.now(), free, device.margin);
+        let mut step = Step {
+            calls,
+            quantizer: budget.is_lossy.then(Quantizer::default),
+            budget,
+            device,
+            baseline: meter.now(),
+            iteration: Iteration::NotBegun,
+            probe: None,
+            stopwatch: Stopwatch::start(),
+            totals: Totals { plain_peak: meter.now(), ..Totals::default() },
+            meter,
+        };
+        step.note_result(Bytes::ZERO, false);
+        step
+    }
+
+    pub fn into_budget(self) -> Budget {
+        self.budget
+    }
+
+    pub fn device(&self) -> &DeviceProfile {
+        &self.device
+    }
+
+    pub fn judge(&self) -> &Judge {
+        &self.budget.judge
+    }
+
+    pub fn learned(&self) -> &Learned {
+        &self.budget.learned
+    }
+
+    pub fn learned_mut(&mut self) -> &mut Learned {
+        &mut self.budget.learned
+    }
+
+    pub fn meter(&self) -> &Meter<B::Error> {
+        &self.meter
+    }
+
+    /// The bytes in use that no eviction could free.
+    pub fn lasting(&self, graph: &Graph) -> Bytes {
+        self.meter.now().above(graph.private_bytes())
+    }
+
+    fn recorded(&self) -> Option<&Recorded> {
+        if let Iteration::Recorded(recorded) = &self.iteration { Some(recorded) } else { None }
+    }
+
+    fn recorded_mut(&mut self) -> Option<&mut Recorded> {
+        if let Iteration::Recorded(recorded) = &mut self.iteration { Some(recorded) } else { None }
+    }
+
+    pub fn tracer(&self) -> Option<&Tracer> {
+        self.recorded().map(|it| &it.tracer)
+    }
+
+    pub fn tracer_mut(&mut self) -> Option<&mut Tracer> {
+        self.recorded_mut().map(|it| &mut it.tracer)
+    }
+
+    pub fn cursor(&self) -> Option<Cursor<'_>> {
+        self.tracer()?.cursor()
+    }
+
+    /// The earlier iteration that the present one is taken to repeat.
+    pub fn precedent(&self) -> Option<&Trace> {
+        match &self.iteration {
+            Iteration::Passthrough(passthrough) => Some(&passthrough.trace),
+            _ => Some(&self.tracer()?.cached()?.trace),
+        }
+    }
+
+    pub fn is_passing_through(&self) -> bool {
+        matches!(self.iteration, Iteration::Passthrough(_))
+    }
+
+    pub fn is_in_iteration(&self) -> bool {
+        self.is_passing_through() || self.recorded().is_some()
+    }
+
+    pub fn is_over_budget(&self) -> bool {
+        self.recorded().is_some_and(|it| it.is_over_budget)
+    }
+
+    /// Whether memory is short enough that checkpoints are worth more than their bytes.
+    pub fn is_under_pressure(&self) -> bool {
+        let has_evicted = self.recorded().is_some_and(|it| it.has_evicted);
+        self.judge().ceiling().is_none() || self.learned().was_under_pressure || has_evicted
+    }
+
+    pub fn progress(&self, tape: &Tape<B>) -> Progress {
+        self.calls.progress(tape.saved(), self.is_in_iteration())
+    }
+
+    pub fn note(&mut self, note: Note) {
+        self.totals.notes.extend((!self.totals.notes.contains(&note)).then_some(note));
+    }
+
+    pub fn note_eviction(&mut self) {
+        self.recorded_mut().into_iter().for_each(|it| it.has_evicted = true);
+    }
+
+    pub fn note_release(&mut self, bytes: Bytes) {
+        self.probe.iter_mut().for_each(|probe| probe.released += bytes);
+    }
+
+    /// An op has returned `bytes`. Room is left for their checksum, and for jitter.
+    pub fn note_result(&mut self, bytes: Bytes, is_compiled: bool) {
+        let largest = &mut self.budget.learned.largest_result;
+        largest.raise_to(bytes);
+        let checksum = self.device.checksum_share.map_or(Bytes::ZERO, |share| *largest / share);
+        self.budget.judge.set_margin(self.device.jitter + checksum);
+        if is_compiled {
+            self.totals.largest_compiled.raise_to(bytes);
+        }
+    }
+
+    /// An op that took `cost` has run again, with `overhead` of lowtide's own.
+    pub fn note_replay(&mut self, graph: &Graph, cost: Nanos, overhead: Nanos) {
+        self.totals.recomputed_ops += 1;
+        self.note_overhead(cost + overhead);
+        if let Some(recorded) = self.recorded_mut() {
+            recorded.replay_cost += cost;
+            recorded.is_over_budget |= recorded.replay_cost > graph.recorded_cost() * MOST_FORWARDS;
+        }
+    }
+
+    pub fn note_overhead(&mut self, cost: Nanos) {
+        self.totals.costs.replay += cost;
+    }
+
+    /// First runs include warm-up and every run includes noise, so the least time is the best.
+    pub fn learn_cost(&mut self, work: Digest, cost: Nanos) -> Nanos {
+        let least = self.budget.learned.costs.merge(work, cost, Nanos::min);
+        self.stopwatch.note_op(cost, least);
+        least
+    }
+
+    pub fn expect_gradients(&mut self, bytes: Bytes) {
+        if self.device.counting == Counting::OpOutputs {
+            self.meter.set_unseen(bytes);
+        }
+    }
+
+    /// Reads the meter for the step's own totals. This comes after any change in what the tape holds.
+    pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
+        let earlier_peak = self.meter.peak();
+        let reading = self.meter.read()?;
+        if reading.peak > earlier_peak {
+            tape.mark_peak();
+        }
+        if !self.learned().autotuning.is_trial() {
+            self.budget.judge.note_peak(reading.peak);
+        } else if self.judge().is_passed_by(reading.peak) {
+            self.budget.learned.autotuning.note_overshoot();
+            self.note(Note::Autotuning);
+        }
+        Ok(reading)
+    }
+
+    /// Reads the meter, and charges the peak to the present event. This comes before any change in
+    /// what the tape holds. Returns the event's growth so far, if the meter can tell.
+    pub fn sample(&mut self, tape: &mut Tape<B>) -> Done<Option<Bytes>, B> {
+        let reading = self.observe(tape)?;
+        let (busy, saved) =
+            (reading.peak.above(tape.graph().private_bytes()), tape.store().plain_saved_bytes());
+        let Budget { judge, learned: Learned { autotuning, .. }, .. } = &mut self.budget;
+        let (is_trial, transient) = (autotuning.is_trial(), reading.peak - reading.now);
+        if let Some(probe) =
+            self.probe.take_if(|it| is_trial && transient > it.reserved + self.device.jitter)
+        {
+            autotuning.set_aside(probe.work, busy.above(probe.base));
+            judge.note_incomplete();
+            return Ok(None);
+        }
+        self.totals.plain_peak.raise_to(busy + saved);
+        let is_whole = match &mut self.iteration {
+            Iteration::Recorded(recorded) => {
+                recorded.tracer.note_plain_usage(busy + saved);
+                recorded.tracer.note_usage(busy, self.probe.map(|probe| probe.base));
+                recorded.most_saved.raise_to(saved);
+                recorded.is_over_budget |= !is_trial && judge.is_passed_by(busy);
+                !recorded.is_late
+            }
+            Iteration::NotBegun | Iteration::Update(_) => true,
+            Iteration::Passthrough(_) | Iteration::Outgrown => false,
+        };
+        if is_whole && !is_trial {
+            judge.note_unfreeable(busy);
+        }
+        let Some(probe) = &mut self.probe else { return Ok(None) };
+        probe.growth.raise_to((busy + probe.released).above(probe.base));
+        Ok(self.device.counts_exactly().then_some(probe.growth))
+    }
+
+    pub fn end_event(&mut self, tape: &mut Tape<B>) -> Done<(), B> {
+        if let (Some(growth), Some(probe)) = (self.sample(tape)?, self.probe.take()) {
+            self.budget.learned.growths.merge(probe.work, growth, Bytes::max);
+        }
+        Ok(())
+    }
+
+    /// The first fixed event picks the plan.
+    pub fn begin_event(
+        &mut self,
+        tape: &mut Tape<B>,
+        signature: Option<Signature>,
+        may_replay: bool,
+    ) -> Done<(), B> {
+        self.observe(tape)?;
+        let idle = self.lasting(tape.graph());
+        let Iteration::Recorded(recorded) = &mut self.iteration else { return Ok(()) };
+        let trace = recorded.tracer.trace();
+        if let Some(opening) = signature.filter(|_| trace.fixed.is_empty() && !recorded.is_forced) {
+            let room = self.budget.judge.target().map(|target| target.above(trace.start));
+            let cached = self.budget.learned.plans.find(opening, trace.start, room);
+            recorded.tracer.follow(cached.map_err(Error::Plan)?);
+        }
+        recorded.tracer.begin_event(signature, may_replay, idle);
+        Ok(())
+    }
+
+    /// How far memory rose the last time that this work ran, or the same work on larger tensors.
+    pub fn known_growth(&self, graph: &Graph, work: Digest) -> Option<Bytes> {
+        let bound = self.tracer().and_then(Tracer::matching_event).map(|event| event.growth);
+        // There is no point in making room for what cannot fit. It may not come again.
+        let fits = |&growth: &Bytes| Some(self.lasting(graph) + growth) <= self.judge().target();
+        let doubtful = || self.learned().autotuning.growth_set_aside(work).filter(fits);
+        // A plan counts on its own figures, which leave out what is freed along the way.
+        match self.cursor() {
+            Some(_) => bound,
+            None => self.learned().growths.get(work).or_else(doubtful).or(bound),
+        }
+    }
+
+    /// The present event's own work begins, with room for `reserved` bytes.
+    pub fn begin_work(&mut self, graph: &Graph, work: Digest, reserved: Bytes, is_trial: bool) {
+        let (base, is_blind) = (self.lasting(graph), !self.device.counts_exactly());
+        self.probe =
+            Some(Probe { work, base, released: Bytes::ZERO, growth: Bytes::ZERO, reserved });
+        self.budget.learned.autotuning.set_trial(is_trial);
+        if let Some(tracer) = self.tracer_mut().filter(|_| is_blind) {
+            tracer.note_usage(base + reserved, Some(base));
+        }
+    }
+
+    /// An iteration is about to begin with `opening`. Returns whether it will go unrecorded.
+    pub fn begin_passthrough(&mut self, opening: Signature) -> bool {
+        let (now, ceiling) = (self.meter.now(), self.judge().ceiling().unwrap_or_default());
+        let is_free = self.recorded().is_none() && self.device.counts_exactly();
+        let found = self.learned().slack.passthrough(opening, now, ceiling.above(now));
+        let Some(mut passthrough) = found.filter(|_| is_free) else { return false };
+        passthrough.expected += self.device.jitter;
+        self.set_iteration(Iteration::Passthrough(passthrough));
+        true
+    }
+
+    /// Ends a passthrough if it has grown too large, or if it `must` end.
+    pub fn review_passthrough(&mut self, must: bool) {
+        let Iteration::Passthrough(passthrough) = &self.iteration else { return };
+        let is_too_large = self.meter.now() > passthrough.expected;
+        if is_too_large && !must {
+            self.budget.learned.slack.rule_out();
+        }
+        if is_too_large || must {
+            self.iteration = Iteration::Outgrown;
+        }
+    }
+
+    pub fn begin_recording(&mut self, is_forced: bool) {
+        let is_late = matches!(self.iteration, Iteration::Outgrown);
+        let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_drop);
+        tracer.traits().is_partial = is_late;
+        self.quantizer.iter_mut().for_each(Quantizer::begin_iteration);
+        let recorded = Recorded { tracer, is_late, is_forced, ..Recorded::default() };
+        self.set_iteration(Iteration::Recorded(Box::new(recorded)));
+    }
+
+    /// Returns the one before.
+    fn set_iteration(&mut self, iteration: Iteration) -> Iteration {
+        if let Iteration::Update(lasting) = self.iteration {
+            self.budget.judge.end_update(lasting.max(self.meter.now()));
+        }
+        std::mem::replace(&mut self.iteration, iteration)
+    }
+
+    /// `is_partial`: much of what it saved is still waiting for a backward.
+    fn end_iteration(&mut self, is_partial: bool) {
+        let ended = self.set_iteration(Iteration::NotBegun);
+        let (Budget { judge, learned, .. }, totals) = (&mut self.budget, &mut self.totals);
+        learned.autotuning.set_trial(false);
+        let trace = match ended {
+            Iteration::Passthrough(passthrough) => {
+                totals.has_passed_through = true;
+                passthrough.trace
+            }
+            Iteration::Recorded(mut recorded) => {
+                recorded.tracer.traits().is_partial |= is_partial;
+                let is_planned = recorded.tracer.cursor().is_some();
+                let (trace, cached) = recorded.tracer.finish();
+                let trace = Arc::new(trace);
+                totals.is_planned = Some(is_planned && totals.is_planned != Some(false));
+                if self.device.is_synchronous() {
+                    totals.costs.recording += EVENT_COST * trace.fixed.len() as u64;
+                }
+                learned.was_under_pressure =
+                    recorded.has_evicted || (is_planned && recorded.replay_cost > Nanos::ZERO);
+                if !learned.autotuning.end_iteration() && !recorded.is_forced {
+                    let has_served = is_planned && !recorded.has_evicted && !judge.has_overshot();
+                    let followed = cached.as_ref().filter(|_| has_served).map(|it| &*it.trace);
+                    learned.plans.remember(trace.clone(), followed);
+                    learned.slack.note(&trace, judge.ceiling());
+                }
+                trace
+            }
+            _ => return,
+        };
+        totals.costs.forward += trace.forward_cost;
+        judge.note_iteration(trace);
+    }
+
+    /// Whether much of what the iteration saved is left, as of a GAN's other half.
+    fn has_graph_left(&self, tape: &Tape<B>) -> bool {
+        let most_saved = self.recorded().map_or(Bytes::ZERO, |it| it.most_saved);
+        tape.store().plain_saved_bytes() > most_saved / 10
+    }
+
+    /// A backward is over. If it `has_completed`, raises for a limit that is out of reach.
+    pub fn end_backward(
+        &mut self,
+        tape: &mut Tape<B>,
+        has_completed: bool,
+        retains_graph: bool,
+    ) -> Done<(), B> {
+        self.observe(tape)?;
+        let verdict = if has_completed { self.judge_peak(tape, !retains_graph) } else { Ok(()) };
+        if !has_completed {
+            self.budget.judge.note_incomplete();
+        }
+        if !has_completed || !(retains_graph || self.has_graph_left(tape)) {
+            self.end_iteration(!has_completed);
+            self.budget.judge.take_overshoot();
+            self.iteration = Iteration::Update(self.meter.now());
+        }
+        if verdict.is_err() || !has_completed || retains_graph {
+            return verdict;
+        }
+        let verdict = self.budget.judge.judge_next_update(self.lasting(tape.graph()));
+        self.raise(tape, verdict)
+    }
+
+    /// An optimizer is about to allocate at least `bytes` of new state.
+    pub fn judge_update(&mut self, tape: &mut Tape<B>, bytes: Bytes) -> Done<(), B> {
+        if let Iteration::Update(lasting) = &mut self.iteration {
+            *lasting += bytes;
+        }
+        let verdict = self.budget.judge.judge_update(self.meter.now() + bytes);
+        self.raise(tape, verdict)
+    }
+
+    fn judge_peak(&mut self, tape: &mut Tape<B>, is_whole: bool) -> Done<(), B> {
+        let trace = if let Iteration::Recorded(it) = &self.iteration {
+            Some(it.tracer.trace())
+        } else {
+            None
+        };
+        let is_in_doubt = self.budget.learned.autotuning.is_in_doubt();
+        let verdict = self.budget.judge.judge(trace, is_in_doubt, is_whole);
+        self.raise(tape, verdict)
+    }
+
+    fn raise(&self, tape: &mut Tape<B>, verdict: Verdict) -> Done<(), B> {
+        let Some((shortfall, floor)) = verdict.map_err(Error::Plan)? else { return Ok(()) };
+        let (device, judge) = (self.device.name.clone(), self.judge());
+        let (kind, limit) = (judge.kind(), judge.ceiling().map(|it| judge.shown(it)));
+        let (holders, notes) = (self.holders(tape), self.notes());
+        Err(Error::Budget(Box::new(BudgetFailure {
+            device,
+            kind,
+            limit,
+            floor,
+            shortfall,
+            holders,
+            notes,
+        })))
+    }
+
+    /// Ends the step, which has gone as `so_far` says. Unless it `is_complete`, it was cut short.
+    pub fn close(
+        mut self,
+        tape: &mut Tape<B>,
+        so_far: Done<(), B>,
+        is_complete: bool,
+        is_out_of_memory: bool,
+    ) -> (Budget, Report, Done<(), B>) {
+        if !is_complete && self.recorded().is_some() {
+            self.budget.judge.note_incomplete();
+        }
+        let verdict = match self.iteration {
+            // Some weights may have changed, so even the device's own error has to stand.
+            Iteration::Update(_) => so_far,
+            _ if is_out_of_memory => {
+                let verdict = self.budget.judge.judge_out_of_memory();
+                self.raise(tape, verdict)
+            }
+            _ if is_complete => so_far.and_then(|()| {
+                self.judge_peak(tape, tape.store().plain_saved_bytes() == Bytes::ZERO)
+            }),
+            _ => so_far,
+        };
+        self.end_iteration(!is_complete || self.has_graph_left(tape));
+        if !self.totals.has_passed_through || self.totals.is_planned.is_some() {
+            self.budget.learned.holders = self.holders(tape);
+        }
+
+        let (judge, mut costs) = (self.judge(), self.totals.costs);
+        let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
+        costs.plain = match self.device.is_synchronous() {
+            true => elapsed.above(ours).max(elapsed / 4).max(costs.forward),
+            // Where ops are not timed, a backward is taken to cost two forwards.
+            false => costs.forward * 3,
+        };
+        let summary = StepSummary {
+            device: self.device.name.clone(),
+            kind: judge.kind(),
+            limit: judge.ceiling().map(|ceiling| judge.shown(ceiling)),
+            peak: judge.shown(self.meter.peak()),
+            plain_peak: judge.shown(self.totals.plain_peak),
+            recomputed_ops: self.totals.recomputed_ops,
+            slowdown: ours.share_of(costs.plain),
+            planned: self.totals.is_planned == Some(true),
+            quantized: self.quantizer.as_ref().map(|it| it.summary(tape.backend())),
+            counting: self.device.counting,
+            holders: self.learned().holders.clone(),
+            notes: self.notes(),
+        };
+        let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);
+        (self.budget, Report::new(summary, evidence, floor, costs), verdict)
+    }
+
+    fn holders(&self, tape: &mut Tape<B>) -> Vec<Holder> {
+        let shares: Vec<_> = tape.store().holdings().at_peak().collect();
+        let others = self.meter.peak().above(shares.iter().map(|share| share.2).sum());
+        let earlier = others.min(self.baseline);
+        let unnamed = [
+            (HolderKind::Earlier, self.judge().shown(earlier)),
+            (HolderKind::Working, others - earlier),
+        ];
+        let named = |(module, kind, bytes)| Holder {
+            kind,
+            module: tape.backend().module_name(module),
+            bytes,
+        };
+        let unnamed = unnamed.map(|(kind, bytes)| Holder { kind, module: None, bytes });
+        shares.into_iter().map(named).chain(unnamed).collect()
+    }
+
+    fn notes(&self) -> Vec<Note> {
+        let Totals { largest_compiled, plain_peak, ref notes, .. } = self.totals;
+        let is_whole = largest_compiled * 2 > plain_peak.above(self.baseline);
+        notes
+            .iter()
+            .cloned()
+            .chain(is_whole.then_some(Note::CompiledWhole(largest_compiled)))
+            .collect()
+    }
+}

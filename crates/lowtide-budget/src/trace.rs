@@ -1,0 +1,335 @@
+//! Measures an iteration as a problem for the planner, and follows an earlier one's plan.
+//!
+//! Every forward op and every unpacking node is a *fixed* event. Two iterations whose fixed events
+//! have the same structure make the same values in the same order, so a plan for one serves the other.
+
+use std::sync::Arc;
+
+use lowtide_plan::{
+    Event, Form, Input, NewOp, OpId, Plan, Problem, Residence, Solution, Storable, ValueId,
+    ValueMap,
+};
+use lowtide_tape::{Backend, Change, Origin, Store};
+use lowtide_units::{Bytes, Digest, Nanos};
+use rustc_hash::FxHashMap;
+
+/// What lowtide itself spends to run an op again.
+pub(crate) const REPLAY_COST: Nanos = Nanos(25_000);
+/// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
+/// unmarked step may stay open through a whole evaluation.
+const LONGEST_RUN: u32 = 1 << 14;
+/// A smaller root is not worth a place in the problem.
+const SMALLEST_ROOT: Bytes = Bytes(64 << 10);
+
+/// What tells a fixed event from others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Signature {
+    /// The work, leaving sizes out.
+    pub structure: Digest,
+    /// Something that grows with the sizes: the bytes of the tensors involved, weights aside.
+    pub size: Bytes,
+}
+
+impl Signature {
+    /// Whether it is the same work on tensors that are at least as large.
+    pub(crate) fn covers(self, other: Signature) -> bool {
+        self.structure == other.structure && self.size >= other.size
+    }
+}
+
+/// An event that every run of the iteration has. Others depend on when tensors happen to be freed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FixedEvent {
+    pub signature: Signature,
+    pub event: usize,
+    /// How far memory rose once the event's needs were resident.
+    pub growth: Bytes,
+}
+
+/// What was measured.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Trace {
+    pub problem: Problem,
+    pub fixed: Vec<FixedEvent>,
+    /// Of all the fixed events.
+    pub digest: Digest,
+    /// What its recorded ops took.
+    pub forward_cost: Nanos,
+    /// The bytes in use when it began.
+    pub start: Bytes,
+    /// How far a plain step would have risen above that.
+    pub plain_rise: Bytes,
+    pub traits: Traits,
+}
+
+/// What an iteration turned out to do.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traits {
+    /// Its first op, as the backend signed it.
+    pub opening: Option<Signature>,
+    /// It used values that it did not make, or saved some that it did not use.
+    pub is_partial: bool,
+    /// Forward read a gradient that backward adds to, so the leaves have to be looked at.
+    pub reads_gradients: bool,
+    /// Its backward saved tensors too, as a reentrant checkpoint does.
+    pub saves_in_backward: bool,
+    pub has_checkpoints: bool,
+}
+
+/// An earlier iteration that covers the present one, and its plan if the sizes are near enough.
+#[derive(Clone)]
+pub(crate) struct CachedPlan {
+    pub trace: Arc<Trace>,
+    pub solution: Option<Arc<Solution>>,
+}
+
+/// How a root is used. Roots join the problem last, so that they never shift the other values' ids.
+#[derive(Clone, Copy)]
+pub(crate) enum RootUse {
+    Read(OpId),
+    Save,
+    Need,
+}
+
+/// Builds a [`Trace`]. It speaks of the tape's values, and keeps the trace's ids to itself.
+#[derive(Default)]
+pub(crate) struct Tracer {
+    trace: Trace,
+    /// Given up at the first fixed event that differs.
+    cached: Option<CachedPlan>,
+    /// What the next event begins by letting go.
+    next: Event,
+    traced: FxHashMap<ValueId, ValueId>,
+    live: ValueMap<ValueId>,
+    has_checksum_cost: ValueMap<bool>,
+    /// Each with its size, whether it comes from outside, and the event.
+    root_uses: Vec<(ValueId, Bytes, bool, usize, RootUse)>,
+    /// The fixed events since a tensor was last saved or unpacked.
+    run: u32,
+}
+
+impl Tracer {
+    pub fn new(start: Bytes, smallest_drop: Bytes) -> Tracer {
+        let mut tracer = Tracer::default();
+        tracer.trace.start = start;
+        tracer.trace.problem.graph.set_smallest_candidate(smallest_drop);
+        tracer
+    }
+
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    pub fn traits(&mut self) -> &mut Traits {
+        &mut self.trace.traits
+    }
+
+    /// Stands for `id` in the structure of an event.
+    pub fn structure_of(&self, id: ValueId) -> Digest {
+        Digest::of(self.traced.get(&id))
+    }
+
+    pub fn end_run(&mut self) {
+        self.run = 0;
+    }
+
+    pub fn is_in_long_run(&self) -> bool {
+        self.run >= LONGEST_RUN
+    }
+
+    pub fn has_releases(&self) -> bool {
+        !self.next.released.is_empty()
+    }
+
+    /// Comes before the first fixed event.
+    pub fn follow(&mut self, cached: Option<CachedPlan>) {
+        self.cached = cached;
+    }
+
+    pub fn begin_event(&mut self, signature: Option<Signature>, may_replay: bool, idle: Bytes) {
+        self.run = if may_replay { 0 } else { self.run.saturating_add(signature.is_some().into()) };
+        if self.run > LONGEST_RUN {
+            return;
+        }
+        let trace = &mut self.trace;
+        if let Some(signature) = signature {
+            let (index, event) = (trace.fixed.len(), trace.problem.events.len());
+            self.cached.take_if(|cached| {
+                cached.trace.fixed.get(index).is_none_or(|it| !it.signature.covers(signature))
+            });
+            trace.digest = Digest::of((trace.digest, signature));
+            trace.fixed.push(FixedEvent { signature, event, growth: Bytes::ZERO });
+        }
+        let event = Event { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
+        trace.problem.events.push(event);
+    }
+
+    /// The present event has had `busy` bytes in use. Its own work began at `base`, if it has any.
+    pub fn note_usage(&mut self, busy: Bytes, base: Option<Bytes>) {
+        let events = &mut self.trace.problem.events;
+        if let (Some(fixed), Some(base)) = (self.trace.fixed.last_mut(), base)
+            && fixed.event + 1 == events.len()
+        {
+            fixed.growth.raise_to(busy.above(base));
+        }
+        events.last_mut().into_iter().for_each(|event| event.busy.raise_to(busy));
+    }
+
+    /// A plain step would now have `bytes` in use.
+    pub fn note_plain_usage(&mut self, bytes: Bytes) {
+        self.trace.plain_rise.raise_to(bytes.above(self.trace.start));
+    }
+
+    pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId) {
+        let (op, graph) = (&store.graph()[id], &mut self.trace.problem.graph);
+        let mut new = NewOp { cost: op.cost + REPLAY_COST, growth: op.growth, ..NewOp::default() };
+        for input in &op.inputs {
+            match self.traced.get(&input.value) {
+                Some(&value) => new.inputs.push(Input { value, ..*input }),
+                None if input.overwritten => new.growth += store.graph()[input.value].bytes(),
+                None => {}
+            }
+        }
+        for result in op.results() {
+            let traced = graph.add_value(store.graph()[result].bytes(), Residence::Absent);
+            self.traced.insert(result, traced);
+            self.live[traced] = result;
+            new.outputs.push(Some(traced));
+        }
+        if let Some(event) = self.trace.problem.events.last_mut() {
+            event.makes.extend(new.outputs.iter().flatten());
+            event.duration += op.cost;
+        }
+        self.trace.forward_cost += op.cost;
+        let traced = graph.add_op(new);
+        op.operands().for_each(|input| self.note_root(store, input, RootUse::Read(traced)));
+    }
+
+    /// Does nothing unless `id` is a root.
+    pub fn note_root<B: Backend>(&mut self, store: &Store<B>, id: ValueId, usage: RootUse) {
+        let (bytes, events) = (store.graph()[id].bytes(), self.trace.problem.events.len());
+        if store.is_root(id) && bytes >= SMALLEST_ROOT && events > 0 {
+            let is_outside = store.origin(id) == Origin::Borrowed;
+            self.root_uses.push((id, bytes, is_outside, events - 1, usage));
+        }
+    }
+
+    /// The tape now knows the value `old` as `new`.
+    pub fn rename(&mut self, old: ValueId, new: ValueId) {
+        if let Some(traced) = self.traced.remove(&old) {
+            self.traced.insert(new, traced);
+            self.live[traced] = new;
+        }
+    }
+
+    /// The value of `storable`, which has just been released, could be stored so. Its load costs
+    /// take in those of checksums.
+    pub fn offer(&mut self, storable: Storable) {
+        if let Some(&value) = self.traced.get(&storable.value) {
+            let event = self.trace.problem.events.len();
+            self.trace.problem.storables.push(Storable { value, event, ..storable });
+            self.has_checksum_cost[value] |= storable.form.is_exact();
+        }
+    }
+
+    pub fn note_change(&mut self, change: Change) {
+        match change {
+            Change::Released(id) => self.next.released.extend(self.traced.get(&id)),
+            Change::Lost(id) => self.next.lost.extend(self.traced.get(&id)),
+            // To the planner it stays held, which is true only if it is held now.
+            Change::Rooted(id, residence) => {
+                let was_traced = self.traced.remove(&id).is_some();
+                self.trace.traits.is_partial |= was_traced && residence != Residence::Shared;
+            }
+        }
+    }
+
+    /// The present event needs `id`, which is no root.
+    pub fn note_need(&mut self, id: ValueId, checksum_cost: Nanos) {
+        let Problem { graph, events, .. } = &mut self.trace.problem;
+        let Some(&traced) = self.traced.get(&id) else {
+            self.trace.traits.is_partial = true;
+            return;
+        };
+        events.last_mut().into_iter().for_each(|event| event.needs.push(traced));
+        if !std::mem::replace(&mut self.has_checksum_cost[traced], true) {
+            graph[traced].producer().into_iter().for_each(|op| graph.add_cost(op, checksum_cost));
+        }
+    }
+
+    /// The earlier iteration that this one has matched so far.
+    pub fn cached(&self) -> Option<&CachedPlan> {
+        self.cached.as_ref()
+    }
+
+    /// That iteration's twin of the latest fixed event.
+    pub fn matching_event(&self) -> Option<FixedEvent> {
+        self.cached()?.trace.fixed.get(self.trace.fixed.len().checked_sub(1)?).copied()
+    }
+
+    /// Whether that iteration goes on with `signature`, from about `base` bytes.
+    pub fn expects(&self, signature: Signature, base: Bytes, jitter: Bytes) -> bool {
+        let earlier = self.cached().map(|it| &it.trace).filter(|it| !it.traits.reads_gradients);
+        let next =
+            earlier.and_then(|trace| Some((trace, trace.fixed.get(self.trace.fixed.len())?)));
+        next.is_some_and(|(trace, next)| {
+            let then = trace.problem.events[next.event].idle;
+            next.signature == signature
+                && base.abs_diff(then) <= jitter + then.above(trace.start) / 100
+        })
+    }
+
+    /// The place in the plan, if the iteration has so far gone as a planned one did.
+    pub fn cursor(&self) -> Option<Cursor<'_>> {
+        let CachedPlan { trace, solution } = self.cached()?;
+        let (plan, event) = (&solution.as_ref()?.plan, self.matching_event()?.event);
+        Some(Cursor { tracer: self, problem: &trace.problem, plan, event })
+    }
+
+    pub fn finish(mut self) -> (Trace, Option<CachedPlan>) {
+        let Problem { graph, events, .. } = &mut self.trace.problem;
+        let (mut roots, mut unread) = (FxHashMap::default(), self.trace.start);
+        for (id, bytes, is_outside, event, usage) in self.root_uses {
+            let (value, first) = *roots.entry(id).or_insert_with(|| {
+                let value = graph.add_value(bytes, Residence::Absent);
+                if is_outside || matches!(usage, RootUse::Need) {
+                    unread = unread.above(bytes);
+                    return (value, event);
+                }
+                events[event].makes.push(value);
+                (value, event + 1)
+            });
+            if let RootUse::Read(op) = usage {
+                graph.add_input(op, Input { value, overwritten: false });
+            }
+            if event >= first && !matches!(usage, RootUse::Save) {
+                events[event].needs.push(value);
+            }
+        }
+        // Optimizer state, and whatever else was there and had no part in the iteration.
+        graph.add_value(unread, Residence::Absent);
+        (self.trace, self.cached)
+    }
+}
+
+/// A place in a plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor<'a> {
+    tracer: &'a Tracer,
+    problem: &'a Problem,
+    plan: &'a Plan,
+    event: usize,
+}
+
+impl Cursor<'_> {
+    /// Whether the plan has a later use for `id` in `form`; `None` if it knows nothing of `id`.
+    pub fn keeps(&self, id: ValueId, form: Form) -> Option<bool> {
+        Some(self.plan.keeps(*self.tracer.traced.get(&id)?, form, self.event))
+    }
+
+    /// What the plan makes here for the sake of later events.
+    pub fn made_early(&self) -> impl Iterator<Item = (ValueId, Form)> {
+        let made = self.plan.made_early(self.problem, self.event);
+        made.into_iter().map(|(traced, form)| (self.tracer.live[traced], form))
+    }
+}

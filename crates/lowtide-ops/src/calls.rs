@@ -1,0 +1,35 @@
+//! Facts about an op that depend on how it is called.
+
+use lowtide_units::Bytes;
+
+use crate::rules::{Replay, Rule};
+
+/// A compiled region's result is small if the largest is this many times its size.
+const SMALL_RESULT: u64 = 24;
+
+/// Whether the op with this full name changes a tensor's type or device.
+pub fn is_cast(name: &str) -> bool {
+    name == "aten._to_copy.default"
+}
+
+/// Whether its derivative is still close if what it saves is quantized. That of a power below one
+/// divides by what was saved, so a power needs its `exponent`.
+pub fn tolerates_quantizing(
+    name: &str,
+    rule: &Rule,
+    exponent: impl FnOnce() -> Option<f64>,
+) -> bool {
+    let is_mild = || name.ends_with(".Tensor_Scalar") && exponent() >= Some(1.0);
+    rule.tolerates_rounding && (!name.starts_with("aten.pow") || is_mild())
+}
+
+/// Whether the op writes every byte of its result with this index.
+pub fn writes_whole_result(rule: &Rule, index: usize) -> bool {
+    index == 0 || rule.replay != Replay::FirstResult
+}
+
+/// The same for a region compiled for an accelerator. Among its small results are fused attention's
+/// seeds and row sums, which are partly never written.
+pub fn writes_whole_compiled_result(bytes: Bytes, largest: Bytes) -> bool {
+    bytes > largest / SMALL_RESULT
+}

@@ -1,0 +1,435 @@
+//! The values, their buffers and the ops that make them. Nothing else changes where a value lives.
+//!
+//! The store holds a reference to every storage that a recorded op makes, and *polls* them to see
+//! when it has become the sole owner. Freeing only ever releases that one reference.
+
+use lowtide_plan::{Graph, NewOp, OpId, Residence, ValueId};
+use lowtide_text::HolderKind;
+use lowtide_units::Bytes;
+use rustc_hash::FxHashMap;
+use slotmap::SecondaryMap;
+use smallvec::SmallVec;
+
+use crate::backend::{Backend, Done, Site, StorageKey};
+use crate::holdings::Holdings;
+
+/// Each poll looks at this many of the newest shared values, and now and then at all of them.
+const POLL_WINDOW: usize = 512;
+/// So many going at once suggests that a long list was deleted.
+const MASS_RELEASE: usize = 8;
+
+pub(crate) type Values = SmallVec<[ValueId; 8]>;
+
+/// Where a value's storage came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// An op that the tape saw.
+    Made,
+    /// Somewhere else; the tape refers to the original.
+    Borrowed,
+    /// Somewhere else; the tape has its own copy.
+    Copied,
+}
+
+/// What has happened to a value, for whoever measures the iteration.
+#[derive(Clone, Copy, Debug)]
+pub enum Change {
+    /// Its user has let go of it.
+    Released(ValueId),
+    /// Its buffer is no longer the tape's to keep.
+    Lost(ValueId),
+    /// It has become a root, while it had this residence.
+    Rooted(ValueId, Residence),
+}
+
+/// How to run an op again.
+pub struct Recipe<B: Backend> {
+    /// What to run.
+    pub call: B::Call,
+    /// Where it first ran.
+    pub site: Site,
+    /// Its thread chose its kernel by timing several.
+    pub is_autotuned: bool,
+}
+
+struct Slot<B: Backend> {
+    origin: Origin,
+    buffer: Option<B::Buffer>,
+    key: Option<StorageKey>,
+    /// For a linked copy: keeps the original's key from being used again.
+    original: Option<B::Buffer>,
+    /// The store's epoch when an outside value was last known to be current.
+    epoch: u64,
+    module: u32,
+    is_saved: bool,
+    /// Backward holds an approximation in its place.
+    is_approximated: bool,
+    /// The resident buffer comes from a replay.
+    is_replayed: bool,
+    /// Allocated, but not yet written by any op that the tape saw.
+    is_uninitialized: bool,
+}
+
+/// See the module's description.
+pub struct Store<B: Backend> {
+    graph: Graph,
+    slots: SecondaryMap<ValueId, Slot<B>>,
+    recipes: FxHashMap<OpId, Recipe<B>>,
+    /// The value that each storage in the store's hands holds now.
+    links: FxHashMap<StorageKey, ValueId>,
+    /// Values that were made here and that somebody else still holds, oldest first.
+    shared: Vec<ValueId>,
+    polls_since_full: usize,
+    /// Copies of outside tensors that are still linked to their originals.
+    linked_copies: Vec<ValueId>,
+    holdings: Holdings,
+    plain_saved_bytes: Bytes,
+    /// Goes up whenever writes may have happened unseen.
+    epoch: u64,
+    changes: Vec<Change>,
+}
+
+impl<B: Backend> Store<B> {
+    pub(crate) fn new() -> Self {
+        Store {
+            graph: Graph::default(),
+            slots: SecondaryMap::new(),
+            recipes: FxHashMap::default(),
+            links: FxHashMap::default(),
+            shared: Vec::new(),
+            polls_since_full: 0,
+            linked_copies: Vec::new(),
+            holdings: Holdings::default(),
+            plain_saved_bytes: Bytes::ZERO,
+            epoch: 0,
+            changes: Vec::new(),
+        }
+    }
+
+    /// The values and ops.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Who holds the bytes.
+    pub fn holdings(&self) -> &Holdings {
+        &self.holdings
+    }
+
+    /// The bytes that a plain step would hold for backward, of those that could be freed.
+    pub fn plain_saved_bytes(&self) -> Bytes {
+        self.plain_saved_bytes
+    }
+
+    /// The value that a storage holds now.
+    pub fn value_at(&self, key: StorageKey) -> Option<ValueId> {
+        self.links.get(&key).copied()
+    }
+
+    /// How `op` runs again.
+    pub fn recipe(&self, op: OpId) -> &Recipe<B> {
+        &self.recipes[&op]
+    }
+
+    /// Where the op that makes `id` first ran, unless it is a root.
+    pub fn site_of(&self, id: ValueId) -> Option<Site> {
+        self.graph[id].producer().map(|op| self.recipe(op).site)
+    }
+
+    /// Its buffer, if it is resident.
+    pub fn buffer(&self, id: ValueId) -> Option<&B::Buffer> {
+        self.slots[id].buffer.as_ref()
+    }
+
+    /// Where its storage came from.
+    pub fn origin(&self, id: ValueId) -> Origin {
+        self.slots[id].origin
+    }
+
+    /// Whether it cannot be made again.
+    pub fn is_root(&self, id: ValueId) -> bool {
+        self.graph[id].producer().is_none()
+    }
+
+    /// Whether some recorded op reads it.
+    pub fn is_read(&self, id: ValueId) -> bool {
+        self.graph[id].readers().len() > 0
+    }
+
+    /// Whether autograd has a handle on it.
+    pub fn is_saved(&self, id: ValueId) -> bool {
+        self.slots[id].is_saved
+    }
+
+    /// Whether its buffer comes from a replay.
+    pub fn is_replayed(&self, id: ValueId) -> bool {
+        self.slots[id].is_replayed
+    }
+
+    /// Whether it was allocated, and no op that the tape saw has written it.
+    pub fn is_uninitialized(&self, id: ValueId) -> bool {
+        self.slots[id].is_uninitialized
+    }
+
+    /// Whether it is a storage that others can write, and that some recorded op reads.
+    pub fn is_exposed(&self, id: ValueId) -> bool {
+        self.slots[id].key.is_some() && self.is_read(id)
+    }
+
+    /// Whether it is still on record, and no root.
+    pub fn may_be_remade(&self, id: ValueId) -> bool {
+        self.graph.contains(id) && !self.is_root(id)
+    }
+
+    /// The values that storages hold now.
+    pub fn linked(&self) -> impl Iterator<Item = ValueId> + '_ {
+        self.links.values().copied()
+    }
+
+    /// Whether it is still on record, and could be freed now and made again later.
+    pub fn may_free(&self, id: ValueId) -> bool {
+        self.graph.contains(id) && self.graph[id].is_droppable() && !self.graph[id].is_locked()
+    }
+
+    pub(crate) fn graph_mut(&mut self) -> &mut Graph {
+        &mut self.graph
+    }
+
+    pub(crate) fn mark_peak(&mut self) {
+        self.holdings.mark_peak();
+    }
+
+    pub(crate) fn changes(&mut self) -> &mut Vec<Change> {
+        &mut self.changes
+    }
+
+    pub(crate) fn shared(&self) -> &[ValueId] {
+        &self.shared
+    }
+
+    /// Adds a root. Others may hold it if it has a `key`, unless it is a copy.
+    pub(crate) fn add(
+        &mut self,
+        bytes: Bytes,
+        module: u32,
+        origin: Origin,
+        buffer: Option<B::Buffer>,
+        key: Option<StorageKey>,
+    ) -> ValueId {
+        let residence = match buffer {
+            None => Residence::Absent,
+            Some(_) if key.is_none() || origin == Origin::Copied => Residence::Private,
+            Some(_) => Residence::Shared,
+        };
+        let id = self.graph.add_value(bytes, residence);
+        let slot = Slot {
+            origin,
+            buffer,
+            key,
+            original: None,
+            epoch: self.epoch,
+            module,
+            is_saved: false,
+            is_approximated: false,
+            is_replayed: false,
+            is_uninitialized: false,
+        };
+        self.slots.insert(id, slot);
+        self.links.extend(key.map(|key| (key, id)));
+        if residence == Residence::Shared && origin == Origin::Made {
+            self.shared.push(id);
+        }
+        self.count(id, true);
+        id
+    }
+
+    /// Lets the copy `id` stand for `original` until either is written.
+    pub(crate) fn link_copy(&mut self, id: ValueId, original: B::Buffer) {
+        self.slots[id].original = Some(original);
+        self.linked_copies.push(id);
+    }
+
+    /// Gives roots a producer.
+    pub(crate) fn add_op(&mut self, op: NewOp, recipe: Recipe<B>, is_uninitialized: bool) -> OpId {
+        let results: Values = op.outputs.iter().flatten().copied().collect();
+        results.iter().for_each(|&id| self.count(id, false));
+        let op = self.graph.add_op(op);
+        self.recipes.insert(op, recipe);
+        for id in results {
+            self.slots[id].is_uninitialized = is_uninitialized;
+            self.count(id, true);
+        }
+        op
+    }
+
+    pub(crate) fn set_saved(&mut self, id: ValueId, is_saved: bool) {
+        self.edit(id, |store| store.slots[id].is_saved = is_saved);
+    }
+
+    pub(crate) fn set_approximated(&mut self, id: ValueId, is_approximated: bool) {
+        self.edit(id, |store| store.slots[id].is_approximated = is_approximated);
+    }
+
+    pub(crate) fn set_residence(&mut self, id: ValueId, residence: Residence) {
+        self.edit(id, |store| store.graph.set_residence(id, residence));
+    }
+
+    /// Backward is about to hold a resident value.
+    pub(crate) fn lend(&mut self, id: ValueId) {
+        if self.graph[id].residence() != Residence::Shared {
+            self.set_residence(id, Residence::Shared);
+            self.shared.push(id);
+        }
+    }
+
+    /// Gives an absent value a buffer. One that has a `key` comes from a replay.
+    pub(crate) fn put_buffer(&mut self, id: ValueId, buffer: B::Buffer, key: Option<StorageKey>) {
+        self.links.extend(key.map(|key| (key, id)));
+        let slot = &mut self.slots[id];
+        (slot.buffer, slot.key, slot.is_replayed) = (Some(buffer), key, key.is_some());
+        self.set_residence(id, Residence::Private);
+    }
+
+    /// Leaves a value absent.
+    pub(crate) fn take_buffer(&mut self, id: ValueId) -> Option<B::Buffer> {
+        if self.graph[id].residence() == Residence::Shared {
+            self.changes.push(Change::Lost(id));
+        }
+        self.unlink(id);
+        self.set_residence(id, Residence::Absent);
+        self.slots[id].buffer.take()
+    }
+
+    /// Hands the storage of `old` to a new root, and leaves `old` absent.
+    pub(crate) fn new_version(&mut self, old: ValueId) -> ValueId {
+        let Slot { key, module, is_saved, .. } = self.slots[old];
+        self.set_saved(old, false);
+        self.slots[old].is_uninitialized = false;
+        let buffer = self.take_buffer(old);
+        let new = self.add(self.graph[old].bytes(), module, Origin::Made, buffer, key);
+        self.set_saved(new, is_saved);
+        new
+    }
+
+    /// From now on, the root `id` is `copy`.
+    pub(crate) fn replace_with_copy(&mut self, id: ValueId, copy: B::Buffer) {
+        self.unlink(id);
+        self.edit(id, |store| {
+            (store.slots[id].buffer, store.slots[id].origin) = (Some(copy), Origin::Copied);
+            store.graph.set_residence(id, Residence::Private);
+        });
+    }
+
+    /// The storage no longer stands for this value.
+    pub(crate) fn unlink(&mut self, id: ValueId) {
+        if let Some(key) = self.slots[id].key.take() {
+            self.links.remove(&key);
+        }
+        self.slots[id].original = None;
+    }
+
+    /// Returns the values that have lost a reader.
+    pub(crate) fn make_root(&mut self, id: ValueId) -> Values {
+        self.changes.push(Change::Rooted(id, self.graph[id].residence()));
+        self.slots[id].is_uninitialized = false;
+        self.edit(id, |store| store.cut(id))
+    }
+
+    /// Forgets a value that no op reads. Returns the values that have lost a reader.
+    pub(crate) fn remove(&mut self, id: ValueId) -> Values {
+        if self.graph[id].residence() == Residence::Shared && self.origin(id) == Origin::Made {
+            self.changes.push(Change::Lost(id));
+        }
+        self.count(id, false);
+        self.unlink(id);
+        let inputs = self.cut(id);
+        self.graph.remove_value(id);
+        self.slots.remove(id);
+        inputs
+    }
+
+    fn cut(&mut self, id: ValueId) -> Values {
+        let Some((op, removed)) = self.graph.cut(id) else { return Values::new() };
+        self.recipes.remove(&op);
+        removed.operands().collect()
+    }
+
+    /// Unlinks a borrowed value if its storage was written while the tape was not looking.
+    pub(crate) fn is_current(&mut self, backend: &mut B, id: ValueId) -> Done<bool, B> {
+        let slot = &mut self.slots[id];
+        if let (Origin::Borrowed, Some(buffer)) = (slot.origin, &slot.buffer)
+            && std::mem::replace(&mut slot.epoch, self.epoch) != self.epoch
+            && backend.changed(buffer)?.is_some()
+        {
+            self.unlink(id);
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// Writes may go unseen from now on. Returns the shared values, which are no longer polled.
+    pub(crate) fn stop_watching(&mut self) -> Vec<ValueId> {
+        self.epoch += 1;
+        for id in std::mem::take(&mut self.linked_copies) {
+            if self.graph.contains(id) {
+                self.unlink(id);
+            }
+        }
+        std::mem::take(&mut self.shared)
+    }
+
+    /// Goes on polling `shared`.
+    pub(crate) fn watch(&mut self, shared: impl Iterator<Item = ValueId>) {
+        self.shared.extend(shared);
+    }
+
+    /// The shared values that nobody else holds any more. Unless it `is_full`, the time does not
+    /// grow with the tape.
+    pub(crate) fn poll(&mut self, backend: &mut B, is_full: bool) -> Values {
+        let first = if is_full { 0 } else { self.shared.len().saturating_sub(POLL_WINDOW) };
+        self.polls_since_full = if is_full { 0 } else { self.polls_since_full + 1 };
+        let (mut released, mut kept) = (Values::new(), first);
+        for index in first..self.shared.len() {
+            let id = self.shared[index];
+            match self.slots.get(id).and_then(|slot| slot.buffer.as_ref()) {
+                Some(_) if self.graph[id].residence() != Residence::Shared => {}
+                Some(buffer) if backend.is_private(buffer) => released.push(id),
+                Some(_) => (self.shared[kept], kept) = (id, kept + 1),
+                None => {}
+            }
+        }
+        self.shared.truncate(kept);
+        let is_due = self.polls_since_full * POLL_WINDOW > first;
+        if first > 0 && (released.len() > MASS_RELEASE || is_due) {
+            released.extend(self.poll(backend, true));
+        }
+        released
+    }
+
+    /// Applies a change to a value's residence, producer or handles, keeping the totals true.
+    fn edit<T>(&mut self, id: ValueId, change: impl FnOnce(&mut Self) -> T) -> T {
+        self.count(id, false);
+        let result = change(self);
+        self.count(id, true);
+        result
+    }
+
+    fn count(&mut self, id: ValueId, adds: bool) {
+        let (value, slot) = (&self.graph[id], &self.slots[id]);
+        let apply = |total: &mut Bytes| {
+            *total = if adds { *total + value.bytes() } else { total.above(value.bytes()) }
+        };
+        let is_lent = value.residence() == Residence::Shared || slot.is_approximated;
+        if value.producer().is_some() && !is_lent && slot.is_saved {
+            apply(&mut self.plain_saved_bytes);
+        }
+        let kind = match value.residence() {
+            _ if slot.origin == Origin::Borrowed => return,
+            Residence::Absent => return,
+            Residence::Shared => HolderKind::InUse,
+            Residence::Private if value.is_droppable() => HolderKind::Saved,
+            Residence::Private => HolderKind::Kept,
+        };
+        self.holdings.total_mut(slot.module, kind).map(apply);
+    }
+}
