@@ -89,7 +89,9 @@ pub fn begin<B: Backend>(
     session.tape.reclaim_live();
     ended?;
     session.begin_iteration()?;
-    session.tracer_mut().map(|tracer| tracer.end_run());
+    if let Some(tracer) = session.tracer_mut() {
+        tracer.end_run()
+    }
     session.begin_event(Some(opening(request)), false)?;
     reserve(session, segment)
 }
@@ -159,8 +161,10 @@ fn serve<B: Backend>(
     let may_follow = session.backward().is_none_or(|backward| backward.request.retains_graph);
     for value in needs {
         let checksums = session.checksum_cost(value);
-        if !session.tape.store().is_root(value) {
-            session.tracer_mut().map(|tracer| tracer.note_need(value, checksums));
+        if !session.tape.store().is_root(value)
+            && let Some(tracer) = session.tracer_mut()
+        {
+            tracer.note_need(value, checksums)
         }
         if !approximated.contains(&value) {
             session.tape.lend(value, may_follow);
@@ -246,11 +250,15 @@ fn reserve<B: Backend>(session: &mut Session<B>, segment: Segment) -> Done<(), B
 
 /// Ends the backward. If it `has_completed`, raises for a late checksum or a limit out of reach.
 pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<(), B> {
-    session.step.as_mut().map(|step| step.expect_gradients(Bytes::ZERO));
+    if let Some(step) = session.step.as_mut() {
+        step.expect_gradients(Bytes::ZERO)
+    }
     let mut done = session.end_event(false);
     let Some(backward) = session.set_backward(None) else { return done };
     let Request { retains_graph, creates_graph, .. } = backward.request;
-    session.step.as_mut().map(|step| step.calls.note_backward(creates_graph));
+    if let Some(step) = session.step.as_mut() {
+        step.calls.note_backward(creates_graph)
+    }
     session.tape.saved_mut().rewind();
     // Unused branches would otherwise hold what was replayed for them. A plan that expects another
     // backward through the same graph has its own use for that.

@@ -80,7 +80,9 @@ pub fn before_update<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done
 
 /// An outermost module call has returned.
 pub fn call_returned<B: Backend>(session: &mut Session<B>) {
-    session.step.as_mut().map(|step| step.calls.note_return(session.tape.saved()));
+    if let Some(step) = session.step.as_mut() {
+        step.calls.note_return(session.tape.saved())
+    }
 }
 
 /// How far the open block has come.

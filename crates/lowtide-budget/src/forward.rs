@@ -185,9 +185,9 @@ impl PendingOp {
             if is_recording {
                 step.note_result(fresh_bytes, intent.is_compiled);
                 step.learned_mut().is_thread_bound |= intent.is_thread_bound && self.wants_call();
-                step.quantizer
-                    .as_mut()
-                    .map(|it| it.note_op(intent.node, intent.tolerates_quantizing));
+                if let Some(it) = step.quantizer.as_mut() {
+                    it.note_op(intent.node, intent.tolerates_quantizing)
+                }
             }
             if intent.node > 0 {
                 let repeated = if intent.is_hidden { growth } else { growth - fresh_bytes };
@@ -371,7 +371,9 @@ pub fn pack<B: Backend>(
     if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
         tracer.traits().saves_in_backward |= in_backward;
         tracer.end_run();
-        value.map(|id| tracer.note_root(session.tape.store(), id, RootUse::Save));
+        if let Some(id) = value {
+            tracer.note_root(session.tape.store(), id, RootUse::Save)
+        }
     }
     let (position, unit) = (session.tape.graph().next_position(), session.units.current());
     let handle = Handle { value, key, node, position, unit };
@@ -392,8 +394,12 @@ fn offer_bits<B: Backend>(session: &mut Session<B>, mask: ValueId) -> ValueId {
         return mask;
     };
     let tensor = session.tape.add_exact_form(mask, Form::Bits, codec);
-    session.tracer_mut().map(|tracer| tracer.rename(mask, tensor));
+    if let Some(tracer) = session.tracer_mut() {
+        tracer.rename(mask, tensor)
+    }
     session.units.add(tensor);
-    session.tape.forms().copy_of(tensor).map(|(bits, _)| session.units.add(bits));
+    if let Some((bits, _)) = session.tape.forms().copy_of(tensor) {
+        session.units.add(bits)
+    }
     tensor
 }

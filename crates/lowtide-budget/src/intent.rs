@@ -148,7 +148,9 @@ pub fn interest<B: Backend>(
 ) -> Done<Interest, B> {
     if rule.class != OpClass::View && session.is_passing_through() {
         session.sample()?;
-        session.step.as_mut().map(|step| step.review_passthrough(false));
+        if let Some(step) = session.step.as_mut() {
+            step.review_passthrough(false)
+        }
     }
     Ok(if rule.class == OpClass::View || session.is_passing_through() {
         Interest::None

@@ -113,7 +113,9 @@ impl<B: Backend> Session<B> {
 
     /// Adds a remark to the open step's report.
     pub fn note(&mut self, note: Note) {
-        self.step.as_mut().map(|step| step.note(note));
+        if let Some(step) = self.step.as_mut() {
+            step.note(note)
+        }
     }
 
     /// Waits for the device's comparisons so far, and raises if one failed.
@@ -178,7 +180,9 @@ impl<B: Backend> Session<B> {
             return Ok(());
         }
         self.phase.set_recording(true);
-        self.step.as_mut().map(|step| step.review_passthrough(true));
+        if let Some(step) = self.step.as_mut() {
+            step.review_passthrough(true)
+        }
         if self.tape.store().plain_saved_bytes() == Bytes::ZERO {
             self.preferences.forget_sizes();
         }
@@ -219,7 +223,9 @@ impl<B: Backend> Session<B> {
         if self.step.as_ref().is_some_and(|step| !step.is_in_iteration()) {
             self.end_event(false)?;
             self.observe()?;
-            self.step.as_mut().map(|step| step.begin_recording(self.preferences.forces_replay()));
+            if let Some(step) = self.step.as_mut() {
+                step.begin_recording(self.preferences.forces_replay())
+            }
         }
         Ok(())
     }
@@ -264,7 +270,9 @@ impl<B: Backend> Session<B> {
     /// Makes room for the present event's own work, and starts to measure it.
     pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
         self.make_room(growth)?;
-        self.step.as_mut().map(|step| step.begin_work(self.tape.graph(), work, growth, is_trial));
+        if let Some(step) = self.step.as_mut() {
+            step.begin_work(self.tape.graph(), work, growth, is_trial)
+        }
         Ok(())
     }
 
@@ -346,12 +354,16 @@ impl<B: Backend> Session<B> {
             if let Change::Released(id) = change
                 && self.tape.store().may_be_remade(id)
             {
-                self.step.as_mut().map(|step| step.note_release(self.tape.graph()[id].bytes()));
+                if let Some(step) = self.step.as_mut() {
+                    step.note_release(self.tape.graph()[id].bytes())
+                }
                 if self.policy().must_free(id) {
                     change = Change::Lost(id);
                 }
             }
-            self.tracer_mut().map(|tracer| tracer.note_change(change));
+            if let Some(tracer) = self.tracer_mut() {
+                tracer.note_change(change)
+            }
         }
     }
 
@@ -410,11 +422,15 @@ impl<B: Backend> Session<B> {
             let cost =
                 graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost) + REPLAY_COST;
             let storable = offer(form, graph[copy].bytes(), cost, cost + checksums);
-            self.tracer_mut().map(|tracer| tracer.offer(storable));
+            if let Some(tracer) = self.tracer_mut() {
+                tracer.offer(storable)
+            }
         } else if let Some(codec) = self.lossy_codec(id) {
             let cost = codec.cost + checksums / 4;
-            if self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED {
-                self.tracer_mut().map(|it| it.offer(offer(Form::Fp8, codec.bytes, cost, cost)));
+            if self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED
+                && let Some(it) = self.tracer_mut()
+            {
+                it.offer(offer(Form::Fp8, codec.bytes, cost, cost))
             }
             if self.policy().plans_to_store(id, Form::Fp8) {
                 self.quantize(id, codec)?;
@@ -497,7 +513,9 @@ impl<B: Backend> Machine for Session<B> {
         let graph = self.tape.graph();
         let checked = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
         let overhead = REPLAY_COST + checked.map(|id| self.checksum_cost(id)).sum();
-        self.step.as_mut().map(|step| step.note_replay(graph, graph[op].cost, overhead));
+        if let Some(step) = self.step.as_mut() {
+            step.note_replay(graph, graph[op].cost, overhead)
+        }
         if let Some(backward) = self.phase.backward_mut() {
             backward.replayed.extend(graph[op].results().filter(|&id| !graph[id].is_resident()));
         }
