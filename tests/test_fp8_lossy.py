@@ -53,7 +53,7 @@ def test_it_holds_the_limit_with_close_gradients_and_says_what_it_rounded(dtype)
         assert 0 < distance < 0.05
         assert report.rounded_bytes > 0
         assert "so the gradients are approximate" in repr(report)
-        assert "aten.mm.default at" in repr(report).partition("rounded to FP8:")[2]
+        assert "aten.mm.default at" in repr(report).partition("quantized to FP8:")[2]
 
 
 def test_it_recomputes_less_than_an_exact_budget():
