@@ -135,7 +135,7 @@ class _Runner:
         self.last: _native.ChunkReport | None = None
         self._chunker = _native.Chunker()
         self._warned: set[str] = set()
-        self._pool = pool.Claim(simulate_oom=False)
+        self._pool = pool.PoolHandle(simulate_oom=False)
         _hide_from_dynamo()
 
     def __reduce__(self) -> tuple[Any, ...]:

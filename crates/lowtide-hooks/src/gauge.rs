@@ -117,7 +117,7 @@ impl Gauges {
     }
 
     pub(crate) fn note_host_reserve(&mut self) {
-        let held = if self.pool.is_leased() { self.in_use[0] + self.pool.cached() } else { 0 };
+        let held = if self.pool.is_active() { self.in_use[0] + self.pool.cached() } else { 0 };
         self.note(Device::Cpu, || Change::Reserved(held));
     }
 

@@ -81,7 +81,7 @@ unsafe extern "C" fn pool_allocate(out: *mut *mut c_void, alignment: usize, byte
         gauges.pool.request(bytes, alignment, in_use)
     };
     let status = match answer {
-        Answer::Refuse => libc::ENOMEM,
+        Answer::OutOfMemory => libc::ENOMEM,
         // SAFETY: as in `allocate`.
         Answer::AskTheSystem => unsafe { libc::posix_memalign(out, alignment, bytes) },
         Answer::Block(address) => {
@@ -195,7 +195,7 @@ pub fn hook_cpu_allocator() -> Result<(), HookError> {
     DONE.get_or_init(install).clone()
 }
 
-/// Puts the pool under PyTorch's CPU allocator. It does nothing until a [`crate::Lease`] opens.
+/// Puts the pool under PyTorch's CPU allocator. It does nothing until a [`crate::PoolHandle`] opens.
 pub fn hook_pool() -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
@@ -304,7 +304,7 @@ fn survive_forks() {
         unlock();
         crate::set_poison(None);
         journal::close();
-        GAUGES.lock().pool.stand_down();
+        GAUGES.lock().pool.reset_in_child();
     }
     static REGISTERED: Once = Once::new();
     // SAFETY: the handlers are plain functions that live as long as the process.

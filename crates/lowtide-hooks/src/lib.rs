@@ -13,11 +13,11 @@ mod arena;
 mod dispatcher;
 mod gauge;
 mod generators;
+mod handle;
 #[cfg(target_os = "linux")]
 mod hook;
 mod huge;
 pub mod journal;
-mod lease;
 mod nesting;
 mod openmp;
 #[cfg(target_os = "linux")]
@@ -32,14 +32,13 @@ mod system;
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 pub use generators::{DrawWatch, Drawn, Generator};
+pub use handle::{PoolHandle, cached_bytes};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
 pub use huge::prefer_huge_pages;
-pub use lease::{Lease, cached_bytes};
 pub use openmp::openmp_team;
 #[cfg(target_os = "linux")]
 use pages::System;
-pub use pool::Terms;
 pub use requests::{Request, RequestLog};
 pub use signals::keeping_action;
 pub use switches::{set_poison, set_uncounted};

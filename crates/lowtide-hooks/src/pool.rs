@@ -1,6 +1,6 @@
-//! When to cache, how much, and when to refuse.
+//! When to cache, how much, and when to run out of memory.
 //!
-//! The pool works for as long as some budget holds a lease on it. Bytes in use plus bytes cached
+//! The pool works for as long as some budget holds a handle on it. Bytes in use plus bytes cached
 //! stay under that budget's limit, so the cache gives way before any tensor has to.
 
 use crate::arena::{Arena, Pages};
@@ -10,31 +10,24 @@ const SMALLEST_BLOCK: usize = 64 << 10;
 /// Shedding this much at least spares a system call for each small allocation.
 const SHED_GRAIN: usize = 256 << 10;
 
-/// What an open block asks of the pool.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Terms {
-    /// The most that may be in use and cached. Without one, it is the peak of the bytes in use.
-    pub ceiling: Option<u64>,
-    /// An allocation that would pass the ceiling fails.
-    pub refuses: bool,
-}
-
+/// What the pool knows of one [`crate::PoolHandle`].
 #[derive(Clone, Copy, Default)]
-struct Tenant {
-    terms: Terms,
+struct HandleState {
+    ceiling: Option<u64>,
+    simulate_oom: bool,
     is_open: bool,
     /// When it last opened, counted in openings; 0 for never.
     turn: u64,
     /// The most in use since it last opened, and during the turn before.
     peaks: [u64; 2],
-    refused: Option<u64>,
+    failed_request: Option<u64>,
 }
 
-impl Tenant {
+impl HandleState {
     fn allowance(&self) -> u64 {
         let peak = self.peaks[0].max(self.peaks[1]);
         // Half as much again covers the gaps between blocks.
-        self.terms.ceiling.map_or(peak, |ceiling| ceiling.min(peak + peak / 2))
+        self.ceiling.map_or(peak, |ceiling| ceiling.min(peak + peak / 2))
     }
 }
 
@@ -43,19 +36,19 @@ impl Tenant {
 pub(crate) enum Answer {
     Block(usize),
     AskTheSystem,
-    Refuse,
+    OutOfMemory,
 }
 
 pub(crate) struct Pool<P> {
     arena: Option<Arena<P>>,
     page: usize,
-    tenants: Vec<Option<Tenant>>,
+    handles: Vec<Option<HandleState>>,
     turns: u64,
 }
 
 impl<P: Pages> Pool<P> {
     pub const fn new() -> Self {
-        Pool { arena: None, page: 1, tenants: Vec::new(), turns: 0 }
+        Pool { arena: None, page: 1, handles: Vec::new(), turns: 0 }
     }
 
     pub fn provide(&mut self, arena: Arena<P>, page: usize) {
@@ -66,53 +59,60 @@ impl<P: Pages> Pool<P> {
         self.arena.as_ref().map_or(0, |arena| arena.cached() as u64)
     }
 
-    pub fn is_leased(&self) -> bool {
+    pub fn is_active(&self) -> bool {
         self.allowance().is_some()
     }
 
-    pub fn admit(&mut self) -> usize {
-        let index = crate::vacancy(&mut self.tenants);
-        self.tenants[index] = Some(Tenant::default());
+    pub fn add_handle(&mut self) -> usize {
+        let index = crate::vacancy(&mut self.handles);
+        self.handles[index] = Some(HandleState::default());
         index
     }
 
-    pub fn open(&mut self, index: usize, terms: Terms, in_use: u64) {
+    pub fn open(&mut self, index: usize, ceiling: Option<u64>, simulate_oom: bool, in_use: u64) {
         self.turns += 1;
-        if let Some(tenant) = &mut self.tenants[index] {
-            let peaks = [in_use, tenant.peaks[0]];
-            *tenant = Tenant { terms, is_open: true, turn: self.turns, peaks, refused: None };
+        if let Some(handle) = &mut self.handles[index] {
+            let peaks = [in_use, handle.peaks[0]];
+            *handle = HandleState {
+                ceiling,
+                simulate_oom,
+                is_open: true,
+                turn: self.turns,
+                peaks,
+                failed_request: None,
+            };
         }
         self.trim(in_use);
     }
 
-    /// Returns the size of the last request that was refused while it was open.
+    /// Returns the size of the last request that failed while it was open.
     pub fn close(&mut self, index: usize) -> Option<u64> {
-        let tenant = self.tenants[index].as_mut()?;
-        tenant.is_open = false;
-        tenant.refused.take()
+        let handle = self.handles[index].as_mut()?;
+        handle.is_open = false;
+        handle.failed_request.take()
     }
 
-    pub fn dismiss(&mut self, index: usize, in_use: u64) {
-        self.tenants[index] = None;
+    pub fn remove_handle(&mut self, index: usize, in_use: u64) {
+        self.handles[index] = None;
         self.trim(in_use);
     }
 
     /// In a forked child: no limit, and no cache whose pages the parent would have to copy.
-    pub fn stand_down(&mut self) {
-        self.tenants.iter_mut().flatten().for_each(|tenant| *tenant = Tenant::default());
+    pub fn reset_in_child(&mut self) {
+        self.handles.iter_mut().flatten().for_each(|handle| *handle = HandleState::default());
         self.trim(0);
     }
 
     pub fn request(&mut self, bytes: usize, alignment: usize, in_use: u64) -> Answer {
         let after = in_use.saturating_add(bytes as u64);
-        for tenant in self.tenants.iter_mut().flatten().filter(|tenant| tenant.is_open) {
-            if tenant.terms.refuses && tenant.terms.ceiling.is_some_and(|most| after > most) {
-                tenant.refused = Some(bytes as u64);
-                return Answer::Refuse;
+        for handle in self.handles.iter_mut().flatten().filter(|handle| handle.is_open) {
+            if handle.simulate_oom && handle.ceiling.is_some_and(|most| after > most) {
+                handle.failed_request = Some(bytes as u64);
+                return Answer::OutOfMemory;
             }
         }
-        for tenant in self.tenants.iter_mut().flatten() {
-            tenant.peaks[0] = tenant.peaks[0].max(after);
+        for handle in self.handles.iter_mut().flatten() {
+            handle.peaks[0] = handle.peaks[0].max(after);
         }
         let suits = bytes >= SMALLEST_BLOCK && alignment <= self.page && self.allowance().is_some();
         let len = bytes.checked_next_multiple_of(self.page).filter(|_| suits);
@@ -130,9 +130,9 @@ impl<P: Pages> Pool<P> {
 
     /// The tightest of the open blocks' allowances, or else that of the last to open.
     fn allowance(&self) -> Option<u64> {
-        let tenants = || self.tenants.iter().flatten().filter(|tenant| tenant.turn > 0);
-        let open = tenants().filter(|tenant| tenant.is_open).map(Tenant::allowance).min();
-        open.or_else(|| tenants().max_by_key(|tenant| tenant.turn).map(Tenant::allowance))
+        let handles = || self.handles.iter().flatten().filter(|handle| handle.turn > 0);
+        let open = handles().filter(|handle| handle.is_open).map(HandleState::allowance).min();
+        open.or_else(|| handles().max_by_key(|handle| handle.turn).map(HandleState::allowance))
     }
 
     fn trim(&mut self, in_use: u64) {
@@ -164,16 +164,16 @@ mod tests {
         }
     }
 
-    /// A pool whose one tenant has 8 MiB cached.
-    fn warm_pool(ceiling: usize, refuses: bool) -> (Pool<Willing>, usize) {
+    /// A pool whose one handle has 8 MiB cached.
+    fn warm_pool(ceiling: usize, simulate_oom: bool) -> (Pool<Willing>, usize) {
         let mut pool = Pool::new();
         pool.provide(Arena::new(Willing, 0..1 << 30), 4096);
-        let tenant = pool.admit();
-        pool.open(tenant, Terms { ceiling: Some(ceiling as u64), refuses }, 0);
+        let handle = pool.add_handle();
+        pool.open(handle, Some(ceiling as u64), simulate_oom, 0);
         assert_eq!(pool.request(8 * MIB, 64, 0), Answer::Block(0));
         pool.give_back(0, 0);
         assert_eq!(pool.cached(), 8 << 20);
-        (pool, tenant)
+        (pool, handle)
     }
 
     #[test]
@@ -184,27 +184,27 @@ mod tests {
     }
 
     #[test]
-    fn only_an_open_block_refuses_and_only_beyond_its_ceiling() {
-        let (mut pool, tenant) = warm_pool(10 * MIB, true);
-        assert_eq!(pool.request(10 * MIB + 1, 64, 0), Answer::Refuse);
+    fn only_an_open_block_runs_out_of_memory_and_only_beyond_its_ceiling() {
+        let (mut pool, handle) = warm_pool(10 * MIB, true);
+        assert_eq!(pool.request(10 * MIB + 1, 64, 0), Answer::OutOfMemory);
         assert_eq!(pool.request(10 * MIB, 64, 0), Answer::Block(0));
-        assert_eq!(pool.close(tenant), Some((10 << 20) + 1));
+        assert_eq!(pool.close(handle), Some((10 << 20) + 1));
         assert_eq!(pool.request(MIB, 64, 10 << 20), Answer::Block(10 * MIB));
     }
 
     #[test]
     fn the_cache_outlives_a_block_but_not_its_budget() {
-        let (mut pool, tenant) = warm_pool(10 * MIB, false);
-        pool.close(tenant);
+        let (mut pool, handle) = warm_pool(10 * MIB, false);
+        pool.close(handle);
         assert_eq!(pool.cached(), 8 << 20);
-        pool.dismiss(tenant, 0);
+        pool.remove_handle(handle, 0);
         assert_eq!((pool.cached(), pool.request(MIB, 64, 0)), (0, Answer::AskTheSystem));
     }
 
     #[test]
     fn a_forked_child_has_no_cache_and_no_limit() {
         let (mut pool, _) = warm_pool(10 * MIB, true);
-        pool.stand_down();
+        pool.reset_in_child();
         assert_eq!((pool.cached(), pool.request(99 * MIB, 64, 0)), (0, Answer::AskTheSystem));
     }
 }

@@ -156,7 +156,7 @@ impl Backend for Torch {
     type Checksum = Checksum;
     /// The two checksums.
     type Pending = [Digest; 2];
-    type Meter = crate::host::Meter;
+    type Meter = crate::hooks::Meter;
     type Error = PyErr;
 
     fn borrow(&mut self, source: &Source) -> PyResult<Borrowed<Buffer>> {

@@ -21,7 +21,7 @@ mod fp8;
 mod guard;
 mod handle;
 mod header;
-mod host;
+mod hooks;
 mod interrupts;
 mod launch;
 mod operators;
@@ -61,9 +61,9 @@ mod _native {
     #[pymodule_export]
     use crate::handle::Handle;
     #[pymodule_export]
-    use crate::host::{
-        Lease, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
-        hook_cpu, hook_cuda, hook_generator, hook_pool, set_poison, set_uncounted,
+    use crate::hooks::{
+        PoolHandle, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown,
+        hide_modes, hook_cpu, hook_cuda, hook_generator, hook_pool, set_poison, set_uncounted,
     };
     #[pymodule_export]
     use crate::interrupts::Uninterrupted;

@@ -16,7 +16,7 @@ use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
-use crate::host::Meter;
+use crate::hooks::Meter;
 use crate::originals;
 use crate::shared::SharedTape;
 use crate::tensors::key_of;

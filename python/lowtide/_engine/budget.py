@@ -85,7 +85,7 @@ class Budget:
                 'simulate_oom needs a limit to refuse at, and "min" has none\n'
                 'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
             )
-        self._pool = pool.Claim(bool(simulate_oom))
+        self._pool = pool.PoolHandle(bool(simulate_oom))
         self._named_device = None if device is None else devices.require(device)
         self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()

@@ -13,13 +13,13 @@ from lowtide._errors import BudgetError
 from lowtide._torch import devices
 
 
-class Claim:
+class PoolHandle:
     """On CPU, keeps the pool caching within a budget's limit for as long as that budget lives.
     On CUDA, fits the margin of "auto" to the fragmentation of its steps."""
 
     def __init__(self, simulate_oom: bool) -> None:
         self.simulate_oom = simulate_oom
-        self._lease = _native.Lease()
+        self._handle = _native.PoolHandle()
         self._headroom = _native.profile.Headroom()
 
     def prepare(self, device: devices.Device, state: _native.BudgetState) -> None:
@@ -35,23 +35,23 @@ class Claim:
 
     def open(self, device: devices.Device, ceiling: int | None) -> None:
         if device.has_pool():
-            self._lease.open(ceiling, self.simulate_oom)
+            self._handle.open(ceiling, self.simulate_oom)
         else:
-            self._lease = _native.Lease()
+            self._handle = _native.PoolHandle()
 
     def cache_without_limit(self) -> None:
         """Caches from now on, up to the peak of the bytes in use."""
         cpu = devices.require("cpu")
         cpu.meter()
         self.open(cpu, None)
-        self._lease.close()
+        self._handle.close()
 
     @interrupts.contextmanager
     def closing(self, error: BaseException | None) -> Iterator[bool]:
-        """Lifts the limit, and tells whether `error` is an allocator's refusal."""
-        size = self._lease.close()
+        """Lifts the limit, and tells whether `error` means that the allocator ran out of memory."""
+        size = self._handle.close()
         is_simulated = size is not None and type(error) is RuntimeError
-        is_real = _is_refusal(error)
+        is_real = _is_out_of_memory(error)
         self._headroom.end(is_real)
         try:
             yield is_simulated or is_real
@@ -63,7 +63,7 @@ class Claim:
             raise
 
 
-def _is_refusal(error: BaseException | None) -> bool:
+def _is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return not isinstance(error, BudgetError)
     # MPS has no type for it.

@@ -1,6 +1,6 @@
 //! The allocator hooks and gauges, for Python.
 
-use lowtide_hooks::{Device, DispatchKeys, Generator, Terms};
+use lowtide_hooks::{Device, DispatchKeys, Generator};
 use lowtide_tape::Reading;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -56,22 +56,22 @@ pub fn set_uncounted(uncounted: bool) -> bool {
     lowtide_hooks::set_uncounted(uncounted)
 }
 
-/// A budget's claim on the pool.
+/// A budget's handle on the pool.
 #[pyclass(frozen, module = "lowtide._native")]
-pub struct Lease(lowtide_hooks::Lease);
+pub struct PoolHandle(lowtide_hooks::PoolHandle);
 
 #[pymethods]
-impl Lease {
+impl PoolHandle {
     #[new]
-    fn new() -> Lease {
-        Lease(lowtide_hooks::Lease::default())
+    fn new() -> PoolHandle {
+        PoolHandle(lowtide_hooks::PoolHandle::default())
     }
 
-    fn open(&self, ceiling: Option<u64>, refuses: bool) {
-        self.0.open(Terms { ceiling, refuses });
+    fn open(&self, ceiling: Option<u64>, simulate_oom: bool) {
+        self.0.open(ceiling, simulate_oom);
     }
 
-    /// Returns the size of the last allocation that was refused since `open`.
+    /// Returns the size of the last allocation that it made fail since `open`.
     fn close(&self) -> Option<u64> {
         self.0.close()
     }
