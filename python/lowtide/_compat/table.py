@@ -185,7 +185,7 @@ PROFILE = Feature(
 UNHOOKED_PROFILE = Feature(
     "profile, where there are no hooks",
     patches=(
-        Patch(_BACKWARD, "_profile.onlooker:without_mode", "count gradients"),
+        Patch(_BACKWARD, "_profile.fallback_mode:without_mode", "count gradients"),
         _for_a_mode(),
     ),
 )

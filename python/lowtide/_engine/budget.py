@@ -168,7 +168,7 @@ class Budget:
         meter = device.meter()
         self._pool.prepare(device, self._state)
         if self._state.is_total and device not in self._counted:
-            device.take_census()
+            device.scan_heap()
             self._counted.add(device)
         may_move = is_guess and self._named_device is None
         relocate = functools.partial(self._move_to, recorder) if may_move else None

@@ -16,7 +16,7 @@ from lowtide._torch import bindings, devices, dispatcher, dynamo, modes
 class Recorder(_native.Recorder, modes.Mode):
     """A thread's tape, as a dispatch mode. `__torch_dispatch__` is the Rust method."""
 
-    is_onlooker = True
+    is_passive = True
 
     def __init__(self) -> None:
         modes.Mode.__init__(self)

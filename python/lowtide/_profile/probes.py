@@ -9,12 +9,12 @@ import torch
 from torch import nn, optim
 
 from lowtide._compat import C
-from lowtide._torch import census
+from lowtide._torch import heap_scan
 
 # A plain tensor's device and address.
 Locate = Callable[[torch.Tensor], tuple[str, int]]
 # A tensor, and its kind, module and name, each of which may be empty.
-Claim = tuple[Any, str, str, str]
+Labelled = tuple[Any, str, str, str]
 
 
 class Probes:
@@ -36,24 +36,24 @@ class Probes:
         self.own_folder = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
     def holdings(self, holder: Any) -> tuple[list[tuple[nn.Module, str]], list[tuple[Any, ...]]]:
-        """The named modules in `holder`, and the device, address and claim of each tensor."""
+        """The named modules in `holder`, and the device, address and label of each tensor."""
         modules = []
         with C.DisableTorchFunction():
             if isinstance(holder, nn.Module):
                 paths = list(_walk(holder, "", set()))
                 modules = [(it, path or type(it).__name__) for it, path in paths]
-                claims = self._of_modules(paths)
+                labelled = self._of_modules(paths)
             elif isinstance(holder, optim.Optimizer):
-                claims = self._of_optimizer(holder)
+                labelled = self._of_optimizer(holder)
             else:
-                claims = _of_tensors(holder)
+                labelled = _of_tensors(holder)
             return modules, [
-                (*self._locate(part), *claim, part)
-                for tensor, *claim in claims
-                for part in census.plain_parts(tensor)
+                (*self._locate(part), *label, part)
+                for tensor, *label in labelled
+                for part in heap_scan.plain_parts(tensor)
             ]
 
-    def _of_modules(self, paths: list[tuple[nn.Module, str]]) -> Iterator[Claim]:
+    def _of_modules(self, paths: list[tuple[nn.Module, str]]) -> Iterator[Labelled]:
         for module, path in paths:
             label = path or type(module).__name__
             for key, weight in (*module._parameters.items(), *module._buffers.items()):
@@ -62,7 +62,7 @@ class Probes:
                     self._names[id(weight)] = (label, name)
                 yield from _of_weight(weight, label, name)
 
-    def _of_optimizer(self, optimizer: optim.Optimizer) -> Iterator[Claim]:
+    def _of_optimizer(self, optimizer: optim.Optimizer) -> Iterator[Labelled]:
         # A wrapper may have neither attribute of its own, and what it wraps is found separately.
         states = vars(optimizer).get("state", {})
         for group in vars(optimizer).get("param_groups", ()):
@@ -84,14 +84,14 @@ def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[nn.Module, s
             yield from _walk(child, f"{path}.{name}" if path else name, seen)
 
 
-def _of_weight(weight: Any, module: str, name: str) -> Iterator[Claim]:
+def _of_weight(weight: Any, module: str, name: str) -> Iterator[Labelled]:
     if isinstance(weight, torch.Tensor):
         yield weight, "weights", module, name
         if weight.is_leaf:
             yield weight.grad, "gradients", module, f"{name}.grad"
 
 
-def _of_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[Claim]:
+def _of_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[Labelled]:
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad):
             yield from _of_weight(tensor, "", "parameter")
@@ -101,7 +101,7 @@ def _of_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[Claim]:
 
 def holders() -> list[Any]:
     """Every outermost module and optimizer that Python can reach, then a list of all tensors."""
-    modules, optimizers, tensors = census.reachable(nn.Module, optim.Optimizer, torch.Tensor)
+    modules, optimizers, tensors = heap_scan.reachable(nn.Module, optim.Optimizer, torch.Tensor)
     inner = {id(child) for it in modules for child in dict(vars(it).get("_modules", {})).values()}
     return [*(it for it in modules if id(it) not in inner), *optimizers, tensors]
 

@@ -8,8 +8,8 @@ import torch
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, may_hook, patches, table
-from lowtide._profile import onlooker, probes
-from lowtide._torch import census, devices, dynamo, modes, storages
+from lowtide._profile import fallback_mode, probes
+from lowtide._torch import devices, dynamo, heap_scan, modes, storages
 
 # Those of the open profiles.
 _profilers: list[_native.profile.Profiler] = []
@@ -37,10 +37,10 @@ class Tap:
         self._notes: list[str] = []
         self._owns_history = False
         self._is_open = True
-        own = (dynamo, interrupts, modes, onlooker, patches, probes)
+        own = (dynamo, interrupts, modes, fallback_mode, patches, probes)
         dynamo.hide(__name__, *(module.__name__ for module in own))
         is_hooked = _hook_allocators()
-        census.take()
+        heap_scan.count_all()
         self._profiler = _native.profile.Profiler(probes.Probes(_locate))
         with contextlib.ExitStack() as stack:
             stack.callback(self._profiler.close)
@@ -48,8 +48,8 @@ class Tap:
             if is_hooked:
                 self._open_cuda()
             else:
-                self._notes.append(onlooker.NOTE)
-                stack.enter_context(onlooker.watching(self._profiler))
+                self._notes.append(fallback_mode.NOTE)
+                stack.enter_context(fallback_mode.watching(self._profiler))
             self._name_all()
             stack.enter_context(patches.installed(table.PROFILE))
             _profilers.append(self._profiler)

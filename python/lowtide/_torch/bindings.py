@@ -10,7 +10,7 @@ import torch
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import census, describe, devices, dynamo, fp8_kernels, modes, storages
+from lowtide._torch import describe, devices, dynamo, fp8_kernels, heap_scan, modes, storages
 
 
 def key_set(*names: str) -> Any:
@@ -88,7 +88,7 @@ class Bindings:
         self.first_mismatch = storages.first_mismatch
         self.other_thread_count = _thread._count
         self.have_same_state = devices.have_same_state
-        self.count_storage = census.count
+        self.count_storage = heap_scan.count
         self.budget_error = BudgetError
         self.replay_error = ReplayError
 

@@ -9,7 +9,7 @@ import torch
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, may_hook, table
-from lowtide._torch import census, settings, storages
+from lowtide._torch import heap_scan, settings, storages
 
 KIB, MIB = 2**10, 2**20
 # Returns the bytes in use now, and the most since the last call.
@@ -61,7 +61,7 @@ class Device:
         """The bytes that an accelerator's allocator has in use, and holds."""
         raise NotImplementedError
 
-    def take_census(self) -> None:
+    def scan_heap(self) -> None:
         """Makes the meter count tensors from before it started."""
 
     def has_pool(self) -> bool:
@@ -123,8 +123,8 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         return _native.available_memory()
 
-    def take_census(self) -> None:
-        census.take()
+    def scan_heap(self) -> None:
+        heap_scan.count_all()
 
     def has_pool(self) -> bool:
         return self.counting == "exact" and _native.hook_pool()

@@ -21,7 +21,7 @@ class Mode(_python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True
     # It only watches, so a step is the same if some of its ops go unseen.
-    is_onlooker = False
+    is_passive = False
 
     def __init__(self) -> None:
         _python_dispatch.TorchDispatchMode.__init__(self)
@@ -77,7 +77,7 @@ def unseen(by_any: bool = False) -> Iterator[None]:
     """Suspends this thread's recorder and the modes of profiles, or every mode of ours."""
     with contextlib.ExitStack() as restore:
         for mode in stack():
-            if isinstance(mode, Mode) and (by_any or mode.is_onlooker):
+            if isinstance(mode, Mode) and (by_any or mode.is_passive):
                 restore.enter_context(suspended(mode))
         yield
 

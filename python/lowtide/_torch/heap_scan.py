@@ -55,7 +55,7 @@ def all_storages() -> list[torch.UntypedStorage]:
         return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
 
 
-def take() -> None:
+def count_all() -> None:
     """Counts every CPU tensor that Python can reach, and its gradient."""
     for storage in all_storages():
         count(storage)

@@ -16,7 +16,7 @@ from torch.utils import _pytree
 from lowtide import _native
 from lowtide._compat import C, interrupts, patches, table
 from lowtide._profile import probes
-from lowtide._torch import bindings, census, describe, devices, dispatcher, modes, storages
+from lowtide._torch import bindings, describe, devices, dispatcher, heap_scan, modes, storages
 
 NOTE = (
     "The allocators are not hooked here, so op results and gradients are counted but kernel "
@@ -25,8 +25,8 @@ NOTE = (
 _SAMPLE_SECONDS = 0.001
 
 
-class _Onlooker(modes.Mode):
-    is_onlooker = True
+class _FallbackMode(modes.Mode):
+    is_passive = True
 
     def __init__(self, profiler: _native.profile.Profiler) -> None:
         super().__init__()
@@ -57,11 +57,11 @@ class _Onlooker(modes.Mode):
 
     def count(self, tensors: list[Any]) -> None:
         with C.DisableTorchFunction():
-            for part in (part for it in tensors for part in census.plain_parts(it)):
+            for part in (part for it in tensors for part in heap_scan.plain_parts(it)):
                 self.count_storage(part.untyped_storage())
 
     def count_storage(self, storage: torch.UntypedStorage) -> None:
-        census.count(storage)
+        heap_scan.count(storage)
         place = str(storage.device), storages.address_of(storage)
         if storage.device.type in ("cuda", "mps") and place[1] and place not in self.finalizers:
             self.profiler.report(*place, storage.nbytes())
@@ -94,10 +94,10 @@ def without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
     """With a mode on, derivative formulas would round differently."""
 
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        onlooker = next((it for it in modes.stack() if isinstance(it, _Onlooker)), None)
-        if onlooker is None:
+        mode = next((it for it in modes.stack() if isinstance(it, _FallbackMode)), None)
+        if mode is None:
             return engine(outputs, *args, **kwargs)
-        with onlooker.in_backward(_leaves_of(outputs)):
+        with mode.in_backward(_leaves_of(outputs)):
             return run_backward(outputs, *args, **kwargs)
 
     return run_backward
@@ -133,15 +133,15 @@ def _repeating(work: Callable[[], None]) -> Iterator[None]:
 @interrupts.contextmanager
 def watching(profiler: _native.profile.Profiler) -> Iterator[None]:
     """Feeds `profiler` from this thread's ops."""
-    dispatcher.hide(_Onlooker)
-    onlooker = _Onlooker(profiler)
+    dispatcher.hide(_FallbackMode)
+    mode = _FallbackMode(profiler)
     try:
-        for storage in census.all_storages():
-            onlooker.count_storage(storage)
-        onlooker.sample()
+        for storage in heap_scan.all_storages():
+            mode.count_storage(storage)
+        mode.sample()
         profiler.end_opening()
-        with patches.installed(table.UNHOOKED_PROFILE), onlooker:
+        with patches.installed(table.UNHOOKED_PROFILE), mode:
             yield
     finally:
-        for finalizer in list(onlooker.finalizers.values()):
+        for finalizer in list(mode.finalizers.values()):
             finalizer.detach()
