@@ -40,7 +40,7 @@ def in_fp8(model: nn.Module, recipe: str) -> nn.Module:
 
 def codec_case(x: torch.Tensor, recipe: str) -> str:
     scheme, dims = fp8_kernels.scheme_of(recipe, False), 1 if recipe == "rowwise" else (0, 1)
-    rounded = fp8_kernels.quantize(x, scheme)
+    quantized = fp8_kernels.quantize(x, scheme)
 
     def eager_quantize() -> torch.Tensor:
         multipliers = 448 / x.abs().amax(dims, keepdim=True).float().clamp_min(1e-12)
@@ -49,8 +49,8 @@ def codec_case(x: torch.Tensor, recipe: str) -> str:
     steps = {
         "quantise": lambda: fp8_kernels.quantize(x, scheme),
         "eager quantise": eager_quantize,
-        "dequantise": lambda: fp8_kernels.dequantize(rounded, x.dtype),
-        "eager dequantise": lambda: (rounded.as_float8().float() * rounded.scales).to(x.dtype),
+        "dequantise": lambda: fp8_kernels.dequantize(quantized, x.dtype),
+        "eager dequantise": lambda: (quantized.as_float8().float() * quantized.scales).to(x.dtype),
     }
     times = median_times(steps, 15)
     return "".join(

@@ -1,4 +1,4 @@
-"""A stock checkpoint raises about a tensor's metadata: an audit names the line, and the cause.
+"""`torch.utils.checkpoint` raises about a tensor's metadata: an audit names the line and the cause.
 
 The module memoises a tensor, so the second run of its forward takes another branch.
 """
@@ -39,17 +39,17 @@ def step(wrap: Callable[..., torch.Tensor]) -> torch.Tensor:
     return model.summary.weight.grad
 
 
-stock = functools.partial(checkpoint, use_reentrant=False)
+torch_checkpoint = functools.partial(checkpoint, use_reentrant=False)
 try:
-    step(stock)
+    step(torch_checkpoint)
 except CheckpointError as error:
-    print("stock:", *str(error).splitlines()[:3], "...", sep="\n  ")
+    print("torch.utils.checkpoint:", *str(error).splitlines()[:3], "...", sep="\n  ")
 else:
-    raise AssertionError("the stock checkpoint should have raised")
+    raise AssertionError("torch.utils.checkpoint should have raised")
 
 try:
     with lowtide.audit() as audit:
-        step(stock)
+        step(torch_checkpoint)
 except CheckpointError as error:
     assert "cached state" in str(error)
 (finding,) = audit.findings

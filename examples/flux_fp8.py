@@ -33,7 +33,7 @@ with torch.device("meta"):
     try:
         torch._scaled_mm(grad.t().contiguous(), x, torch.ones(()), torch.ones(()))
     except RuntimeError as error:
-        print("The stock FP8 matmul:", error)
+        print("PyTorch's FP8 matmul:", error)
     else:
         raise AssertionError("PyTorch accepted a single row")
 

@@ -19,7 +19,7 @@ def gradient(outputs):
 
 
 def card():
-    """Refuses allocations as a card would on which 64 samples just fit."""
+    """Runs out of memory as a card would on which 64 samples just fit."""
     return lowtide.Budget(extra="30MiB", simulate_oom=True)
 
 

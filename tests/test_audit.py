@@ -148,7 +148,7 @@ def test_under_a_budget_replays_are_repaired_and_copies_are_not_charged(order):
     torch.testing.assert_close(state_of(model), state_of(healthy), rtol=1e-4, atol=1e-7)
 
 
-def test_a_stock_checkpoint_under_a_budget_is_no_finding():
+def test_a_module_checkpoint_under_a_budget_is_no_finding():
     model, x = Tower(2), torch.randn(64, 64, requires_grad=True)
     with replay_forced(), lowtide.audit() as audit, lowtide.Budget(extra="min"):
         for is_reentrant in (False, True):
@@ -199,11 +199,11 @@ def test_other_threads_are_left_alone():
 
 def test_an_exception_passes_through_and_the_hooks_come_off():
     def hooks():
-        stock, context = torch.utils.checkpoint, torch.autograd.function.BackwardCFunction
+        module, context = torch.utils.checkpoint, torch.autograd.function.BackwardCFunction
         owners = (
-            stock._checkpoint_hook,
-            stock._recomputation_hook,
-            stock.CheckpointFunction,
+            module._checkpoint_hook,
+            module._recomputation_hook,
+            module.CheckpointFunction,
             context,
         )
         return [dict(vars(owner)) for owner in owners]

@@ -1,4 +1,4 @@
-"""An audit names the line at which a stock checkpoint's replay went another way, and the cause."""
+"""An audit names the line at which a checkpoint's second run went another way, and the cause."""
 
 import contextlib
 import functools
@@ -221,11 +221,11 @@ def test_the_line_and_the_cause_are_named(step, cause, kind):
 
 
 def test_a_checkpoint_error_carries_the_cause():
-    with pytest.raises(CheckpointError) as stock:
+    with pytest.raises(CheckpointError) as unaudited:
         run(memoised, "non-reentrant")
     with lowtide.audit(), pytest.raises(CheckpointError) as caught:
         run(memoised, "non-reentrant")
-    added = str(caught.value).removeprefix(str(stock.value).rstrip())
+    added = str(caught.value).removeprefix(str(unaudited.value).rstrip())
     assert line_of(memoised, "here") in added and "cached state" in added
     assert len(added.splitlines()) < 10
 

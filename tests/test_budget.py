@@ -91,7 +91,7 @@ def test_autocast():
     assert_holds(train, 0.4)
 
 
-def test_a_depthwise_convolution_with_far_more_scratch_than_data():
+def test_a_depthwise_convolution_with_far_more_workspace_than_data():
     depthwise = nn.Conv2d(320, 320, 7, padding=3, groups=320)
 
     def train(tower, _):
@@ -382,7 +382,7 @@ def test_an_update_that_overshoots_is_reported_and_the_next_is_refused():
     assert weight.sum() == 0
 
 
-def test_unforeseen_backward_scratch_overshoots_once():
+def test_unforeseen_backward_workspace_overshoots_once():
     class Hungry(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

@@ -1,4 +1,4 @@
-"""`lowtide.checkpoint` gives the plain step's result where the stock one raises or is wrong."""
+"""`lowtide.checkpoint` gives the plain step's result where PyTorch's raises or is wrong."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from lowtide._torch import devices
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import checkpoint as stock
+from torch.utils import checkpoint as torch_checkpoint
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
 CASES = {}
@@ -214,11 +214,13 @@ def a_gradient_taken_inside_the_region(wrap):
 
 
 @case
-def inside_and_around_stock_checkpoints(wrap):
+def inside_and_around_torch_checkpoint_checkpoints(wrap):
     tower = Tower(3, 8)
-    h = stock.checkpoint(wrap, tower.blocks[0], rows(), use_reentrant=True)
-    h = stock.checkpoint(lambda t: wrap(tower.blocks[1], t.sin()).cos(), h, use_reentrant=False)
-    inner = functools.partial(stock.checkpoint, tower.blocks[2], use_reentrant=False)
+    h = torch_checkpoint.checkpoint(wrap, tower.blocks[0], rows(), use_reentrant=True)
+    h = torch_checkpoint.checkpoint(
+        lambda t: wrap(tower.blocks[1], t.sin()).cos(), h, use_reentrant=False
+    )
+    inner = functools.partial(torch_checkpoint.checkpoint, tower.blocks[2], use_reentrant=False)
     return trained(wrap, tower, inner, h)
 
 
@@ -295,7 +297,7 @@ def accelerator_allowance(x, size):
     ],
     ids=["mlp", "convolutions", "attention", "custom functions"],
 )
-def test_it_saves_as_much_as_the_stock_checkpoint(build, nested, in_budget):
+def test_it_saves_as_much_as_the_torch_checkpoint_checkpoint(build, nested, in_budget):
     blocks, x = build()
 
     def train(wrap):
@@ -307,9 +309,11 @@ def test_it_saves_as_much_as_the_stock_checkpoint(build, nested, in_budget):
         ).sum().backward()
 
     train(plainly)
-    theirs = peak_of(lambda: train(functools.partial(stock.checkpoint, use_reentrant=False)))
+    theirs = peak_of(
+        lambda: train(functools.partial(torch_checkpoint.checkpoint, use_reentrant=False))
+    )
     block = lowtide.Budget(extra="1GiB") if in_budget else contextlib.nullcontext()
-    # Of this, 256 KiB are the scratch of CUDA's sum for a bias, which falls on our peak only.
+    # Of this, 256 KiB are the workspace of CUDA's sum for a bias, which is in our peak only.
     allowance = accelerator_allowance(x, 320 * 1024)
     assert peak_of(inside(block, train, lowtide.checkpoint)) <= theirs + allowance
 
@@ -323,7 +327,9 @@ def test_weights_cast_by_autocast_are_dropped_too():
         h.repeat(1, 64).log_softmax(1).sum().backward()
 
     train(plainly)
-    theirs = peak_of(lambda: train(functools.partial(stock.checkpoint, use_reentrant=False)))
+    theirs = peak_of(
+        lambda: train(functools.partial(torch_checkpoint.checkpoint, use_reentrant=False))
+    )
     # It copies small inputs.
     allowance = x.nbytes + accelerator_allowance(x, 64 * 1024)
     assert peak_of(lambda: train(lowtide.checkpoint)) <= theirs + allowance
@@ -346,7 +352,7 @@ def test_a_failed_backward_holds_nothing_and_the_next_works():
     assert peak_of(lambda: lowtide.checkpoint(tower.blocks[0], x).sum().backward()) < 12 * MIB
 
 
-def test_stock_options_and_call_forms():
+def test_torch_checkpoint_options_and_call_forms():
     x = rows()
     ignored = {"use_reentrant": True, "preserve_rng_state": False, "determinism_check": "none"}
     ignored |= {"debug": True, "early_stop": False, "respect_saved_tensors_hooks": True}

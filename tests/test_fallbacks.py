@@ -10,7 +10,7 @@ from lowtide._compat import fallback
 from lowtide._engine import session
 from lowtide._torch import bindings
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.utils import checkpoint as stock
+from torch.utils import checkpoint as torch_checkpoint
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def train(way):
         "marked": marked,
         "attached": attached,
         "checkpoint": lambda: in_blocks(lowtide.checkpoint),
-        "stock": lambda: in_blocks(functools.partial(stock.checkpoint, use_reentrant=False)),
+        "torch.utils.checkpoint": lambda: in_blocks(
+            functools.partial(torch_checkpoint.checkpoint, use_reentrant=False)
+        ),
         "chunked": lambda: lowtide.chunked(lambda x: tower(x).expand(512), 512)(x)[0].backward(),
     }[way]
     step()
@@ -79,7 +81,7 @@ def test_it_keeps_every_tensor_and_warns_once(without, owner, name, way):
 @pytest.mark.filterwarnings("ignore:lowtide does not work")
 @pytest.mark.parametrize("cause", ["unknown PyTorch", "switched off"])
 def test_a_checkpoint_falls_back_to_pytorchs(without, monkeypatch, cause):
-    expected = outcome(train, "stock")
+    expected = outcome(train, "torch.utils.checkpoint")
     if cause == "switched off":
         monkeypatch.setenv("LOWTIDE_DISABLE", "1")
     else:

@@ -24,11 +24,11 @@ def engine(request, monkeypatch):
 @pytest.mark.parametrize("scale", [1.0, 3.3, 1e-4])
 @pytest.mark.parametrize("width", [256, 8])  # Whole vectors, and what is left at a row's end.
 def test_all_256_codes_decode_as_pytorch_does(scheme, dtype, scale, width):
-    rounded = kernels.Rounded(
+    quantized = kernels.Quantized(
         torch.arange(256).byte().view(-1, width), torch.tensor([[scale]]), scheme
     )
-    expected = (rounded.as_float8().float() * rounded.scales).to(dtype)
-    found = kernels.dequantize(rounded, dtype)
+    expected = (quantized.as_float8().float() * quantized.scales).to(dtype)
+    found = kernels.dequantize(quantized, dtype)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -52,12 +52,12 @@ def test_any_stride_gives_the_codes_and_scales_of_the_eager_steps(scheme, dtype)
         weighted = matrix.float() * (weights.t() if scheme.by_rows else 1)
         peaks = weighted.abs().amax(1 if scheme.by_rows else (0, 1), keepdim=True)
         multipliers = (scheme.largest / peaks.double()).float()
-        rounded = kernels.quantize(matrix, scheme, weights)
+        quantized = kernels.quantize(matrix, scheme, weights)
         expected = (weighted * multipliers).to(getattr(torch, scheme.dtype))
-        assert torch.equal(rounded.codes, expected.view(torch.uint8))
-        assert torch.equal(rounded.scales, 1 / multipliers)
-        values = expected.float() * rounded.scales
-        assert torch.equal(kernels.dequantize(rounded, torch.float32), values)
+        assert torch.equal(quantized.codes, expected.view(torch.uint8))
+        assert torch.equal(quantized.scales, 1 / multipliers)
+        values = expected.float() * quantized.scales
+        assert torch.equal(kernels.dequantize(quantized, torch.float32), values)
 
 
 @pytest.mark.parametrize("scheme", [E4M3, E5M2, BY_ROWS])

@@ -34,7 +34,7 @@ def stored(recipe="rowwise"):
     return plain, model
 
 
-def test_the_account_gives_a_reason_for_each_layer_left_alone():
+def test_the_summary_gives_a_reason_for_each_layer_left_alone():
     patched = nn.Linear(64, 64)
     patched.forward = lambda x: x
     layers = {
@@ -47,9 +47,9 @@ def test_the_account_gives_a_reason_for_each_layer_left_alone():
         "normed": parametrizations.weight_norm(nn.Linear(64, 64)),
         "complex": nn.Linear(64, 64, dtype=torch.complex64),
     }
-    account = lowtide.fp8.convert(nn.ModuleDict(layers))
-    assert account.converted == ["plain"]
-    assert account.skipped == {
+    summary = lowtide.fp8.convert(nn.ModuleDict(layers))
+    assert summary.converted == ["plain"]
+    assert summary.skipped == {
         "narrow": "fewer than 64 features",
         "custom": "Doubling has its own forward",
         "patched": "this layer has its own forward",
@@ -58,14 +58,14 @@ def test_the_account_gives_a_reason_for_each_layer_left_alone():
         "normed": "parametrized; convert it first",
         "complex": "its weight is complex64",
     }
-    assert "converted 1 of 8" in str(account)
+    assert "converted 1 of 8" in str(summary)
 
 
 def test_only_replaces_the_default_and_the_rest_can_follow_in_another_recipe():
     model = mlp()
     assert lowtide.fp8.convert(model, only=lambda name, it: it.out_features == 8).converted == ["3"]
-    account = lowtide.fp8.convert(model, recipe="rowwise")
-    assert (account.converted, account.skipped) == (["0", "2"], {"3": "already FP8 (tensorwise)"})
+    summary = lowtide.fp8.convert(model, recipe="rowwise")
+    assert (summary.converted, summary.skipped) == (["0", "2"], {"3": "already FP8 (tensorwise)"})
 
 
 def test_a_refused_request_changes_nothing():
@@ -105,8 +105,8 @@ def test_parameters_hooks_and_classes_survive_and_state_dicts_load_both_ways():
 def test_tied_weights_stay_tied(frozen):
     model = nn.Sequential(nn.Embedding(80, 64), nn.Linear(64, 80, bias=False))
     model[1].weight = model[0].weight.requires_grad_(not frozen)
-    account = lowtide.fp8.convert(model, store_frozen=True)
-    assert (account.converted, account.stored) == (["1"], [])
+    summary = lowtide.fp8.convert(model, store_frozen=True)
+    assert (summary.converted, summary.stored) == (["1"], [])
     assert model[1].weight is model[0].weight
 
 

@@ -80,7 +80,7 @@ def test_it_is_no_further_off_than_torchao(recipe, name):
         )
         expected = results(layer, x, grad)
         totals += torch.tensor([errors(results(it, x, grad), expected)[:3] for it in peers])
-    # Tensorwise rounds exactly as torchao does, and differs only in the order of its sums.
+    # Tensorwise quantizes exactly as torchao does, and differs only in the order of its sums.
     assert (totals[0] <= totals[1] * 1.0001).all(), totals
 
 
@@ -89,7 +89,7 @@ def test_it_is_no_further_off_than_torchao(recipe, name):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", ["meta", "mps"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_other_devices_round_as_the_cpu_does(recipe, name, kind, dtype, monkeypatch):
+def test_other_devices_quantize_as_the_cpu_does(recipe, name, kind, dtype, monkeypatch):
     if (recipe, kind, dtype) == ("rowwise", "meta", torch.bfloat16) and torch.__version__ < "2.16":
         pytest.skip("on the CPU, this scaled matmul has no row scales")
     layer, x, grad = case(name)
@@ -237,8 +237,8 @@ def test_a_freed_weight_is_an_error_and_not_a_crash():
 @each_recipe
 def test_sixteen_layers_peak_at_about_half_of_float32(recipe):
     model, x = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))), torch.randn(2048, 512)
-    plain, rounded = (
+    plain, quantized = (
         peak_of(lambda it=it: it(x).square().mean().backward())
         for it in (copy.deepcopy(model), converted(model, recipe))
     )
-    assert rounded <= 0.55 * plain
+    assert quantized <= 0.55 * plain

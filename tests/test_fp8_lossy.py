@@ -45,8 +45,8 @@ def compare(model, forward, share, steps=3, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_it_holds_the_limit_with_close_gradients_and_says_what_it_rounded(dtype):
-    # Rounding a half-precision tensor saves less, so its product has to be dearer to lose.
+def test_it_holds_the_limit_with_close_gradients_and_says_what_it_quantized(dtype):
+    # Quantizing a half-precision tensor saves less, so its product has to be dearer to lose.
     width = 800 // dtype.itemsize
     model, x = chain(width).to(dtype), torch.randn(1001, width, dtype=dtype)
     for distance, report in compare(model, lambda: model(x).sum(), 0.75):
@@ -81,7 +81,7 @@ def test_it_mixes_with_replays_and_a_second_backward(share, options):
     assert all(it < 0.05 for it, _ in compare(model, lambda: model(x), share, **options))
 
 
-def test_convolutions_and_batch_norm_are_rounded():
+def test_convolutions_and_batch_norm_are_quantized():
     layers = [(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(10)]
     model, x = nn.Sequential(*(it for each in layers for it in each)), torch.randn(8, 32, 24, 24)
     distance, report = compare(model, lambda: (model(x) - x).square().mean(), 0.5)[-1]
@@ -112,7 +112,7 @@ class Opaque(torch.autograd.Function):
         Opaque.apply,
     ],
 )
-def test_what_a_derivative_could_magnify_is_never_rounded(function):
+def test_what_a_derivative_could_magnify_is_never_quantized(function):
     model, x = nn.ModuleList(nn.Linear(256, 256) for _ in range(16)), torch.randn(512, 256)
     model[:].requires_grad_(False)
     biases = nn.ParameterList(it.bias.requires_grad_() for it in model)
@@ -130,7 +130,7 @@ def test_every_engine_gives_each_block_its_own_scale(kind, elements, monkeypatch
     monkeypatch.setattr(fp8_kernels, "engine_of", lambda _: native.Engine(kind, None))
     x = (torch.rand(elements) + 1) * 1e6 ** (torch.arange(elements) // 256)
     sizes = elements, -(-elements // 256), 256
-    packed = fp8_kernels.round_storage(x.untyped_storage(), x[:0], sizes)
+    packed = fp8_kernels.quantize_storage(x.untyped_storage(), x[:0], sizes)
     found = torch.empty(0).set_(fp8_kernels.restore_storage(packed, x[:0], sizes))
     torch.testing.assert_close(found, x, rtol=1 / 16, atol=0)
 

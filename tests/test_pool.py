@@ -73,22 +73,22 @@ def test_a_simulated_card_runs_a_step_that_needs_recomputation():
     assert peak_of(inside(budget, model.train_on, x)) <= 20 * MIB < budget.last.plain_peak_bytes
 
 
-def test_a_simulated_card_refuses_at_once_and_the_next_step_works():
+def test_a_simulated_card_runs_out_of_memory_at_once_and_the_next_step_works():
     model, x = Tower(), torch.randn(2048, 64)
     budget = lowtide.Budget(extra="4MiB", simulate_oom=True)
 
-    def refused():
+    def too_large():
         with pytest.raises(lowtide.BudgetError, match="DefaultCPUAllocator: can't allocate memory"):
             inside(budget, model.train_on, x)()
 
-    assert peak_of(refused) <= 4 * MIB
+    assert peak_of(too_large) <= 4 * MIB
     assert len(block_of(64)) == 64 * MIB
     model.zero_grad()
     inside(budget, model.train_on, x[:128])()
     assert all(it.grad is not None for it in model.parameters())
 
 
-def test_a_refusal_can_be_caught_inside_the_block():
+def test_running_out_of_memory_can_be_caught_inside_the_block():
     with lowtide.Budget(extra="4MiB", simulate_oom=True) as budget:
         with pytest.raises(RuntimeError, match="you tried to allocate 5242880 bytes"):
             block_of(5)
@@ -130,7 +130,7 @@ def test_poison_fills_new_blocks(size, pattern):
     assert _native.set_poison(None) is None
 
 
-def test_uncounted_blocks_are_neither_refused_nor_charged():
+def test_uncounted_blocks_are_neither_limited_nor_charged():
     with lowtide.Budget(extra="4MiB", simulate_oom=True) as budget:
         with pool.uncounted():
             reference = block_of(64)

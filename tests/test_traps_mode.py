@@ -25,7 +25,7 @@ from harness import (
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
-from torch.utils import checkpoint as stock
+from torch.utils import checkpoint as torch_checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -310,16 +310,17 @@ def test_vmap_and_inference_mode_run_inside():
         {
             "use_reentrant": False,
             "context_fn": functools.partial(
-                stock.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+                torch_checkpoint.create_selective_checkpoint_contexts,
+                [torch.ops.aten.addmm.default],
             ),
         },
     ],
     ids=["reentrant", "non-reentrant", "selective"],
 )
-def test_stock_checkpoints_run_inside(options):
+def test_torch_checkpoint_checkpoints_run_inside(options):
     def train(tower, x):
         for index, block in enumerate(tower.blocks):
-            x = stock.checkpoint(block, x, **options) if index % 2 else block(x)
+            x = torch_checkpoint.checkpoint(block, x, **options) if index % 2 else block(x)
         x.square().mean().backward()
 
     def step(block):
@@ -344,8 +345,8 @@ def test_stock_checkpoints_run_inside(options):
     ],
     ids=["quantile", "ctc"],
 )
-def test_a_stock_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
-    through(lambda x: stock.checkpoint(op, x, use_reentrant=False), (9, 3, 6))
+def test_a_torch_checkpoint_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
+    through(lambda x: torch_checkpoint.checkpoint(op, x, use_reentrant=False), (9, 3, 6))
 
 
 @pytest.mark.parametrize("tool", [lowtide.Budget, lowtide.audit])

@@ -1,4 +1,4 @@
-"""FP8 training that takes any shape and saves memory. Unlike the rest of lowtide, it rounds."""
+"""FP8 training that takes any shape and saves memory. Unlike the rest of lowtide, it is lossy."""
 
 from collections.abc import Callable
 
@@ -33,7 +33,7 @@ def convert(
             flow through the layer.
 
     Returns:
-        A printable account of what was converted, what was skipped and why.
+        A printable summary of what was converted, what was skipped and why.
 
     Raises:
         ValueError: The recipe is unknown, or a layer is FP8 already. The model is unchanged.
@@ -44,12 +44,12 @@ def convert(
     fallback.require(table.FP8)
     scheme = _native.fp8.Scheme(recipe, False)
     layers = fp8_layers.describe(model, only)
-    account = _native.fp8.select(layers, fp8_layers.storages(model), scheme, bool(store_frozen))
-    for name in account.converted:
+    summary = _native.fp8.select(layers, fp8_layers.storages(model), scheme, bool(store_frozen))
+    for name in summary.converted:
         fp8_layers.convert(model.get_submodule(name), recipe)
-    for name in account.stored:
+    for name in summary.stored:
         fp8_layers.store_weight(model.get_submodule(name))
-    return account
+    return summary
 
 
 def _require(holds: bool, name: str, value: object, expected: str, example: str) -> None:

@@ -195,7 +195,7 @@ def test_dropping_does_not_make_one_stream_wait_for_another(program, monkeypatch
     assert_identical(step_of(watched))
 
 
-def test_rounding_to_fp8_keeps_the_streams_in_order():
+def test_quantizing_to_fp8_keeps_the_streams_in_order():
     side, layers = torch.cuda.Stream(), nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8)))
     x, budget = torch.randn(512, 2048), lowtide.Budget(extra="52MiB", lossy="fp8")
     layers.requires_grad_(False)

@@ -22,8 +22,8 @@ def peak_of(step):
 def test_cuda_accepts_every_call(recipe, dtype, shape):
     rows, inputs, outputs = shape
     layer = nn.Linear(inputs, outputs, device="cuda", dtype=dtype)
-    account = lowtide.fp8.convert(layer, recipe=recipe, only=lambda name, layer: True)
-    assert ("scaled matmul" in str(account)) == (torch.cuda.get_device_capability() >= (8, 9))
+    summary = lowtide.fp8.convert(layer, recipe=recipe, only=lambda name, layer: True)
+    assert ("scaled matmul" in str(summary)) == (torch.cuda.get_device_capability() >= (8, 9))
     x = torch.empty(inputs, rows, device="cuda", dtype=dtype).t().requires_grad_()
     layer(x).sum().backward()
     assert (x.grad.shape, layer.weight.grad.dtype) == (x.shape, dtype)
@@ -42,11 +42,11 @@ def test_fp8_layers_save_memory_and_a_budget_holds_through_them(recipe):
     step()
     plain = peak_of(step)
     lowtide.fp8.convert(model, recipe=recipe)
-    rounded = peak_of(step)
-    assert rounded < 0.35 * plain
-    budget = lowtide.Budget(extra=0.6 * rounded)
+    quantized = peak_of(step)
+    assert quantized < 0.35 * plain
+    budget = lowtide.Budget(extra=0.6 * quantized)
     for _ in range(3):
-        assert peak_of(budget_step(budget, step)) <= 0.6 * rounded
+        assert peak_of(budget_step(budget, step)) <= 0.6 * quantized
 
 
 def budget_step(budget, step):
@@ -57,7 +57,7 @@ def budget_step(budget, step):
     return inside
 
 
-def test_a_lossy_budget_rounds_and_holds():
+def test_a_lossy_budget_quantizes_and_holds():
     with torch.device("cuda"):
         layers = [(nn.Linear(4096, 4096), nn.GELU()) for _ in range(12)]
         model, x = nn.Sequential(*(it for pair in layers for it in pair)), torch.empty(16384, 4096)

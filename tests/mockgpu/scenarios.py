@@ -97,7 +97,7 @@ def test_auto_completes_where_the_plain_step_runs_out_of_memory():
     assert budget.last.recomputed_ops > 0
 
 
-def test_the_devices_own_refusal_becomes_a_budget_error():
+def test_the_devices_own_out_of_memory_error_becomes_a_budget_error():
     set_capacity(2 * 2**30)
     with pytest.raises(lowtide.BudgetError, match="the device refused") as caught:
         train(lowtide.Budget("12GiB"))

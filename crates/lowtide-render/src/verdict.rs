@@ -12,7 +12,7 @@ const CONTEXT: &str = "The capacity is what PyTorch's allocator may use. The CUD
     torch.cuda.mem_get_info() tells what is left.";
 const FROM_CPU: &str = "This trace was recorded on the CPU and replayed under CUDA's allocator. A \
     GPU's kernels need other workspaces, which lowtide.estimate accounts for.";
-const REFUSED: &str = "The recording itself ran out of memory, so it lacks what would have come \
+const RAN_OUT: &str = "The recording itself ran out of memory, so it lacks what would have come \
     next. The real need may be higher.";
 const REPACKED: &str = "Recording began with memory in use. Those blocks were packed closely for \
     this replay, so a real run may need more.";
@@ -166,7 +166,7 @@ fn caveats(trace: &Trace, verdict: &Verdict) -> impl Iterator<Item = &'static st
     let mps = verdict.bounds.is_some();
     let had_layout = trace.opening > 0 && !trace.segments.is_empty();
     let caveats = [
-        (trace.ran_out(), REFUSED),
+        (trace.ran_out(), RAN_OUT),
         (had_layout && !mps && !verdict.keeps_layout, REPACKED),
         (
             !trace.has_history(),

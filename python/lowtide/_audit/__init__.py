@@ -24,9 +24,9 @@ class audit:
         for finding in audit.findings:
             print(finding)
 
-    It compares kernels with a float64 reference and with a run on dirty memory, stock checkpoints
-    with their replays, and custom Functions with finite differences. New findings are printed to
-    standard error when the block ends. One audit may be entered many times.
+    It compares kernels with a float64 reference and with a run on dirty memory, the two runs of
+    ``torch.utils.checkpoint`` with each other, and custom Functions with finite differences. New
+    findings are printed to standard error when the block ends. One audit may be entered many times.
 
     Args:
         repair: Put the reference's result in place of a faulty kernel's.

@@ -1,4 +1,4 @@
-"""Tells an audit when a stock checkpoint runs its function, and what each run hands to backward."""
+"""Tells an audit when `torch.utils.checkpoint` runs its function, and what each run saves."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from torch.utils import _python_dispatch
 from lowtide import _native
 from lowtide._audit import tools
 
-stock: Any = torch.utils.checkpoint
+torch_checkpoint: Any = torch.utils.checkpoint
 _HEADING = "lowtide audit found the cause:"
 
 
@@ -31,14 +31,14 @@ class Followed:
         self._runs.append(_follower() is self.auditor and self.region.begin())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        has_failed = kind not in (None, stock._StopRecomputationError)
+        has_failed = kind not in (None, torch_checkpoint._StopRecomputationError)
         if self._runs.pop():
             self.region.end(str(error) if has_failed else None, self._is_selective)
 
     def deliver(self, tensor: Any) -> int | None:
         """Records a tensor that the run saves or returns, and gives its number among those."""
         mode = _python_dispatch._get_current_dispatch_mode()
-        self._is_selective |= isinstance(mode, stock._CachingTorchDispatchMode)
+        self._is_selective |= isinstance(mode, torch_checkpoint._CachingTorchDispatchMode)
         is_recorded = self._runs[-1:] == [True] and isinstance(tensor, torch.Tensor)
         return self.region.deliver(tensor) if is_recorded else None
 
@@ -88,7 +88,7 @@ def _extended(init: Callable[..., None], extension: Callable[..., None]) -> Call
     return __init__
 
 
-class _FirstRun(stock._checkpoint_hook):  # type: ignore[misc]
+class _FirstRun(torch_checkpoint._checkpoint_hook):  # type: ignore[misc]
     """The hooks of a non-reentrant checkpoint are on for exactly its first run."""
 
     followed: Followed

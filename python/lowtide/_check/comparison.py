@@ -82,7 +82,7 @@ class Trial:
         job, device = self.job, self.job.target.device
         first, second, checkpointed = self._plain(), self._plain(), self._checkpointed()
         yardstick = checkpointed.peak_bytes if checkpointed.steps else None
-        ours, error, was_refused = Run(), None, False
+        ours, error, ran_out = Run(), None, False
         with evidence.plain_pytorch():
             model = job.build()
         with self.policy(device, second.peak_bytes, yardstick) as (budget, limit):
@@ -90,8 +90,8 @@ class Trial:
                 training.train(job, model, ours, job.target.steps, budget)
             except Exception as raised:
                 error = evidence.describe(raised)
-                was_refused = isinstance(raised, lowtide.BudgetError)
-                was_refused |= evidence.is_out_of_memory(raised)
+                ran_out = isinstance(raised, lowtide.BudgetError)
+                ran_out |= evidence.is_out_of_memory(raised)
         # These can be judged even where atomic additions leave no one result to equal.
         if error is None and not training.flat_gradients(model).isfinite().all():
             error = "lowtide's gradients are not finite"
@@ -102,7 +102,7 @@ class Trial:
         ):
             error = "lowtide leaves the generator in another state"
         del model, budget
-        if was_refused:
+        if ran_out:
             self._plain()  # If another process has taken the memory since, this skips the case.
         plain_difference = first.first_difference(second)
         difference = None if error else first.first_difference(ours)

@@ -50,9 +50,9 @@ class Budget:
             limit given, it is ``"auto"``.
         extra: Instead of ``total``, the most growth above what was live on entry.
         device: The device to count. By default, the one on which the step runs.
-        simulate_oom: On CPU, refuse any allocation beyond the limit, as a card of that size would.
+        simulate_oom: On CPU, run out of memory at the limit, as a card of that size would.
         lossy: With ``"fp8"``, a saved activation may be stored as FP8 when that is cheaper than
-            recomputing it. Gradients are then approximate, and the report says what was rounded.
+            recomputing it. Gradients are then approximate, and the report says what was quantized.
     """
 
     __module__ = "lowtide"
@@ -82,7 +82,7 @@ class Budget:
         self._state = _native.BudgetState(limit, extra is not None, lossy is not None)
         if simulate_oom and self._state.is_min:
             raise ValueError(
-                'simulate_oom needs a limit to refuse at, and "min" has none\n'
+                'simulate_oom needs a limit to run out of memory at, and "min" has none\n'
                 'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
             )
         self._pool = pool.PoolHandle(bool(simulate_oom))

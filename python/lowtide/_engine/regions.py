@@ -33,8 +33,8 @@ def checkpoint(*args: Any, **kwargs: Any) -> Any:
 
     A replacement for ``torch.utils.checkpoint.checkpoint``, with or without a `Budget`. The
     function runs once: backward replays its recorded ops, so hooks, caches, buffers and random
-    numbers behave as in a plain step. The stock options are accepted and ignored, except
-    ``context_fn``, which is refused. With no function, it returns a decorator. Where lowtide is
+    numbers behave as in a plain step. PyTorch's options are accepted and ignored, except
+    ``context_fn``, which is an error. With no function, it returns a decorator. Where lowtide is
     off, this is PyTorch's non-reentrant checkpoint.
     """
     for option in _IGNORED:

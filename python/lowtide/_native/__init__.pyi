@@ -29,7 +29,7 @@ class StepReport:
 
     @property
     def peak_bytes(self) -> int:
-        """The most in use at once, kernel scratch included."""
+        """The most in use at once, kernel workspaces included."""
     @property
     def limit_bytes(self) -> int:
         """The limit; for `"min"`, the peak that was reached."""
@@ -41,7 +41,7 @@ class StepReport:
         """How many ops ran again."""
     @property
     def rounded_bytes(self) -> int:
-        """The size of the saved tensors that `lossy="fp8"` rounded. If 0, gradients are exact."""
+        """The size of saved tensors that `lossy="fp8"` quantized. If 0, gradients are exact."""
     @property
     def floor_bytes(self) -> int:
         """The least limit that could work. The first use takes a search."""

@@ -20,7 +20,7 @@ from lowtide._torch import bindings, describe, devices, dispatcher, heap_scan, m
 
 NOTE = (
     "The allocators are not hooked here, so op results and gradients are counted but kernel "
-    "scratch is not. On an accelerator, totals sampled every millisecond make up the rest."
+    "workspaces are not. On an accelerator, totals sampled every millisecond make up the rest."
 )
 _SAMPLE_SECONDS = 0.001
 

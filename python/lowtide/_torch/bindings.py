@@ -83,7 +83,7 @@ class Bindings:
         self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
-        self.round_floats = fp8_kernels.round_storage
+        self.round_floats = fp8_kernels.quantize_storage
         self.restore_floats = fp8_kernels.restore_storage
         self.first_mismatch = storages.first_mismatch
         self.other_thread_count = _thread._count

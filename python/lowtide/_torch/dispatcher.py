@@ -1,7 +1,7 @@
 """Keeps lowtide's dispatch modes from changing the ops that they watch.
 
-On Linux, `dispatcher.rs` in the `lowtide-hooks` crate does that for every op. Elsewhere the ops that
-are known to change get kernels of their own, which run them out of the modes' sight.
+On Linux, `dispatcher.rs` in the `lowtide-hooks` crate does that for every op. Elsewhere the ops
+that are known to change get kernels of their own, which run them out of the modes' sight.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from lowtide._torch import bindings, modes
 _MAY_HOOK = may_hook()
 
 # These composite ops take another path when any mode is active. It gives other bits, or saves other
-# tensors than a stock checkpoint's second run will.
+# tensors than the second run of `torch.utils.checkpoint` will.
 _MODE_SHY_OPS = (
     "cross_entropy_loss",
     "ctc_loss.Tensor",

@@ -1,4 +1,4 @@
-"""Rounds matrices to FP8 and multiplies them, on each engine of the `lowtide-fp8` crate.
+"""Quantizes matrices to FP8 and multiplies them, on each engine of the `lowtide-fp8` crate.
 
 Codes are held as `uint8`, which every device has. Every `mm` writes to `out`, so autocast leaves
 it alone.
@@ -15,16 +15,16 @@ from lowtide._native import fp8 as native
 scheme_of = functools.cache(native.Scheme)
 
 
-class Rounded(NamedTuple):
+class Quantized(NamedTuple):
     """A matrix as codes, and a column of float32 scales: one for all rows, or one for each."""
 
     codes: Tensor
     scales: Tensor
     scheme: native.Scheme
 
-    def part(self, rows: slice, columns: slice) -> "Rounded":
+    def part(self, rows: slice, columns: slice) -> "Quantized":
         scales = self.scales if len(self.scales) == 1 else self.scales[rows]
-        return Rounded(self.codes[rows, columns], scales, self.scheme)
+        return Quantized(self.codes[rows, columns], scales, self.scheme)
 
     def as_float8(self) -> Tensor:
         return self.codes.view(getattr(torch, self.scheme.dtype))
@@ -37,8 +37,8 @@ def engine_of(device: torch.device) -> native.Engine:
     return native.Engine(device.type, capability)
 
 
-def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = None) -> Rounded:
-    """Rounds `matrix * weights.T`. On the host, a transposed matrix gets transposed codes."""
+def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = None) -> Quantized:
+    """Quantizes `matrix * weights.T`. On the host, a transposed matrix gets transposed codes."""
     matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
     if engine_of(matrix.device).name == "host":
         matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
@@ -46,13 +46,13 @@ def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = Non
     else:
         codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
     scales = matrix.new_ones(len(matrix) if scheme.by_rows else 1, 1, dtype=torch.float32)
-    rounded = Rounded(codes, scales, scheme)
+    quantized = Quantized(codes, scales, scheme)
     if matrix.numel():
-        _encode(matrix, weights, rounded)
-    return rounded
+        _encode(matrix, weights, quantized)
+    return quantized
 
 
-def _encode(matrix: Tensor, weights: Tensor | None, into: Rounded) -> None:
+def _encode(matrix: Tensor, weights: Tensor | None, into: Quantized) -> None:
     (codes, scales, scheme), engine = into, engine_of(matrix.device).name
     if engine == "host":
         native.quantize(matrix, weights, scheme, codes, scales, torch.get_num_threads())
@@ -74,15 +74,15 @@ def _encode(matrix: Tensor, weights: Tensor | None, into: Rounded) -> None:
         codes[rows, columns] = unsigned.add_(scaled.signbit(), alpha=0x80)
 
 
-def dequantize(rounded: Rounded, dtype: torch.dtype) -> Tensor:
+def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     """Each code's value times its scale."""
-    values = _empty_as_it_lies(rounded.codes, torch.float32 if dtype == torch.float64 else dtype)
-    _decode(rounded, values)
+    values = _empty_as_it_lies(quantized.codes, torch.float32 if dtype == torch.float64 else dtype)
+    _decode(quantized, values)
     return values.to(dtype)
 
 
-def _decode(rounded: Rounded, into: Tensor) -> None:
-    (codes, scales, scheme), engine = rounded, engine_of(into.device).name
+def _decode(quantized: Quantized, into: Tensor) -> None:
+    (codes, scales, scheme), engine = quantized, engine_of(into.device).name
     if engine == "host":
         native.dequantize(codes, scales, scheme, into, torch.get_num_threads())
     elif engine == "table":
@@ -90,39 +90,41 @@ def _decode(rounded: Rounded, into: Tensor) -> None:
             into[rows, columns] = _tables(scheme, into.device)[0][codes[rows, columns].int()]
         into.mul_(scales)
     else:
-        into.copy_(rounded.as_float8()).mul_(scales)
+        into.copy_(quantized.as_float8()).mul_(scales)
 
 
-def round_storage(storage: torch.UntypedStorage, like: Tensor, sizes: tuple[int, ...]) -> object:
+def quantize_storage(storage: torch.UntypedStorage, like: Tensor, sizes: tuple[int, ...]) -> object:
     """Its floats, of the dtype of `like`, as the `Blocks` of the `lowtide-fp8` crate."""
     elements, count, width = sizes
     packed = like.new_empty(4 * count + elements, dtype=torch.uint8)
-    for values, rounded in _blocks(like.new_empty(0).set_(storage), packed, count, width):
-        _encode(values, None, rounded)
+    for values, quantized in _blocks(like.new_empty(0).set_(storage), packed, count, width):
+        _encode(values, None, quantized)
     return packed.untyped_storage()
 
 
 def restore_storage(storage: torch.UntypedStorage, like: Tensor, sizes: tuple[int, ...]) -> object:
     elements, count, width = sizes
     floats, packed = like.new_empty(elements), like.new_empty(0, dtype=torch.uint8).set_(storage)
-    for values, rounded in _blocks(floats, packed, count, width):
-        _decode(rounded, values)
+    for values, quantized in _blocks(floats, packed, count, width):
+        _decode(quantized, values)
     return floats.untyped_storage()
 
 
-def _blocks(floats: Tensor, packed: Tensor, count: int, width: int) -> list[tuple[Tensor, Rounded]]:
+def _blocks(
+    floats: Tensor, packed: Tensor, count: int, width: int
+) -> list[tuple[Tensor, Quantized]]:
     """The whole blocks as one matrix, and a last short one as another."""
     scales, codes = packed[: 4 * count].view(torch.float32)[:, None], packed[4 * count :]
     whole, rest = divmod(len(floats), width)
 
-    def part(first: int, rows: int, columns: int) -> tuple[Tensor, Rounded]:
+    def part(first: int, rows: int, columns: int) -> tuple[Tensor, Quantized]:
         cut = [it[first * width :][: rows * columns].view(rows, columns) for it in (floats, codes)]
-        return cut[0], Rounded(cut[1], scales[first : first + rows], scheme_of("rowwise", False))
+        return cut[0], Quantized(cut[1], scales[first : first + rows], scheme_of("rowwise", False))
 
     return [part(*it) for it in ((0, whole, width), (whole, 1, rest)) if it[1] * it[2]]
 
 
-def multiply(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
+def multiply(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
     """`left @ right.T`, as a new contiguous matrix."""
     (rows, depth), columns = left.codes.shape, len(right.codes)
     engine = engine_of(left.codes.device).name
@@ -142,7 +144,7 @@ def multiply(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _add_product(total: Tensor, left: Rounded, right: Rounded, is_first: bool) -> None:
+def _add_product(total: Tensor, left: Quantized, right: Quantized, is_first: bool) -> None:
     if engine_of(total.device).name == "half":
         factors = left.as_float8().half(), right.as_float8().half().t()
         product = total.new_empty(total.shape)
@@ -156,7 +158,7 @@ def _add_product(total: Tensor, left: Rounded, right: Rounded, is_first: bool) -
         total.addmm_(*factors)
 
 
-def _scaled_matmul(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
+def _scaled_matmul(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
     (rows, depth), columns = left.codes.shape, len(right.codes)
     wide, deep = native.padded(columns, depth)
     operands = _laid_out(left, (rows, deep)), _laid_out(right, (wide, deep)).t()
@@ -172,7 +174,7 @@ def _scaled_matmul(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
     return torch._scaled_mm(*operands, *scales, out_dtype=dtype)[:, :columns].contiguous()
 
 
-def _laid_out(operand: Rounded, shape: tuple[int, int]) -> Tensor:
+def _laid_out(operand: Quantized, shape: tuple[int, int]) -> Tensor:
     codes = operand.codes
     if native.suits_scaled_matmul(codes, shape):
         return operand.as_float8()

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from lowtide._compat import C
 from lowtide._torch import describe
-from lowtide._torch.fp8_kernels import Rounded, dequantize, multiply, quantize, scheme_of
+from lowtide._torch.fp8_kernels import Quantized, dequantize, multiply, quantize, scheme_of
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
 
@@ -44,7 +44,7 @@ def _quantize_shapes(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
 
 
 def _dequantize(codes: Tensor, scales: Tensor, recipe: str, dtype: torch.dtype) -> Tensor:
-    return dequantize(Rounded(codes, scales, scheme_of(recipe, False)), dtype).contiguous()
+    return dequantize(Quantized(codes, scales, scheme_of(recipe, False)), dtype).contiguous()
 
 
 def _forward(
@@ -57,7 +57,7 @@ def _forward(
     dtype: torch.dtype,
 ) -> Tensor:
     scheme = scheme_of(recipe, False)
-    y = multiply(Rounded(x, x_scales, scheme), Rounded(weight, weight_scales, scheme), dtype)
+    y = multiply(Quantized(x, x_scales, scheme), Quantized(weight, weight_scales, scheme), dtype)
     return y if bias is None else y.add_(bias.detach())
 
 
@@ -82,7 +82,7 @@ def _backward(
             scales = scales.new_ones(1, 1)
         else:
             left = whole._replace(codes=whole.codes.t()) if is_turned else whole
-        return multiply(left, Rounded(codes.t(), scales, forward), dtype)
+        return multiply(left, Quantized(codes.t(), scales, forward), dtype)
 
     x_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
     if x is not None and x_scales is not None:
@@ -119,15 +119,15 @@ _backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *operands: Any) -> Any:
-        *rounded, recipe, dtype, x_needs_grad, weight_needs_grad = operands
-        # A weight that is there anyway is rounded again, since its codes would add to the peak.
-        kept = rounded[2:] if weight is None else (weight, None)
+        *quantized, recipe, dtype, x_needs_grad, weight_needs_grad = operands
+        # A weight that is there anyway is quantized again, since its codes would add to the peak.
+        kept = quantized[2:] if weight is None else (weight, None)
         ctx.save_for_backward(
-            *(rounded[:2] if weight_needs_grad else (None, None)),
+            *(quantized[:2] if weight_needs_grad else (None, None)),
             *(kept if x_needs_grad else (None, None)),
         )
         ctx.options = recipe, x.dtype, x.dtype if weight is None else weight.dtype
-        return _forward_op(*rounded, bias, recipe, dtype)
+        return _forward_op(*quantized, bias, recipe, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -156,7 +156,7 @@ def _is_needed(ctx: Any, index: int) -> Any:
         return True
 
 
-# The last input that was rounded, its state then, and its codes and scales. All are weak.
+# The last input that was quantized, its state then, and its codes and scales. All are weak.
 _last: tuple[Any, ...] = (lambda: None, None)
 
 
@@ -171,11 +171,11 @@ def _quantize_once(x: Tensor, rows: Tensor, recipe: str) -> Any:
         return quantize_op(rows, recipe)
     state = x._version, recipe, torch.cuda.current_stream(x.device) if x.is_cuda else None
     source, then, *references = _last
-    rounded = [reference() for reference in references]
-    if source() is not x or then != state or any(it is None for it in rounded):
-        rounded = quantize_op(rows, recipe)
-        _last = weakref.ref(x), state, *map(weakref.ref, rounded)
-    return rounded
+    quantized = [reference() for reference in references]
+    if source() is not x or then != state or any(it is None for it in quantized):
+        quantized = quantize_op(rows, recipe)
+        _last = weakref.ref(x), state, *map(weakref.ref, quantized)
+    return quantized
 
 
 def linear(
@@ -187,8 +187,8 @@ def linear(
     dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
     rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
     # Outside the Function, so that a budget sees an op that needs gradients and starts to record.
-    rounded_weight = stored if weight is None else quantize_op(weight, recipe)
-    rounded = *_quantize_once(x, rows, recipe), *rounded_weight
+    quantized_weight = stored if weight is None else quantize_op(weight, recipe)
+    quantized = *_quantize_once(x, rows, recipe), *quantized_weight
     needs_grad = x.requires_grad, weight is not None and weight.requires_grad
-    y: Tensor = _Fp8Linear.apply(rows, weight, bias, *rounded, recipe, dtype, *needs_grad)
+    y: Tensor = _Fp8Linear.apply(rows, weight, bias, *quantized, recipe, dtype, *needs_grad)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])

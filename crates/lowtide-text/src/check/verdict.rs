@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::evidence::{Comparison, Evidence, Transfers, Unconverted, best_seconds};
 use crate::size::Bytes;
 
-/// FP8 rounding moves these models' gradients by under a tenth; a wrong scale, by all of them.
+/// Quantizing moves these models' gradients by under a tenth; a wrong scale, by all of them.
 const FP8_TOLERANCE: f64 = 0.25;
 /// Float32 gradients that are further than this from float64's come from a faulty kernel.
 const KERNEL_TOLERANCE: f64 = 0.01;
@@ -101,7 +101,7 @@ impl Judgement {
     fn fp8(&mut self, converted: &Comparison, unconverted: &Unconverted) {
         let away = format!("{:.0}% from bfloat16's", 100.0 * unconverted.gradient_error);
         if unconverted.gradient_error > FP8_TOLERANCE {
-            self.faults.push(format!("the FP8 gradients are {away}, more than rounding explains"));
+            self.faults.push(format!("the FP8 gradients are {away}, more than quantization explains"));
         } else if let Some((fp8, bfloat16)) =
             best_seconds(&converted.plain).zip(best_seconds(&unconverted.steps))
         {
