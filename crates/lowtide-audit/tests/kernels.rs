@@ -10,6 +10,9 @@ use lowtide_audit::kernel::{
 use lowtide_audit::recompute::Sketch;
 use lowtide_audit::{Array, Dtype, Ledger, Place, Spec, Unchecked, View, ViewMut, set_threads};
 use lowtide_codec::fp8::Threads;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 
 /// Its float32 kernel is the function, of a row.
 struct RowSums(fn(&[f64]) -> f32);
@@ -85,43 +88,65 @@ fn a_size_threshold_is_found_and_worded() {
     insta::assert_snapshot!(text.unwrap());
 }
 
-/// A random layout with gaps, in which no two elements share a place.
-fn layout(random: &mut fastrand::Rng, dtype: Dtype, sizes: &[usize]) -> Spec {
-    let (mut spec, mut order) = (Spec::dense(dtype, sizes), Vec::from_iter(0..sizes.len()));
-    random.shuffle(&mut order);
-    let mut extent = random.usize(1..3);
-    for dim in order {
-        spec.strides[dim] = extent;
-        extent = extent * sizes[dim].max(1) + random.usize(0..2);
+#[derive(Clone, Debug)]
+struct Dim {
+    size: usize,
+    /// Dimensions with a lower rank lie closer together in memory.
+    rank: u8,
+    /// Unused elements after each run of it.
+    gap: usize,
+}
+
+fn dim(size: impl Strategy<Value = usize>) -> impl Strategy<Value = Dim> {
+    (size, any::<u8>(), 0..2_usize).prop_map(|(size, rank, gap)| Dim { size, rank, gap })
+}
+
+/// Small shapes, and now and then one that is shared out among threads.
+fn dims() -> impl Strategy<Value = Vec<Dim>> {
+    let large = [7, 53, 601].map(|size| dim(Just(size))).prop_map(Vec::from);
+    prop_oneof![39 => vec(dim(0..9_usize), 0..5), 1 => large]
+}
+
+/// A layout in which no two elements share a place.
+fn layout(dtype: Dtype, dims: &[Dim], least_stride: usize) -> Spec {
+    let mut spec = Spec::dense(dtype, &Vec::from_iter(dims.iter().map(|dim| dim.size)));
+    let mut order = Vec::from_iter(dims.iter().enumerate());
+    order.sort_by_key(|(_, dim)| dim.rank);
+    let mut extent = least_stride;
+    for (index, dim) in order {
+        spec.strides[index] = extent;
+        extent = extent * dim.size.max(1) + dim.gap;
     }
     spec
 }
 
-#[test]
-fn values_survive_any_layout_and_one_changed_element_is_noticed() {
-    set_threads(Threads { count: 3, team: Some(|_, work| work()) });
-    let mut random = fastrand::Rng::with_seed(0);
-    for round in 0..200 {
-        let small = (0..random.usize(0..5)).map(|_| random.usize(0..9)).collect();
-        let sizes: Vec<_> = if round % 40 == 0 { vec![7, 53, 601] } else { small };
-        let dtype = [Dtype::Bf16, Dtype::F16, Dtype::F32, Dtype::I64][round % 4];
-        let dense = Spec::dense(dtype, &sizes);
+proptest! {
+    #[test]
+    fn values_survive_any_layout_and_one_changed_element_is_noticed(
+        dims in dims(),
+        least_stride in 1..3_usize,
+        dtype in select(&[Dtype::Bf16, Dtype::F16, Dtype::F32, Dtype::I64]),
+        changed: Index,
+    ) {
+        set_threads(Threads { count: 3, team: Some(|_, work| work()) });
+        let dense = Spec::dense(dtype, &Vec::from_iter(dims.iter().map(|dim| dim.size)));
+        let mut random = fastrand::Rng::with_seed(0);
         let mut values: Vec<_> = (0..dense.elements()).map(|_| random.i8(..).into()).collect();
         let original = Array::from_values(dense.clone(), &values);
 
-        let spec = &layout(&mut random, dtype.widened(), &sizes);
+        let spec = &layout(dtype.widened(), &dims, least_stride);
         let mut bytes = vec![0xFF; spec.span_bytes()];
         ViewMut { spec, bytes: &mut bytes }.copy_from(original.view());
         let moved = View { spec, bytes: &bytes };
-        assert_eq!(moved.values(), values, "{spec:?}");
-        assert!(screen(original.view(), moved, 0.0));
-        assert_eq!(Sketch::of(moved).distance(Sketch::of(original.view())), 0.0);
+        prop_assert_eq!(&moved.values(), &values);
+        prop_assert!(screen(original.view(), moved, 0.0));
+        prop_assert_eq!(Sketch::of(moved).distance(Sketch::of(original.view())), 0.0);
 
-        if let Some(at) = random.choice(0..values.len()) {
-            values[at] += 1.0;
+        if !values.is_empty() {
+            *changed.get_mut(&mut values) += 1.0;
             let changed = Array::from_values(dense, &values);
-            assert!(!screen(changed.view(), moved, 1e-5));
-            assert!(Sketch::of(moved).distance(Sketch::of(changed.view())) > 0.0);
+            prop_assert!(!screen(changed.view(), moved, 1e-5));
+            prop_assert!(Sketch::of(moved).distance(Sketch::of(changed.view())) > 0.0);
         }
     }
 }

@@ -99,17 +99,13 @@ fn even_folds(bytes: u64, at_most: u64) -> impl Iterator<Item = Fold> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
-    #[test]
-    fn every_byte_is_read_in_two_launches_that_a_device_accepts() {
-        let mut random = fastrand::Rng::with_seed(0);
-        let mut sizes: Vec<u64> = (0..6000).collect();
-        for _ in 0..3000 {
-            sizes.push(random.u64(1..5000) << random.u32(..24));
-            sizes.push(random.u64(..1 << 34));
-        }
-        for (bytes, result) in sizes.into_iter().flat_map(|it| [(it, 32), (it, 160)]) {
+    /// Every byte is read, in two launches that a device accepts.
+    fn check(bytes: u64) {
+        for result in [32, 160] {
             let plan = DigestPlan::new(bytes, result);
             assert!(plan.folds.len() + usize::from(plan.tail > 0) <= 2, "{plan:?}");
             let mut unread = bytes - plan.tail;
@@ -120,6 +116,25 @@ mod tests {
                 assert!(unread <= SMALL_RESULT + bytes / DigestPlan::share(result), "{plan:?}");
             }
             assert_eq!(plan.bytes, unread + plan.tail);
+        }
+    }
+
+    #[test]
+    fn every_small_size_is_read_whole() {
+        (0..6000).for_each(check);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(3000))]
+
+        #[test]
+        fn a_multiple_of_a_power_of_two_is_read_whole(factor in 1..5000_u64, power in 0..24) {
+            check(factor << power);
+        }
+
+        #[test]
+        fn any_size_is_read_whole(bytes in 0..1_u64 << 34) {
+            check(bytes);
         }
     }
 

@@ -4,6 +4,9 @@ use lowtide_codec::fp8::{
     Bf16, Element, F16, Format, Matrix, Rounding, Scaling, ShapeError, Threads, dequantize,
     quantize, reference,
 };
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
 
 const FORMATS: [Format; 2] = [Format::E4M3, Format::E5M2];
 const SCALINGS: [Scaling; 3] = [Scaling::Tensor, Scaling::Rows, Scaling::Columns];
@@ -59,41 +62,61 @@ fn each_upper_bound_is_the_last_value_of_its_code() {
     }
 }
 
-fn check_random_matrices<T: Element>() {
-    let mut random = fastrand::Rng::with_seed(0);
-    for _ in 0..150 {
-        let (rows, columns, pitch) =
-            (random.usize(1..6), random.usize(1..150), random.usize(..200));
-        let size = 2_f32.powi(random.i32(-20..12));
-        let mut draw = |count: usize, size: f32| -> Vec<f32> {
-            (0..count).map(|_| (random.f32() - 0.5).powi(3) * size).collect()
-        };
-        let data: Vec<_> = draw(rows * pitch + columns, size).into_iter().map(T::narrow).collect();
-        let weights = draw(rows.max(columns), 3.0);
-        let (format, scaling) = (FORMATS[random.usize(..2)], SCALINGS[random.usize(..3)]);
-        let weights = &weights[..scaling.transposed().count(rows, columns)];
-        let weights = (scaling != Scaling::Tensor && random.bool()).then_some(weights);
-        let rounding = Rounding { format, scaling, weights };
+#[derive(Debug)]
+struct Case {
+    shape: [usize; 2],
+    pitch: usize,
+    format: Format,
+    scaling: Scaling,
+    /// Both are repeated to the length needed, so that they shrink apart from the shape.
+    data: Vec<f32>,
+    weights: Option<Vec<f32>>,
+}
 
-        let compact = (0..rows).flat_map(|row| &data[row * pitch..][..columns]);
-        let compact: Vec<_> = compact.map(|&bits| T::widen(bits)).collect();
-        let (codes, scales, values) = round_trip::<T>(&data, [rows, columns], pitch, rounding, 1);
-        assert_eq!(
-            (codes.clone(), scales.clone()),
-            reference::quantize(&compact, columns, rounding)
-        );
-        for (index, (code, value)) in codes.into_iter().zip(values).enumerate() {
-            let scale = scales[scaling.count(index / columns + 1, index % columns + 1) - 1];
-            assert_eq!(value, reference::decode(format, code) * scale);
-        }
+prop_compose! {
+    fn cases()(
+        rows in 1..6_usize,
+        columns in 1..150_usize,
+        pitch in 0..200_usize,
+        format in select(&FORMATS),
+        scaling in select(&SCALINGS),
+        exponent in -20..12,
+        data in vec(-0.5..0.5_f32, 1..1200),
+        weights in prop::option::of(vec(-0.5..0.5_f32, 1..200)),
+    ) -> Case {
+        let cubed = |values: Vec<f32>, size: f32| values.iter().map(|it| it.powi(3) * size).collect();
+        let data = cubed(data, 2_f32.powi(exponent));
+        let weights = weights.filter(|_| scaling != Scaling::Tensor).map(|it| cubed(it, 3.0));
+        Case { shape: [rows, columns], pitch, format, scaling, data, weights }
     }
 }
 
-#[test]
-fn matrices_of_any_shape_and_pitch_agree_with_the_reference() {
-    check_random_matrices::<f32>();
-    check_random_matrices::<Bf16>();
-    check_random_matrices::<F16>();
+fn check<T: Element>(case: &Case) {
+    let Case { shape: [rows, columns], pitch, format, scaling, .. } = *case;
+    let repeat = |values: &[f32], count| Vec::from_iter(values.iter().copied().cycle().take(count));
+    let data = repeat(&case.data, rows * pitch + columns);
+    let data: Vec<_> = data.into_iter().map(T::narrow).collect();
+    let n_weights = scaling.transposed().count(rows, columns);
+    let weights = case.weights.as_ref().map(|weights| repeat(weights, n_weights));
+    let rounding = Rounding { format, scaling, weights: weights.as_deref() };
+
+    let compact = (0..rows).flat_map(|row| &data[row * pitch..][..columns]);
+    let compact: Vec<_> = compact.map(|&bits| T::widen(bits)).collect();
+    let (codes, scales, values) = round_trip::<T>(&data, [rows, columns], pitch, rounding, 1);
+    assert_eq!((codes.clone(), scales.clone()), reference::quantize(&compact, columns, rounding));
+    for (index, (code, value)) in codes.into_iter().zip(values).enumerate() {
+        let scale = scales[scaling.count(index / columns + 1, index % columns + 1) - 1];
+        assert_eq!(value, reference::decode(format, code) * scale);
+    }
+}
+
+proptest! {
+    #[test]
+    fn matrices_of_any_shape_and_pitch_agree_with_the_reference(case in cases()) {
+        check::<f32>(&case);
+        check::<Bf16>(&case);
+        check::<F16>(&case);
+    }
 }
 
 #[test]

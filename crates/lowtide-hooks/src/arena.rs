@@ -132,6 +132,10 @@ impl<P: Pages> Arena<P> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
     use super::*;
 
     /// Pages of one byte.
@@ -165,33 +169,49 @@ mod tests {
         assert_eq!(arena.take(871), None);
     }
 
-    #[test]
-    fn blocks_are_mapped_and_apart_whatever_the_system_refuses() {
-        for seed in 0..20 {
-            let mut random = fastrand::Rng::with_seed(seed);
+    #[derive(Clone, Debug)]
+    enum Call {
+        Take(usize),
+        GiveBack(Index),
+        Shed(usize),
+    }
+
+    /// Each with whether the system refuses to map and unmap meanwhile.
+    fn calls() -> impl Strategy<Value = Vec<(Call, bool)>> {
+        let call = prop_oneof![
+            2 => (1..60_usize).prop_map(Call::Take),
+            2 => any::<Index>().prop_map(Call::GiveBack),
+            1 => (0..80_usize).prop_map(Call::Shed),
+        ];
+        vec((call, prop::bool::weighted(0.1)), 0..1000)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(30))]
+
+        #[test]
+        fn blocks_are_mapped_and_apart_whatever_the_system_refuses(calls in calls()) {
             let mut arena = Arena::new(Toy::default(), 100..1500);
             let mut live: Vec<Range<usize>> = Vec::new();
-            for _ in 0..500 {
-                arena.pages.refuses = random.u8(..10) == 0;
-                match random.u8(..5) {
-                    0 => {
-                        let (before, bytes) = (arena.cached(), random.usize(..80));
+            for (call, refuses) in calls {
+                arena.pages.refuses = refuses;
+                match call {
+                    Call::Take(len) => live.extend(arena.take(len).map(|start| start..start + len)),
+                    Call::GiveBack(_) if live.is_empty() => {}
+                    Call::GiveBack(which) => {
+                        arena.give_back(live.swap_remove(which.index(live.len())).start);
+                    }
+                    Call::Shed(bytes) => {
+                        let before = arena.cached();
                         arena.shed(bytes);
-                        let shed = if arena.pages.refuses { 0 } else { bytes.min(before) };
-                        assert_eq!(arena.cached(), before - shed);
-                    }
-                    1 | 2 if !live.is_empty() => {
-                        arena.give_back(live.swap_remove(random.usize(..live.len())).start)
-                    }
-                    _ => {
-                        let len = random.usize(1..60);
-                        live.extend(arena.take(len).map(|start| start..start + len));
+                        let shed = if refuses { 0 } else { bytes.min(before) };
+                        prop_assert_eq!(arena.cached(), before - shed);
                     }
                 }
                 let used: BTreeSet<_> = live.iter().cloned().flatten().collect();
-                assert_eq!(used.len(), live.iter().map(Range::len).sum());
-                assert!(used.is_subset(&arena.pages.mapped));
-                assert_eq!(arena.pages.mapped.len(), used.len() + arena.cached());
+                prop_assert_eq!(used.len(), live.iter().map(Range::len).sum::<usize>());
+                prop_assert!(used.is_subset(&arena.pages.mapped));
+                prop_assert_eq!(arena.pages.mapped.len(), used.len() + arena.cached());
             }
         }
     }

@@ -1,62 +1,92 @@
 //! Mutated files are either refused, or go through every model and view without a panic.
 //!
-//! For a long run: `LOWTIDE_FUZZ=1000000 cargo test -p lowtide-render --test fuzz`.
+//! For a long run: `PROPTEST_CASES=1000000 cargo test -p lowtide-render --test fuzz`.
 
-use fastrand::Rng;
+use std::cell::Cell;
+
 use lowtide_render::{Named, page, summary, svg, verdict_text};
 use lowtide_timeline::cuda::Settings;
 use lowtide_timeline::{Timeline, fits, mps};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 
-const SEEDS: [&[u8]; 3] = [
+const FILES: [&[u8]; 3] = [
     include_bytes!("../../lowtide-timeline/tests/data/mock-gpu.pickle"),
     include_bytes!("../../lowtide-timeline/tests/data/mock-gpu-expandable.pickle"),
     include_bytes!("../../lowtide-timeline/tests/data/version-1.lowtide"),
 ];
 
-fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>) {
-    let at = rng.usize(..bytes.len());
-    let from = |wanted: fn(&u8) -> bool| bytes[at..].iter().position(wanted).map(|skip| at + skip);
-    match rng.u32(..8) {
-        0 => bytes[at] = rng.u8(..),
-        1 => _ = bytes.drain(at..bytes.len().min(at + rng.usize(..40)).max(at)),
-        2 => {
-            let piece = bytes[rng.usize(..bytes.len())..].iter().take(rng.usize(..80));
-            let piece: Vec<_> = piece.copied().collect();
+#[derive(Clone, Debug)]
+enum Mutation {
+    Set(u8),
+    Cut(usize),
+    Paste {
+        from: Index,
+        len: usize,
+    },
+    /// Keeps the syntax and changes the meaning of the next number. In JSON, `digits` replace a
+    /// digit. In a pickle, the bits of `flips` change in one of its bytes.
+    Number {
+        digits: u64,
+        byte: Index,
+        flips: u8,
+    },
+}
+
+fn mutation() -> impl Strategy<Value = Mutation> {
+    let digits = (1..12_u32).prop_flat_map(|count| 0..10_u64.pow(count));
+    let flips = prop_oneof![any::<u8>(), (0..8).prop_map(|bit| 1_u8 << bit)];
+    prop_oneof![
+        1 => any::<u8>().prop_map(Mutation::Set),
+        1 => (0..40_usize).prop_map(Mutation::Cut),
+        1 => (any::<Index>(), 0..80_usize).prop_map(|(from, len)| Mutation::Paste { from, len }),
+        5 => (digits, any::<Index>(), flips)
+            .prop_map(|(digits, byte, flips)| Mutation::Number { digits, byte, flips }),
+    ]
+}
+
+fn mutate(bytes: &mut Vec<u8>, at: usize, mutation: Mutation) {
+    let next = |wanted: fn(&u8) -> bool| bytes[at..].iter().position(wanted).map(|skip| at + skip);
+    match mutation {
+        Mutation::Set(byte) => bytes[at] = byte,
+        Mutation::Cut(len) => _ = bytes.drain(at..bytes.len().min(at + len)),
+        Mutation::Paste { from, len } => {
+            let piece: Vec<_> =
+                bytes.iter().skip(from.index(bytes.len())).take(len).copied().collect();
             bytes.splice(at..at, piece);
         }
-        // These keep the syntax and change the meaning: a number in JSON, or one in a pickle.
-        _ if bytes.starts_with(b"{") => {
-            let Some(digit) = from(u8::is_ascii_digit) else { return };
-            let most = 10u64.pow(rng.u32(1..12));
-            bytes.splice(digit..=digit, rng.u64(..most).to_string().bytes());
+        Mutation::Number { digits, .. } if bytes.starts_with(b"{") => {
+            let Some(digit) = next(u8::is_ascii_digit) else { return };
+            bytes.splice(digit..=digit, digits.to_string().bytes());
         }
-        _ => {
-            let Some(code) = from(|byte| matches!(byte, b'J' | b'K' | b'h' | 0x8a)) else { return };
+        Mutation::Number { byte, flips, .. } => {
+            let Some(code) = next(|byte| matches!(byte, b'J' | b'K' | b'h' | 0x8a)) else { return };
             let skip = match bytes[code] {
-                b'J' => rng.usize(1..5),
-                0x8a => rng.usize(2..8),
+                b'J' => 1 + byte.index(4),
+                0x8a => 2 + byte.index(6),
                 _ => 1,
             };
             if let Some(byte) = bytes.get_mut(code + skip) {
-                *byte = if rng.bool() { rng.u8(..) } else { *byte ^ 1 << rng.u32(..8) };
+                *byte ^= flips;
             }
         }
     }
 }
 
-fn exercise(rng: &mut Rng, timeline: &Timeline) {
+/// Without `settings`, each trace is judged under its own.
+fn exercise(timeline: &Timeline, n_files: usize, settings: Option<&str>, capacity: u64) {
     assert_eq!(Timeline::from_bytes(&timeline.to_bytes()).as_ref(), Ok(timeline));
     let file = Named { name: "file", timeline };
     for view in [summary, page, svg] {
-        assert!(!view(&[file, file][..rng.usize(1..=2)]).contains("NaN"));
+        assert!(!view(&[file, file][..n_files]).contains("NaN"));
     }
     for trace in &timeline.traces {
         for (level, gap) in trace.levels().zip(trace.gaps()) {
             assert_eq!(gap.idle + gap.split + gap.other_streams, level.reserved - level.active);
         }
         assert!(mps::bounds(trace).lower <= mps::bounds(trace).upper);
-        let settings = [&trace.settings, "", "expandable_segments:True"][rng.usize(..3)];
-        let capacity = 1 << rng.u32(20..36);
+        let settings = settings.unwrap_or(&trace.settings);
         let verdict = fits(trace, capacity, &Settings::recorded(settings));
         assert!(!verdict.fits || verdict.smallest_capacity <= capacity);
         assert!(verdict_text(file, trace, &verdict).contains("note: "));
@@ -65,17 +95,25 @@ fn exercise(rng: &mut Rng, timeline: &Timeline) {
 
 #[test]
 fn mutated_files_never_panic() {
-    let cases = std::env::var("LOWTIDE_FUZZ").map_or(6000, |count| count.parse().unwrap());
-    let mut accepted = 0;
-    for case in 0..cases {
-        let mut rng = Rng::with_seed(case);
-        let mut bytes = SEEDS[case as usize % SEEDS.len()].to_vec();
-        for _ in 0..rng.u32(1..5) {
-            mutate(&mut rng, &mut bytes);
+    let (tried, accepted) = (Cell::new(0), Cell::new(0));
+    proptest!(ProptestConfig::with_cases(6000), |(
+        file in 0..FILES.len(),
+        mutations in vec((any::<Index>(), mutation()), 1..5),
+        n_files in 1..=2_usize,
+        settings in select(&[None, Some(""), Some("expandable_segments:True")]),
+        capacity_log2 in 20..36,
+    )| {
+        let mut bytes = FILES[file].to_vec();
+        for (at, mutation) in mutations {
+            let at = at.index(bytes.len());
+            mutate(&mut bytes, at, mutation);
         }
-        let run = move || Timeline::from_bytes(&bytes).map(|it| exercise(&mut rng, &it)).is_ok();
-        accepted +=
-            u64::from(std::panic::catch_unwind(run).unwrap_or_else(|_| panic!("case {case}")));
-    }
-    assert!(accepted > cases / 10, "only {accepted} cases got past the reader");
+        tried.set(tried.get() + 1);
+        if let Ok(timeline) = Timeline::from_bytes(&bytes) {
+            accepted.set(accepted.get() + 1);
+            exercise(&timeline, n_files, settings, 1_u64 << capacity_log2);
+        }
+    });
+    let accepted = accepted.get();
+    assert!(accepted > tried.get() / 10, "only {accepted} cases got past the reader");
 }

@@ -101,7 +101,8 @@ impl Judgement {
     fn fp8(&mut self, converted: &Comparison, unconverted: &Unconverted) {
         let away = format!("{:.0}% from bfloat16's", 100.0 * unconverted.gradient_error);
         if unconverted.gradient_error > FP8_TOLERANCE {
-            self.faults.push(format!("the FP8 gradients are {away}, more than quantization explains"));
+            self.faults
+                .push(format!("the FP8 gradients are {away}, more than quantization explains"));
         } else if let Some((fp8, bfloat16)) =
             best_seconds(&converted.plain).zip(best_seconds(&unconverted.steps))
         {

@@ -4,8 +4,10 @@ use lowtide_timeline::cuda::{
     Settings, SettingsError, UNLIMITED, lay_out, replay, smallest_capacity,
 };
 use lowtide_timeline::{Action, Block, Peaks, Timeline, advise, fits};
+use proptest::prelude::*;
+use proptest::sample::select;
 
-use super::{MIB, random_trace, trace};
+use super::{MIB, requests, trace, trace_of};
 
 const SETTINGS: [&str; 5] = [
     "",
@@ -66,16 +68,6 @@ fn an_opening_layout_is_kept_unless_the_settings_change() {
 }
 
 #[test]
-fn no_capacity_below_the_smallest_works() {
-    for (seed, text) in (0..30).zip(SETTINGS.iter().cycle()) {
-        let (trace, settings) = (random_trace(seed), settings(text));
-        let works = |&capacity: &u64| replay(&trace, &settings, capacity).refusal.is_none();
-        let first = (1..).map(|pages| pages * 2 * MIB).find(works);
-        assert_eq!(Some(smallest_capacity(&trace, &settings)), first, "seed {seed}, {text}");
-    }
-}
-
-#[test]
 fn a_long_trace_gets_a_capacity_that_works_and_is_close() {
     // The need grows all along, so no replay fails early and the search must economise.
     let script: Vec<_> = (1..=100_000).flat_map(|n| [11 + n / 50, -n]).collect();
@@ -85,16 +77,30 @@ fn a_long_trace_gets_a_capacity_that_works_and_is_close() {
     assert!(!replay(&trace, &Settings::default(), smallest / 100 * 99).finished);
 }
 
-#[test]
-fn a_laid_out_trace_has_the_replays_peaks_and_survives_a_file() {
-    for (seed, text) in (0..30).zip(SETTINGS.iter().cycle()) {
-        let (trace, settings) = (random_trace(seed), settings(text));
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(50))]
+
+    #[test]
+    fn no_capacity_below_the_smallest_works(requests in requests(), text in select(&SETTINGS)) {
+        let (trace, settings) = (trace_of(&requests), settings(text));
+        prop_assume!(!trace.blocks.is_empty());
+        let works = |&capacity: &u64| replay(&trace, &settings, capacity).refusal.is_none();
+        let first = (1..).map(|pages| pages * 2 * MIB).find(works);
+        prop_assert_eq!(Some(smallest_capacity(&trace, &settings)), first);
+    }
+
+    #[test]
+    fn a_laid_out_trace_has_the_replays_peaks_and_survives_a_file(
+        requests in requests(),
+        text in select(&SETTINGS),
+    ) {
+        let (trace, settings) = (trace_of(&requests), settings(text));
         let capacity = smallest_capacity(&trace, &settings);
         let laid_out = lay_out(&trace, &settings, capacity);
-        assert_eq!(laid_out.peaks(), replay(&trace, &settings, capacity).peaks);
-        assert_eq!(laid_out.peaks(), replay(&laid_out, &settings, capacity).peaks);
+        prop_assert_eq!(laid_out.peaks(), replay(&trace, &settings, capacity).peaks);
+        prop_assert_eq!(laid_out.peaks(), replay(&laid_out, &settings, capacity).peaks);
         let timeline = Timeline { traces: vec![laid_out], ..Timeline::default() };
-        assert_eq!(Timeline::from_bytes(&timeline.to_bytes()), Ok(timeline));
+        prop_assert_eq!(Timeline::from_bytes(&timeline.to_bytes()), Ok(timeline));
     }
 }
 

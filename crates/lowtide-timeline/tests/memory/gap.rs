@@ -1,7 +1,9 @@
 use lowtide_timeline::cuda::{Settings, UNLIMITED, lay_out};
 use lowtide_timeline::{Action, Block, Gap, Lane, Trace};
+use proptest::prelude::*;
+use proptest::sample::select;
 
-use super::{MIB, random_trace, trace};
+use super::{MIB, requests, trace, trace_of};
 
 fn last_gap(trace: &Trace, settings: &str) -> Gap {
     lay_out(trace, &Settings::parse(settings).unwrap(), UNLIMITED).gaps().last().unwrap()
@@ -28,16 +30,19 @@ fn without_segments_all_is_idle() {
     assert_eq!(trace.gaps().last(), Some(Gap { idle: 15 * MIB, ..Gap::default() }));
 }
 
-#[test]
-fn idle_is_what_emptying_the_cache_gives_back() {
-    for seed in 0..60 {
-        let text = if seed % 2 == 0 { "" } else { "expandable_segments:True" };
-        let mut trace = random_trace(seed);
+proptest! {
+    #[test]
+    fn idle_is_what_emptying_the_cache_gives_back(
+        requests in requests(),
+        text in select(&["", "expandable_segments:True"]),
+    ) {
+        let mut trace = trace_of(&requests);
+        prop_assume!(!trace.events.is_empty());
         trace.blocks.iter_mut().for_each(|block| block.lane = Lane::default());
         trace.events.retain(|event| !matches!(event.action, Action::Defer(_)));
         let before = last_gap(&trace, text);
         trace.push(0, Action::EmptyCache);
-        assert_eq!(last_gap(&trace, text), Gap { idle: 0, ..before }, "seed {seed}");
-        assert_eq!(before.other_streams, 0, "seed {seed}");
+        prop_assert_eq!(last_gap(&trace, text), Gap { idle: 0, ..before });
+        prop_assert_eq!(before.other_streams, 0);
     }
 }

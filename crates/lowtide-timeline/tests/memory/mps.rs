@@ -1,8 +1,9 @@
 use lowtide_timeline::cuda::Settings;
 use lowtide_timeline::fits;
 use lowtide_timeline::mps::{Bounds, bounds};
+use proptest::prelude::*;
 
-use super::{MIB, random_trace, trace};
+use super::{MIB, requests, trace, trace_of};
 
 #[test]
 fn each_size_has_its_heap() {
@@ -22,11 +23,11 @@ fn the_upper_bound_decides() {
     assert!(answer(1024).fits && !answer(1023).fits);
 }
 
-#[test]
-fn the_bounds_enclose_the_active_peak() {
-    for seed in 0..30 {
-        let trace = random_trace(seed);
+proptest! {
+    #[test]
+    fn the_bounds_enclose_the_active_peak(requests in requests()) {
+        let trace = trace_of(&requests);
         let Bounds { lower, upper } = bounds(&trace);
-        assert!(trace.peaks().active <= lower && lower <= upper, "seed {seed}");
+        prop_assert!(trace.peaks().active <= lower && lower <= upper);
     }
 }
