@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, final
+
+from typing_extensions import disjoint_base
 
 from . import audit as audit
 from . import check as check
@@ -11,6 +13,7 @@ from . import profile as profile
 VERSION: str
 WIDEST_ROW: int
 
+@final
 class Choice:
     """One point of `Budget.tradeoff()`."""
 
@@ -24,6 +27,7 @@ class Choice:
     def slowdown(self) -> float:
         """The extra time, as a share of the plain step's: 0.1 is 10% slower."""
 
+@final
 class StepReport:
     """What happened in one `with budget:` block. Sizes are total or extra, as the limit is."""
 
@@ -47,26 +51,31 @@ class StepReport:
         """The least limit that could work. The first use takes a search."""
     def _tradeoff(self) -> tuple[list[Choice], str]: ...
 
+@final
 class BudgetState:
     last: StepReport | None
     is_auto: bool
     is_min: bool
     is_total: bool
-    def __init__(self, text: str, is_extra: bool, is_lossy: bool) -> None: ...
+    def __new__(cls, text: str, is_extra: bool, is_lossy: bool) -> Self: ...
     def summary(self, title: str) -> str: ...
     def recover(self) -> None: ...
 
+@final
 class Uninterrupted:
-    def __init__(self, function: Callable[..., Any]) -> None: ...
+    def __new__(cls, function: Callable[..., Any]) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
+@final
 class Handle:
     is_handed_over: bool
     def unpack(self) -> Any: ...
     def hand_over(self, packed: object, unpack: Callable[[Any], Any]) -> None: ...
 
+@disjoint_base
 class Recorder:
     is_broken: bool
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any: ...
     def pack(self, tensor: Any) -> object: ...
     def unpack(self, handle: Any) -> Any: ...
     def record_count(self) -> int: ...
@@ -105,6 +114,7 @@ class Recorder:
     def expects_backward(self) -> bool: ...
     def is_step_over(self) -> bool: ...
 
+@final
 class ChunkReport:
     """What the last call of a chunked callable did, and what it holds until backward."""
 
@@ -121,33 +131,38 @@ class ChunkReport:
     def kept_bytes(self) -> int:
         """The bytes of tensors that it keeps because they cannot be recomputed."""
 
+@final
 class Chunker: ...
 
+@final
 class ChunkedCall:
     is_split: list[bool]
-    def __init__(
-        self,
+    def __new__(
+        cls,
         leaves: list[Any],
         selectors: list[str] | None,
         size: int | None,
         chunker: Chunker,
         recorder: Recorder | None,
-    ) -> None: ...
+    ) -> Self: ...
     def next_chunk(self) -> tuple[int, int] | None: ...
     def check_output(self, output: list[Any]) -> None: ...
     def warnings(self, layer: str | None, sums_in_bfloat16: bool) -> list[str]: ...
     def report(self) -> ChunkReport: ...
 
+@final
 class Watch:
-    def __init__(self, cuda_index: int | None = None) -> None: ...
+    def __new__(cls, cuda_index: int | None = None) -> Self: ...
     def __call__(self) -> tuple[int, int]: ...
 
+@final
 class PoolHandle:
     def open(self, ceiling: int | None, simulate_oom: bool) -> None: ...
     def close(self) -> int | None: ...
 
+@final
 class Progress:
-    def __init__(self, title: str, steps: int) -> None: ...
+    def __new__(cls, title: str, steps: int) -> Self: ...
     def advance(self, message: str) -> None: ...
 
 def bind(bindings: object) -> None: ...

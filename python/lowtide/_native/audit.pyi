@@ -1,7 +1,8 @@
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, final
 
+@final
 class Finding:
     """One root cause that an audit found."""
 
@@ -41,10 +42,12 @@ class Finding:
     def save(self, directory: str | PathLike[str]) -> Path:
         """Writes a standalone script that shows a kernel's fault, and returns its path."""
 
+@final
 class Auditor:
     def __new__(
         cls, repair: bool, every: int, only: list[str] | None, ignore: list[str]
     ) -> Self: ...
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any: ...
     def open(self, threads: int) -> bool: ...
     def close(self) -> str | None: ...
     def updated(self, optimizer: int) -> None: ...
@@ -60,6 +63,7 @@ class Auditor:
     def summary(self) -> str: ...
     def to_json(self) -> str: ...
 
+@final
 class Region:
     def __new__(cls, auditor: Auditor, is_reentrant: bool) -> Self: ...
     def begin(self) -> bool: ...

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self, final
 
 import torch
 
+@final
 class Conversion:
     """What `lowtide.fp8.convert` did. It prints as a table."""
 
@@ -16,19 +17,21 @@ class Conversion:
     def skipped(self) -> dict[str, str]:
         """For each other linear layer, why it was left as it was."""
 
+@final
 class Scheme:
     by_rows: bool
     dtype: str
     largest: float
     least_peak: float
-    def __init__(self, recipe: str, is_gradient: bool) -> None: ...
+    def __new__(cls, recipe: str, is_gradient: bool) -> Self: ...
     def values(self) -> list[float]: ...
     def upper_bounds(self) -> list[float]: ...
     def fuses_scales(self, into_bfloat16: bool) -> bool: ...
 
+@final
 class Engine:
     name: Literal["scaled", "half", "host", "table"]
-    def __init__(self, kind: str, capability: tuple[int, int] | None) -> None: ...
+    def __new__(cls, kind: str, capability: tuple[int, int] | None) -> Self: ...
     def tiles(
         self, shape: tuple[int, int, int], threads: int
     ) -> list[tuple[slice, slice, list[slice]]]: ...

@@ -1,9 +1,10 @@
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self, final
 
 HISTORY_EVENTS: int
 
+@final
 class Usage:
     """The memory of one kind, phase, module, line or tensor. Sizes are bytes."""
 
@@ -25,6 +26,7 @@ class Usage:
     def peak_reserved(self) -> int:
         """The most that was reserved then."""
 
+@final
 class Recording:
     device: str
     peak_active: int
@@ -36,8 +38,9 @@ class Recording:
     def notebook(self) -> str: ...
     def save(self, path: str | os.PathLike[str]) -> None: ...
 
+@final
 class Profiler:
-    def __init__(self, probes: object) -> None: ...
+    def __new__(cls, probes: object) -> Self: ...
     def open(self, device: str, blocks: list[tuple[int, int]], reserved: int) -> None: ...
     def end_opening(self) -> None: ...
     def inspect(self, holder: object) -> None: ...
@@ -47,15 +50,16 @@ class Profiler:
     def recording(self, snapshot: bytes | None, notes: list[str]) -> Recording: ...
     def close(self) -> None: ...
 
+@final
 class Emulator:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         probes: object,
         capacity: str,
         gpu: str,
         torch: tuple[int, int],
         caches_workspaces: bool,
-    ) -> None: ...
+    ) -> Self: ...
     def op(
         self,
         func: object,
@@ -69,6 +73,7 @@ class Emulator:
     def attention_kernel(self, call: dict[str, Any]) -> str: ...
     def finish(self, assumptions: list[str]) -> dict[str, Any]: ...
 
+@final
 class Headroom:
     def begin(self, state: object, index: int, survey: Callable[[], tuple[bytes, int]]) -> None: ...
     def end(self, refused: bool) -> None: ...
