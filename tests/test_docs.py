@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import self_checking
 
 PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
 SAMPLES = {
@@ -18,9 +19,22 @@ SAMPLES = {
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_runs_and_checks_itself(name, tmp_path):
-    assert "assert" in SAMPLES[name]
     if "lowtide.profile" in SAMPLES[name]:
         # A profile counts every tensor in the process, other tests' too.
-        subprocess.run([sys.executable, "-c", SAMPLES[name]], check=True, cwd=tmp_path)
+        (path := tmp_path / "sample.py").write_text(SAMPLES[name])
+        subprocess.run([sys.executable, self_checking.__file__, path], check=True, cwd=tmp_path)
     else:
-        exec(SAMPLES[name], {"__name__": name})
+        self_checking.run(SAMPLES[name], name, {"__name__": name})
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("# assert True", "asserts nothing"),
+        ("assert True\nfor _ in []:\n    assert True", r"on lines \[3\]"),
+        ("assert 1 > 2, 'untrue'", "untrue"),
+    ],
+)
+def test_a_sample_that_proves_nothing_fails(source, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        self_checking.run(source, "sample", {})

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import self_checking
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 
@@ -12,8 +13,8 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 @pytest.mark.cpu
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example(example, tmp_path):
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)
+    command = [sys.executable, self_checking.__file__, example]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     if done.returncode and "couldn't connect to 'https://huggingface.co'" in done.stderr:
         pytest.skip("it needs a pretrained model, and the hub cannot be reached")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "assert " in example.read_text()
