@@ -1,6 +1,7 @@
 """Random programs with views and in-place writes give the plain step's bytes, or its error."""
 
 import contextlib
+import functools
 
 import lowtide
 import pytest
@@ -93,15 +94,16 @@ OPS = [
     lambda a, b: (a.as_subclass(Marked) * b).as_subclass(torch.Tensor),
     lambda a, b: a.as_subclass(Marked).sigmoid(),
 ]
-SLOTS = 5
+PROGRAMS, SLOTS = 150, 5
 slot, view = st.integers(0, SLOTS - 1), st.integers(0, len(VIEWS) - 1)
 programs = st.lists(
     st.tuples(st.integers(0, len(OPS) - 1), slot, view, slot, view, slot), min_size=4, max_size=40
 )
 
 
-def execute(program, size, make_block, region, skipped):
-    """Runs `program`, and notes in `skipped` the lines that PyTorch refuses."""
+def execute(program, size, block, region, around_backward):
+    """Runs `program`, and skips the lines that PyTorch rejects."""
+    skipped = []
     leaves = [torch.randn(size, size, requires_grad=True) for _ in range(2)]
     outside = [torch.randn(size, size) for _ in range(2)]
 
@@ -116,13 +118,14 @@ def execute(program, size, make_block, region, skipped):
             except RuntimeError:
                 skipped.append(line)
             if line % 3 == 0:
-                loss = loss + (slots[target] * 2).sin().sum()
+                loss = loss + (slots[target] * 2).sin().sin().sum()
         return loss
 
-    with make_block():
+    with block:
         loss = region(forward)
         try:
-            loss.backward(retain_graph=True)
+            with around_backward():
+                loss.backward(retain_graph=True)
             loss.backward()
         except RuntimeError as error:
             assert not isinstance(error, lowtide.ReplayError)
@@ -130,15 +133,45 @@ def execute(program, size, make_block, region, skipped):
     return loss, [leaf.grad for leaf in leaves], outside, skipped
 
 
+@contextlib.contextmanager
+def noting_replay(replays):
+    """Goes around backward, where no budget reports. No derivative here takes a sine."""
+    with torch.autograd.profiler.profile() as run:
+        yield
+    replays.append(any(event.name() == "aten::sin" for event in run.kineto_results.events()))
+
+
 # Outside tensors are copied at the first size and borrowed at the second.
 @pytest.mark.parametrize("size", [4, 136])
 @pytest.mark.parametrize("how", ["forced", "min", "checkpoint"])
-@settings(max_examples=150, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
-@given(program=programs)
-def test_a_random_program(program, size, how):
-    expected = outcome(execute, program, size, contextlib.nullcontext, lambda run: run(), [])
-    budget = contextlib.nullcontext() if how == "checkpoint" else lowtide.Budget(extra="min")
-    region = lowtide.checkpoint if how == "checkpoint" else lambda run: run()
-    with replay_forced() if how == "forced" else contextlib.nullcontext():
-        for _ in range(2 if how == "min" else 1):  # The second step follows a plan.
-            assert outcome(execute, program, size, lambda: budget, region, []) == expected
+def test_random_programs(size, how):
+    replays = []
+
+    @settings(
+        max_examples=PROGRAMS,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],
+    )
+    @given(program=programs)
+    def check(program):
+        nothing = contextlib.nullcontext
+        expected = outcome(execute, program, size, nothing(), lambda run: run(), nothing)
+        if how == "checkpoint":
+            noting = functools.partial(noting_replay, replays)
+            found = outcome(execute, program, size, nothing(), lowtide.checkpoint, noting)
+            assert found == expected
+            return
+        budget = lowtide.Budget(extra="min")
+        with replay_forced() if how == "forced" else nothing():
+            for _ in range(2 if how == "min" else 1):  # The second step follows a plan.
+                assert (
+                    outcome(execute, program, size, budget, lambda run: run(), nothing) == expected
+                )
+        replays.append(budget.last.recomputed_ops > 0)
+
+    check()
+    # Some programs save nothing, or fail. Unforced, a budget drops nothing of the first size.
+    if (how, size) != ("min", 4):
+        assert sum(replays) > PROGRAMS / 3
