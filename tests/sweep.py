@@ -3,7 +3,7 @@
 Compared: outputs with their strides, gradients, the final value of every input and buffer, and the
 generator. Differentiable inputs are not leaves, and nothing holds them or the outputs when backward
 starts, so the tape has to replay. Samples that fail plainly, or differ between two plain runs, are
-left out. `make sweep` runs all of it; the test suite runs a seeded part.
+left out, and only a small share may fail. `make sweep` runs all of it; the suite, a seeded part.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def call(function, positional, keywords, around, device):
     def dual(tensor):
         if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad):
             return tensor
-        return forward_ad.make_dual(tensor, torch.rand_like(tensor))
+        return forward_ad.make_dual(tensor, random_tangent(tensor))
 
     names = around.split("+")
     with contextlib.ExitStack() as stack:
@@ -86,6 +86,14 @@ def call(function, positional, keywords, around, device):
             outputs = [part for pair in pairs for part in pair if part is not None]
     # Autograd cannot save what inference mode has made.
     return [it.clone() if it.is_inference() else it for it in outputs]
+
+
+def random_tangent(tensor):
+    if tensor.layout is not torch.strided or 0 not in tensor.stride():
+        return torch.rand_like(tensor)
+    # PyTorch copies a tangent of another layout into this one, which fails if elements overlap.
+    storage = torch.rand_like(tensor.new_empty(0).set_(tensor.untyped_storage()))
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def if_dense_float(change, value):
@@ -213,6 +221,15 @@ def sweep(table, dtype, around="grad", count=5, wanted=lambda name: True, device
     return dict(counts), dict(failures)
 
 
+def share_failing_plainly(counts):
+    return counts["fail plainly"] / max(1, counts["fail plainly"] + counts["samples"])
+
+
+def most_failing_plainly(around):
+    """Many ops have no forward derivative, and none may write to a broadcast input."""
+    return 0.06 + 0.08 * ("forward_ad" in around) + 0.08 * ("broadcast" in around)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -232,14 +249,21 @@ def main():
     warnings.simplefilter("ignore")
     failed = False
     arounds = COMBINATIONS if args.around == ["all"] else args.around
-    for around, dtype, table in itertools.product(arounds, args.dtypes, args.tables):
-        counts, failures = sweep(
-            table, dtype, around, args.count, lambda name: args.only in name, args.device
-        )
-        print(f"{table} {dtype} {around}: {counts}; {len(failures)} entries differ", flush=True)
-        for name, differences in failures.items():
-            print(f"    {name}: {'; '.join(differences)}", flush=True)
-        failed |= bool(failures)
+    is_whole = not args.only and args.tables == TABLES
+    for around, dtype in itertools.product(arounds, args.dtypes):
+        total = collections.Counter()
+        for table in args.tables:
+            counts, failures = sweep(
+                table, dtype, around, args.count, lambda name: args.only in name, args.device
+            )
+            print(f"{table} {dtype} {around}: {counts}; {len(failures)} entries differ", flush=True)
+            for name, differences in failures.items():
+                print(f"    {name}: {'; '.join(differences)}", flush=True)
+            failed |= bool(failures)
+            total.update(counts)
+        if is_whole and (share := share_failing_plainly(total)) > most_failing_plainly(around):
+            print(f"{dtype} {around}: {share:.0%} of the samples fail plainly", flush=True)
+            failed = True
     return int(failed)
 
 

@@ -1,5 +1,6 @@
 """A seeded part of the OpInfo and ModuleInfo sweep. `make sweep` runs all of it."""
 
+import collections
 import random
 
 import pytest
@@ -26,11 +27,11 @@ def test_samples_are_identical(dtype, around):
     def wanted(name):
         return random.Random(f"{name} {dtype} {around}").random() < 0.15
 
-    samples = replayed = 0
+    total = collections.Counter()
     for table in sweep.TABLES:
         with replay_forced():
             counts, failures = sweep.sweep(table, dtype, around, 3, wanted, DEVICE)
         assert failures == {}
-        samples += counts.get("samples", 0)
-        replayed += counts.get("replayed ops", 0)
-    assert replayed > samples > 20
+        total.update(counts)
+    assert total["replayed ops"] > total["samples"] > 20
+    assert sweep.share_failing_plainly(total) <= sweep.most_failing_plainly(around)
