@@ -164,19 +164,22 @@ def test_a_step_that_fits_recomputes_nothing(limit):
         assert budget.last.peak_bytes == budget.last.plain_peak_bytes < budget.last.limit_bytes
 
 
-def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
+# Autograd's first op saves its inputs before the tape hears of it: a copy none, a layer norm three.
+@pytest.mark.parametrize(
+    ("opening", "saved"), [(lambda x: x.detach().requires_grad_().clone(), 0), (lambda x: x, 3)]
+)
+def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows(opening, saved):
     tower, x, budget = Tower(4), torch.randn(ROWS, 64), lowtide.Budget(extra=160 * MIB)
     records = []
 
     def train(forwards):
-        loss = sum(tower(x) for _ in range(forwards))
+        loss = sum(tower(opening(x)) for _ in range(forwards))
         records.append(session.recorder().record_count())
         loss.backward()
 
     for _ in range(5):
         peak = peak_of(inside(budget, train, 1))
-    # The first op saves its three inputs before the tape hears of it.
-    assert [count > 3 for count in records] == [True, True, True, False, False]
+    assert [count > saved for count in records] == [True, True, True, False, False]
     assert budget.last.peak_bytes == pytest.approx(peak, rel=0.01)
     assert "blocks." in str(budget.last)
     assert budget.last.floor_bytes < 0.7 * peak

@@ -16,7 +16,9 @@ def test_published_graphs_are_matched(name):
         pytest.skip("the published graphs are not part of this repository")
     ops = json.loads(path.read_text())["ops"]
     for share, published in zip((0.9, 0.8), graphs.PUBLISHED[name], strict=True):
-        assert graphs.plan(ops, graphs.limit_at(ops, share))[0] <= published + 0.3
+        extra, _ = graphs.plan(ops, graphs.limit_at(ops, share))
+        # The published figures have one decimal.
+        assert round(extra, 1) <= published
 
 
 def test_small_random_graphs_are_solved_almost_exactly():

@@ -178,6 +178,6 @@ def test_a_hundred_thousand_ops_replay_in_linear_work(forced, monkeypatch):
     assert torch.equal(found, expected)
     assert records < 3 * count
     assert count / 2 < budget.last.recomputed_ops < 5 * count
-    # Autograd keeps each 1.0001 as a tensor of its own, which is 3% of the plain peak.
-    assert budget.last.peak_bytes < budget.last.plain_peak_bytes / 25
+    # Autograd itself keeps each 1.0001 as a float64 tensor, which is 3% of the plain peak.
+    assert budget.last.peak_bytes - count // 2 * 8 < budget.last.plain_peak_bytes / 200
     assert "at least" in str(budget.last)
