@@ -1,6 +1,9 @@
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, final
+
+from typing_extensions import disjoint_base
 
 @final
 class Finding:
@@ -42,12 +45,12 @@ class Finding:
     def save(self, directory: str | PathLike[str]) -> Path:
         """Writes a standalone script that shows a kernel's fault, and returns its path."""
 
-@final
+@disjoint_base
 class Auditor:
     def __new__(
         cls, repair: bool, every: int, only: list[str] | None, ignore: list[str]
     ) -> Self: ...
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any: ...
+    __torch_dispatch__: Callable[..., Any]
     def open(self, threads: int) -> bool: ...
     def close(self) -> str | None: ...
     def updated(self, optimizer: int) -> None: ...
