@@ -227,7 +227,7 @@ def share_failing_plainly(counts):
 
 def most_failing_plainly(around):
     """Many ops have no forward derivative, and none may write to a broadcast input."""
-    return 0.06 + 0.08 * ("forward_ad" in around) + 0.08 * ("broadcast" in around)
+    return 0.08 + 0.06 * ("forward_ad" in around) + 0.06 * ("broadcast" in around)
 
 
 def main():
