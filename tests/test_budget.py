@@ -91,7 +91,7 @@ def test_autocast():
     assert_holds(train, 0.4)
 
 
-def test_a_depthwise_convolution_with_far_more_scratch_than_data():
+def test_a_depthwise_convolution_with_far_more_workspace_than_data():
     depthwise = nn.Conv2d(320, 320, 7, padding=3, groups=320)
 
     def train(tower, _):
@@ -164,19 +164,22 @@ def test_a_step_that_fits_recomputes_nothing(limit):
         assert budget.last.peak_bytes == budget.last.plain_peak_bytes < budget.last.limit_bytes
 
 
-def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows():
+# Autograd's first op saves its inputs before the tape hears of it: a copy none, a layer norm three.
+@pytest.mark.parametrize(
+    ("opening", "saved"), [(lambda x: x.detach().requires_grad_().clone(), 0), (lambda x: x, 3)]
+)
+def test_a_step_that_keeps_fitting_easily_goes_unrecorded_until_it_grows(opening, saved):
     tower, x, budget = Tower(4), torch.randn(ROWS, 64), lowtide.Budget(extra=160 * MIB)
     records = []
 
     def train(forwards):
-        loss = sum(tower(x) for _ in range(forwards))
+        loss = sum(tower(opening(x)) for _ in range(forwards))
         records.append(session.recorder().record_count())
         loss.backward()
 
     for _ in range(5):
         peak = peak_of(inside(budget, train, 1))
-    # The first op saves its three inputs before the tape hears of it.
-    assert [count > 3 for count in records] == [True, True, True, False, False]
+    assert [count > saved for count in records] == [True, True, True, False, False]
     assert budget.last.peak_bytes == pytest.approx(peak, rel=0.01)
     assert "blocks." in str(budget.last)
     assert budget.last.floor_bytes < 0.7 * peak
@@ -382,7 +385,7 @@ def test_an_update_that_overshoots_is_reported_and_the_next_is_refused():
     assert weight.sum() == 0
 
 
-def test_unforeseen_backward_scratch_overshoots_once():
+def test_unforeseen_backward_workspace_overshoots_once():
     class Hungry(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

@@ -16,7 +16,7 @@ use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
-use crate::host::gauge_of;
+use crate::hooks::gauge_of;
 use crate::originals;
 use crate::shared::SharedSession;
 use crate::tensors::key_of;

@@ -50,9 +50,9 @@ class Budget:
             limit given, it is ``"auto"``.
         extra: Instead of ``total``, the most growth above what was live on entry.
         device: The device to count. By default, the one on which the step runs.
-        simulate_oom: On CPU, refuse any allocation beyond the limit, as a card of that size would.
+        simulate_oom: On CPU, run out of memory at the limit, as a card of that size would.
         lossy: With ``"fp8"``, a saved activation may be stored as FP8 when that is cheaper than
-            recomputing it. Gradients are then approximate, and the report says what was rounded.
+            recomputing it. Gradients are then approximate, and the report says what was quantized.
     """
 
     __module__ = "lowtide"
@@ -82,10 +82,10 @@ class Budget:
         self._state = _native.BudgetState(limit, extra is not None, lossy is not None)
         if simulate_oom and self._state.is_min:
             raise ValueError(
-                'simulate_oom needs a limit to refuse at, and "min" has none\n'
+                'simulate_oom needs a limit to run out of memory at, and "min" has none\n'
                 'help: give the size of the card, as in Budget("4GiB", simulate_oom=True)'
             )
-        self._pool = pool.Claim(bool(simulate_oom))
+        self._pool = pool.PoolHandle(bool(simulate_oom))
         self._named_device = None if device is None else devices.require(device)
         self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()
@@ -168,7 +168,7 @@ class Budget:
         meter = device.meter()
         self._pool.prepare(device, self._state)
         if self._state.is_total and device not in self._counted:
-            device.take_census()
+            device.scan_heap()
             self._counted.add(device)
         may_move = is_guess and self._named_device is None
         relocate = functools.partial(self._move_to, recorder) if may_move else None

@@ -1,7 +1,11 @@
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, final
 
+from typing_extensions import disjoint_base
+
+@final
 class Finding:
     """One root cause that an audit found."""
 
@@ -41,10 +45,12 @@ class Finding:
     def save(self, directory: str | PathLike[str]) -> Path:
         """Writes a standalone script that shows a kernel's fault, and returns its path."""
 
+@disjoint_base
 class Auditor:
     def __new__(
         cls, repair: bool, every: int, only: list[str] | None, ignore: list[str]
     ) -> Self: ...
+    __torch_dispatch__: Callable[..., Any]
     def open(self, threads: int) -> bool: ...
     def close(self) -> str | None: ...
     def updated(self, optimizer: int) -> None: ...
@@ -60,6 +66,7 @@ class Auditor:
     def summary(self) -> str: ...
     def to_json(self) -> str: ...
 
+@final
 class Region:
     def __new__(cls, auditor: Auditor, is_reentrant: bool) -> Self: ...
     def begin(self) -> bool: ...

@@ -10,7 +10,7 @@ import torch
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import census, describe, devices, dynamo, fp8_kernels, modes, storages
+from lowtide._torch import describe, devices, dynamo, fp8_kernels, heap_scan, modes, storages
 
 
 def key_set(*names: str) -> Any:
@@ -83,12 +83,12 @@ class Bindings:
         self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
-        self.round_floats = fp8_kernels.round_storage
+        self.round_floats = fp8_kernels.quantize_storage
         self.restore_floats = fp8_kernels.restore_storage
         self.first_mismatch = storages.first_mismatch
         self.other_thread_count = _thread._count
         self.have_same_state = devices.have_same_state
-        self.count_storage = census.count
+        self.count_storage = heap_scan.count
         self.budget_error = BudgetError
         self.replay_error = ReplayError
 
