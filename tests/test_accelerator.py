@@ -86,7 +86,7 @@ def test_auto_learns_from_running_out_of_memory_in_the_words_of_mps():
     x, budget = torch.ones(64, requires_grad=True), lowtide.Budget(extra="auto")
     limits = []
     for _ in range(2):
-        with pytest.raises(lowtide.BudgetError, match="the device refused"), budget:
+        with pytest.raises(lowtide.BudgetError, match="the device ran out of memory"), budget:
             x.sin()
             raise RuntimeError("MPS backend out of memory (MPS allocated: 17.7 GiB, ...)")
         limits.append(budget.last.limit_bytes)

@@ -373,3 +373,22 @@ def test_inside_compiled_code_it_defers_to_the_compiler():
     x = rows()
     torch.compile(function, backend="aot_eager", fullgraph=True)(x).backward()
     assert torch.allclose(x.grad, x.sin().exp() * x.cos())
+
+
+def test_a_step_with_a_checkpoint_is_planned_and_the_region_is_still_dropped():
+    tower, x = Tower(8), torch.randn(2048, 64)
+
+    def step():
+        tower.zero_grad()
+        inner = lowtide.checkpoint(nn.Sequential(*tower.blocks[:4]), x)
+        nn.Sequential(*tower.blocks[4:])(inner).sum().backward()
+
+    alone, expected = peak_of(step), [it.grad for it in tower.parameters()]
+    roomy, tight = lowtide.Budget(extra="1GiB"), lowtide.Budget(extra=0.6 * alone)
+    for budget, most in ((roomy, 1.05 * alone), (tight, 0.6 * alone)):
+        for policy in ("not planned yet", "(planned)", "(planned)"):
+            tower.zero_grad()
+            assert peak_of(inside(budget, step)) <= most
+            assert policy in repr(budget.last)
+    assert 4 * 4 <= roomy.last.recomputed_ops < tight.last.recomputed_ops
+    assert all(map(torch.equal, expected, (it.grad for it in tower.parameters())))

@@ -65,7 +65,7 @@ def test_it_recomputes_less_than_an_exact_budget():
         inside(exact, lambda: model(x).sum().backward())()
     assert lossy.recomputed_ops < exact.last.recomputed_ops / 2
     assert exact.last.rounded_bytes == 0
-    assert "rounded" not in repr(exact.last)
+    assert "quantized" not in repr(exact.last)
 
 
 def test_a_step_that_fits_stays_exact():
@@ -139,3 +139,17 @@ def test_every_engine_gives_each_block_its_own_scale(kind, elements, monkeypatch
 def test_an_unknown_kind_of_loss_is_refused(lossy):
     with pytest.raises(ValueError, match='lossy must be "fp8" or None'):
         lowtide.Budget("1GiB", lossy=lossy)
+
+
+def test_the_tradeoff_counts_on_quantizing():
+    model, x = chain(), torch.randn(1001, 200)
+    curves = []
+    for lossy in (None, "fp8"):
+        budget = lowtide.Budget(extra="1GiB", lossy=lossy)
+        for _ in range(2):
+            model.zero_grad()
+            inside(budget, lambda: model(x).sum().backward())()
+        curves.append(budget.tradeoff())
+    limit = 0.65 * curves[0][0].peak_bytes
+    exact, lossy = (next(it for it in curve if it.peak_bytes <= limit) for curve in curves)
+    assert lossy.slowdown - curves[1][0].slowdown < 0.7 * (exact.slowdown - curves[0][0].slowdown)

@@ -4,7 +4,6 @@ use lowtide_plan::sequence::{self, SequenceOp};
 use lowtide_plan::*;
 use lowtide_units::{Bytes, Nanos};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 /// A forward with skips, in-place ops and second results, and a backward that needs some of them.
 fn training_step(seed: u64, length: usize) -> Problem {
@@ -74,13 +73,8 @@ fn plain_peak(problem: &Problem) -> Bytes {
     within(problem, Bytes::MAX, Effort::Quick).unwrap().limit
 }
 
-fn seeded(cases: u32) -> ProptestConfig {
-    let rng_seed = RngSeed::Fixed(0);
-    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
-}
-
 proptest! {
-    #![proptest_config(seeded(60))]
+    #![proptest_config(ProptestConfig::with_cases(60))]
 
     #[test]
     fn the_checker_agrees_with_the_planner_and_effort_never_hurts(seed: u64, length in 10..70_usize) {

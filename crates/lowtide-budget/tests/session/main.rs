@@ -11,7 +11,7 @@ use lowtide_budget::{Error, Report, scopes};
 use lowtide_text::Limit;
 use lowtide_units::Bytes;
 use proptest::prelude::*;
-use proptest::test_runner::{RngSeed, TestRunner};
+use proptest::test_runner::TestRunner;
 use toy::{Driver, Mix, Outcome, Tensor, allocate};
 
 /// One op of a program over four variables, which may write in place and save its first input.
@@ -78,12 +78,7 @@ fn run(program: &[Line], held: usize, mut driver: Option<&mut Driver>) -> Vec<u6
 
 #[test]
 fn random_programs_unpack_what_a_plain_step_would_and_leave_nothing() {
-    let config = ProptestConfig {
-        cases: 1500,
-        rng_seed: RngSeed::Fixed(0),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    };
+    let config = ProptestConfig::with_cases(1500);
     let (recomputed, planned) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let cases = (programs(), 0..3_usize, any::<bool>(), prop::bool::weighted(0.3));
     let outcome =
