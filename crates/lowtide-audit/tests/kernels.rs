@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use lowtide_audit::kernel::{
-    Arg, Call, Case, Fault, Lab, Outputs, Rule, Tolerance, Trial, Venue, Verdict, investigate,
-    screen,
+    Arg, Call, Case, Fault, Lab, Outputs, Tolerance, Trial, Venue, Verdict, investigate, screen,
 };
 use lowtide_audit::recompute::Sketch;
 use lowtide_audit::{Array, Dtype, Ledger, Place, Spec, Unchecked, View, ViewMut, set_threads};
 use lowtide_codec::fp8::Threads;
+use lowtide_ops::{AuditRule, Rule, Schema};
 
 /// Its float32 kernel is the function, of a row.
 struct RowSums(fn(&[f64]) -> f32);
@@ -37,7 +37,11 @@ fn audit(
     sizes: [usize; 2],
     element: impl Fn(usize) -> f64,
 ) -> Option<String> {
-    let rule = Arc::new(Rule::of("aten.sum.default", &["self".into()], [false; 3]));
+    let rule = Arc::new(AuditRule::of(
+        "aten.sum.default",
+        &["self".into()],
+        &Rule::of(&Schema::default()),
+    ));
     let call = Call { rule, args: vec![(0, Arg::Tensor(0))], positional: 1, written: Vec::new() };
     let values: Vec<_> = (0..sizes[0] * sizes[1]).map(element).collect();
     let case = &Case {

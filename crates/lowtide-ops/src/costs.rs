@@ -1,6 +1,7 @@
 //! What work costs on an accelerator, whose kernels a host timer cannot measure.
 
-use crate::rules::{OpClass, Rule};
+use crate::class::OpClass;
+use crate::rules::Rule;
 use crate::shapes::TensorShape;
 
 /// What the shortest kernel takes, with its launch.
@@ -160,12 +161,7 @@ mod tests {
     use crate::rules::Schema;
 
     fn nanos(speeds: Speeds, name: &str, item_bytes: u64, sizes: &[&[i64]], tf32: bool) -> u64 {
-        let dense = |sizes: &&[i64]| TensorShape {
-            sizes: (*sizes).into(),
-            strides: (1..=sizes.len()).map(|next| sizes[next..].iter().product()).collect(),
-            item_bytes,
-        };
-        let shapes: Vec<_> = sizes.iter().map(dense).collect();
+        let shapes: Vec<_> = sizes.iter().map(|it| TensorShape::dense(it, item_bytes)).collect();
         let (result, inputs) = shapes.split_last().unwrap();
         let schema = Schema { namespace: "aten".into(), name: name.into(), ..Schema::default() };
         let inputs = &inputs.iter().collect::<Vec<_>>();

@@ -1,5 +1,8 @@
 //! What is known about each operator: whether it may run again, and what it writes.
 
+use crate::class::OpClass;
+use crate::tables::{self, OpSet, Product};
+
 /// One formal argument of an operator.
 #[derive(Clone, Debug)]
 pub struct Argument {
@@ -43,27 +46,6 @@ pub enum Replay {
     Blank,
     /// Always.
     Always,
-}
-
-/// Families of ops with similar cost and scratch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OpClass {
-    /// Changes no bytes and allocates nothing.
-    View,
-    /// One result element for each element of the broadcast inputs.
-    Pointwise,
-    /// Picks elements from an input that may be far larger than the result.
-    Lookup,
-    /// A matrix product, possibly batched and with a bias.
-    Matmul,
-    /// The product of an FP8 layer, which may decode its operands as it goes.
-    Fp8Matmul,
-    /// A convolution.
-    Convolution,
-    /// Fused attention.
-    Attention,
-    /// Anything else.
-    Other,
 }
 
 /// What an in-place op does to the number of distinct elements.
@@ -132,155 +114,69 @@ pub struct Kernels {
     pub is_transposed: bool,
 }
 
-const ALIASING: &[&str] = &["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"];
-const RESIZING: &[&str] = &["resize_", "resize_as_", "_resize_output_"];
-const BLANK: &[&str] =
-    &["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"];
-const OVERWRITING: &[&str] = &[
-    "fill_",
-    "zero_",
-    "copy_",
-    "bernoulli_",
-    "normal_",
-    "uniform_",
-    "exponential_",
-    "random_",
-    "cauchy_",
-    "log_normal_",
-    "geometric_",
-];
-const PREPARING: &[&str] =
-    &["zeros", "ones", "full", "zero_", "fill_", "clone", "copy_", "_to_copy", "cat"];
-/// Some results differ between runs although gradients agree, or the op has hidden state.
-const UNREPEATABLE: &[&str] = &[
-    "_ctc_loss",
-    "_cudnn_ctc_loss",
-    "miopen_ctc_loss",
-    "_embedding_bag",
-    "_embedding_bag_forward_only",
-    "mkldnn_rnn_layer",
-    "_cudnn_rnn",
-    "miopen_rnn",
-    "_lstm_mps",
-    "_cudnn_init_dropout_state",
-    "record_stream",
-    "_pin_memory",
-    "from_file",
-];
-/// None of these carries the `nondeterministic_bitwise` tag.
-const ATOMIC: &[&str] = &[
-    "index_add",
-    "index_reduce",
-    "index_copy",
-    "index_put",
-    "_index_put_impl",
-    "_unsafe_index_put",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-    "put",
-    "cumsum",
-    "cumprod",
-    "logcumsumexp",
-    "_logcumsumexp",
-    "bincount",
-    "histc",
-    "max_unpool2d",
-    "max_unpool3d",
-    "nll_loss2d_forward",
-    "median",
-    "nanmedian",
-    "kthvalue",
-];
-const LOOKUPS: &[&str] = &["embedding", "index", "index_select", "gather", "nll_loss_forward"];
-const MATMULS: &[&str] = &[
-    "mm",
-    "bmm",
-    "mv",
-    "linear",
-    "_scaled_mm",
-    "_scaled_mm_v2",
-    "_int_mm",
-    "_weight_int8pack_mm",
-    "_weight_int4pack_mm",
-];
-const MATMULS_AFTER_BIAS: &[&str] = &["addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"];
-const GROUPED_MATMULS: &[&str] = &["_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"];
+const OVERWRITING: OpSet = OpSet(
+    "fill_ zero_ copy_ bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log_normal_ \
+     geometric_",
+);
+const PREPARING: OpSet = OpSet("zeros ones full zero_ fill_ clone copy_ _to_copy cat");
+/// Like [`tables::ACCUMULATING`], these race on an accelerator, and are not tagged
+/// `nondeterministic_bitwise`.
+const RACING: OpSet = OpSet(
+    "index_copy histc max_unpool2d max_unpool3d nll_loss2d_forward median nanmedian kthvalue",
+);
+const LOOKUPS: OpSet = OpSet("embedding index index_select gather nll_loss_forward");
 /// Any other derivative may magnify an error in what was saved. Attention and `log_softmax`
 /// exponentiate it, `log` and `div` divide by it, `amax` compares it, and `tanh` cancels it.
-const TOLERANT: &[&str] = &[
-    "mul",
-    "addcmul",
-    "pow",
-    "relu",
-    "leaky_relu",
-    "_prelu_kernel",
-    "elu",
-    "gelu",
-    "silu",
-    "mish",
-    "hardswish",
-    "softplus",
-    "glu",
-    "_softmax",
-    "_safe_softmax",
-    "native_layer_norm",
-    "native_group_norm",
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "cudnn_batch_norm",
-    "miopen_batch_norm",
-    "_fused_rms_norm",
-    "max_pool2d_with_indices",
-    "max_pool3d_with_indices",
-    "avg_pool2d",
-    "avg_pool3d",
-    "_adaptive_avg_pool2d",
-];
-/// Their schemas declare no writes.
-const COLLECTIVES: &[&str] = &["c10d", "_c10d_functional", "c10d_functional", "fsdp"];
+const TOLERANT: OpSet = OpSet(
+    "mul addcmul pow relu leaky_relu _prelu_kernel elu gelu silu mish hardswish softplus glu \
+     _softmax _safe_softmax native_layer_norm native_group_norm native_batch_norm \
+     _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm _fused_rms_norm \
+     max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d",
+);
 
 impl Rule {
-    /// Applies the tables above.
+    /// Applies the tables.
     pub fn of(schema: &Schema) -> Rule {
         let is_aten = schema.namespace == "aten";
         let name = if is_aten { schema.name.as_str() } else { "" };
         let functional_name = name.strip_suffix('_').unwrap_or(name);
         let tagged = |tag: &str| schema.tags.iter().any(|own| own == tag);
         let is_fp8_linear = schema.namespace == "lowtide" && schema.name == "fp8_linear";
-        let only_metadata = tagged("inplace_view") && !RESIZING.contains(&name);
-        let has_bias = MATMULS_AFTER_BIAS.contains(&functional_name);
-        let is_grouped = GROUPED_MATMULS.contains(&name);
+        let is_in = |table: OpSet| table.contains(functional_name);
+        let only_metadata = tagged("inplace_view") && !is_in(tables::RESIZING);
+        let product = Product::of(functional_name);
+        let has_bias = product.is_some() && name.contains("add");
+        let is_grouped = product == Some(Product::Grouped);
         let position = |name: &str| schema.arguments.iter().position(|arg| arg.name == name);
         let class = match name {
             _ if is_aten && (schema.always_view || only_metadata) => OpClass::View,
-            _ if ALIASING.contains(&name) => OpClass::View,
+            _ if is_in(tables::ALIASING) || name == "set_" => OpClass::View,
             _ if matches!(schema.namespace.as_str(), "profiler" | "prim") => OpClass::View,
             _ if is_aten && tagged("pointwise") => OpClass::Pointwise,
-            _ if LOOKUPS.contains(&name) => OpClass::Lookup,
-            _ if MATMULS.contains(&name) || has_bias || is_grouped => OpClass::Matmul,
+            _ if is_in(LOOKUPS) => OpClass::Lookup,
+            _ if product.is_some() => OpClass::Matmul,
             _ if is_fp8_linear => OpClass::Fp8Matmul,
             "convolution" | "_convolution" => OpClass::Convolution,
-            _ if name.contains("attention") => OpClass::Attention,
+            _ if tables::is_attention(name) => OpClass::Attention,
             _ => OpClass::Other,
         };
         let replay = match name {
             _ if !is_aten && !schema.trusted => Replay::Never,
-            _ if UNREPEATABLE.contains(&name) || RESIZING.contains(&name) => Replay::Never,
+            _ if is_in(tables::RETURNS_WORKSPACE) || is_in(tables::STATEFUL) => Replay::Never,
+            _ if is_in(tables::RESIZING) || name == "record_stream" => Replay::Never,
             _ if tagged("nondeterministic_bitwise") => Replay::Never,
-            _ if BLANK.contains(&name) => Replay::Blank,
-            _ if ATOMIC.contains(&functional_name) || is_grouped => Replay::OnHost,
-            _ if class == OpClass::Attention && !name.ends_with("_for_cpu") => Replay::FirstResult,
-            "cudnn_batch_norm" | "miopen_batch_norm" => Replay::FirstResult,
+            _ if is_in(tables::BLANK) => Replay::Blank,
+            _ if is_in(tables::ACCUMULATING) || is_in(RACING) || is_grouped => Replay::OnHost,
+            _ if tables::pads_results(name) => Replay::FirstResult,
             _ => Replay::Always,
         };
         let convolves = class == OpClass::Convolution || tagged("convolves");
-        let is_collective = COLLECTIVES.contains(&schema.namespace.as_str());
-        // Batch norm updates its running statistics without saying so.
+        // These write without saying so, as batch norm does to its running statistics.
+        let is_collective = tables::C10D.contains(&schema.namespace) || schema.namespace == "fsdp";
         let writes =
             |arg: &Argument| arg.mutable || is_collective || arg.name.starts_with("running_");
         let overwrites =
-            |arg: &Argument| arg.is_out || (arg.name == "self" && OVERWRITING.contains(&name));
+            |arg: &Argument| arg.is_out || (arg.name == "self" && OVERWRITING.contains(name));
         Rule {
             class,
             replay,
@@ -289,11 +185,10 @@ impl Rule {
                 "div_" | "mul_" => Values::Mapped,
                 _ => Values::Any,
             },
-            prepares: PREPARING
-                .contains(&name.trim_start_matches("new_").trim_end_matches("_like")),
+            prepares: PREPARING.contains(name.trim_start_matches("new_").trim_end_matches("_like")),
             may_conjugate: !is_aten || ["linalg", "fft"].iter().any(|word| name.contains(word)),
             tolerates_rounding: matches!(class, OpClass::Matmul | OpClass::Convolution)
-                || TOLERANT.contains(&functional_name),
+                || is_in(TOLERANT),
             random: tagged("nondeterministic_seeded"),
             returns_fresh: schema.returns_fresh,
             data_dependent: tagged("dynamic_output_shape"),

@@ -3,7 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::Rule;
+use lowtide_ops::AuditRule;
+
 use crate::words::list;
 use crate::{Array, Dtype, Spec};
 
@@ -72,7 +73,7 @@ impl Arg {
 #[derive(Clone, Debug)]
 pub struct Call {
     /// What is known about the op.
-    pub rule: Arc<Rule>,
+    pub rule: Arc<AuditRule>,
     /// Each with the index of its parameter in the schema.
     pub args: Vec<(usize, Arg)>,
     /// How many of them were passed by position.

@@ -7,7 +7,6 @@
 mod blank;
 mod case;
 mod investigate;
-mod rules;
 mod screen;
 mod script;
 mod shrink;
@@ -17,7 +16,6 @@ mod trial;
 pub use blank::{BLANK_BYTE, holds_blanks, unwritten_finding, uses_blanks};
 pub use case::{Arg, Call, Case, Lab, Outputs, Venue};
 pub use investigate::{Fault, clobber_finding, investigate};
-pub use rules::{Family, Role, Rule};
 pub use screen::{are_equal, screen};
 pub use script::Reproduction;
 pub use tolerance::Tolerance;

@@ -1,6 +1,8 @@
 //! How much rounding error a call may have, from its dtypes and the length of its sums.
 
-use super::{Call, Case, Family};
+use lowtide_ops::Family;
+
+use super::{Call, Case};
 use crate::{Array, Dtype, Spec};
 
 /// Blocked and pairwise sums gain no more error past this many terms.
@@ -34,9 +36,7 @@ impl Tolerance {
         let per = |spec: &Spec, dim: usize| spec.elements() / spec.sizes[dim].max(1);
         let images = operands.clone().filter(|spec| spec.sizes.len() > 2);
         let inner = match family {
-            Family::Convolution if call.rule.op.contains("backward") => {
-                images.map(|spec| per(spec, 1)).max()
-            }
+            Family::Convolution if call.rule.is_backward => images.map(|spec| per(spec, 1)).max(),
             Family::Convolution => images.last().map(|weight| per(weight, 0).max(per(weight, 1))),
             _ => None,
         };
@@ -58,9 +58,7 @@ impl Tolerance {
 
     /// A tighter tolerance, from the indices in `case`.
     pub(crate) fn knowing(&self, case: &Case) -> Tolerance {
-        let adds_rows = ["embedding_dense_backward", "index_add"]
-            .iter()
-            .any(|it| case.call.rule.op.contains(it));
+        let adds_rows = case.call.rule.adds_rows;
         let indices = case.operands.iter().find(|it| adds_rows && !it.spec().dtype.rounds());
         let repeats = indices.and_then(|indices| {
             let mut sorted = indices.view().values();

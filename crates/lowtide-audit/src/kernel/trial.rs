@@ -4,8 +4,10 @@
 //! is run on such inputs, and how far each element moves is added to that element's allowance.
 //! This covers cancellation, thresholds and ties without knowing anything about the op.
 
+use lowtide_ops::Family;
+
 use super::screen::{MASK, are_comparable};
-use super::{Arg, Case, Family, Lab, Outputs, Tolerance, Venue, screen};
+use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
 use crate::{Array, Dtype};
 
 /// Elements this close in row-major order share a scale.
@@ -144,8 +146,8 @@ impl<'a> Trial<'a> {
         match probe {
             Probe::Shake { seed, roundings } => {
                 let mut random = fastrand::Rng::with_seed(seed);
-                let is_sampling = call.rule.op.contains("grid_sampler");
-                let grid = self.case.operands.len().checked_sub(1).filter(|_| is_sampling);
+                let grid =
+                    self.case.operands.len().checked_sub(1).filter(|_| call.rule.samples_grid);
                 // Zeros are exact, and stay so unless they may be tied for first place.
                 let tie = if call.rule.selects { Dtype::F32.underflow() } else { 0.0 };
                 let operands = self.widened(|operand, value| {
@@ -183,12 +185,12 @@ impl<'a> Trial<'a> {
         self.case.operands.iter().enumerate().map(widen).collect()
     }
 
-    /// What the small results of a [cancelling](super::Rule::cancels) op are differences of.
+    /// What the small results of a [cancelling](lowtide_ops::AuditRule::cancels) op are differences of.
     fn minuend(&self) -> f64 {
         let rule = &self.case.call.rule;
         match self.case.operands.first().map(Array::range) {
             _ if !rule.cancels => 0.0,
-            Some((least, most)) if rule.op.contains("backward") => most.max(-least).max(0.0),
+            Some((least, most)) if rule.is_backward => most.max(-least).max(0.0),
             _ => 1.0,
         }
     }

@@ -139,7 +139,8 @@ impl<'a> Runs<'a> {
         };
         let is_cast = |event: &&&Event| {
             let dtypes = event.operands.iter().chain(&event.results).map(|it| it.spec.dtype);
-            event.site.op.contains("_to_copy") && dtypes.into_iter().any(|it| it.is_half())
+            event.call.as_ref().is_some_and(|call| call.rule.casts())
+                && dtypes.into_iter().any(|it| it.is_half())
         };
         let mut ops = only_first.iter().chain(only_second).filter(computes);
         // Both runs passed through this line, and called other kernels there.

@@ -1,28 +1,21 @@
 //! Predicts what a GPU would allocate, from ops that ran on tensors with no data.
 
-mod autocast;
 mod floor;
-mod gpu;
-mod scratch;
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use lowtide_hooks::journal::{Change, this_thread};
+use lowtide_ops::cuda::{Allocations, Gpu, Unknown, is_in_place_in_backward};
 use lowtide_ops::{OpClass, Rule, TensorShape};
 use lowtide_timeline::{Device, DeviceKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use self::autocast::Cast;
 use self::floor::{Flow, Usage};
-pub use self::gpu::{Attention, AttentionKernel, Gpu, UnknownGpu};
-use self::scratch::Scratch;
 use crate::profile::{Entry, Profile};
 
 /// The device that an estimate speaks of.
 pub const EMULATED: Device = Device { kind: DeviceKind::Cuda, index: 0 };
-
-/// Autograd runs these in place on real tensors, but copies under a dispatch mode.
-const IN_PLACE_IN_BACKWARD: &[&str] = &["add", "index_add", "index_put", "scatter", "scatter_add"];
 
 /// A tensor that an op reads or returns.
 #[derive(Clone, Debug)]
@@ -74,8 +67,7 @@ pub struct Emulator {
     /// By size, and by whether autograd's thread has it.
     workspaces: FxHashSet<(u64, bool)>,
     flow: Flow,
-    names: FxHashSet<String>,
-    has_guessed_a_size: bool,
+    unknowns: BTreeSet<Unknown>,
 }
 
 impl Emulator {
@@ -90,8 +82,7 @@ impl Emulator {
             postponed: None,
             workspaces: FxHashSet::default(),
             flow: Flow::default(),
-            names: FxHashSet::default(),
-            has_guessed_a_size: false,
+            unknowns: BTreeSet::new(),
         }
     }
 
@@ -122,17 +113,14 @@ impl Emulator {
 
     /// Allocates what `call` did. [`Emulator::conclude`] must follow.
     pub fn run(&mut self, profile: &mut Profile, call: &Call<'_>) {
-        if !self.names.contains(call.name) {
-            self.names.insert(call.name.into());
-        }
-        let has_mask = call.inputs.iter().skip(1).any(|input| input.shape.item_bytes == 1);
-        self.has_guessed_a_size |= call.name == "nonzero" || (call.rule.data_dependent && has_mask);
+        let shapes: Vec<_> = call.inputs.iter().map(|input| &input.shape).collect();
+        self.unknowns.extend(Unknown::of(call.name, call.rule, &shapes, self.gpu));
         // Some tensors, such as literals, are made without an op.
         call.inputs.iter().for_each(|input| self.place(profile, input));
         self.usage = Usage { before: self.active, peak: self.active };
         if let ([result], [operand, ..]) = (&call.outputs[..], &call.inputs[..])
             && call.node.is_some()
-            && IN_PLACE_IN_BACKWARD.contains(&call.name)
+            && is_in_place_in_backward(call.name)
             && !operand.is_view
             && (result.bytes == operand.bytes && result.key != operand.key)
         {
@@ -140,18 +128,17 @@ impl Emulator {
             return;
         }
 
-        let scratch = Scratch::of(call, self.gpu);
-        let mut held: Vec<_> = scratch.before.iter().map(|&it| self.take(profile, it)).collect();
-        // Dropout makes its mask first.
-        let first = usize::from(call.name == "native_dropout").min(call.outputs.len());
-        let (late, early) = call.outputs.split_at(first);
+        let of = |result: &Operand| Allocations::of(call.name, &shapes, &result.shape, self.gpu);
+        let order = call.outputs.first().map(of).unwrap_or_default();
+        let mut held: Vec<_> = order.before.iter().map(|&it| self.take(profile, it)).collect();
+        let (late, early) = call.outputs.split_at(order.late_results);
         early.iter().chain(late).for_each(|result| self.place(profile, result));
-        held.extend(scratch.after.iter().map(|&bytes| self.take(profile, bytes)));
-        for group in scratch.passing {
+        held.extend(order.after.iter().map(|&bytes| self.take(profile, bytes)));
+        for group in order.passing {
             let blocks: Vec<_> = group.into_iter().map(|bytes| self.take(profile, bytes)).collect();
             blocks.into_iter().for_each(|block| self.give(profile, block));
         }
-        match scratch.workspace {
+        match order.workspace {
             Some(bytes) if !self.gpu.keeps_workspaces => held.push(self.take(profile, bytes)),
             Some(bytes) if self.workspaces.insert((bytes, call.node.is_some())) => {
                 let address = self.take(profile, bytes).address;
@@ -183,24 +170,20 @@ impl Emulator {
 
     /// What the ops that ran add to the estimate's assumptions.
     pub fn caveats(&self) -> Vec<String> {
-        let ran = |word: &str| self.names.iter().any(|name| name.contains(word));
-        let caveats = [
-            (ran("convolution"), "cuDNN's workspaces for convolutions are not counted."),
-            (
-                ran("attention") && self.gpu.capability >= 90,
-                "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in.",
-            ),
-            (
-                self.has_guessed_a_size,
-                "Where a size depends on values, every element is taken to be selected.",
-            ),
-            (
-                self.flow.episodes() == 1,
-                "Only one step ran. Later ones often need more, as optimizer state is there from \
-                 their start: run two.",
-            ),
-        ];
-        caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1.into()).collect()
+        let caveats = self.unknowns.iter().map(|unknown| match unknown {
+            Unknown::ConvolutionWorkspace => "cuDNN's workspaces for convolutions are not counted.",
+            Unknown::AttentionKernel => {
+                "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in."
+            }
+            Unknown::ResultSize => {
+                "Where a size depends on values, every element is taken to be selected."
+            }
+        });
+        let one_step = (self.flow.episodes() == 1).then_some(
+            "Only one step ran. Later ones often need more, as optimizer state is there from their \
+             start: run two.",
+        );
+        caveats.chain(one_step).map(String::from).collect()
     }
 
     /// Gives `operand`'s storage a block, if it is new or has been resized.

@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use lowtide_audit::kernel::{Reproduction, Role, Rule};
+use lowtide_audit::kernel::Reproduction;
 use lowtide_audit::{Duty, Ledger, Names, Phase, Place, Schedule, Site, Unchecked};
 use lowtide_codec::fp8::Threads;
-use lowtide_ops::OpClass;
+use lowtide_ops::{AuditRule, Role};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -40,7 +40,7 @@ pub struct State {
     pub watch: Watch,
     schedule: Schedule,
     operators: Operators,
-    rules: FxHashMap<u32, Arc<Rule>>,
+    rules: FxHashMap<u32, Arc<AuditRule>>,
     /// By the index of their findings.
     reproductions: FxHashMap<usize, Arc<Reproduction>>,
     /// The calls that have had the costlier checks in this step.
@@ -208,10 +208,7 @@ impl State {
     fn op(&mut self, func: &Bound<'_, PyAny>) -> PyResult<Op> {
         let operator = self.operators.get(func)?;
         let rule = self.rules.entry(operator.index).or_insert_with(|| {
-            let class = operator.rule.class;
-            let traits =
-                [class == OpClass::View, class == OpClass::Pointwise, operator.rule.random];
-            Arc::new(Rule::of(&operator.name, &operator.argument_names, traits))
+            Arc::new(AuditRule::of(&operator.name, &operator.argument_names, &operator.rule))
         });
         Ok(Op { rule: rule.clone(), operator })
     }

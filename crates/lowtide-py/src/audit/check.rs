@@ -3,9 +3,10 @@
 use std::hash::{Hash, Hasher};
 
 use lowtide_audit::kernel::{
-    self, Call, Case, Family, Fault, Reproduction, Tolerance, Trial, Venue, Verdict,
+    self, Call, Case, Fault, Reproduction, Tolerance, Trial, Venue, Verdict,
 };
 use lowtide_audit::{Array, Dtype, Finding, Place, Site, Spec, Unchecked};
+use lowtide_ops::Family;
 use pyo3::prelude::*;
 use rustc_hash::FxHasher;
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use lowtide_audit::kernel::{Arg, Call, Rule};
+use lowtide_audit::kernel::{Arg, Call};
+use lowtide_ops::AuditRule;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -18,7 +19,7 @@ use crate::torch::bindings;
 #[derive(Clone)]
 pub struct Op {
     pub operator: Arc<Operator>,
-    pub rule: Arc<Rule>,
+    pub rule: Arc<AuditRule>,
 }
 
 /// One call of an op.

@@ -2,9 +2,10 @@
 
 use std::thread::{self, ThreadId};
 
-use lowtide_audit::kernel::{Arg, BLANK_BYTE, Family, Role, holds_blanks};
+use lowtide_audit::kernel::{Arg, BLANK_BYTE, holds_blanks};
 use lowtide_audit::recompute::{Action, Event, Origin, Seen, Sketch, Stream};
 use lowtide_audit::{Dtype, Site};
+use lowtide_ops::{Family, Role};
 use pyo3::prelude::*;
 
 use super::held::Held;

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_ops::TensorShape;
-use lowtide_profile::emulate::{self, Attention, Call, Cast, Gpu, Operand};
+use lowtide_ops::cuda::{Attention, Cast, Gpu};
+use lowtide_profile::emulate::{self, Call, Operand};
 use lowtide_profile::{Estimate, Phase};
 use lowtide_text::Limit;
 use lowtide_timeline::cuda::Settings;

@@ -2,9 +2,9 @@
 //!
 //! The sizes are those that PyTorch's own host code asks for. Buffers of a few bytes are left out.
 
-use lowtide_ops::TensorShape;
-
-use super::{Call, Gpu};
+use super::Gpu;
+use crate::TensorShape;
+use crate::tables::OpSet;
 
 const CUBLASLT_WORKSPACE: u64 = 1 << 20;
 /// With more indices than this, the gradient of an embedding sorts them first.
@@ -13,21 +13,18 @@ const UNSORTED_INDICES: u64 = 3072;
 const RESIDENT_THREADS: u64 = 108 * 2048;
 
 /// Kernels that copy each argument that is not contiguous.
-const CONTIGUOUS_INPUTS: &[&str] = &[
-    "_fused_rms_norm",
-    "_fused_rms_norm_backward",
-    "_log_softmax",
-    "_log_softmax_backward_data",
-    "_softmax",
-    "native_layer_norm",
-    "native_layer_norm_backward",
-];
+const CONTIGUOUS_INPUTS: OpSet = OpSet(
+    "_fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _softmax \
+     native_layer_norm native_layer_norm_backward",
+);
 
-/// The order of an op's temporary blocks.
+/// The order of an op's blocks, with the bytes of the temporary ones.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Scratch {
+pub struct Allocations {
     /// Taken before the results, and held to the end.
     pub before: Vec<u64>,
+    /// So many of the first results are allocated after the others.
+    pub late_results: usize,
     /// Taken after the results, and held to the end.
     pub after: Vec<u64>,
     /// Then each group is taken and given back.
@@ -36,14 +33,12 @@ pub(crate) struct Scratch {
     pub workspace: Option<u64>,
 }
 
-impl Scratch {
-    pub fn of(call: &Call<'_>, gpu: Gpu) -> Scratch {
-        let inputs: Vec<_> = call.inputs.iter().map(|operand| &operand.shape).collect();
-        let Some(result) = call.outputs.first().map(|operand| &operand.shape) else {
-            return Scratch::default();
-        };
-        let passing = |group: Vec<u64>| Scratch { passing: vec![group], ..Scratch::default() };
-        match (call.name, &inputs[..]) {
+impl Allocations {
+    /// For a call of the op `name`, whose first result is `result`.
+    pub fn of(name: &str, inputs: &[&TensorShape], result: &TensorShape, gpu: Gpu) -> Allocations {
+        let passing =
+            |group: Vec<u64>| Allocations { passing: vec![group], ..Allocations::default() };
+        match (name, inputs) {
             ("addmm" | "_addmm_activation", [bias, left, right]) => {
                 let is_fused = bias.sizes.len() == 1 && right.sizes.iter().all(|&size| size > 1);
                 product(
@@ -55,6 +50,8 @@ impl Scratch {
             ("mm" | "bmm" | "baddbmm" | "mv" | "addmv" | "dot", [.., left, right]) => {
                 product(left, right, gpu.cublas_workspace())
             }
+            // Dropout makes its mask first.
+            ("native_dropout", _) => Allocations { late_results: 1, ..Allocations::default() },
             ("sum" | "mean", [input]) => passing(vec![staging(input, result)]),
             ("_softmax_backward_data", [gradient, _]) => passing(vec![gradient.bytes()]),
             ("_safe_softmax", [input]) => passing(vec![input.elements()]),
@@ -67,26 +64,22 @@ impl Scratch {
             ) => flash_backward([gradient, out], query, key),
             ("_scaled_dot_product_efficient_attention", [query, ..]) => {
                 // Wide heads in half precision are summed in float32.
-                let is_wide = query.item_bytes == 2 && last(result) > 128;
+                let is_wide = query.item_bytes == 2 && result.size_from_end(0) > 128;
                 passing(vec![u64::from(is_wide) * result.elements() * 4])
             }
             ("_scaled_dot_product_efficient_attention_backward", [gradient, query, key, ..]) => {
                 efficient_backward(gradient, query, key, gpu)
             }
-            (name, _) if CONTIGUOUS_INPUTS.contains(&name) => {
+            (name, _) if CONTIGUOUS_INPUTS.contains(name) => {
                 let copied = inputs.iter().filter(|input| !is_contiguous(input));
-                Scratch {
+                Allocations {
                     before: copied.map(|input| input.bytes()).collect(),
-                    ..Scratch::default()
+                    ..Allocations::default()
                 }
             }
-            _ => Scratch::default(),
+            _ => Allocations::default(),
         }
     }
-}
-
-fn last(shape: &TensorShape) -> u64 {
-    shape.sizes.last().map_or(1, |&size| size as u64)
 }
 
 fn is_contiguous(shape: &TensorShape) -> bool {
@@ -113,7 +106,7 @@ fn copy_by_position(shape: &TensorShape) -> u64 {
 }
 
 /// cuBLAS reads a matrix in place if its rows, or its columns, are dense and do not overlap.
-fn product(left: &TensorShape, right: &TensorShape, workspace: u64) -> Scratch {
+fn product(left: &TensorShape, right: &TensorShape, workspace: u64) -> Allocations {
     let copy = |matrix: &TensorShape| match (&matrix.sizes[..], &matrix.strides[..]) {
         (&[.., rows, columns], &[.., down, across]) => {
             let by_rows = (across == 1 || columns == 1) && (down >= columns || rows == 1);
@@ -122,10 +115,10 @@ fn product(left: &TensorShape, right: &TensorShape, workspace: u64) -> Scratch {
         }
         _ => 0,
     };
-    Scratch {
+    Allocations {
         after: vec![copy(right), copy(left)],
         workspace: Some(workspace),
-        ..Scratch::default()
+        ..Allocations::default()
     }
 }
 
@@ -135,11 +128,12 @@ fn staging(input: &TensorShape, result: &TensorShape) -> u64 {
     let outputs = result.elements();
     let rows = input.elements() / outputs.max(1);
     let innermost = input.strides.iter().zip(&input.sizes).rev().find(|(_, size)| **size != 1);
-    let keeps_innermost = last(result) == last(input) && innermost.is_some_and(|it| *it.0 == 1);
+    let keeps_innermost =
+        result.size_from_end(0) == input.size_from_end(0) && innermost.is_some_and(|it| *it.0 == 1);
     if outputs < 2 || rows == 0 || !keeps_innermost {
         return 0;
     }
-    let vector = 1 << last(result).trailing_zeros().min(2);
+    let vector = 1 << result.size_from_end(0).trailing_zeros().min(2);
     let most_threads = 512 / vector;
     let fitted = |count: u64| 1 << count.clamp(1, most_threads).ilog2();
     let height = fitted(rows).min(most_threads / fitted(outputs / vector).min(32));
@@ -153,32 +147,36 @@ fn staging(input: &TensorShape, result: &TensorShape) -> u64 {
     u64::from(blocks > 1) * input.item_bytes.max(4) * outputs * blocks * width * vector
 }
 
-fn embedding_backward(gradient: &TensorShape, indices: u64, table: &TensorShape) -> Scratch {
+fn embedding_backward(gradient: &TensorShape, indices: u64, table: &TensorShape) -> Allocations {
     let copy = if is_contiguous(gradient) { 0 } else { gradient.bytes() };
     if indices <= UNSORTED_INDICES {
-        return Scratch { before: vec![copy], ..Scratch::default() };
+        return Allocations { before: vec![copy], ..Allocations::default() };
     }
-    let distinct = indices.min(table.elements() / last(table).max(1));
+    let distinct = indices.min(table.elements() / table.size_from_end(0).max(1));
     let partial_sums = indices / 10 + distinct;
     let lists = [indices, distinct, distinct, partial_sums].map(|length| 8 * length);
-    let sums = partial_sums * last(table) * table.item_bytes.max(4);
-    Scratch {
+    let sums = partial_sums * table.size_from_end(0) * table.item_bytes.max(4);
+    Allocations {
         before: vec![copy, 8 * indices, 8 * indices],
         after: lists.into_iter().chain([sums]).collect(),
-        ..Scratch::default()
+        ..Allocations::default()
     }
 }
 
-fn flash_backward(copied: [&TensorShape; 2], query: &TensorShape, key: &TensorShape) -> Scratch {
+fn flash_backward(
+    copied: [&TensorShape; 2],
+    query: &TensorShape,
+    key: &TensorShape,
+) -> Allocations {
     let [batch, heads, length, size] = dimensions(query);
     let [_, key_heads, key_length, _] = dimensions(key);
     let rows = batch * heads * length.next_multiple_of(128);
     let width = if size <= 192 { size.next_multiple_of(32) } else { 256 };
     let ungrouped = u64::from(key_heads != heads) * batch * heads * key_length * size * 2;
-    Scratch {
+    Allocations {
         before: copied.map(copy_by_position).into(),
         after: vec![4 * rows, 4 * rows * width, ungrouped, ungrouped],
-        ..Scratch::default()
+        ..Allocations::default()
     }
 }
 
@@ -187,7 +185,7 @@ fn efficient_backward(
     query: &TensorShape,
     key: &TensorShape,
     gpu: Gpu,
-) -> Scratch {
+) -> Allocations {
     let [batch, heads, length, size] = dimensions(query);
     let [_, key_heads, key_length, _] = dimensions(key);
     let (is_half, rows) = (query.item_bytes == 2, batch * heads * length);
@@ -201,11 +199,11 @@ fn efficient_backward(
     let workspace = vec![4 * rows, 4 * floats * batch * heads];
     let fuses_products = is_half && gpu.capability >= 80;
     let products = vec![4 * gradient.elements(), 4 * rows, 4 * rows];
-    Scratch {
+    Allocations {
         before: vec![copy_by_position(gradient)],
         after: vec![ungrouped * key.item_bytes; 2],
         passing: if fuses_products { vec![workspace] } else { vec![products, workspace] },
-        workspace: None,
+        ..Allocations::default()
     }
 }
 
@@ -214,8 +212,7 @@ mod tests {
     use super::*;
 
     fn dense(sizes: &[i64]) -> TensorShape {
-        let strides = (0..sizes.len()).map(|at| sizes[at + 1..].iter().product()).collect();
-        TensorShape { sizes: sizes.into(), strides, item_bytes: 4 }
+        TensorShape::dense(sizes, 4)
     }
 
     /// The figures are what PyTorch 2.16 asked its allocator for.

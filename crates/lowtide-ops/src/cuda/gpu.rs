@@ -21,7 +21,7 @@ pub struct Gpu {
     /// PyTorch 2.16 or later.
     is_recent: bool,
     /// cuBLAS keeps a workspace for each thread, and does not take one for each call.
-    pub(crate) keeps_workspaces: bool,
+    pub keeps_workspaces: bool,
 }
 
 /// The kernels behind `scaled_dot_product_attention`.
