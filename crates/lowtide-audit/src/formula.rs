@@ -34,9 +34,9 @@ pub trait Function {
     fn take_precision(&mut self) -> Result<Dtype, Self::Error>;
 }
 
-/// The outcome of a check.
+/// What a check makes of a backward.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum Derivative {
     /// Every gradient agrees with a finite difference.
     Right,
     /// No reliable difference could be taken.
@@ -76,9 +76,9 @@ fn noise(random: &mut fastrand::Rng) -> f64 {
 }
 
 /// Checks `function` at `inputs`, in the widest dtype in which it computes the same thing.
-pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Verdict, F::Error> {
+pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Derivative, F::Error> {
     let forward = |function: &mut F, inputs: &[Array]| function.forward(&Vec::from_iter(inputs));
-    let Some(native) = forward(function, inputs)? else { return Ok(Verdict::Unsure) };
+    let Some(native) = forward(function, inputs)? else { return Ok(Derivative::Unsure) };
     let (expected, epsilon) = (flatten(&native), function.take_precision()?.epsilon());
     let widenings: [fn(Dtype) -> Dtype; 3] =
         [Dtype::widened, |dtype| if dtype.is_half() { Dtype::F32 } else { dtype }, |dtype| dtype];
@@ -105,7 +105,7 @@ pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Verdict,
             return Ok(verdict);
         }
     }
-    Ok(Verdict::Unsure)
+    Ok(Derivative::Unsure)
 }
 
 struct Point<'a, F> {
@@ -119,7 +119,7 @@ struct Point<'a, F> {
 
 impl<F: Function> Point<'_, F> {
     /// `None` if backward does not run in these dtypes.
-    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict>, F::Error> {
+    fn check(&mut self, outputs: &[Array]) -> Result<Option<Derivative>, F::Error> {
         let mut random = fastrand::Rng::with_seed(0);
         let mut weigh = |output: &Array| {
             let dense = Array::converted(output.view(), output.spec().row_major());
@@ -135,13 +135,13 @@ impl<F: Function> Point<'_, F> {
         };
         self.weights = flatten(&weights);
         self.epsilon = self.function.take_precision()?.epsilon();
-        let mut verdict = Verdict::Right;
+        let mut verdict = Derivative::Right;
         for (input, gradient) in gradients.iter().enumerate() {
             let gradient = gradient.view().values();
             for _ in 0..DIRECTIONS {
                 match self.along(input, &gradient, &mut random)? {
-                    Verdict::Right => {}
-                    Verdict::Unsure => verdict = Verdict::Unsure,
+                    Derivative::Right => {}
+                    Derivative::Unsure => verdict = Derivative::Unsure,
                     wrong => return Ok(Some(wrong)),
                 }
             }
@@ -155,7 +155,7 @@ impl<F: Function> Point<'_, F> {
         input: usize,
         gradient: &[f64],
         random: &mut fastrand::Rng,
-    ) -> Result<Verdict, F::Error> {
+    ) -> Result<Derivative, F::Error> {
         let start = self.inputs[input].view().values();
         // Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
         let is_zero = start.iter().all(|&value| value == 0.0);
@@ -190,7 +190,7 @@ impl<F: Function> Point<'_, F> {
                 if reliable.iter().any(|other| fits(other.value)) {
                     continue;
                 }
-                return Ok(Verdict::Right);
+                return Ok(Derivative::Right);
             }
             let error = (estimate.value - backward).abs().min(f64::MAX);
             if reliable.iter().any(|other| (other.value - estimate.value).abs() <= error / 10.0) {
@@ -198,8 +198,8 @@ impl<F: Function> Point<'_, F> {
             }
             reliable.push(estimate);
         }
-        let wrong = |difference| Verdict::Wrong(Disagreement { input, backward, difference });
-        Ok(is_confirmed.map_or(Verdict::Unsure, wrong))
+        let wrong = |difference| Derivative::Wrong(Disagreement { input, backward, difference });
+        Ok(is_confirmed.map_or(Derivative::Unsure, wrong))
     }
 
     fn difference(

@@ -1,24 +1,30 @@
 //! Compares results, aligns op streams and words the findings.
 //!
-//! It knows tensors only as bytes and strides. Whatever has to run an op does so through
-//! [`kernel::Lab`] or [`formula::Function`].
+//! It knows tensors only as bytes and strides, behind [`Tensor`]. Whatever has to run an op does
+//! so through [`kernel::Bench`] or [`formula::Function`].
 
 mod array;
+mod audit;
 mod dtype;
 mod finding;
 pub mod formula;
 pub mod kernel;
 mod ledger;
+mod nodes;
 pub mod recompute;
 mod schedule;
 mod slabs;
 mod spec;
+mod tensor;
 mod words;
 
 pub use array::{Array, View, ViewMut};
+pub use audit::{Audit, Caller, Duty};
 pub use dtype::Dtype;
 pub use finding::{Finding, Kind, Phase, Place, Site};
 pub use ledger::{Ledger, Unchecked};
-pub use schedule::{Duty, Names, Schedule};
+pub use nodes::NodeSites;
+pub use schedule::groups;
 pub use slabs::set_threads;
 pub use spec::Spec;
+pub use tensor::{IsAlive, Tensor, device_of};

@@ -1,6 +1,11 @@
 //! Which steps, and which of their ops, an audit pays for.
 
+use std::ops::Range;
+
 use crate::words::without_overload;
+
+/// A group holds no more elements than this, unless one tensor does.
+const GROUP_ELEMENTS: usize = 1 << 23;
 
 /// Ops and Functions as a user named them.
 #[derive(Clone, Debug, Default)]
@@ -20,15 +25,6 @@ impl Names {
             spellings.iter().any(|it| it == name || it.strip_prefix("aten.") == Some(name))
         })
     }
-}
-
-/// What the current step is owed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
-    /// Every check.
-    Full,
-    /// Only ops that were named, or are known to need repair.
-    Culprits,
 }
 
 /// Counts steps. Each entry of the block begins one. So that a block may also hold a whole
@@ -65,12 +61,23 @@ impl Schedule {
         self.pacemaker.get_or_insert(optimizer);
     }
 
-    /// What the current step is owed.
-    pub fn duty(&self) -> Duty {
-        if self.steps.saturating_sub(1).is_multiple_of(self.every) {
-            Duty::Full
-        } else {
-            Duty::Culprits
-        }
+    /// Whether the current step gets every check.
+    pub fn is_due(&self) -> bool {
+        self.steps.saturating_sub(1).is_multiple_of(self.every)
     }
+}
+
+/// Cuts the problems of a `_foreach_` or fused call, which have these numbers of elements, into
+/// groups whose copies are small enough.
+pub fn groups(elements: &[usize]) -> Vec<Range<usize>> {
+    let (mut groups, mut start, mut held) = (Vec::new(), 0, 0);
+    for (index, count) in elements.iter().enumerate() {
+        if held > 0 && held + count > GROUP_ELEMENTS {
+            groups.push(start..index);
+            (start, held) = (index, 0);
+        }
+        held += count;
+    }
+    groups.push(start..elements.len());
+    groups
 }

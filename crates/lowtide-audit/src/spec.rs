@@ -66,6 +66,12 @@ impl Spec {
         self.relaid(&self.sizes, false)
     }
 
+    /// A compact layout in which each element can change alone, as those of an expanded one cannot.
+    pub fn unshared(&self) -> Spec {
+        let is_dense = self.span() == self.elements() && !self.strides.contains(&0);
+        if is_dense { self.packed() } else { self.row_major() }
+    }
+
     /// What the reference is given in place of this tensor.
     pub fn for_reference(&self) -> Spec {
         Spec { dtype: self.dtype.widened(), device: None, ..self.packed() }

@@ -1,6 +1,7 @@
 """Calls a custom Function on copies of its inputs, so that the user's step does not notice."""
 
 import contextlib
+import functools
 import random
 import sys
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch, _pytree
 
+from lowtide import _native
 from lowtide._compat import C, interrupts
 from lowtide._torch import devices, dynamo
 
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
+_effects = functools.cache(_native.audit.effects)
 
 
 class Escape(RuntimeError):
@@ -45,15 +47,12 @@ class Fence(_python_dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         names = (parameter.name for parameter in func._schema.arguments)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        written = [
-            given.get(it.name)
-            for it in func._schema.arguments
-            if (it.alias_info and it.alias_info.is_write) or it.name.startswith("running_")
-        ]
+        communicates, is_import, written_names = _effects(func)
+        written = [given.get(name) for name in written_names]
         # A backward that calls `backward` would add to the real weights' gradients.
         written.append(getattr(C._current_autograd_node(), "variable", None))
         is_foreign = any(_storage(tensor) not in self.own for tensor in _tensors(written))
-        if func.namespace in _COLLECTIVES or is_foreign:
+        if communicates or is_foreign:
             self.has_escaped = True
             raise Escape
         if (generator := given.get("generator")) is not None:
@@ -63,7 +62,7 @@ class Fence(_python_dispatch.TorchDispatchMode):
             if weight.is_leaf and weight.requires_grad and _storage(weight) not in self.own:
                 self.undo.callback(setattr, weight, "grad", weight.grad)
         result = func(*args, **kwargs)
-        results, is_import = _tensors(result), func is torch.ops.aten.lift_fresh.default
+        results = _tensors(result)
         self.own |= {*map(_storage, results)} - {*map(_storage, [] if is_import else operands)}
         self.dtypes.update(it.dtype for it in results if it.is_floating_point() and it.numel() > 1)
         return result

@@ -7,16 +7,27 @@ use super::{Case, Lab, Outputs, Venue};
 use crate::dtype::load;
 use crate::finding::UNWRITTEN;
 use crate::spec::{RUN, for_each_run};
-use crate::{Array, Dtype, Finding, Kind, Phase, Place, View};
+use crate::{Array, Dtype, Finding, Kind, Place, Tensor, View};
 
 /// Every byte of an unwritten buffer.
-pub const BLANK_BYTE: u8 = 0x01;
+const BLANK_BYTE: u8 = 0x01;
+/// A larger `empty` may be a reservation that is never touched, so it is not filled.
+const LARGEST_FILL: usize = 256 << 20;
 
 /// What the pattern reads as. A float16 could hold that by chance, and so could an integer.
 fn blank_value(dtype: Dtype) -> Option<f64> {
     let mut value = [0.0];
     load(dtype, &[BLANK_BYTE; 8], (0, 1), &mut value);
     (dtype.rounds() && dtype != Dtype::F16).then_some(value[0])
+}
+
+/// Fills a buffer that has just been allocated with the pattern.
+pub fn mark_unwritten<T: Tensor>(tensor: &T) -> Result<(), T::Error> {
+    let spec = tensor.spec();
+    if blank_value(spec.dtype).is_some() && (1..=LARGEST_FILL).contains(&spec.span_bytes()) {
+        tensor.fill(BLANK_BYTE)?;
+    }
+    Ok(())
 }
 
 /// Whether some element has never been written.
@@ -56,7 +67,6 @@ pub fn uses_blanks<L: Lab>(
 pub fn unwritten_finding(case: &Case, operand: usize, source: &Place, place: Place) -> Finding {
     let name = case.call.operand_name(operand);
     Finding {
-        phase: Phase::Forward,
         inputs: case.operands.iter().map(|it| it.spec().clone()).collect(),
         message: format!(
             "it computes with elements of `{name}` that nothing has written since {} at {}",

@@ -3,10 +3,12 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use lowtide_ops::AuditRule;
+use lowtide_ops::{AuditRule, Role};
+use rustc_hash::FxHasher;
 
+use super::Live;
 use crate::words::list;
-use crate::{Array, Dtype, Spec};
+use crate::{Array, Dtype, Spec, Tensor, Unchecked};
 
 /// An argument.
 #[derive(Clone, Debug, PartialEq)]
@@ -89,23 +91,57 @@ impl Call {
         args.find(|(parameter, _)| self.rule.parameters[*parameter] == name).map(|(_, arg)| arg)
     }
 
+    /// Why the call cannot be checked, if it cannot. `has_opaque`: some operand cannot be read.
+    pub fn obstacle(&self, is_compiled: bool, has_opaque: bool) -> Option<Unchecked> {
+        match self.rule.role {
+            _ if is_compiled => Some(Unchecked::Compiled),
+            _ if self.draws() => Some(Unchecked::Random),
+            Role::Computes if !has_opaque => None,
+            _ => Some(Unchecked::NoReference),
+        }
+    }
+
     /// Whether this call draws random numbers. Attention and RNN kernels do only with dropout.
-    pub fn draws(&self) -> bool {
+    pub(crate) fn draws(&self) -> bool {
         let dropout = ["dropout_p", "dropout"].into_iter().find(|name| self.rule.takes(name));
         let is_on = |name| self.arg(name).is_some_and(|it| *it != Arg::Float(0.0));
         self.rule.is_random && dropout.is_none_or(is_on)
     }
 
-    /// Whether the op was told not to compute this output, and may return anything for it.
-    pub fn masks(&self, output: usize) -> bool {
-        matches!(self.arg("output_mask"), Some(Arg::List(mask))
-            if mask.get(output) == Some(&Arg::Bool(false)))
+    /// Whether the op may return anything for this fresh result: it is a workspace or a free
+    /// choice, or the op was told not to compute it.
+    pub(crate) fn leaves_open(&self, result: usize) -> bool {
+        !self.rule.defines(result)
+            || matches!(self.arg("output_mask"), Some(Arg::List(mask))
+                if mask.get(result) == Some(&Arg::Bool(false)))
     }
 
-    /// Feeds `state` what decides the kernel's code path, apart from the operands' layouts.
-    pub fn hash_path(&self, state: &mut impl Hasher) {
-        self.rule.op.hash(state);
-        self.args.iter().for_each(|(_, arg)| arg.hash_path(state));
+    /// Whether the output with this index, of `total`, is a fresh result with no defined value.
+    pub(crate) fn is_scratch(&self, output: usize, total: usize) -> bool {
+        output < total - self.written.len() && self.leaves_open(output)
+    }
+
+    /// Leaves out of `outputs` those that cannot be compared with a reference.
+    pub fn defined<T: Tensor>(&self, mut outputs: Live<T>) -> Live<T> {
+        let total = outputs.len();
+        for (index, output) in outputs.iter_mut().enumerate() {
+            // Devices differ in which side results they leave empty.
+            output.take_if(|it| {
+                self.is_scratch(index, total) || (index > 0 && it.spec().elements() == 0)
+            });
+        }
+        outputs
+    }
+
+    /// Equal for calls that take the same path through a kernel.
+    pub(crate) fn signature(&self, operands: &[impl Tensor]) -> u64 {
+        let mut state = FxHasher::default();
+        self.rule.op.hash(&mut state);
+        self.args.iter().for_each(|(_, arg)| arg.hash_path(&mut state));
+        for spec in operands.iter().map(Tensor::spec) {
+            (spec.dtype, &spec.sizes, &spec.strides, &spec.device).hash(&mut state);
+        }
+        state.finish()
     }
 
     /// The name of the parameter that takes an operand, as in `indices` or `tensors[2]`.

@@ -6,6 +6,7 @@
 
 mod blank;
 mod case;
+mod check;
 mod investigate;
 mod screen;
 mod script;
@@ -13,10 +14,11 @@ mod shrink;
 mod tolerance;
 mod trial;
 
-pub use blank::{BLANK_BYTE, holds_blanks, unwritten_finding, uses_blanks};
+pub(crate) use blank::{holds_blanks, mark_unwritten};
 pub use case::{Arg, Call, Case, Lab, Outputs, Venue};
-pub use investigate::{Fault, clobber_finding, investigate};
-pub use screen::{are_equal, screen};
+pub use check::{Bench, Brief, Context, Copies, Live, Outcome, check, to_arrays};
+pub use investigate::{Fault, investigate};
+pub use screen::screen;
 pub use script::Reproduction;
 pub use tolerance::Tolerance;
 pub use trial::{Mismatch, Trial, Verdict};

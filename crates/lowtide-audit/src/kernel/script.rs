@@ -43,7 +43,7 @@ impl Reproduction {
         });
         let trigger = finding.trigger.iter().map(|trigger| format!("trigger: {trigger}"));
         let notes = finding.message.lines().map(String::from).chain(trigger);
-        let outputs = (0..8).filter(|&index| !call.rule.defines(index) || call.masks(index));
+        let outputs = (0..8).filter(|&index| call.leaves_open(index));
         TEMPLATE
             .replace("@OP@", &call.rule.op)
             .replace("@VERSION@", torch_version)

@@ -1,72 +1,53 @@
-//! The audit's dispatch mode: decides what each op is owed, and keeps the account.
+//! The audit's dispatch mode: reads each op for the [`Audit`], and does what that asks.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use lowtide_audit::kernel::Reproduction;
-use lowtide_audit::{Duty, Ledger, Names, Phase, Place, Schedule, Site, Unchecked};
+use lowtide_audit::kernel::{self, Context, Copies};
+use lowtide_audit::recompute::Watch;
+use lowtide_audit::{Audit, Caller, NodeSites, Place, Site};
 use lowtide_codec::fp8::Threads;
-use lowtide_ops::{AuditRule, Role};
+use lowtide_ops::AuditRule;
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::batches::in_groups;
-use super::bench::device_of;
-use super::check::{Brief, Check, Copies, Outcome, signature};
+use super::bench::{TorchBench, defined_outputs};
 use super::finding::Finding;
 use super::parsed::{Op, Parsed};
-use super::places::Places;
 use super::scratch::Scratch;
-use super::tools::{attempt, reading, use_tool};
-use super::watch::Watch;
+use super::tools::{attempt, hidden, reading, use_tool};
 use crate::dispatch::Invocation;
 use crate::operators::Operators;
+use crate::sites::Sites;
 use crate::torch::bindings;
-
-/// A step with more distinct calls than this starts again on its costlier checks.
-const SIGNATURES_KEPT: usize = 1 << 16;
 
 /// The audit blocks open in this process.
 static OPEN_BLOCKS: AtomicUsize = AtomicUsize::new(0);
 
-pub struct State {
-    pub ledger: Ledger,
-    pub places: Places,
+/// What the threads of an audited step share.
+pub struct Shared {
+    pub audit: Audit,
+    /// Use it only where modes cannot see.
     pub watch: Watch,
-    schedule: Schedule,
+    pub nodes: NodeSites,
+    sites: Sites,
+    /// By line and module, and then by op.
+    places: FxHashMap<(u32, u32), Vec<Site>>,
     operators: Operators,
     rules: FxHashMap<u32, Arc<AuditRule>>,
-    /// By the index of their findings.
-    reproductions: FxHashMap<usize, Arc<Reproduction>>,
-    /// The calls that have had the costlier checks in this step.
-    signatures: FxHashSet<u64>,
     scratch: Scratch,
-    was_in_backward: bool,
-    /// The process that opened the block. Data-loader workers inherit the mode, and are left alone.
-    process: u32,
 }
 
 /// See the module's description.
 #[pyclass(frozen, subclass, module = "lowtide._native.audit")]
-pub struct Auditor {
-    state: Mutex<State>,
-    repairs: bool,
-    only: Option<Names>,
-    ignored: Names,
-}
-
-/// Who called an op.
-#[derive(Clone, Copy, PartialEq)]
-enum Caller {
-    Step,
-    /// A budget, to recompute a value.
-    Tape,
-}
+pub struct Auditor(Mutex<Shared>);
 
 /// Runs `work`, and turns a panic into an ordinary exception.
 pub fn guarded<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
@@ -99,21 +80,16 @@ pub fn replay<'py>(
 impl Auditor {
     #[new]
     fn new(repair: bool, every: u64, only: Option<Vec<String>>, ignore: Vec<String>) -> Auditor {
-        let state = State {
-            ledger: Ledger::default(),
-            places: Places::default(),
+        Auditor(Mutex::new(Shared {
+            audit: Audit::new(repair, every, only, ignore),
             watch: Watch::default(),
-            schedule: Schedule::new(every),
+            nodes: NodeSites::default(),
+            sites: Sites::default(),
+            places: FxHashMap::default(),
             operators: Operators::default(),
             rules: FxHashMap::default(),
-            reproductions: FxHashMap::default(),
-            signatures: FxHashSet::default(),
             scratch: Scratch::default(),
-            was_in_backward: false,
-            process: 0,
-        };
-        let (only, ignored) = (only.map(Names::new), Names::new(ignore));
-        Auditor { state: Mutex::new(state), repairs: repair, only, ignored }
+        }))
     }
 
     #[pyo3(signature = (func, types, args, kwargs=None))]
@@ -134,39 +110,35 @@ impl Auditor {
     fn open(&self, py: Python<'_>, threads: usize) -> PyResult<bool> {
         lowtide_audit::set_threads(Threads { count: threads, team: lowtide_hooks::openmp_team() });
         let mut state = self.state(py);
-        state.places.interrupt(py)?;
-        state.schedule.enter();
-        state.signatures.clear();
-        state.process = std::process::id();
+        state.nodes.interrupt(bindings(py)?.newest_node(py)?);
         OPEN_BLOCKS.fetch_add(1, Relaxed);
-        Ok(state.schedule.duty() == Duty::Full || (self.repairs && state.ledger.has_culprits()))
+        Ok(state.audit.open())
     }
 
     /// The block closes. Returns what there is to print.
     fn close(&self, py: Python<'_>) -> PyResult<Option<String>> {
         OPEN_BLOCKS.fetch_sub(1, Relaxed);
         let mut state = self.state(py);
-        state.places.interrupt(py)?;
+        state.nodes.interrupt(bindings(py)?.newest_node(py)?);
         state.scratch = Scratch::default();
-        Ok(state.ledger.news())
+        Ok(state.audit.close())
     }
 
     /// The optimizer with this `id` has finished an update.
     fn updated(&self, py: Python<'_>, optimizer: usize) {
-        self.state(py).schedule.updated(optimizer);
+        self.state(py).audit.updated(optimizer);
     }
 
     /// Whether checkpoints and custom Functions are to be followed now.
     #[getter]
-    pub fn is_on_duty(&self, py: Python<'_>) -> bool {
-        let state = self.state(py);
-        state.schedule.duty() == Duty::Full && state.process == std::process::id()
+    fn is_on_duty(&self, py: Python<'_>) -> bool {
+        self.state(py).audit.is_on_duty()
     }
 
     /// Whether checkpoints are to be compared with their replays.
     #[getter]
     fn follows_regions(&self, py: Python<'_>) -> bool {
-        self.only.is_none() && self.is_on_duty(py)
+        self.state(py).audit.follows_checkpoints()
     }
 
     /// A custom Function's forward begins. `probe` can call it, unless it needs no check.
@@ -180,31 +152,27 @@ impl Auditor {
     }
 
     fn findings(&self, py: Python<'_>) -> Vec<Finding> {
-        let state = self.state(py);
-        let findings = state.ledger.findings().iter().enumerate();
-        findings
-            .map(|(at, it)| Finding::new(it.clone(), state.reproductions.get(&at).cloned()))
-            .collect()
+        self.state(py).audit.findings().map(|(it, script)| Finding::new(it, script)).collect()
     }
 
     fn checked(&self, py: Python<'_>) -> u64 {
-        self.state(py).ledger.checked()
+        self.state(py).audit.ledger().checked()
     }
 
     fn unchecked(&self, py: Python<'_>) -> BTreeMap<String, u64> {
-        self.state(py).ledger.unchecked().map(|(op, calls)| (op.into(), calls)).collect()
+        self.state(py).audit.ledger().unchecked().map(|(op, calls)| (op.into(), calls)).collect()
     }
 
     fn summary(&self, py: Python<'_>) -> String {
-        self.state(py).ledger.summary(0)
+        self.state(py).audit.ledger().summary(0)
     }
 
     fn to_json(&self, py: Python<'_>) -> String {
-        self.state(py).ledger.to_json()
+        self.state(py).audit.ledger().to_json()
     }
 }
 
-impl State {
+impl Shared {
     fn op(&mut self, func: &Bound<'_, PyAny>) -> PyResult<Op> {
         let operator = self.operators.get(func)?;
         let rule = self.rules.entry(operator.index).or_insert_with(|| {
@@ -213,89 +181,86 @@ impl State {
         Ok(Op { rule: rule.clone(), operator })
     }
 
-    /// Whether this is the step's first call with this signature.
-    pub fn is_first(&mut self, signature: u64) -> bool {
-        if self.signatures.len() >= SIGNATURES_KEPT {
-            self.signatures.clear();
+    /// The place of the running op, and whether compiled code called it.
+    pub fn here(&mut self, py: Python<'_>, op: &str) -> PyResult<(Site, bool)> {
+        let (site, is_compiled) = self.sites.here(py, 0)?;
+        let known = self.places.entry((site.line, site.module)).or_default();
+        if let Some(place) = known.iter().find(|place| place.op == op) {
+            return Ok((place.clone(), is_compiled));
         }
-        self.signatures.insert(signature)
+        let (location, module) = (self.sites.line(site), self.sites.module_name(site.module));
+        let place = Arc::new(Place { op: op.into(), location, module });
+        known.push(place.clone());
+        Ok((place, is_compiled))
+    }
+
+    /// Credits the newest autograd node to the Function `name`, and returns where that is called.
+    pub fn claim_node(&mut self, py: Python<'_>, name: &str) -> PyResult<Site> {
+        let (site, _) = self.here(py, name)?;
+        self.nodes.claim(bindings(py)?.newest_node(py)?, &site);
+        Ok(site)
     }
 }
 
 impl Auditor {
     /// Never run an op that a mode could see while holding this.
-    pub fn state(&self, py: Python<'_>) -> MutexGuard<'_, State> {
-        self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whether the user's `only` and `ignore` leave this op or Function to be checked.
-    pub fn covers(&self, name: &str) -> bool {
-        !self.ignored.contains(name) && self.only.as_ref().is_none_or(|only| only.contains(name))
+    pub fn state(&self, py: Python<'_>) -> MutexGuard<'_, Shared> {
+        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn dispatch<'py>(
         &self,
-        call: &Invocation<'_, 'py>,
+        invocation: &Invocation<'_, 'py>,
         caller: Caller,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, torch) = (call.func.py(), bindings(call.func.py())?);
+        let (py, torch) = (invocation.func.py(), bindings(invocation.func.py())?);
         let mut state = self.state(py);
-        let op = state.op(call.func)?;
-        let run = || torch.with_lazy_bits(py, || op.operator.call(call.args, call.kwargs));
-        let is_on_duty = state.schedule.duty() == Duty::Full;
-        let is_owed = is_on_duty || (self.repairs && state.ledger.is_culprit(&op.rule.op));
-        if !is_owed || state.process != std::process::id() {
+        let op = state.op(invocation.func)?;
+        let run =
+            || torch.with_lazy_bits(py, || op.operator.call(invocation.args, invocation.kwargs));
+        if !state.audit.wants(&op.rule.op) {
             drop(state);
             return run();
         }
-        let is_in_backward = torch.graph_task.call0(py)?.extract::<i64>(py)? != -1;
-        if std::mem::replace(&mut state.was_in_backward, is_in_backward) && !is_in_backward {
-            state.signatures.clear();
-        }
-        let (site, is_compiled) = state.places.here(py, &op.rule.op)?;
+        let (site, is_compiled) = state.here(py, &op.rule.op)?;
         if caller == Caller::Step {
-            state.places.claim_node(py, &site)?;
+            state.nodes.claim(torch.newest_node(py)?, &site);
         }
-        let is_watched = is_on_duty && caller == Caller::Step && self.only.is_none();
-        let is_recorded = is_watched && state.watch.is_recording();
+        let in_checkpoint = state.watch.is_recording();
+        let duty = state.audit.duty(&op.rule, caller, is_in_backward(py)?, in_checkpoint);
         drop(state);
-        let is_checked = op.rule.role != Role::Bookkeeping && self.covers(&op.rule.op);
-        if !is_checked && !is_recorded && (op.rule.role == Role::Bookkeeping || !is_watched) {
-            return run();
-        }
+        let Some(duty) = duty else { return run() };
         if op.rule.is_batch
-            && let Some(result) = in_groups(call, |it| self.dispatch(it, caller))?
+            && let Some(result) = in_groups(invocation, |it| self.dispatch(it, caller))?
         {
             return Ok(result);
         }
 
-        let parsed = reading(py, || Parsed::new(&op, call))?;
-        let watch = |work: &mut dyn FnMut(&mut Watch) -> PyResult<()>| match is_watched {
+        let parsed = reading(py, || Parsed::new(&op, invocation))?;
+        let Parsed { call, operands, .. } = &parsed;
+        let watch = |work: &mut dyn FnMut(&mut Watch) -> PyResult<()>| match duty.is_watched {
             true => attempt(py, reading(py, || work(&mut self.state(py).watch))).map(drop),
             false => Ok(()),
         };
         // Autograd detaches what it saves, differently in the two runs of a checkpoint.
         if op.rule.detaches() {
-            return watch(&mut |watch| watch.detached(&parsed)).and_then(|()| run());
+            return watch(&mut |watch| watch.detached(operands)).and_then(|()| run());
         }
-        let (mut operands, mut blank) = (None, None);
+        let (mut seen, mut blank) = (None, None);
         watch(&mut |watch| {
-            operands = watch.before(&parsed)?;
-            blank =
-                if op.rule.role == Role::Computes { watch.blank_operand(&parsed)? } else { None };
+            seen = watch.before(call, operands)?;
+            blank = watch.blank_operand(call, operands)?;
             Ok(())
         })?;
-        let skip = |why| run().inspect(|_| self.state(py).ledger.tally(&op.rule.op, Some(why)));
-        let result = match op.rule.role {
-            _ if !is_checked || op.rule.role == Role::Blank => run(),
-            _ if is_compiled => skip(Unchecked::Compiled),
-            _ if parsed.call.draws() => skip(Unchecked::Random),
-            Role::Computes if !parsed.has_opaque => {
-                self.run_checked(py, &parsed, &site, blank, run)
-            }
-            _ => skip(Unchecked::NoReference),
+        let result = match call.obstacle(is_compiled, parsed.has_opaque) {
+            _ if !duty.is_checked => run(),
+            Some(why) => run().inspect(|_| self.state(py).audit.skip(&op.rule.op, why)),
+            None => self.run_checked(py, &parsed, &site, blank, run),
         };
-        watch(&mut |watch| watch.after(&parsed, &site, operands.take(), result.as_ref().ok()))?;
+        watch(&mut |watch| {
+            let outputs = result.as_ref().map_or(Ok(None), |it| parsed.outputs(it, operands))?;
+            watch.after(call, operands, &site, seen.take(), &outputs.unwrap_or_default())
+        })?;
         result
     }
 
@@ -307,74 +272,44 @@ impl Auditor {
         blank: Option<(usize, Site)>,
         run: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let op = &parsed.call.rule.op;
-        let mut state = self.state(py);
-        let (is_culprit, is_first) =
-            (state.ledger.is_culprit(op), state.is_first(signature(parsed)));
-        let mut scratch = std::mem::take(&mut state.scratch);
-        drop(state);
+        let Parsed { call, operands, .. } = parsed;
         let has_room = || use_tool(py, |it| &it.has_room_on_device, ())?.is_truthy();
-        let runs_dirty =
-            is_first && !is_culprit && (device_of(&parsed.operands).is_none() || has_room()?);
-        let brief = Brief { repairs: self.repairs, is_culprit, is_first, runs_dirty, blank };
-        let copies = attempt(py, Copies::take(py, parsed, &brief, &mut scratch))?;
+        let brief = self.state(py).audit.brief(call, operands, blank, has_room)?;
+        let mut scratch = std::mem::take(&mut self.state(py).scratch);
+        let copies = Copies::take(call, operands, &brief, |it| hidden(py, || scratch.copy(py, it)));
+        let copies = attempt(py, copies)?;
         let mut result = run()?;
-        let mut judge = |copies| match Check::new(parsed, &brief, copies, &result)? {
-            Some(check) => check.judge(&mut result, || self.place(py, site)).map(Some),
-            None => Ok(None),
+        let check = |copies| {
+            let Some(actual) = defined_outputs(parsed, &result, operands)? else { return Ok(None) };
+            let block_bytes = actual.iter().flatten().map(|it| it.spec.span_bytes()).collect();
+            let (result, context) = (&mut result, &|| self.context(py, site));
+            let bench = &mut TorchBench { parsed, result, context, block_bytes };
+            kernel::check(bench, call, operands, &brief, copies, actual)
         };
-        let outcome = attempt(py, copies.map_or(Ok(None), &mut judge))?.flatten();
-        self.state(py).scratch = scratch;
-        let skipped = match outcome {
-            None if brief.is_culprit && self.repairs => return Err(unrepairable(site)),
-            None => Some(Unchecked::NoReference),
-            Some(Outcome::Skipped(why)) => Some(why),
-            Some(Outcome::Passed) => None,
-            Some(Outcome::Repeated) => {
-                self.state(py).ledger.repeat(op);
-                None
-            }
-            Some(Outcome::Found(mut finding, reproduction)) => {
-                finding.phase = phase(py, parsed, site)?;
-                let mut state = self.state(py);
-                let index = state.ledger.add(*finding);
-                state.reproductions.extend(reproduction.map(|it| (index, Arc::new(it))));
-                None
-            }
-        };
-        self.state(py).ledger.tally(op, skipped);
+        let outcome = attempt(py, copies.map_or(Ok(None), check))?.flatten();
+        let mut state = self.state(py);
+        state.scratch = scratch;
+        state.audit.conclude(site, outcome).map_err(PyRuntimeError::new_err)?;
         Ok(result)
     }
 
-    /// Where to tell the user that the running op is.
-    fn place(&self, py: Python<'_>, site: &Site) -> PyResult<Place> {
-        let mut state = self.state(py);
-        let forward =
-            if state.watch.is_replaying() { None } else { state.places.of_running_node(py)? };
-        Ok(Place { op: site.op.clone(), ..Place::clone(forward.as_ref().unwrap_or(site)) })
+    /// An op of backward is placed at the forward op that it serves.
+    fn context(&self, py: Python<'_>, site: &Site) -> PyResult<Context> {
+        let (torch, mut place) = (bindings(py)?, site.clone());
+        let node = torch.current_node.bind(py).call0()?;
+        if !node.is_none() && !self.state(py).watch.is_replaying() {
+            let number = node.call_method0(intern!(py, "_sequence_nr"))?.extract()?;
+            place = self.state(py).nodes.site_of(number).unwrap_or(site).clone();
+        }
+        Ok(Context {
+            place: Place { op: site.op.clone(), ..Place::clone(&place) },
+            in_backward: is_in_backward(py)?,
+            in_optimizer: use_tool(py, |it| &it.is_updating, ())?.is_truthy()?,
+            is_grad_enabled: torch.is_grad_enabled.call0(py)?.is_truthy(py)?,
+        })
     }
 }
 
-fn unrepairable(site: &Site) -> PyErr {
-    PyRuntimeError::new_err(format!(
-        "{} is known to be faulty, and its call at {} has no reference to repair it with\nhelp: \
-         the host may be out of memory for the float64 copies; use a smaller batch",
-        site.op, site.location
-    ))
-}
-
-fn phase(py: Python<'_>, parsed: &Parsed<'_>, site: &Site) -> PyResult<Phase> {
-    let torch = bindings(py)?;
-    if torch.graph_task.call0(py)?.extract::<i64>(py)? != -1 {
-        return Ok(Phase::Backward);
-    }
-    let (mut is_tracked, mut writes_weight) = (false, false);
-    for (index, operand) in parsed.operands.iter().enumerate() {
-        is_tracked |= operand.needs_grad()? && torch.is_grad_enabled.call0(py)?.is_truthy(py)?;
-        writes_weight |= operand.is_parameter()? && parsed.call.written.contains(&index);
-    }
-    // The first test finds updates written by hand. The second leaves out an optimizer's closure.
-    let is_update = (writes_weight && site.module.is_none())
-        || (!is_tracked && use_tool(py, |it| &it.is_updating, ())?.is_truthy()?);
-    Ok(if is_update { Phase::Optimizer } else { Phase::Forward })
+fn is_in_backward(py: Python<'_>) -> PyResult<bool> {
+    Ok(bindings(py)?.graph_task.call0(py)?.extract::<i64>(py)? != -1)
 }

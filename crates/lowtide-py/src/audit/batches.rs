@@ -7,9 +7,6 @@ use pyo3::types::{PyList, PyTuple};
 use super::tools::hidden;
 use crate::dispatch::Invocation;
 
-/// A group holds no more elements than this in its first list, unless one tensor does.
-const GROUP_ELEMENTS: usize = 1 << 23;
-
 /// Calls `run` on a few of the problems at a time. `None` if they make one group.
 pub fn in_groups<'py>(
     call: &Invocation<'_, 'py>,
@@ -21,22 +18,16 @@ pub fn in_groups<'py>(
     };
     let count = |tensor: Bound<'_, PyAny>| tensor.call_method0(intern!(py, "numel"))?.extract();
     let sizes: Vec<usize> = hidden(py, || first.iter().map(count).collect())?;
-    let (mut bounds, mut held) = (vec![0], 0);
-    for (index, size) in sizes.iter().enumerate() {
-        if held > 0 && held + size > GROUP_ELEMENTS {
-            bounds.push(index);
-            held = 0;
-        }
-        held += size;
-    }
-    if bounds.len() == 1 || call.kwargs.is_some_and(|it| it.contains("out").unwrap_or(true)) {
+    let groups = lowtide_audit::groups(&sizes);
+    if groups.len() == 1 || call.kwargs.is_some_and(|it| it.contains("out").unwrap_or(true)) {
         return Ok(None);
     }
-    bounds.push(sizes.len());
     let results = PyList::empty(py);
-    for group in bounds.windows(2) {
+    for group in groups {
         let cut = |arg: Bound<'py, PyAny>| match arg.cast::<PyList>() {
-            Ok(list) if list.len() == sizes.len() => list.get_slice(group[0], group[1]).into_any(),
+            Ok(list) if list.len() == sizes.len() => {
+                list.get_slice(group.start, group.end).into_any()
+            }
             _ => arg,
         };
         let args = PyTuple::new(py, call.args.iter().map(cut))?;

@@ -11,7 +11,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::held::Held;
+use super::tensor::PyTensor;
 use super::tools::{hidden, tools, use_tool};
 
 /// One root cause that an audit found.
@@ -137,8 +137,9 @@ impl Finding {
                 self.kind()
             )));
         };
-        let dense =
-            |it: &Array| Held::new(py, Spec { device: None, ..it.spec().row_major() }, it.view());
+        let dense = |it: &Array| {
+            PyTensor::new(py, Spec { device: None, ..it.spec().row_major() }, it.view())
+        };
         let operands =
             reproduction.case.operands.iter().map(|it| dense(it).map(|held| held.tensor));
         let tensors: Vec<_> = hidden(py, || operands.collect())?;

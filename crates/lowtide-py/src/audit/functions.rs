@@ -1,17 +1,15 @@
 //! Custom autograd Functions: their place in the graph, and the check of their formulas.
 
-use std::hash::{BuildHasher, Hash};
-
-use lowtide_audit::formula::{self, Verdict};
-use lowtide_audit::recompute::Action;
-use lowtide_audit::{Array, Dtype, Place, Unchecked};
+use lowtide_audit::formula::{self, Derivative};
+use lowtide_audit::{Array, Dtype, Tensor, Unchecked};
+use lowtide_ops::AuditRule;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
-use rustc_hash::FxBuildHasher;
 
 use super::auditor::Auditor;
-use super::held::Held;
+use super::tensor::PyTensor;
 use super::tools::{attempt, dtype_of, hidden, uncounted};
+use crate::operators::Operators;
 
 /// The name under which compiled graphs are counted.
 const COMPILED: &str = "torch.compile";
@@ -19,17 +17,15 @@ const COMPILED: &str = "torch.compile";
 /// Drives a `lowtide._audit.probe.Probe`.
 struct Probe<'a, 'py>(&'a Bound<'py, PyAny>);
 
-/// `None` unless every tensor in the list can be read.
-fn hold<'py>(tensors: &Bound<'py, PyAny>) -> PyResult<Option<Vec<Held<'py>>>> {
-    hidden(tensors.py(), || tensors.try_iter()?.map(|tensor| Held::of(&tensor?)).collect())
+/// `None` unless every tensor in the list can be read, and has no lazy conjugation or negation.
+fn hold<'py>(tensors: &Bound<'py, PyAny>) -> PyResult<Option<Vec<PyTensor<'py>>>> {
+    let plain =
+        |tensor| Ok(PyTensor::of(&tensor)?.filter(|it| !it.spec.is_conj && !it.spec.is_neg));
+    hidden(tensors.py(), || tensors.try_iter()?.map(|tensor| plain(tensor?)).collect())
 }
 
-fn copy(py: Python<'_>, tensors: &[Held<'_>]) -> PyResult<Vec<Array>> {
-    hidden(py, || tensors.iter().map(Held::to_array).collect())
-}
-
-fn digest(value: impl Hash) -> u64 {
-    FxBuildHasher.hash_one(value)
+fn copy(tensors: &[PyTensor<'_>]) -> PyResult<Vec<Array>> {
+    tensors.iter().map(PyTensor::to_array).collect()
 }
 
 impl<'py> Probe<'_, 'py> {
@@ -38,16 +34,8 @@ impl<'py> Probe<'_, 'py> {
         arrays: impl Iterator<Item = &'a Array>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let py = self.0.py();
-        // The elements of an expanded tensor have to move independently.
-        let place = |array: &Array| {
-            let (spec, is_dense) = (array.spec(), array.spec().span() == array.spec().elements());
-            let spec = if is_dense && !spec.strides.contains(&0) {
-                spec.packed()
-            } else {
-                spec.row_major()
-            };
-            Held::new(py, spec, array.view()).map(|held| held.tensor)
-        };
+        let place =
+            |it: &Array| PyTensor::new(py, it.spec().unshared(), it.view()).map(|it| it.tensor);
         hidden(py, || arrays.map(place).collect())
     }
 
@@ -59,8 +47,7 @@ impl<'py> Probe<'_, 'py> {
         let py = self.0.py();
         let results = args.and_then(|args| uncounted(|| self.0.call_method1(method, args)));
         let Some(results) = attempt(py, results)? else { return Ok(None) };
-        let is_plain = |held: &Vec<Held>| held.iter().all(|it| !it.spec.is_conj && !it.spec.is_neg);
-        hold(&results)?.filter(is_plain).map(|held| copy(py, &held)).transpose()
+        hold(&results)?.as_deref().map(copy).transpose()
     }
 }
 
@@ -83,36 +70,21 @@ impl formula::Function for Probe<'_, '_> {
 
 pub fn enter(auditor: &Auditor, name: &str, probe: &Bound<'_, PyAny>) -> PyResult<()> {
     let py = probe.py();
-    let site = hidden(py, || {
-        let places = &mut auditor.state(py).places;
-        let (site, _) = places.here(py, name)?;
-        places.claim_node(py, &site).map(|()| site)
-    })?;
-    if probe.is_none() || !auditor.covers(name) {
+    let site = hidden(py, || auditor.state(py).claim_node(py, name))?;
+    if probe.is_none() || !auditor.state(py).audit.covers(name) {
         return Ok(());
     }
-    let inputs = hold(&probe.getattr("inputs")?)?;
-    let Some(inputs) = inputs.filter(|it| it.iter().all(|it| !it.spec.is_conj && !it.spec.is_neg))
-    else {
-        auditor.state(py).ledger.tally(name, Some(Unchecked::NoReference));
+    let Some(inputs) = hold(&probe.getattr("inputs")?)? else {
+        auditor.state(py).audit.skip(name, Unchecked::NoReference);
         return Ok(());
     };
     let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
     let switches: String = probe.getattr("switches")?.extract()?;
-    {
-        let mut state = auditor.state(py);
-        let is_known = state.ledger.findings().iter().any(|finding| finding.place.op == name);
-        if is_known || !state.is_first(digest((name, &site.location, &specs, switches))) {
-            return Ok(());
-        }
-    }
-    let verdict = copy(py, &inputs).and_then(|inputs| formula::check(&mut Probe(probe), &inputs));
-    let verdict = attempt(py, verdict)?.unwrap_or(Verdict::Unsure);
-    let positions: Vec<usize> = probe.getattr("positions")?.extract()?;
-    let ledger = &mut auditor.state(py).ledger;
-    ledger.tally(name, (verdict == Verdict::Unsure).then_some(Unchecked::NoReference));
-    if let Verdict::Wrong(it) = verdict {
-        ledger.add(it.finding(Place::clone(&site), positions[it.input], specs));
+    if auditor.state(py).audit.wants_formula(&site, &specs, &switches) {
+        let found = copy(&inputs).and_then(|inputs| formula::check(&mut Probe(probe), &inputs));
+        let found = attempt(py, found)?.unwrap_or(Derivative::Unsure);
+        let positions: Vec<usize> = probe.getattr("positions")?.extract()?;
+        auditor.state(py).audit.conclude_formula(&site, found, specs, &positions);
     }
     Ok(())
 }
@@ -120,10 +92,18 @@ pub fn enter(auditor: &Auditor, name: &str, probe: &Bound<'_, PyAny>) -> PyResul
 pub fn enter_compiled(auditor: &Auditor, py: Python<'_>) -> PyResult<()> {
     hidden(py, || {
         let mut state = auditor.state(py);
-        let (site, _) = state.places.here(py, COMPILED)?;
-        state.places.claim_node(py, &site)?;
-        state.ledger.tally(COMPILED, Some(Unchecked::Compiled));
-        state.watch.note(Action::Compiled, site, Vec::new(), None);
+        let site = state.claim_node(py, COMPILED)?;
+        state.audit.skip(COMPILED, Unchecked::Compiled);
+        state.watch.enter_compiled(site);
         Ok(())
     })
+}
+
+/// Whether an op communicates, whether it imports host data, and the parameters that it writes to.
+#[pyfunction]
+pub fn effects(func: &Bound<'_, PyAny>) -> PyResult<(bool, bool, Vec<String>)> {
+    let op = Operators::default().get(func)?;
+    let rule = AuditRule::of(&op.name, &op.argument_names, &op.rule);
+    let written = op.argument_names.iter().zip(&op.rule.writes).filter(|(_, writes)| **writes);
+    Ok((rule.communicates(), rule.imports(), written.map(|(name, _)| name.clone()).collect()))
 }

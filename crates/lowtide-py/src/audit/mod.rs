@@ -4,17 +4,13 @@
 mod auditor;
 mod batches;
 mod bench;
-mod check;
 mod finding;
 mod functions;
-mod held;
-mod histories;
 mod parsed;
-mod places;
 mod regions;
 mod scratch;
+mod tensor;
 mod tools;
-mod watch;
 
 pub use auditor::replay;
 
@@ -24,6 +20,8 @@ pub mod exports {
     use super::auditor::Auditor;
     #[pymodule_export]
     use super::finding::Finding;
+    #[pymodule_export]
+    use super::functions::effects;
     #[pymodule_export]
     use super::regions::Region;
     #[pymodule_export]

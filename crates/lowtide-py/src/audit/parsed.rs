@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use lowtide_audit::kernel::{Arg, Call};
+use lowtide_audit::kernel::{Arg, Call, Live};
 use lowtide_ops::AuditRule;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
-use super::held::Held;
+use super::tensor::PyTensor;
 use super::tools::{dtype_object, dtype_of, tools};
 use crate::dispatch::Invocation;
 use crate::operators::Operator;
@@ -27,15 +27,12 @@ pub struct Parsed<'py> {
     pub op: Op,
     pub call: Call,
     /// Each distinct tensor argument that can be read.
-    pub operands: Vec<Held<'py>>,
+    pub operands: Vec<PyTensor<'py>>,
     /// Some tensor argument cannot.
     pub has_opaque: bool,
     /// What [`Arg::Other`] indexes.
     others: Vec<Bound<'py, PyAny>>,
 }
-
-/// As [`lowtide_audit::kernel::Outputs`], but live.
-pub type Live<'py> = Vec<Option<Held<'py>>>;
 
 impl<'py> Parsed<'py> {
     pub fn new(op: &Op, invocation: &Invocation<'_, 'py>) -> PyResult<Parsed<'py>> {
@@ -108,7 +105,7 @@ impl<'py> Parsed<'py> {
         if let Some(known) = self.operands.iter().position(|operand| operand.tensor.is(tensor)) {
             return Ok(Some(known));
         }
-        Ok(Held::of(tensor)?.map(|held| {
+        Ok(PyTensor::of(tensor)?.map(|held| {
             self.operands.push(held);
             self.operands.len() - 1
         }))
@@ -119,7 +116,7 @@ impl<'py> Parsed<'py> {
         &self,
         function: &Bound<'py, PyAny>,
         call: &Call,
-        operands: &[Held<'py>],
+        operands: &[PyTensor<'py>],
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = function.py();
         let (mut positional, keywords) = (Vec::new(), PyDict::new(py));
@@ -138,7 +135,7 @@ impl<'py> Parsed<'py> {
         &self,
         py: Python<'py>,
         arg: &Arg,
-        operands: &[Held<'py>],
+        operands: &[PyTensor<'py>],
     ) -> PyResult<Bound<'py, PyAny>> {
         match arg {
             Arg::None => Ok(py.None().into_bound(py)),
@@ -160,8 +157,8 @@ impl<'py> Parsed<'py> {
     pub fn outputs(
         &self,
         result: &Bound<'py, PyAny>,
-        operands: &[Held<'py>],
-    ) -> PyResult<Option<Live<'py>>> {
+        operands: &[PyTensor<'py>],
+    ) -> PyResult<Option<Live<PyTensor<'py>>>> {
         let torch = bindings(result.py())?;
         let written: Vec<_> = self.call.written.iter().map(|&it| &operands[it].tensor).collect();
         let mut items = Vec::new();
@@ -171,7 +168,7 @@ impl<'py> Parsed<'py> {
         let mut outputs = Vec::new();
         for item in returned.chain(written.iter().copied().map(Some)) {
             match item {
-                Some(item) if is_tensor(torch, item)? => match Held::of(item)? {
+                Some(item) if is_tensor(torch, item)? => match PyTensor::of(item)? {
                     None => return Ok(None),
                     held => outputs.push(held),
                 },
@@ -179,32 +176,6 @@ impl<'py> Parsed<'py> {
             }
         }
         Ok(Some(outputs))
-    }
-
-    /// Whether the output with this index, of `total`, is a fresh result with no defined value.
-    pub fn is_scratch(&self, output: usize, total: usize) -> bool {
-        output < total - self.call.written.len()
-            && (!self.call.rule.defines(output) || self.call.masks(output))
-    }
-
-    /// [`Parsed::outputs`] without scratch.
-    pub fn defined_outputs(
-        &self,
-        result: &Bound<'py, PyAny>,
-        operands: &[Held<'py>],
-    ) -> PyResult<Option<Live<'py>>> {
-        Ok(self.outputs(result, operands)?.map(|outputs| {
-            let total = outputs.len();
-            // Devices differ in which side results they leave empty.
-            let is_kept = |index: usize, held: &Held| {
-                !self.is_scratch(index, total) && (index == 0 || held.spec.elements() > 0)
-            };
-            outputs
-                .into_iter()
-                .enumerate()
-                .map(|(at, it)| it.filter(|it| is_kept(at, it)))
-                .collect()
-        }))
     }
 }
 

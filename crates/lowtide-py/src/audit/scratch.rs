@@ -1,10 +1,11 @@
 //! One host buffer that holds each op's large copies in turn. Fresh memory would cost more in page
 //! faults than the copying does.
 
-use lowtide_audit::{Spec, View};
+use lowtide_audit::{Spec, Tensor};
 use pyo3::prelude::*;
+use pyo3::types::PySlice;
 
-use super::held::Held;
+use super::tensor::PyTensor;
 use super::tools::use_tool;
 
 /// The system's allocator reuses smaller blocks well enough.
@@ -16,7 +17,6 @@ const ALIGNMENT: usize = 64;
 pub struct Scratch {
     storage: Option<Py<PyAny>>,
     capacity: usize,
-    used: usize,
 }
 
 /// What a tensor takes of the buffer; 0 if it is to live elsewhere.
@@ -27,37 +27,30 @@ fn share(spec: &Spec) -> usize {
 }
 
 impl Scratch {
-    /// Makes room for these tensors. Those that it held before must no longer be in use.
-    pub fn reset<'a>(
+    /// Copies each tensor into the layout beside it. Earlier copies must no longer be in use.
+    pub fn copy<'py>(
         &mut self,
-        py: Python<'_>,
-        specs: impl Iterator<Item = &'a Spec>,
-    ) -> PyResult<()> {
-        let needed = specs.map(share).sum();
+        py: Python<'py>,
+        wanted: Vec<(&PyTensor<'py>, Spec)>,
+    ) -> PyResult<Vec<PyTensor<'py>>> {
+        let needed = wanted.iter().map(|(_, spec)| share(spec)).sum();
         if needed > self.capacity {
             *self = Scratch::default();
             self.storage = Some(use_tool(py, |it| &it.host_storage, (needed,))?.unbind());
             self.capacity = needed;
         }
-        self.used = 0;
-        Ok(())
-    }
-
-    /// As [`Held::new`], in the buffer if that suits it.
-    pub fn hold<'py>(
-        &mut self,
-        py: Python<'py>,
-        spec: Spec,
-        source: View<'_>,
-    ) -> PyResult<Held<'py>> {
-        let (start, end) = (self.used, self.used + share(&spec));
-        match &self.storage {
-            Some(storage) if start < end && end <= self.capacity => {
-                self.used = end;
-                let part = pyo3::types::PySlice::new(py, start as isize, end as isize, 1);
-                Held::on(storage.bind(py).get_item(part)?, spec, source)
-            }
-            _ => Held::new(py, spec, source),
-        }
+        let mut used = 0;
+        let copy = |(source, spec): (&PyTensor<'py>, Spec)| {
+            let start = used;
+            used += share(&spec);
+            source.read(|values| match &self.storage {
+                Some(storage) if start < used => {
+                    let part = PySlice::new(py, start as isize, used as isize, 1);
+                    PyTensor::on(storage.bind(py).get_item(part)?, spec, values)
+                }
+                _ => PyTensor::new(py, spec, values),
+            })?
+        };
+        wanted.into_iter().map(copy).collect()
     }
 }

@@ -3,40 +3,40 @@
 
 use std::ops::Range;
 
-use lowtide_audit::{Array, Spec, View, ViewMut};
+use lowtide_audit::{IsAlive, Spec, Tensor, View, ViewMut};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyWeakrefMethods, PyWeakrefReference};
 
-use super::tools::{dtype_object, dtype_of, tools, use_tool};
+use super::tools::{dtype_object, dtype_of, tools, uncounted, use_tool};
 use crate::tensors::{bytes_of, is_plain_type, storage_of};
 use crate::torch::bindings;
 
-/// An ordinary strided tensor. Use it only where modes cannot see.
+/// An ordinary strided tensor. Make one only where modes cannot see.
 #[derive(Clone)]
-pub struct Held<'py> {
+pub struct PyTensor<'py> {
     pub tensor: Bound<'py, PyAny>,
-    pub storage: Bound<'py, PyAny>,
+    storage: Bound<'py, PyAny>,
     pub spec: Spec,
 }
 
-impl<'py> Held<'py> {
+impl<'py> PyTensor<'py> {
     /// `None` for a tensor that its storage and strides do not describe, or of another dtype.
-    pub fn of(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Held<'py>>> {
+    pub fn of(tensor: &Bound<'py, PyAny>) -> PyResult<Option<PyTensor<'py>>> {
         let py = tensor.py();
         let torch = bindings(py)?;
         if is_plain_type(torch, tensor) {
-            return Held::describe(tensor);
+            return PyTensor::describe(tensor);
         }
         let handler = tensor.get_type().getattr(intern!(py, "__torch_dispatch__"))?;
         // A subclass may answer questions with code of its own.
         torch.unseen(py, || {
-            if handler.is(&torch.no_dispatch) { Held::describe(tensor) } else { Ok(None) }
+            if handler.is(&torch.no_dispatch) { PyTensor::describe(tensor) } else { Ok(None) }
         })
     }
 
-    fn describe(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Held<'py>>> {
+    fn describe(tensor: &Bound<'py, PyAny>) -> PyResult<Option<PyTensor<'py>>> {
         let py = tensor.py();
         let asks = |name| tensor.call_method0(name)?.is_truthy();
         let is_ordinary = tensor.getattr(intern!(py, "layout"))?.is(&tools(py)?.strided)
@@ -61,31 +61,31 @@ impl<'py> Held<'py> {
             is_conj: asks(intern!(py, "is_conj"))?,
             is_neg: asks(intern!(py, "is_neg"))?,
         };
-        let held = Held { tensor: tensor.clone(), storage, spec };
+        let held = PyTensor { tensor: tensor.clone(), storage, spec };
         Ok((held.extent().end as u64 <= bytes_of(&held.storage)?).then_some(held))
     }
 
     /// A new tensor that `spec` describes, with the values of `source`.
-    pub fn new(py: Python<'py>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+    pub fn new(py: Python<'py>, spec: Spec, source: View<'_>) -> PyResult<PyTensor<'py>> {
         if spec.offset > 0 {
             let whole = allocate(py, &spec, &[spec.offset + spec.span()], &[1])?;
-            return Held::on(storage_of(&whole)?, spec, source);
+            return PyTensor::on(storage_of(&whole)?, spec, source);
         }
-        Held::filled(allocate(py, &spec, &spec.sizes, &spec.strides)?, spec, source)
+        PyTensor::filled(allocate(py, &spec, &spec.sizes, &spec.strides)?, spec, source)
     }
 
     /// The same, on a storage that nothing else is using.
-    pub fn on(storage: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+    pub fn on(storage: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<PyTensor<'py>> {
         let py = storage.py();
         let tensor = allocate(py, &spec, &[0], &[1])?;
         tensor.call_method1(
             intern!(py, "set_"),
             (storage, spec.offset, &spec.sizes, &spec.strides),
         )?;
-        Held::filled(tensor, spec, source)
+        PyTensor::filled(tensor, spec, source)
     }
 
-    fn filled(tensor: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<Held<'py>> {
+    fn filled(tensor: Bound<'py, PyAny>, spec: Spec, source: View<'_>) -> PyResult<PyTensor<'py>> {
         let py = tensor.py();
         let torch = bindings(py)?;
         for (is_set, set) in [(spec.is_conj, &torch.set_conj), (spec.is_neg, &torch.set_neg)] {
@@ -93,7 +93,7 @@ impl<'py> Held<'py> {
                 set.call1(py, (&tensor, true))?;
             }
         }
-        let held = Held { storage: storage_of(&tensor)?, tensor, spec };
+        let held = PyTensor { storage: storage_of(&tensor)?, tensor, spec };
         held.write(source)?;
         Ok(held)
     }
@@ -108,7 +108,9 @@ impl<'py> Held<'py> {
     fn on_host(&self) -> PyResult<(Bound<'py, PyAny>, *mut u8)> {
         let (py, Range { start, end }) = (self.tensor.py(), self.extent());
         let (storage, skip) = match self.spec.device {
-            Some(_) => (use_tool(py, |it| &it.download, (&self.storage, start, end))?, 0),
+            Some(_) => {
+                (uncounted(|| use_tool(py, |it| &it.download, (&self.storage, start, end)))?, 0)
+            }
             None => (self.storage.clone(), start),
         };
         let address: usize =
@@ -118,9 +120,26 @@ impl<'py> Held<'py> {
         }
         Ok((storage, (address + skip) as *mut u8))
     }
+}
 
-    /// Lends `work` its values. `work` must not resize or write to this tensor.
-    pub fn read<T>(&self, work: impl FnOnce(View<'_>) -> T) -> PyResult<T> {
+impl Tensor for PyTensor<'_> {
+    type Error = PyErr;
+
+    fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// A storage's Python object lives as long as the storage.
+    fn storage_id(&self) -> usize {
+        self.storage.as_ptr() as usize
+    }
+
+    fn weak_storage(&self) -> PyResult<IsAlive> {
+        let reference = PyWeakrefReference::new(&self.storage)?.unbind();
+        Ok(Box::new(move || Python::attach(|py| reference.bind(py).upgrade().is_some())))
+    }
+
+    fn read<T>(&self, work: impl FnOnce(View<'_>) -> T) -> PyResult<T> {
         let Self { spec, .. } = self;
         if spec.span() == 0 {
             return Ok(work(View { spec, bytes: &[] }));
@@ -131,8 +150,7 @@ impl<'py> Held<'py> {
         Ok(work(View { spec, bytes }))
     }
 
-    /// Overwrites its elements with those of `source`, which lives in another storage.
-    pub fn write(&self, source: View<'_>) -> PyResult<()> {
+    fn write(&self, source: View<'_>) -> PyResult<()> {
         let Self { spec, .. } = self;
         if spec.span() == 0 {
             return Ok(());
@@ -144,30 +162,22 @@ impl<'py> Held<'py> {
         ViewMut { spec, bytes }.copy_from(source);
         if spec.device.is_some() {
             let place = (&self.storage, self.extent().start, storage);
-            use_tool(self.tensor.py(), |it| &it.upload, place)?;
+            uncounted(|| use_tool(self.tensor.py(), |it| &it.upload, place))?;
         }
         Ok(())
     }
 
-    /// A copy of its values.
-    pub fn to_array(&self) -> PyResult<Array> {
-        self.read(Array::of)
+    fn fill(&self, byte: u8) -> PyResult<()> {
+        use_tool(self.tensor.py(), |it| &it.fill, (&self.storage, byte)).map(drop)
     }
 
-    /// Whether it is within `tolerance` of `reference`, by the one-pass screen.
-    pub fn resembles(&self, reference: &Held<'_>, tolerance: f64) -> PyResult<bool> {
-        self.read(|own| {
-            reference.read(|other| lowtide_audit::kernel::screen(own, other, tolerance))
-        })?
-    }
-
-    pub fn needs_grad(&self) -> PyResult<bool> {
+    fn needs_grad(&self) -> PyResult<bool> {
         let (py, torch) = (self.tensor.py(), bindings(self.tensor.py())?);
         let ask = || self.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy();
         if is_plain_type(torch, &self.tensor) { ask() } else { torch.unseen(py, ask) }
     }
 
-    pub fn is_parameter(&self) -> PyResult<bool> {
+    fn is_parameter(&self) -> PyResult<bool> {
         let py = self.tensor.py();
         self.tensor.get_type().is_subclass(bindings(py)?.parameter_type.bind(py))
     }
