@@ -24,22 +24,6 @@ struct Group<'a> {
     count: usize,
 }
 
-impl Outcome {
-    /// Why the layer was left as it was, if it was.
-    pub fn skip(&self) -> Option<&Skip> {
-        if let Outcome::Skipped(skip) = self { Some(skip) } else { None }
-    }
-
-    fn words(&self) -> String {
-        match self {
-            Outcome::Converted => "converted".into(),
-            Outcome::Tied => "converted; its weight is tied, so not stored as FP8".into(),
-            Outcome::Stored => "converted; weight stored as FP8".into(),
-            Outcome::Skipped(skip) => format!("skipped: {skip}"),
-        }
-    }
-}
-
 impl Account {
     fn converted(&self) -> impl Iterator<Item = (&Layer, &Weight, &Outcome)> {
         let converted = self.layers.iter().filter(|(_, outcome)| outcome.skip().is_none());

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use lowtide_codec::fp8::Scaling;
+
 /// The scaled matmul wants sizes, row pitches and addresses in multiples of this many bytes.
 const ALIGNMENT: usize = 16;
 
@@ -97,6 +99,19 @@ impl Strided {
         self.has_dense_rows() && (self.strides[0] == columns || rows <= 1 || columns == 0)
     }
 
+    /// The codec reads dense rows into a compact `target`. So a transposed matrix is handed over as
+    /// it lies, with its `scaling` turned. `None` if the two are not laid out alike.
+    pub fn oriented(self, target: Strided, scaling: Scaling) -> Option<(Strided, Scaling)> {
+        let suits = |source: Strided, target: Strided| {
+            source.shape == target.shape && source.has_dense_rows() && target.is_compact()
+        };
+        if suits(self, target) {
+            return Some((self, scaling));
+        }
+        let turned = self.transposed();
+        suits(turned, target.transposed()).then_some((turned, scaling.transposed()))
+    }
+
     /// The part of the storage from the first element to the last; `None` on overflow.
     pub fn extent(self) -> Option<Range<usize>> {
         if self.shape.contains(&0) {
@@ -145,6 +160,14 @@ mod tests {
             }
             assert!(counts.iter().all(|&count| count == depth));
         }
+    }
+
+    #[test]
+    fn a_transposed_matrix_is_read_as_it_lies() {
+        let rows = Strided { shape: [2, 3], strides: [3, 1], offset: 0 };
+        let (columns, by_rows) = (rows.transposed(), Scaling::Rows);
+        assert_eq!(columns.oriented(columns, by_rows), Some((rows, by_rows.transposed())));
+        assert_eq!(Strided { strides: [1, 2], ..rows }.oriented(rows, by_rows), None);
     }
 
     #[test]

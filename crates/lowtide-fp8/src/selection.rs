@@ -101,6 +101,22 @@ pub enum Outcome {
     Skipped(Skip),
 }
 
+impl Outcome {
+    /// Why the layer was left as it was, if it was.
+    pub fn skip(&self) -> Option<&Skip> {
+        if let Outcome::Skipped(skip) = self { Some(skip) } else { None }
+    }
+
+    pub(crate) fn words(&self) -> String {
+        match self {
+            Outcome::Converted => "converted".into(),
+            Outcome::Tied => "converted; its weight is tied, so not stored as FP8".into(),
+            Outcome::Stored => "converted; weight stored as FP8".into(),
+            Outcome::Skipped(skip) => format!("skipped: {skip}"),
+        }
+    }
+}
+
 /// A request that changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConvertError {

@@ -9,7 +9,7 @@ use super::rules::{PyEngine, Scheme, refusal};
 
 /// Mirrors `Description` in `lowtide._torch.fp8_layers`.
 #[derive(FromPyObject)]
-pub struct Description {
+pub struct LayerDescription {
     name: String,
     in_features: usize,
     out_features: usize,
@@ -18,9 +18,9 @@ pub struct Description {
     weight: Option<(String, String, Py<PyEngine>, bool, usize)>,
 }
 
-impl Description {
+impl LayerDescription {
     fn into_layer(self) -> PyResult<Layer> {
-        let Description { name, in_features, out_features, picked, obstacle, weight } = self;
+        let LayerDescription { name, in_features, out_features, picked, obstacle, weight } = self;
         let weight = match (obstacle, weight) {
             (None, Some((dtype, device, engine, is_frozen, storage))) => {
                 Ok(Weight { dtype, device, engine: engine.get().0, is_frozen, storage })
@@ -84,12 +84,12 @@ impl Conversion {
 
 #[pyfunction]
 pub fn select(
-    layers: Vec<Description>,
+    layers: Vec<LayerDescription>,
     storages: Vec<usize>,
     scheme: &Scheme,
     store_frozen: bool,
 ) -> PyResult<Conversion> {
-    let layers = layers.into_iter().map(Description::into_layer).collect::<PyResult<_>>()?;
+    let layers = layers.into_iter().map(LayerDescription::into_layer).collect::<PyResult<_>>()?;
     let options = Options { recipe: scheme.recipe, store_frozen };
     lowtide_fp8::select(layers, &storages, options).map(Conversion).map_err(refusal)
 }

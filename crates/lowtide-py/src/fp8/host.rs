@@ -1,6 +1,4 @@
 //! Runs the codec on CPU tensors. Python allocates the results, so that PyTorch's meters see them.
-//!
-//! The codec reads rows. A transposed matrix is handed over as it lies, with its scaling turned.
 
 use bytemuck::{Pod, PodCastError};
 use lowtide_codec::fp8::{
@@ -62,15 +60,9 @@ fn failure(error: ShapeError) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
-/// `source` and `scaling`, turned if need be so that its rows are dense and `target` is compact.
 fn oriented(source: Strided, target: Strided, scaling: Scaling) -> PyResult<(Strided, Scaling)> {
-    let turned = (source.transposed(), target.transposed(), scaling.transposed());
-    [(source, target, scaling), turned]
-        .into_iter()
-        .find(|(source, target, _)| {
-            source.shape == target.shape && source.has_dense_rows() && target.is_compact()
-        })
-        .map(|(source, _, scaling)| (source, scaling))
+    source
+        .oriented(target, scaling)
         .ok_or_else(|| PyValueError::new_err("the FP8 codec needs two matrices laid out alike"))
 }
 
