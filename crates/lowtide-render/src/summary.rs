@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use lowtide_text::{Bytes, table};
-use lowtide_timeline::{By, Kind, Labels, Level, Trace};
+use lowtide_timeline::{By, Kind, Labels, Level, Trace, gaps, usage};
 
 use crate::Named;
 use crate::words::{self, CACHE, CAUSES, HOW_TO_RECORD, paragraph, plain, tail};
@@ -90,7 +90,7 @@ fn holders(trace: &Trace, labels: &Labels) -> Vec<String> {
         (By::Tensor, "tensor"),
     ];
     for (by, title) in groupings {
-        let mut groups = trace.usage(labels, by);
+        let mut groups = usage(trace, labels, by);
         groups.retain(|group| group.at_peak > 0 && !group.name.is_empty());
         groups.truncate(TOP);
         let mut rows: Vec<_> = groups.iter().map(|group| row(&group.name, group.at_peak)).collect();
@@ -119,7 +119,7 @@ pub(crate) fn fullest_moment(trace: &Trace) -> Option<(usize, Level)> {
 
 fn gap(trace: &Trace) -> Option<String> {
     let (event, level) = fullest_moment(trace)?;
-    let gap = trace.gaps().nth(event)?;
+    let gap = gaps(trace).nth(event)?;
     let causes = if trace.segments.is_empty() { &[CACHE][..] } else { &CAUSES };
     let rows = causes.iter().filter(|cause| (cause.bytes)(&gap) > 0).map(|cause| {
         let meaning = words::wrap(cause.meaning, 68).join("\n");

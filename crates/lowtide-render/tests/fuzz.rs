@@ -5,7 +5,7 @@
 use fastrand::Rng;
 use lowtide_render::{Named, page, summary, svg, verdict_text};
 use lowtide_timeline::cuda::Settings;
-use lowtide_timeline::{Timeline, fits, mps};
+use lowtide_timeline::{Timeline, fits, from_bytes, gaps, mps, to_bytes};
 
 const SEEDS: [&[u8]; 3] = [
     include_bytes!("../../lowtide-timeline/tests/data/mock-gpu.pickle"),
@@ -45,13 +45,13 @@ fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>) {
 }
 
 fn exercise(rng: &mut Rng, timeline: &Timeline) {
-    assert_eq!(Timeline::from_bytes(&timeline.to_bytes()).as_ref(), Ok(timeline));
+    assert_eq!(from_bytes(&to_bytes(timeline)).as_ref(), Ok(timeline));
     let file = Named { name: "file", timeline };
     for view in [summary, page, svg] {
         assert!(!view(&[file, file][..rng.usize(1..=2)]).contains("NaN"));
     }
     for trace in &timeline.traces {
-        for (level, gap) in trace.levels().zip(trace.gaps()) {
+        for (level, gap) in trace.levels().zip(gaps(trace)) {
             assert_eq!(gap.idle + gap.split + gap.other_streams, level.reserved - level.active);
         }
         assert!(mps::bounds(trace).lower <= mps::bounds(trace).upper);
@@ -73,7 +73,7 @@ fn mutated_files_never_panic() {
         for _ in 0..rng.u32(1..5) {
             mutate(&mut rng, &mut bytes);
         }
-        let run = move || Timeline::from_bytes(&bytes).map(|it| exercise(&mut rng, &it)).is_ok();
+        let run = move || from_bytes(&bytes).map(|it| exercise(&mut rng, &it)).is_ok();
         accepted +=
             u64::from(std::panic::catch_unwind(run).unwrap_or_else(|_| panic!("case {case}")));
     }

@@ -3,13 +3,12 @@
 use insta::assert_snapshot;
 use lowtide_render::{Named, summary, verdict_json, verdict_text};
 use lowtide_timeline::cuda::Settings;
-use lowtide_timeline::{Action, Block, BlockId, Device, Timeline, Trace, fits};
+use lowtide_timeline::{Action, Block, BlockId, Device, Timeline, Trace, fits, from_bytes};
 
 const MIB: u64 = 1 << 20;
 
 fn profile() -> Timeline {
-    Timeline::from_bytes(include_bytes!("../../lowtide-timeline/tests/data/version-1.lowtide"))
-        .unwrap()
+    from_bytes(include_bytes!("../../lowtide-timeline/tests/data/version-1.lowtide")).unwrap()
 }
 
 /// A small block that pins a large segment, then a request of `last` MiB.

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use crate::by_size::BySize;
-use crate::timeline::{Lane, Segment};
+use crate::trace::{Lane, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct ChunkId(u32);

@@ -1,8 +1,8 @@
 //! Will it fit, and if not, what would help?
 
-use crate::cuda::{Refusal, Script, Settings};
+use crate::cuda::{Refusal, Settings, Workload};
 use crate::mps::{self, Bounds};
-use crate::timeline::{DeviceKind, Peaks, Trace};
+use crate::trace::{DeviceKind, Peaks, Trace};
 
 const EXPANDABLE: &str = "expandable_segments:True";
 
@@ -65,11 +65,11 @@ pub fn fits(trace: &Trace, capacity: u64, settings: &Settings) -> Verdict {
             bounds: Some(bounds),
         };
     }
-    let script = Script::new(trace, &settings);
-    let replay = script.run(capacity);
+    let workload = Workload::new(trace, &settings);
+    let replay = workload.run(capacity);
     let fits = replay.refusal.is_none();
     let (smallest_capacity, tightest) =
-        script.smallest_capacity(fits.then_some((capacity, replay)));
+        workload.smallest_capacity(fits.then_some((capacity, replay)));
     Verdict {
         capacity,
         fits,
@@ -77,7 +77,7 @@ pub fn fits(trace: &Trace, capacity: u64, settings: &Settings) -> Verdict {
         smallest_capacity,
         retries: replay.retries,
         failure: replay.refusal.map(|refusal| Failure { event: replay.refused_at, refusal }),
-        keeps_layout: script.keeps_layout(),
+        keeps_layout: workload.keeps_layout(),
         bounds: None,
         settings,
     }
@@ -100,14 +100,14 @@ pub fn advise(trace: &Trace, verdict: &Verdict) -> Advice {
     if verdict.failure.is_none() {
         return Advice::default();
     }
-    if Script::packed(trace, &Settings::default()).floor() > capacity {
+    if Workload::packed(trace, &Settings::default()).floor() > capacity {
         return Advice { tensors_exceed: true, ..Advice::default() };
     }
-    let works = |script: Script| script.probe(capacity).finished;
+    let works = |workload: Workload| workload.probe(capacity).finished;
     let mut candidates = CANDIDATES.into_iter().map(Settings::recorded);
     Advice {
-        settings: candidates.find(|other| other != current && works(Script::new(trace, other))),
-        fits_if_packed: verdict.keeps_layout && works(Script::packed(trace, current)),
+        settings: candidates.find(|other| other != current && works(Workload::new(trace, other))),
+        fits_if_packed: verdict.keeps_layout && works(Workload::packed(trace, current)),
         tensors_exceed: false,
     }
 }

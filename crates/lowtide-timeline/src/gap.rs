@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cuda::Settings;
 use crate::ranges::Ranges;
-use crate::timeline::{Action, Block, Lane, Trace};
+use crate::trace::{Action, Block, Lane, Trace};
 
 /// The causes at one moment. The first three add up to reserved less active.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Gap {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Presence {
     Absent,
     Active,
     Deferred,
@@ -58,63 +58,61 @@ impl Pins {
     }
 }
 
-impl Trace {
-    /// The gap after each event. Without segments, all of it counts as idle.
-    pub fn gaps(&self) -> impl Iterator<Item = Gap> {
-        let settings = Settings::recorded(&self.settings);
-        let main = self.busiest_lane();
-        let mut states = vec![State::Absent; self.blocks.len()];
-        let (mut ranges, mut pins) = (Ranges::default(), Pins::default());
-        // All but `rounding` count the main lane alone.
-        let (mut reserved, mut active, mut deferred, mut rounding) = (0u64, 0, 0, 0);
-        self.events.iter().zip(self.levels()).map(move |(event, level)| {
-            let change = match event.action {
-                Action::Alloc(id) => Some((id, State::Active)),
-                Action::Defer(id) => Some((id, State::Deferred)),
-                Action::Free(id) => Some((id, State::Absent)),
-                Action::Reserve(id) if self[id].lane == main => {
-                    ranges.insert(self[id]);
-                    reserved += self[id].size;
-                    None
-                }
-                Action::Release(id) => {
-                    reserved -= ranges.remove(&self[id]);
-                    None
-                }
-                _ => None,
+/// The gap after each event. Without segments, all of it counts as idle.
+pub fn gaps(trace: &Trace) -> impl Iterator<Item = Gap> {
+    let settings = Settings::recorded(&trace.settings);
+    let main = busiest_lane(trace);
+    let mut states = vec![Presence::Absent; trace.blocks.len()];
+    let (mut ranges, mut pins) = (Ranges::default(), Pins::default());
+    // All but `rounding` count the main lane alone.
+    let (mut reserved, mut active, mut deferred, mut rounding) = (0u64, 0, 0, 0);
+    trace.events.iter().zip(trace.levels()).map(move |(event, level)| {
+        let change = match event.action {
+            Action::Alloc(id) => Some((id, Presence::Active)),
+            Action::Defer(id) => Some((id, Presence::Deferred)),
+            Action::Free(id) => Some((id, Presence::Absent)),
+            Action::Reserve(id) if trace[id].lane == main => {
+                ranges.insert(trace[id]);
+                reserved += trace[id].size;
+                None
+            }
+            Action::Release(id) => {
+                reserved -= ranges.remove(&trace[id]);
+                None
+            }
+            _ => None,
+        };
+        if let Some((id, now)) = change {
+            let (block, was) = (&trace[id], std::mem::replace(&mut states[id.0 as usize], now));
+            let shift = |total: &mut u64, state, bytes: u64| {
+                *total += if now == state { bytes } else { 0 };
+                *total -= if was == state { bytes } else { 0 };
             };
-            if let Some((id, now)) = change {
-                let (block, was) = (&self[id], std::mem::replace(&mut states[id.0 as usize], now));
-                let shift = |total: &mut u64, state, bytes: u64| {
-                    *total += if now == state { bytes } else { 0 };
-                    *total -= if was == state { bytes } else { 0 };
-                };
-                shift(&mut rounding, State::Active, block.size.saturating_sub(block.requested));
-                if block.lane == main {
-                    shift(&mut active, State::Active, block.size);
-                    shift(&mut deferred, State::Deferred, block.size);
-                    if (was == State::Absent) != (now == State::Absent) {
-                        pins.change(block, &ranges, &settings, was == State::Absent);
-                    }
+            shift(&mut rounding, Presence::Active, block.size.saturating_sub(block.requested));
+            if block.lane == main {
+                shift(&mut active, Presence::Active, block.size);
+                shift(&mut deferred, Presence::Deferred, block.size);
+                if (was == Presence::Absent) != (now == Presence::Absent) {
+                    pins.change(block, &ranges, &settings, was == Presence::Absent);
                 }
             }
-            let gap = level.reserved - level.active;
-            if self.segments.is_empty() {
-                return Gap { idle: gap, rounding, ..Gap::default() };
-            }
-            let idle = reserved.saturating_sub(pins.bytes).min(gap);
-            let split = pins.bytes.saturating_sub(active + deferred).min(gap - idle);
-            Gap { idle, split, other_streams: gap - idle - split, rounding }
-        })
-    }
-
-    fn busiest_lane(&self) -> Lane {
-        let mut totals = FxHashMap::<Lane, u64>::default();
-        for block in &self.blocks {
-            let total = totals.entry(block.lane).or_default();
-            *total = total.saturating_add(block.size);
         }
-        let busiest = totals.into_iter().max_by_key(|&(lane, n)| (n, std::cmp::Reverse(lane)));
-        busiest.map_or_else(Lane::default, |(lane, _)| lane)
+        let gap = level.reserved - level.active;
+        if trace.segments.is_empty() {
+            return Gap { idle: gap, rounding, ..Gap::default() };
+        }
+        let idle = reserved.saturating_sub(pins.bytes).min(gap);
+        let split = pins.bytes.saturating_sub(active + deferred).min(gap - idle);
+        Gap { idle, split, other_streams: gap - idle - split, rounding }
+    })
+}
+
+fn busiest_lane(trace: &Trace) -> Lane {
+    let mut totals = FxHashMap::<Lane, u64>::default();
+    for block in &trace.blocks {
+        let total = totals.entry(block.lane).or_default();
+        *total = total.saturating_add(block.size);
     }
+    let busiest = totals.into_iter().max_by_key(|&(lane, n)| (n, std::cmp::Reverse(lane)));
+    busiest.map_or_else(Lane::default, |(lane, _)| lane)
 }

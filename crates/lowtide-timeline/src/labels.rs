@@ -67,6 +67,15 @@ impl Labels {
         let ours = |frame: &&Frame| !is_framework(self.text(frame.file));
         frames.iter().find(ours).or(frames.first()).copied()
     }
+
+    /// A frame as `train.py:12 (step)`, with the file's whole path.
+    pub fn describe(&self, frame: Frame) -> String {
+        let place = format!("{}:{}", self.text(frame.file), frame.line);
+        match self.text(frame.function) {
+            "" => place,
+            function => format!("{place} ({function})"),
+        }
+    }
 }
 
 /// Whether a path lies in an installed PyTorch or lowtide, or is the interpreter's own.

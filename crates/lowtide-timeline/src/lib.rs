@@ -9,23 +9,26 @@ mod file;
 mod fits;
 mod gap;
 mod labels;
-mod levels;
 pub mod mps;
 mod pickle;
 mod ranges;
 mod snapshot;
 mod timeline;
+mod trace;
 mod usage;
 
-pub use file::{LoadError, Malformed, SaveError, create_atomically, write_atomically};
-pub use fits::{Advice, Failure, Verdict, advise, fits};
-pub use gap::Gap;
-pub use labels::{Frame, Labels, NameId, StackId};
-pub use levels::Level;
-pub use timeline::{
-    Action, Block, BlockId, Device, DeviceKind, Event, Kind, Lane, Origin, Peaks, Segment,
-    SegmentId, Timeline, Trace,
+pub use file::{
+    LoadError, Malformed, SaveError, create_atomically, from_bytes, load, save, to_bytes,
+    write_atomically,
 };
-pub use usage::{By, Usage};
+pub use fits::{Advice, Failure, Verdict, advise, fits};
+pub use gap::{Gap, gaps};
+pub use labels::{Frame, Labels, NameId, StackId};
+pub use timeline::{Origin, Timeline};
+pub use trace::{
+    Action, Block, BlockId, Device, DeviceKind, Event, Kind, Lane, Level, Peaks, Segment,
+    SegmentId, Trace,
+};
+pub use usage::{By, Usage, usage};
 
 const MIB: u64 = 1 << 20;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::MIB;
 use crate::chunks::{Chunks, State};
-use crate::timeline::{Action, Lane, Trace};
+use crate::trace::{Action, Lane, Trace};
 
 /// Metal's alignment depends on the device. It is at most a page.
 const PAGE: u64 = 16 << 10;

@@ -2,13 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::timeline::Segment;
-
-impl Segment {
-    pub(crate) fn end(&self) -> u64 {
-        self.address + self.size
-    }
-}
+use crate::trace::Segment;
 
 /// Disjoint segments. An expandable one may be released in other pieces than it was reserved in.
 #[derive(Debug, Default)]

@@ -3,32 +3,7 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use crate::labels::{Labels, NameId, StackId};
-
-/// Everything in one file.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Timeline {
-    /// How it was made.
-    pub origin: Origin,
-    /// Sentences that every view shows, such as an estimate's assumptions.
-    pub notes: Vec<String>,
-    /// The names and stacks that the traces refer to.
-    pub labels: Labels,
-    /// One for each device that was used.
-    pub traces: Vec<Trace>,
-}
-
-/// How a timeline was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
-    /// Measured by `lowtide.profile`.
-    #[default]
-    Profile,
-    /// Predicted by `lowtide.estimate`.
-    Estimate,
-    /// Read from PyTorch's `_dump_snapshot`.
-    Snapshot,
-}
+use crate::labels::{NameId, StackId};
 
 /// Which allocator a device has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -164,6 +139,12 @@ pub struct Segment {
     pub expandable: bool,
 }
 
+impl Segment {
+    pub(crate) fn end(&self) -> u64 {
+        self.address + self.size
+    }
+}
+
 /// An index into [`Trace::blocks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BlockId(pub u32);
@@ -211,6 +192,17 @@ pub struct Peaks {
     pub active: u64,
     /// What the allocator held. Never below `active`.
     pub reserved: u64,
+}
+
+/// The totals at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Level {
+    /// Whole blocks in use.
+    pub active: u64,
+    /// What the allocator holds. Never below `active`.
+    pub reserved: u64,
+    /// `active`, indexed by `Kind as usize`.
+    pub by_kind: [u64; Kind::ALL.len()],
 }
 
 /// The history of one device.
@@ -265,6 +257,64 @@ impl Trace {
     /// Declares that the events so far describe the state before recording began.
     pub fn end_opening(&mut self) {
         self.opening = self.events.len();
+    }
+
+    /// The level after each event, those of the opening included.
+    pub fn levels(&self) -> impl Iterator<Item = Level> {
+        let (mut level, mut is_active) = (Level::default(), vec![false; self.blocks.len()]);
+        self.events.iter().map(move |event| {
+            match event.action {
+                Action::Alloc(id) if !is_active[id.0 as usize] => {
+                    is_active[id.0 as usize] = true;
+                    level.active += self[id].size;
+                    level.by_kind[self[id].kind as usize] += self[id].size;
+                }
+                Action::Defer(id) | Action::Free(id) if is_active[id.0 as usize] => {
+                    is_active[id.0 as usize] = false;
+                    level.active -= self[id].size;
+                    level.by_kind[self[id].kind as usize] -= self[id].size;
+                }
+                Action::Reserve(id) => level.reserved += self[id].size,
+                Action::Release(id) => level.reserved -= self[id].size.min(level.reserved),
+                Action::Reserved(bytes) => level.reserved = bytes,
+                _ => {}
+            }
+            Level { reserved: level.reserved.max(level.active), ..level }
+        })
+    }
+
+    /// The first event after which the state is one that really was: the last of the opening.
+    pub fn first_moment(&self) -> usize {
+        self.opening.saturating_sub(1)
+    }
+
+    /// The levels that really were, each with the index of the event that led to it.
+    pub fn moments(&self) -> impl Iterator<Item = (usize, Level)> {
+        self.levels().enumerate().skip(self.first_moment())
+    }
+
+    /// The highest levels.
+    pub fn peaks(&self) -> Peaks {
+        self.moments().fold(Peaks::default(), |peaks, (_, level)| Peaks {
+            active: peaks.active.max(level.active),
+            reserved: peaks.reserved.max(level.reserved),
+        })
+    }
+
+    /// The first moment at which active memory is highest. None if there are no events.
+    pub fn peak_moment(&self) -> Option<(usize, Level)> {
+        self.moments().reduce(|best, next| if next.1.active > best.1.active { next } else { best })
+    }
+
+    /// Whether any request failed.
+    pub fn ran_out(&self) -> bool {
+        self.events.iter().any(|event| matches!(event.action, Action::Refuse(_)))
+    }
+
+    /// Whether any request was recorded. If not, the trace shows one moment and no peak.
+    pub fn has_history(&self) -> bool {
+        let mut recorded = self.events.iter().skip(self.opening);
+        recorded.any(|event| matches!(event.action, Action::Alloc(_) | Action::Refuse(_)))
     }
 }
 

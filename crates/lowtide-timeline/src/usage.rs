@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use crate::labels::{Frame, Labels, NameId};
-use crate::timeline::{Action, Block, Kind, Trace};
+use crate::trace::{Action, Kind, Trace};
 
 /// What to group blocks by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,76 +46,58 @@ enum Key {
     Line(Frame),
 }
 
-impl Labels {
-    /// A frame as `train.py:12 (step)`, with the file's whole path.
-    pub fn describe(&self, frame: Frame) -> String {
-        let place = format!("{}:{}", self.text(frame.file), frame.line);
-        match self.text(frame.function) {
-            "" => place,
-            function => format!("{place} ({function})"),
-        }
-    }
-
-    /// Where a block was allocated: its source line, or else its op, or else nothing.
-    pub fn origin(&self, block: &Block) -> String {
-        self.source(block.stack).map_or_else(|| self.text(block.op).into(), |at| self.describe(at))
-    }
-}
-
-impl Trace {
-    /// The groups, those that held most at the peak first.
-    pub fn usage(&self, labels: &Labels, by: By) -> Vec<Usage> {
-        let peak = self.peak_moment().map_or(0, |(event, _)| event);
-        let mut sources = FxHashMap::default();
-        let mut indices = FxHashMap::default();
-        let mut groups: Vec<(Key, Usage)> = Vec::new();
-        let mut counted_in = vec![None::<u32>; self.blocks.len()];
-        let mut phase = NameId::default();
-        for (index, (event, level)) in self.events.iter().zip(self.levels()).enumerate() {
-            match event.action {
-                Action::Phase(name) => phase = name,
-                Action::Alloc(id) => {
-                    let block = &self[id];
-                    let key = match by {
-                        By::Kind => Key::Kind(block.kind),
-                        By::Phase => Key::Name(phase),
-                        By::Module => Key::Name(block.module),
-                        By::Tensor => Key::Name(block.tensor),
-                        By::Line => sources
-                            .entry(block.stack)
-                            .or_insert_with(|| labels.source(block.stack))
-                            .map_or(Key::Name(block.op), Key::Line),
-                    };
-                    let group = *indices.entry(key).or_insert_with(|| {
-                        groups.push((key, Usage::default()));
-                        groups.len() - 1
-                    });
-                    let usage = &mut groups[group].1;
-                    usage.allocated = usage.allocated.saturating_add(block.size);
-                    usage.count += 1;
-                    if index >= self.opening {
-                        usage.peak_active = usage.peak_active.max(level.active);
-                        usage.peak_reserved = usage.peak_reserved.max(level.reserved);
-                    }
-                    if index <= peak {
-                        usage.at_peak += block.size;
-                        counted_in[id.0 as usize] = Some(group as u32);
-                    }
+/// The groups of blocks in `trace`, those that held most at the peak first.
+pub fn usage(trace: &Trace, labels: &Labels, by: By) -> Vec<Usage> {
+    let peak = trace.peak_moment().map_or(0, |(event, _)| event);
+    let mut sources = FxHashMap::default();
+    let mut indices = FxHashMap::default();
+    let mut groups: Vec<(Key, Usage)> = Vec::new();
+    let mut counted_in = vec![None::<u32>; trace.blocks.len()];
+    let mut phase = NameId::default();
+    for (index, (event, level)) in trace.events.iter().zip(trace.levels()).enumerate() {
+        match event.action {
+            Action::Phase(name) => phase = name,
+            Action::Alloc(id) => {
+                let block = &trace[id];
+                let key = match by {
+                    By::Kind => Key::Kind(block.kind),
+                    By::Phase => Key::Name(phase),
+                    By::Module => Key::Name(block.module),
+                    By::Tensor => Key::Name(block.tensor),
+                    By::Line => sources
+                        .entry(block.stack)
+                        .or_insert_with(|| labels.source(block.stack))
+                        .map_or(Key::Name(block.op), Key::Line),
+                };
+                let group = *indices.entry(key).or_insert_with(|| {
+                    groups.push((key, Usage::default()));
+                    groups.len() - 1
+                });
+                let usage = &mut groups[group].1;
+                usage.allocated = usage.allocated.saturating_add(block.size);
+                usage.count += 1;
+                if index >= trace.opening {
+                    usage.peak_active = usage.peak_active.max(level.active);
+                    usage.peak_reserved = usage.peak_reserved.max(level.reserved);
                 }
-                Action::Defer(id) | Action::Free(id) if index <= peak => {
-                    if let Some(group) = counted_in[id.0 as usize].take() {
-                        groups[group as usize].1.at_peak -= self[id].size;
-                    }
+                if index <= peak {
+                    usage.at_peak += block.size;
+                    counted_in[id.0 as usize] = Some(group as u32);
                 }
-                _ => {}
             }
+            Action::Defer(id) | Action::Free(id) if index <= peak => {
+                if let Some(group) = counted_in[id.0 as usize].take() {
+                    groups[group as usize].1.at_peak -= trace[id].size;
+                }
+            }
+            _ => {}
         }
-        groups.sort_by_key(|(_, usage)| Reverse((usage.at_peak, usage.allocated)));
-        let name = |key| match key {
-            Key::Kind(kind) => kind.name().into(),
-            Key::Name(name) => labels.text(name).into(),
-            Key::Line(frame) => labels.describe(frame),
-        };
-        groups.into_iter().map(|(key, usage)| Usage { name: name(key), ..usage }).collect()
     }
+    groups.sort_by_key(|(_, usage)| Reverse((usage.at_peak, usage.allocated)));
+    let name = |key| match key {
+        Key::Kind(kind) => kind.name().into(),
+        Key::Name(name) => labels.text(name).into(),
+        Key::Line(frame) => labels.describe(frame),
+    };
+    groups.into_iter().map(|(key, usage)| Usage { name: name(key), ..usage }).collect()
 }

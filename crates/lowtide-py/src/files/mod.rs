@@ -51,7 +51,7 @@ pub fn run_and_exit(
 
 /// Reads a file, and keeps only the trace of `device` if one is given.
 fn load(path: &Path, device: Option<Device>) -> Result<Timeline, String> {
-    let mut timeline = Timeline::load(path).map_err(|error| error.to_string())?;
+    let mut timeline = lowtide_timeline::load(path).map_err(|error| error.to_string())?;
     let Some(device) = device else { return Ok(timeline) };
     let present: Vec<_> = timeline.traces.iter().map(|trace| trace.device.to_string()).collect();
     timeline.traces.retain(|trace| trace.device == device);

@@ -1,7 +1,7 @@
 //! Sets the margin of `Budget("auto")` on CUDA from the allocator's model.
 
 use lowtide_hooks::{Request, RequestLog};
-use lowtide_timeline::{Device, DeviceKind, Timeline};
+use lowtide_timeline::{Device, DeviceKind, from_bytes};
 use pyo3::prelude::*;
 
 use crate::budget::BudgetState;
@@ -35,7 +35,7 @@ impl Headroom {
         let Some(requests) = self.last.take() else { return Ok(()) };
         let (snapshot, free): (Vec<u8>, u64) = survey.call0()?.extract()?;
         let device = Device { kind: DeviceKind::Cuda, index: index.into() };
-        let mut traces = Timeline::from_bytes(&snapshot).into_iter().flat_map(|it| it.traces);
+        let mut traces = from_bytes(&snapshot).into_iter().flat_map(|it| it.traces);
         let layout = traces.find(|trace| trace.device == device).unwrap_or_default();
         let counted = if state.borrow().is_total() { layout.peaks().active } else { 0 };
         state.py().detach(|| self.learned.rehearse(layout, &requests));

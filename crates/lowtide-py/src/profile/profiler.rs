@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use lowtide_hooks::journal::{self, Change, Moment};
 use lowtide_profile::{Entry, refine};
-use lowtide_timeline::{Device, DeviceKind, NameId, Timeline};
+use lowtide_timeline::{Device, DeviceKind, NameId, from_bytes};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -208,7 +208,7 @@ impl Profiler {
         snapshot: Option<&[u8]>,
         notes: Vec<String>,
     ) -> PyResult<Recording> {
-        let history = snapshot.and_then(|bytes| Timeline::from_bytes(bytes).ok());
+        let history = snapshot.and_then(|bytes| from_bytes(bytes).ok());
         let timeline = self.with(py, |observer| {
             observer.claim(py, 0, false, NameId::default())?;
             Ok(refine(&observer.profile, &history.unwrap_or_default()))

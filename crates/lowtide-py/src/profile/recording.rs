@@ -4,7 +4,9 @@ use std::iter::once;
 use std::path::PathBuf;
 
 use lowtide_render::Named;
-use lowtide_timeline::{By, Kind, Level, SaveError, Timeline, Trace, write_atomically};
+use lowtide_timeline::{
+    By, Kind, Level, SaveError, Timeline, Trace, save, usage, write_atomically,
+};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -98,7 +100,7 @@ impl Recording {
                 )));
             }
         };
-        let mut rows = main_trace(&self.timeline).usage(&self.timeline.labels, grouping);
+        let mut rows = usage(main_trace(&self.timeline), &self.timeline.labels, grouping);
         rows.iter_mut()
             .filter(|row| row.name.is_empty())
             .for_each(|row| row.name = "(none)".into());
@@ -149,7 +151,7 @@ impl Recording {
         let saved = py.detach(|| match suffix.as_deref() {
             Some("html") => write_atomically(&path, lowtide_render::page(&self.named()).as_bytes()),
             Some("svg") => write_atomically(&path, lowtide_render::svg(&self.named()).as_bytes()),
-            _ => self.timeline.save(&path),
+            _ => save(&self.timeline, &path),
         });
         saved.map_err(|SaveError { path, source }| {
             let cause = format!("cannot save the {}: {}", self.name, source.kind());

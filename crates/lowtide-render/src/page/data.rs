@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use lowtide_timeline::{Action, By, Frame, Kind, Labels, NameId, StackId, Trace};
+use lowtide_timeline::{Action, By, Frame, Kind, Labels, NameId, StackId, Trace, gaps, usage};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -132,7 +132,7 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
         ("tensor", By::Tensor),
     ];
     let usage = groupings.map(|(key, by)| {
-        let groups = trace.usage(labels, by).into_iter().take(MAX_GROUPS).map(|it| {
+        let groups = usage(trace, labels, by).into_iter().take(MAX_GROUPS).map(|it| {
             (it.name, [it.at_peak, it.allocated, it.count, it.peak_active, it.peak_reserved])
         });
         (key, groups.collect())
@@ -160,7 +160,7 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
 
 fn history<'a>(trace: &Trace, labels: &'a Labels) -> History<'a> {
     let mut history = History::default();
-    let moments = trace.events.iter().zip(trace.levels()).zip(trace.gaps());
+    let moments = trace.events.iter().zip(trace.levels()).zip(gaps(trace));
     for (step, ((event, level), gap)) in moments.skip(trace.first_moment()).enumerate() {
         history.time_us.set(step, event.time_us.clamp(history.time_us.last.1, 1 << 52));
         history.reserved.set(step, level.reserved);

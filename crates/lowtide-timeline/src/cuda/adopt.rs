@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{Allocator, Placed, Settings};
-use crate::chunks::{ChunkId, PoolId, State};
+use super::Settings;
+use super::driver::Driver;
+use crate::chunks::{ChunkId, Chunks, State};
 use crate::ranges::Ranges;
-use crate::timeline::{Action, BlockId, Segment, Trace};
+use crate::trace::{Action, BlockId, Segment, Trace};
 
 /// What a trace's opening holds.
 pub(super) struct Layout {
@@ -46,74 +47,79 @@ impl Layout {
         }
         Some(Layout { pools: pools.into_values().collect(), blocks })
     }
-}
 
-impl Allocator {
-    /// Takes on a layout. A block that lies in no segment, or on another, is left out of the result.
-    pub(super) fn adopt(&mut self, trace: &Trace, layout: &Layout) -> Vec<(BlockId, Placed)> {
+    /// Builds it in empty `chunks`. A block that lies in no segment, or on another, is left out.
+    pub fn build(
+        &self,
+        trace: &Trace,
+        chunks: &mut Chunks,
+        driver: &mut Driver,
+    ) -> Vec<(BlockId, ChunkId)> {
         let mut mapped = Vec::new();
-        for (base, segments) in &layout.pools {
-            let pool = self.chunks.pool(segments[0].lane, segments[0].small);
+        for (base, segments) in &self.pools {
+            let pool = chunks.pool(segments[0].lane, segments[0].small);
             if segments[0].expandable {
-                self.adopt_runs(pool, *base, segments, &mut mapped);
+                let span = segments[segments.len() - 1].end() - base;
+                let length = driver.range_length(segments[0].small, span);
+                let range = chunks.add(pool, *base, length, true);
+                cut_runs(chunks, range, segments, &mut mapped);
             } else {
-                let add = |one: &Segment| self.chunks.add(pool, one.address, one.size, false);
+                let add = |one: &Segment| chunks.add(pool, one.address, one.size, false);
                 mapped.extend(segments.iter().map(add));
             }
         }
         let mut free = BTreeMap::new();
         for id in mapped {
-            self.count_reserved(id);
-            let id = self.chunks.give(id, State::Free);
-            free.insert(self.chunks[id].address, id);
+            driver.reserve(chunks.range(id));
+            let id = chunks.give(id, State::Free);
+            free.insert(chunks[id].address, id);
         }
-        let place =
-            |&id: &BlockId| Some((id, self.carve(&mut free, trace[id].address?, trace[id].size)?));
-        layout.blocks.iter().filter_map(place).collect()
+        let place = |&id: &BlockId| {
+            Some((id, carve(chunks, &mut free, trace[id].address?, trace[id].size)?))
+        };
+        self.blocks.iter().filter_map(place).collect()
     }
+}
 
-    /// Lays one address range over the mapped runs of a pool, and adds these to `mapped`.
-    fn adopt_runs(&mut self, pool: PoolId, base: u64, runs: &[Segment], mapped: &mut Vec<ChunkId>) {
-        let length = self.range_length(pool, runs[runs.len() - 1].end() - base);
-        let mut rest = Some(self.chunks.add(pool, base, length, true));
-        for run in runs {
-            let Some(mut id) = rest else { return };
-            let gap = run.address - self.chunks[id].address;
-            if gap > 0
-                && let Some(after) = self.chunks.cut(id, gap)
-            {
-                self.chunks.give(std::mem::replace(&mut id, after), State::Unmapped);
-            }
-            rest = self.chunks.cut(id, run.size);
-            mapped.push(id);
+/// Cuts the mapped runs of a pool out of its address range, and adds them to `mapped`.
+fn cut_runs(chunks: &mut Chunks, range: ChunkId, runs: &[Segment], mapped: &mut Vec<ChunkId>) {
+    let mut rest = Some(range);
+    for run in runs {
+        let Some(mut id) = rest else { return };
+        let gap = run.address - chunks[id].address;
+        if gap > 0
+            && let Some(after) = chunks.cut(id, gap)
+        {
+            chunks.give(std::mem::replace(&mut id, after), State::Unmapped);
         }
-        if let Some(rest) = rest {
-            self.chunks.give(rest, State::Unmapped);
-        }
+        rest = chunks.cut(id, run.size);
+        mapped.push(id);
     }
+    if let Some(rest) = rest {
+        chunks.give(rest, State::Unmapped);
+    }
+}
 
-    /// Cuts a block out of the free chunk that holds it. `free` maps addresses to those chunks.
-    fn carve(
-        &mut self,
-        free: &mut BTreeMap<u64, ChunkId>,
-        address: u64,
-        size: u64,
-    ) -> Option<Placed> {
-        let (&start, &(mut id)) = free.range(..=address).next_back()?;
-        if size == 0 || address + size > start + self.chunks[id].size {
-            return None;
-        }
-        free.remove(&start);
-        self.chunks.take(id);
-        if address > start {
-            let front = id;
-            id = self.chunks.cut(front, address - start)?;
-            free.insert(start, self.chunks.give(front, State::Free));
-        }
-        if let Some(rest) = self.chunks.cut(id, size) {
-            free.insert(address + size, self.chunks.give(rest, State::Free));
-        }
-        self.active += size;
-        Some(Placed { address, size, chunk: id })
+/// Cuts a block out of the free chunk that holds it. `free` maps addresses to those chunks.
+fn carve(
+    chunks: &mut Chunks,
+    free: &mut BTreeMap<u64, ChunkId>,
+    address: u64,
+    size: u64,
+) -> Option<ChunkId> {
+    let (&start, &(mut id)) = free.range(..=address).next_back()?;
+    if size == 0 || address + size > start + chunks[id].size {
+        return None;
     }
+    free.remove(&start);
+    chunks.take(id);
+    if address > start {
+        let front = id;
+        id = chunks.cut(front, address - start)?;
+        free.insert(start, chunks.give(front, State::Free));
+    }
+    if let Some(rest) = chunks.cut(id, size) {
+        free.insert(address + size, chunks.give(rest, State::Free));
+    }
+    Some(id)
 }

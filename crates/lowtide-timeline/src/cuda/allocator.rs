@@ -1,13 +1,13 @@
-//! Requests and frees.
+//! Requests, frees, and the three ways in which cached memory goes back to the driver.
 
 use rustc_hash::FxHashSet;
 
-use super::{DRIVER_PAGE, SMALL_REQUEST, Settings, UNLIMITED};
+use super::adopt::Layout;
+use super::driver::Driver;
+use super::expandable::{expand, reach, unmap};
+use super::{SMALL_REQUEST, Settings, UNLIMITED};
 use crate::chunks::{ChunkId, Chunks, PoolId, State};
-use crate::timeline::{Lane, Peaks, Segment};
-
-/// Above every address that a driver gives.
-const FIRST_ADDRESS: u64 = 1 << 57;
+use crate::trace::{BlockId, Lane, Peaks, Trace};
 
 /// A granted request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub struct Placed {
     pub address: u64,
     /// The whole block.
     pub size: u64,
-    pub(super) chunk: ChunkId,
+    chunk: ChunkId,
 }
 
 /// A freed block that waits for another stream.
@@ -41,66 +41,64 @@ pub struct Refusal {
     pub largest_free: u64,
 }
 
-/// What the driver was asked to do.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum DriverCall {
-    Reserve(Segment),
-    Release(Segment),
-}
-
 /// The allocator of one device.
 ///
 /// Of equal free blocks the lowest address wins. New segments get rising addresses, so that is
 /// the oldest segment, as in PyTorch 2.16.
 #[derive(Clone, Debug)]
 pub struct Allocator {
-    pub(super) settings: Settings,
-    pub(super) capacity: u64,
-    pub(super) chunks: Chunks,
-    pub(super) active: u64,
-    pub(super) reserved: u64,
-    /// `reserved`, with each segment rounded up as the driver rounds it.
-    pub(super) charged: u64,
-    pub(super) most_charged: u64,
-    pub(super) peaks: Peaks,
-    pub(super) retries: u64,
+    settings: Settings,
+    chunks: Chunks,
+    driver: Driver,
+    active: u64,
+    peak_active: u64,
+    retries: u64,
     /// Freed blocks that wait for another stream.
-    pub(super) deferred: FxHashSet<ChunkId>,
+    deferred: FxHashSet<ChunkId>,
     /// How often all streams were waited for.
-    pub(super) n_waits: u64,
+    n_waits: u64,
     /// Private pools whose owner is gone.
-    pub(super) dead_pools: FxHashSet<u32>,
-    /// The least capacity at which some failed call to the driver would have succeeded.
-    pub(super) next_capacity: u64,
-    /// Where a recording put the next request. It settles a tie, or places a new segment.
-    pub(super) recorded_address: Option<u64>,
-    pub(super) log: Option<Vec<DriverCall>>,
-    last_wanted: u64,
-    cursor: u64,
+    dead_pools: FxHashSet<u32>,
 }
 
 impl Allocator {
     /// An empty allocator that may take `capacity` bytes from the driver.
     pub fn new(settings: Settings, capacity: u64) -> Allocator {
         Allocator {
+            driver: Driver::new(settings.clone(), capacity),
             settings,
-            capacity: capacity.min(UNLIMITED),
             chunks: Chunks::default(),
             active: 0,
-            reserved: 0,
-            charged: 0,
-            most_charged: 0,
-            peaks: Peaks::default(),
+            peak_active: 0,
             retries: 0,
             deferred: FxHashSet::default(),
             n_waits: 0,
             dead_pools: FxHashSet::default(),
-            next_capacity: UNLIMITED,
-            recorded_address: None,
-            log: None,
-            last_wanted: 0,
-            cursor: FIRST_ADDRESS,
         }
+    }
+
+    /// Takes on the opening layout of `trace`, and returns the blocks that found their place.
+    pub(super) fn adopt(&mut self, trace: &Trace, layout: &Layout) -> Vec<(BlockId, Placed)> {
+        let built = layout.build(trace, &mut self.chunks, &mut self.driver);
+        built.into_iter().map(|(block, chunk)| (block, self.activate(chunk))).collect()
+    }
+
+    pub(super) fn driver(&mut self) -> &mut Driver {
+        &mut self.driver
+    }
+
+    pub(super) fn peaks(&self) -> Peaks {
+        Peaks { active: self.peak_active, reserved: self.driver.totals().peak_reserved }
+    }
+
+    pub(super) fn reset_peaks(&mut self) {
+        self.peak_active = self.active;
+        self.driver.reset_peak();
+    }
+
+    /// As `num_alloc_retries`.
+    pub(super) fn retries(&self) -> u64 {
+        self.retries
     }
 
     /// As `memory_allocated`.
@@ -110,7 +108,7 @@ impl Allocator {
 
     /// As `memory_reserved`.
     pub fn reserved(&self) -> u64 {
-        self.reserved
+        self.driver.totals().reserved
     }
 
     /// Serves a request from the cache, or from the driver, releasing the cache if it must.
@@ -125,18 +123,18 @@ impl Allocator {
             let largest = self.chunks.free(pool).last();
             return Err(Refusal {
                 requested: bytes,
-                wanted: self.last_wanted,
+                wanted: self.driver.totals().last_wanted,
                 active: self.active,
-                reserved: self.reserved,
+                reserved: self.reserved(),
                 largest_free: largest.map_or(0, |id| self.chunks[id].size),
             });
         };
         self.chunks.take(id);
         let size = self.settings.block_size(size, self.chunks[id].size, self.settings.expandable);
         self.chunks.trim(id, size, State::Free);
-        self.active += size;
-        self.peaks.active = self.peaks.active.max(self.active);
-        Ok(Placed { address: self.chunks[id].address, size, chunk: id })
+        let placed = self.activate(id);
+        self.peak_active = self.peak_active.max(self.active);
+        Ok(placed)
     }
 
     /// Returns a block to the cache.
@@ -159,17 +157,23 @@ impl Allocator {
         }
     }
 
+    fn activate(&mut self, chunk: ChunkId) -> Placed {
+        self.active += self.chunks[chunk].size;
+        Placed { address: self.chunks[chunk].address, size: self.chunks[chunk].size, chunk }
+    }
+
     fn best_fit(&self, pool: PoolId, size: u64) -> Option<ChunkId> {
         let mut best = self.chunks.best_fit(pool, size)?;
         // The growing end of an expandable segment is used last.
-        while self.reach(best) > self.chunks[best].size
+        while reach(&self.chunks, best) > self.chunks[best].size
             && let Some(next) = self.chunks.next_best(best)
-            && self.reach(next) < self.reach(best)
+            && reach(&self.chunks, next) < reach(&self.chunks, best)
         {
             best = next;
         }
         let found = self.chunks[best].size;
-        let recorded = self.recorded_address.and_then(|at| self.chunks.free_at(pool, found, at));
+        let recorded =
+            self.driver.recorded_address().and_then(|at| self.chunks.free_at(pool, found, at));
         self.settings.may_take(size, found).then_some(recorded.unwrap_or(best))
     }
 
@@ -190,71 +194,96 @@ impl Allocator {
 
     fn grow(&mut self, pool: PoolId, size: u64) -> Option<ChunkId> {
         let segment = self.settings.segment_size(size);
-        if !self.fraction_allows(segment) {
+        if !self.driver.fraction_allows(segment) {
             return None;
         }
         if self.settings.expandable {
-            return self.expand(pool, size);
+            return expand(&mut self.chunks, &mut self.driver, pool, size);
         }
-        if !self.driver_has(segment) {
+        if !self.driver.has(segment) {
             return None;
         }
-        let address = self.new_address(segment);
+        let address = self.driver.new_address(segment);
         let id = self.chunks.add(pool, address, segment, false);
-        self.count_reserved(id);
+        self.driver.reserve(self.chunks.range(id));
         Some(id)
     }
 
-    pub(super) fn fraction_allows(&mut self, bytes: u64) -> bool {
-        let total = self.reserved + bytes;
-        if let Some(fraction) = self.settings.fraction
-            && total > self.settings.usable(self.capacity)
+    /// Waits for the other streams, then releases all that is free outside live private pools.
+    pub fn empty_cache(&mut self) {
+        for id in std::mem::take(&mut self.deferred) {
+            self.chunks.give(id, State::Free);
+        }
+        self.n_waits += 1;
+        let dead = &self.dead_pools;
+        let free =
+            self.chunks.free_in(|pool| pool.lane.pool == 0 || dead.contains(&pool.lane.pool));
+        self.release_all(free);
+    }
+
+    /// Tells that a private pool's owner is gone, and releases what is free in it.
+    pub(super) fn retire_pool(&mut self, number: u32) {
+        self.dead_pools.insert(number);
+        self.release_all(self.chunks.free_in(|pool| pool.lane.pool == number));
+    }
+
+    fn release_all(&mut self, free: Vec<ChunkId>) {
+        for id in free {
+            if self.chunks[id].expandable {
+                unmap(&mut self.chunks, &mut self.driver, id);
+            } else if self.is_releasable(id) {
+                self.release(id);
+            }
+        }
+    }
+
+    /// With `max_split_size_mb`, releases oversize blocks of one pool. True if that was enough.
+    fn release_oversize(&mut self, pool: PoolId, size: u64) -> bool {
+        let Some(limit) = self.settings.max_split else { return false };
+        let needed = size.max(limit);
+        let next = |&id: &ChunkId| self.chunks.next_best(id);
+        let oversize = std::iter::successors(self.chunks.best_fit(pool, limit), next)
+            .filter(|&id| self.is_releasable(id));
+        let mut oversize: Vec<_> = oversize.collect();
+        if let Some(&enough) = oversize.iter().find(|&&id| self.chunks[id].size >= needed) {
+            oversize = vec![enough];
+        }
+        let mut released = 0;
+        while released < needed
+            && let Some(largest) = oversize.pop()
         {
-            self.fall_short(bytes, (total as f64 / fraction) as u64);
-            return false;
+            released += self.release(largest);
         }
-        true
+        released >= needed
     }
 
-    pub(super) fn driver_has(&mut self, bytes: u64) -> bool {
-        let total = self.charged + bytes.next_multiple_of(DRIVER_PAGE);
-        if total > self.capacity {
-            self.fall_short(bytes, total);
+    /// With a threshold and a memory fraction, releases the large segments idle for longest.
+    fn collect_garbage(&mut self) {
+        let Some(threshold) = self.settings.active_gc_threshold() else { return };
+        let goal = (threshold * self.driver.usable() as f64) as u64;
+        if self.reserved() <= goal {
+            return;
         }
-        total <= self.capacity
+        let free = self.chunks.free_in(|pool| !pool.small && pool.lane.pool == 0);
+        let idle = free.into_iter().filter(|&id| self.is_releasable(id));
+        let age = |id: ChunkId| (id, self.chunks.clock - self.chunks[id].freed_at);
+        let mut idle: Vec<_> = idle.map(age).collect();
+        while self.reserved() > goal && !idle.is_empty() {
+            let (total, count) = (idle.iter().map(|&(_, age)| age).sum(), idle.len() as u64);
+            for (id, _) in idle.extract_if(.., |&mut (_, age)| age * count >= total) {
+                self.release(id);
+            }
+        }
     }
 
-    fn fall_short(&mut self, wanted: u64, capacity: u64) {
-        self.last_wanted = wanted;
-        self.next_capacity = self.next_capacity.min(capacity);
+    fn is_releasable(&self, id: ChunkId) -> bool {
+        self.chunks[id].is_whole_segment() && !self.chunks[id].expandable
     }
 
-    pub(super) fn new_address(&mut self, size: u64) -> u64 {
-        self.recorded_address.take().unwrap_or_else(|| {
-            // Addresses only break ties, so starting over does no harm.
-            let address = if self.cursor > UNLIMITED { FIRST_ADDRESS } else { self.cursor };
-            self.cursor = address + size;
-            address
-        })
+    fn release(&mut self, id: ChunkId) -> u64 {
+        let size = self.chunks[id].size;
+        self.driver.release(self.chunks.range(id));
+        self.chunks.remove(id);
+        size
     }
-
-    pub(super) fn count_reserved(&mut self, id: ChunkId) {
-        let range = self.chunks.range(id);
-        self.reserved += range.size;
-        self.charged += charge(&range);
-        self.most_charged = self.most_charged.max(self.charged);
-        self.peaks.reserved = self.peaks.reserved.max(self.reserved);
-        self.log.iter_mut().for_each(|log| log.push(DriverCall::Reserve(range)));
-    }
-
-    pub(super) fn count_released(&mut self, id: ChunkId) {
-        let range = self.chunks.range(id);
-        self.reserved -= range.size;
-        self.charged -= charge(&range);
-        self.log.iter_mut().for_each(|log| log.push(DriverCall::Release(range)));
-    }
-}
-
-fn charge(range: &Segment) -> u64 {
-    if range.expandable { range.size } else { range.size.next_multiple_of(DRIVER_PAGE) }
 }

@@ -5,17 +5,15 @@
 
 mod adopt;
 mod allocator;
+mod driver;
 mod expandable;
-mod release;
 mod replay;
-mod search;
 mod settings;
 mod workspace;
 
 pub use allocator::{Allocator, Deferred, Placed, Refusal};
-pub(crate) use replay::Script;
-pub use replay::{Replay, lay_out, replay};
-pub use search::smallest_capacity;
+pub(crate) use replay::Workload;
+pub use replay::{Replay, lay_out, replay, smallest_capacity};
 pub use settings::{Settings, SettingsError};
 pub use workspace::blas_workspace;
 

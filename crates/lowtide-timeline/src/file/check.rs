@@ -3,13 +3,13 @@
 use rustc_hash::FxHashSet;
 
 use super::{MAX_ADDRESS, MAX_SIZE, MAX_TOTAL, Malformed};
-use crate::timeline::{Action, Trace};
+use crate::trace::{Action, Trace};
 
 /// Each lane costs a replay some kilobytes.
 const MAX_LANES: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Life {
     Unborn,
     Active,
     Deferred,
@@ -37,7 +37,7 @@ fn fault(trace: &Trace) -> Option<String> {
     if trace.opening > trace.events.len() {
         return Some("the opening is longer than the trace".into());
     }
-    let mut states = vec![State::Unborn; trace.blocks.len()];
+    let mut states = vec![Life::Unborn; trace.blocks.len()];
     let (mut held, mut reserved) = (0, 0u64);
     for (index, event) in trace.events.iter().enumerate() {
         let impossible = || Some(format!("event {index} cannot follow those before it"));
@@ -46,12 +46,10 @@ fn fault(trace: &Trace) -> Option<String> {
                 let Some(state) = states.get_mut(id.0 as usize) else { return impossible() };
                 let bytes = trace[id].size.max(trace[id].requested);
                 (*state, held) = match (event.action, *state) {
-                    (Action::Alloc(_), State::Unborn) => (State::Active, held + bytes),
-                    (Action::Refuse(_), State::Unborn) => (State::Gone, held),
-                    (Action::Defer(_), State::Active) => (State::Deferred, held),
-                    (Action::Free(_), State::Active | State::Deferred) => {
-                        (State::Gone, held - bytes)
-                    }
+                    (Action::Alloc(_), Life::Unborn) => (Life::Active, held + bytes),
+                    (Action::Refuse(_), Life::Unborn) => (Life::Gone, held),
+                    (Action::Defer(_), Life::Active) => (Life::Deferred, held),
+                    (Action::Free(_), Life::Active | Life::Deferred) => (Life::Gone, held - bytes),
                     _ => return impossible(),
                 };
             }

@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{MAX_EVENTS, MAX_SIZE, Malformed};
 use crate::labels::{Frame, Labels, NameId, StackId};
-use crate::timeline::{
-    Action, Block, BlockId, Device, Event, Kind, Lane, Origin, Segment, SegmentId, Timeline, Trace,
-};
+use crate::timeline::{Origin, Timeline};
+use crate::trace::{Action, Block, BlockId, Device, Event, Kind, Lane, Segment, SegmentId, Trace};
 
 const FORMAT: &str = "lowtide";
 const VERSION: u64 = 1;

@@ -55,47 +55,45 @@ enum Format {
     Pickle,
 }
 
-impl Timeline {
-    /// Reads one of our files or a PyTorch memory snapshot, whatever its name.
-    pub fn load(path: &Path) -> Result<Timeline, LoadError> {
-        let unreadable = |source| LoadError::Unreadable { path: path.into(), source };
-        let malformed = |cause| LoadError::Malformed { path: path.into(), cause };
-        let mut file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        (&mut file).take(HEAD).read_to_end(&mut bytes).map_err(unreadable)?;
-        // Model weights can be huge, so they are turned away unread.
-        sniff(&bytes).map_err(malformed)?;
-        let length = file.metadata().map_err(unreadable)?.len();
-        if length > MAX_FILE {
-            return Err(malformed(Malformed::TooLarge));
-        }
-        bytes.reserve(length as usize);
-        file.take(MAX_FILE).read_to_end(&mut bytes).map_err(unreadable)?;
-        Timeline::from_bytes(&bytes).map_err(malformed)
+/// Reads one of our files or a PyTorch memory snapshot, whatever its name.
+pub fn load(path: &Path) -> Result<Timeline, LoadError> {
+    let unreadable = |source| LoadError::Unreadable { path: path.into(), source };
+    let malformed = |cause| LoadError::Malformed { path: path.into(), cause };
+    let mut file = File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    (&mut file).take(HEAD).read_to_end(&mut bytes).map_err(unreadable)?;
+    // Model weights can be huge, so they are turned away unread.
+    sniff(&bytes).map_err(malformed)?;
+    let length = file.metadata().map_err(unreadable)?.len();
+    if length > MAX_FILE {
+        return Err(malformed(Malformed::TooLarge));
     }
+    bytes.reserve(length as usize);
+    file.take(MAX_FILE).read_to_end(&mut bytes).map_err(unreadable)?;
+    from_bytes(&bytes).map_err(malformed)
+}
 
-    /// Like [`Timeline::load`], for a file's contents.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Timeline, Malformed> {
-        if bytes.len() as u64 > MAX_FILE {
-            return Err(Malformed::TooLarge);
-        }
-        let timeline = match sniff(bytes)? {
-            Format::Ours => format::read(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes))?,
-            Format::Pickle => crate::snapshot::read(bytes)?,
-        };
-        timeline.traces.iter().try_for_each(check::check)?;
-        Ok(timeline)
+/// Like [`load`], for a file's contents.
+pub fn from_bytes(bytes: &[u8]) -> Result<Timeline, Malformed> {
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(Malformed::TooLarge);
     }
+    let timeline = match sniff(bytes)? {
+        Format::Ours => format::read(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes))?,
+        Format::Pickle => crate::snapshot::read(bytes)?,
+    };
+    timeline.traces.iter().try_for_each(check::check)?;
+    Ok(timeline)
+}
 
-    /// The contents of our file for it.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        format::write(self)
-    }
+/// The contents of our file for `timeline`.
+pub fn to_bytes(timeline: &Timeline) -> Vec<u8> {
+    format::write(timeline)
+}
 
-    /// Writes our file at `path`, which afterwards holds either what it held or all of this.
-    pub fn save(&self, path: &Path) -> Result<(), SaveError> {
-        write_atomically(path, &self.to_bytes())
-    }
+/// Writes our file at `path`, which afterwards holds either what it held or all of `timeline`.
+pub fn save(timeline: &Timeline, path: &Path) -> Result<(), SaveError> {
+    write_atomically(path, &to_bytes(timeline))
 }
 
 fn sniff(head: &[u8]) -> Result<Format, Malformed> {

@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::records::{BlockRecord, EventRecord, Verb};
+use super::records::{BlockRecord, EventRecord, TorchAction};
 use super::stacks::Site;
 use crate::cuda::{DRIVER_PAGE, Settings};
 use crate::ranges::Ranges;
-use crate::timeline::{Action, Block, BlockId, Device, Event, Lane, Segment, SegmentId, Trace};
+use crate::trace::{Action, Block, BlockId, Device, Event, Lane, Segment, SegmentId, Trace};
 
 /// A trace whose blocks still have their requested sizes, and no labels.
 pub(super) struct Draft {
@@ -61,8 +61,8 @@ impl History {
         let EventRecord { verb, address, size, lane, site, .. } = record;
         let time = self.time(record.time_us);
         let action = match verb {
-            Verb::Remark => return,
-            Verb::Alloc => {
+            TorchAction::Remark => return,
+            TorchAction::Alloc => {
                 let id = self.add_block(Some(address), size, lane, site);
                 if let Some(unfreed) = self.live.insert(address, id) {
                     self.contradicted |=
@@ -71,7 +71,7 @@ impl History {
                 }
                 Action::Alloc(id)
             }
-            Verb::FreeRequested => {
+            TorchAction::FreeRequested => {
                 let id =
                     self.live.get(&address).copied().unwrap_or_else(|| self.add_older(&record));
                 self.live.insert(address, id);
@@ -81,7 +81,7 @@ impl History {
                 }
                 Action::Defer(id)
             }
-            Verb::FreeCompleted => {
+            TorchAction::FreeCompleted => {
                 self.has_completions = true;
                 let known = self.live.remove(&address);
                 self.skips_requests |= known.is_some_and(|id| !self.facts[id.0 as usize].deferred);
@@ -90,18 +90,18 @@ impl History {
                 self.trace.events.pop_if(|last| last.action == Action::Defer(id));
                 Action::Free(id)
             }
-            Verb::Reserve { expandable } | Verb::Release { expandable } => {
+            TorchAction::Reserve { expandable } | TorchAction::Release { expandable } => {
                 // Large ranges are over 10 MiB. A longer small one is told by its blocks, later.
                 let small = size <= 5 * DRIVER_PAGE && expandable || size == DRIVER_PAGE;
                 let id = self.trace.add_segment(Segment { address, size, lane, small, expandable });
                 self.segment_sites.push(site);
-                if matches!(verb, Verb::Reserve { .. }) {
+                if matches!(verb, TorchAction::Reserve { .. }) {
                     Action::Reserve(id)
                 } else {
                     Action::Release(id)
                 }
             }
-            Verb::OutOfMemory { device_free } => {
+            TorchAction::OutOfMemory { device_free } => {
                 self.last_refusal = device_free.map(|free| (free, self.trace.events.len()));
                 Action::Refuse(self.add_block(None, size, lane, site))
             }

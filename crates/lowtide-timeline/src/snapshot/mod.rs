@@ -16,7 +16,8 @@ use crate::MIB;
 use crate::cuda::Settings;
 use crate::file::{MAX_EVENTS, Malformed};
 use crate::pickle::{Pickle, Value};
-use crate::timeline::{Device, DeviceKind, Origin, Timeline};
+use crate::timeline::{Origin, Timeline};
+use crate::trace::{Device, DeviceKind};
 
 use history::History;
 use records::Records;

@@ -6,10 +6,10 @@ use super::stacks::{Site, Stacks};
 use crate::cuda::DRIVER_PAGE;
 use crate::file::{MAX_ADDRESS, MAX_SIZE, Malformed};
 use crate::pickle::{Pickle, Value};
-use crate::timeline::{Lane, Segment};
+use crate::trace::{Lane, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verb {
+pub(super) enum TorchAction {
     Alloc,
     FreeRequested,
     FreeCompleted,
@@ -28,7 +28,7 @@ pub(super) enum Verb {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct EventRecord {
-    pub verb: Verb,
+    pub verb: TorchAction,
     pub address: u64,
     pub size: u64,
     pub lane: Lane,
@@ -90,24 +90,29 @@ impl<'a> Records<'a> {
         let number = |value: Option<Value>| pickle.unsigned(value?);
         let verb =
             match action.and_then(|word| pickle.bytes(word)).ok_or_else(|| lacks("action"))? {
-                b"alloc" => Verb::Alloc,
-                b"free_requested" => Verb::FreeRequested,
-                b"free_completed" | b"free" => Verb::FreeCompleted,
-                b"segment_alloc" => Verb::Reserve { expandable: false },
-                b"segment_map" => Verb::Reserve { expandable: true },
-                b"segment_free" => Verb::Release { expandable: false },
-                b"segment_unmap" => Verb::Release { expandable: true },
-                b"oom" => Verb::OutOfMemory { device_free: number(device_free) },
-                _ => Verb::Remark,
+                b"alloc" => TorchAction::Alloc,
+                b"free_requested" => TorchAction::FreeRequested,
+                b"free_completed" | b"free" => TorchAction::FreeCompleted,
+                b"segment_alloc" => TorchAction::Reserve { expandable: false },
+                b"segment_map" => TorchAction::Reserve { expandable: true },
+                b"segment_free" => TorchAction::Release { expandable: false },
+                b"segment_unmap" => TorchAction::Release { expandable: true },
+                b"oom" => TorchAction::OutOfMemory { device_free: number(device_free) },
+                _ => TorchAction::Remark,
             };
         let (address, size) = match verb {
-            Verb::Remark => (Some(0), Some(0)),
+            TorchAction::Remark => (Some(0), Some(0)),
             // A request can be for any amount.
-            Verb::OutOfMemory { .. } => (Some(0), number(size).map(|size| size.min(MAX_SIZE))),
+            TorchAction::OutOfMemory { .. } => {
+                (Some(0), number(size).map(|size| size.min(MAX_SIZE)))
+            }
             _ => (number(address), number(size)),
         };
         // A free repeats its block's stack, or has one that says nothing of the block.
-        let has_site = !matches!(verb, Verb::FreeRequested | Verb::FreeCompleted | Verb::Remark);
+        let has_site = !matches!(
+            verb,
+            TorchAction::FreeRequested | TorchAction::FreeCompleted | TorchAction::Remark
+        );
         Ok(EventRecord {
             verb,
             address: address.filter(|&at| at <= MAX_ADDRESS).ok_or_else(|| lacks("addr"))?,

@@ -4,7 +4,7 @@
 use super::history::Draft;
 use super::stacks::{Role, SiteFacts};
 use crate::cuda::SMALL_REQUEST;
-use crate::timeline::{Action, Event, SegmentId};
+use crate::trace::{Action, Event, SegmentId};
 
 /// Puts an `EmptyCache` before each run of releases that the program asked for.
 pub(super) fn mark_emptied_caches(draft: &mut Draft, sites: &[SiteFacts]) {

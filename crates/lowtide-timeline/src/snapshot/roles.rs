@@ -3,7 +3,7 @@
 use super::history::Draft;
 use super::stacks::{Role, SiteFacts};
 use crate::labels::Labels;
-use crate::timeline::{Action, Event, Kind};
+use crate::trace::{Action, Event, Kind};
 
 /// Labels the blocks and marks the phases.
 pub(super) fn infer(draft: &mut Draft, sites: &[SiteFacts], labels: &mut Labels) {

@@ -5,25 +5,25 @@ use std::collections::BTreeMap;
 use super::history::Draft;
 use crate::cuda::SMALL_REQUEST;
 use crate::ranges::Ranges;
-use crate::timeline::{Action, BlockId, Segment};
+use crate::trace::{Action, BlockId, Segment};
 
 /// Gives each block its whole size, and the lane of its segment.
 pub(super) fn settle(draft: &mut Draft) {
-    let mut layout = Layout::default();
+    let mut occupancy = Occupancy::default();
     let opening = draft.trace.opening;
     // An older block's size depends on its neighbours, so all of them are placed first.
     for event in &draft.trace.events[..opening] {
         if let Action::Alloc(id) = event.action {
-            layout.insert(draft, id);
+            occupancy.insert(draft, id);
         }
     }
     for index in 0..draft.trace.events.len() {
         match draft.trace.events[index].action {
-            Action::Reserve(id) => layout.ranges.insert(draft.trace[id]),
-            Action::Release(id) => _ = layout.ranges.remove(&draft.trace[id]),
-            Action::Alloc(id) => layout.place(draft, id, index < opening),
+            Action::Reserve(id) => occupancy.ranges.insert(draft.trace[id]),
+            Action::Release(id) => _ = occupancy.ranges.remove(&draft.trace[id]),
+            Action::Alloc(id) => occupancy.place(draft, id, index < opening),
             Action::Free(id) => {
-                _ = draft.trace[id].address.and_then(|at| layout.blocks.remove(&at))
+                _ = draft.trace[id].address.and_then(|at| occupancy.blocks.remove(&at))
             }
             _ => {}
         }
@@ -32,7 +32,7 @@ pub(super) fn settle(draft: &mut Draft) {
 }
 
 #[derive(Default)]
-struct Layout {
+struct Occupancy {
     ranges: Ranges,
     /// The live blocks that can keep a remainder: the large ones.
     blocks: BTreeMap<u64, BlockId>,
@@ -40,7 +40,7 @@ struct Layout {
     has_guesses: bool,
 }
 
-impl Layout {
+impl Occupancy {
     fn insert(&mut self, draft: &Draft, id: BlockId) {
         let block = &draft.trace[id];
         if let Some(address) = block.address.filter(|_| block.requested > SMALL_REQUEST) {

@@ -3,7 +3,7 @@
 use lowtide_timeline::cuda::{
     Settings, SettingsError, UNLIMITED, lay_out, replay, smallest_capacity,
 };
-use lowtide_timeline::{Action, Block, Peaks, Timeline, advise, fits};
+use lowtide_timeline::{Action, Block, Peaks, Timeline, advise, fits, from_bytes, to_bytes};
 
 use super::{MIB, random_trace, trace};
 
@@ -94,7 +94,7 @@ fn a_laid_out_trace_has_the_replays_peaks_and_survives_a_file() {
         assert_eq!(laid_out.peaks(), replay(&trace, &settings, capacity).peaks);
         assert_eq!(laid_out.peaks(), replay(&laid_out, &settings, capacity).peaks);
         let timeline = Timeline { traces: vec![laid_out], ..Timeline::default() };
-        assert_eq!(Timeline::from_bytes(&timeline.to_bytes()), Ok(timeline));
+        assert_eq!(from_bytes(&to_bytes(&timeline)), Ok(timeline));
     }
 }
 

@@ -1,7 +1,10 @@
 use std::fs;
 use std::io::ErrorKind;
 
-use lowtide_timeline::{By, Malformed, Peaks, Timeline, create_atomically, write_atomically};
+use lowtide_timeline::{
+    By, Malformed, Peaks, Timeline, create_atomically, from_bytes, load, save, to_bytes, usage,
+    write_atomically,
+};
 
 use super::MIB;
 
@@ -9,7 +12,7 @@ use super::MIB;
 const VERSION_1: &str = include_str!("../data/version-1.lowtide");
 
 fn read(text: &str) -> Result<Timeline, Malformed> {
-    Timeline::from_bytes(text.as_bytes())
+    from_bytes(text.as_bytes())
 }
 
 #[test]
@@ -21,7 +24,7 @@ fn version_1_still_opens() {
     assert_eq!(cpu.peaks(), Peaks { active: 100, reserved: 4096 });
     assert_eq!(timeline.main_trace(), Some(gpu));
     let largest = |by| {
-        let usage = gpu.usage(&timeline.labels, by).remove(0);
+        let usage = usage(gpu, &timeline.labels, by).remove(0);
         (usage.name, usage.at_peak, usage.allocated, usage.count)
     };
     assert_eq!(largest(By::Kind), ("activations".into(), 16 * MIB, 16 * MIB, 1));
@@ -32,7 +35,7 @@ fn version_1_still_opens() {
 
 #[test]
 fn version_1_is_what_is_written() {
-    let written = String::from_utf8(read(VERSION_1).unwrap().to_bytes()).unwrap();
+    let written = String::from_utf8(to_bytes(&read(VERSION_1).unwrap())).unwrap();
     assert_eq!(written.trim_end(), VERSION_1.replace(['\r', '\n'], ""));
 }
 
@@ -87,15 +90,15 @@ fn a_save_replaces_the_whole_file_or_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let (path, timeline) = (folder.path().join("step.lowtide"), read(VERSION_1).unwrap());
     write_atomically(&path, b"old").unwrap();
-    timeline.save(&path).unwrap();
+    save(&timeline, &path).unwrap();
     assert_eq!(
         create_atomically(&path, b"new").unwrap_err().source.kind(),
         ErrorKind::AlreadyExists
     );
-    assert!(timeline.save(folder.path()).is_err());
-    let error = timeline.save(&folder.path().join("no/step")).unwrap_err();
+    assert!(save(&timeline, folder.path()).is_err());
+    let error = save(&timeline, &folder.path().join("no/step")).unwrap_err();
     assert!(error.source.kind() == ErrorKind::NotFound && !error.to_string().contains(".lowtide-"));
-    assert_eq!(Timeline::load(&path).unwrap(), timeline);
+    assert_eq!(load(&path).unwrap(), timeline);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
 

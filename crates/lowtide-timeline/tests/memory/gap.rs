@@ -1,10 +1,10 @@
 use lowtide_timeline::cuda::{Settings, UNLIMITED, lay_out};
-use lowtide_timeline::{Action, Block, Gap, Lane, Trace};
+use lowtide_timeline::{Action, Block, Gap, Lane, Trace, gaps};
 
 use super::{MIB, random_trace, trace};
 
 fn last_gap(trace: &Trace, settings: &str) -> Gap {
-    lay_out(trace, &Settings::parse(settings).unwrap(), UNLIMITED).gaps().last().unwrap()
+    gaps(&lay_out(trace, &Settings::parse(settings).unwrap(), UNLIMITED)).last().unwrap()
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn each_cause_gets_its_bytes() {
 fn without_segments_all_is_idle() {
     let mut trace = trace("cpu", &[10]);
     trace.push(0, Action::Reserved(25 * MIB));
-    assert_eq!(trace.gaps().last(), Some(Gap { idle: 15 * MIB, ..Gap::default() }));
+    assert_eq!(gaps(&trace).last(), Some(Gap { idle: 15 * MIB, ..Gap::default() }));
 }
 
 #[test]

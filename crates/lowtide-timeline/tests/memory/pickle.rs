@@ -1,12 +1,12 @@
 //! The two snapshots were dumped on the mock GPU, from a recording that began mid-run.
 
-use lowtide_timeline::{Malformed, Peaks, Timeline};
+use lowtide_timeline::{Malformed, Peaks, from_bytes};
 
 const PLAIN: &[u8] = include_bytes!("../data/mock-gpu.pickle");
 const EXPANDABLE: &[u8] = include_bytes!("../data/mock-gpu-expandable.pickle");
 
 fn error(body: &[&[u8]]) -> Malformed {
-    Timeline::from_bytes(&[b"\x80\x04", &body.concat()[..]].concat()).unwrap_err()
+    from_bytes(&[b"\x80\x04", &body.concat()[..]].concat()).unwrap_err()
 }
 
 #[test]
@@ -14,7 +14,7 @@ fn snapshots_give_the_allocators_own_peaks() {
     for (bytes, active, reserved) in
         [(PLAIN, 92277248, 125829120), (EXPANDABLE, 91982336, 127926272)]
     {
-        let trace = Timeline::from_bytes(bytes).unwrap().traces.remove(0);
+        let trace = from_bytes(bytes).unwrap().traces.remove(0);
         assert_eq!((trace.peaks(), trace.capacity), (Peaks { active, reserved }, Some(256 << 20)));
     }
 }
@@ -22,7 +22,7 @@ fn snapshots_give_the_allocators_own_peaks() {
 #[test]
 fn every_prefix_is_cut() {
     for length in 1..PLAIN.len() {
-        assert_eq!(Timeline::from_bytes(&PLAIN[..length]), Err(Malformed::Cut), "{length}");
+        assert_eq!(from_bytes(&PLAIN[..length]), Err(Malformed::Cut), "{length}");
     }
 }
 
