@@ -6,9 +6,9 @@
 use lowtide_timeline::{Action, Device, DeviceKind, Labels, Timeline, Trace};
 use rustc_hash::FxHashMap;
 
-use crate::ledger::{Happening, Ledger, Phases, Record};
+use crate::events::{Happening, STRETCH};
+use crate::ledger::{Ledger, Phases, Record};
 use crate::profile::Profile;
-use crate::thinning::STRETCH;
 
 /// How many events to ask PyTorch to keep. Thinning spares the blocks of at least as many.
 pub const HISTORY_EVENTS: usize = 4 * STRETCH;
@@ -23,7 +23,7 @@ pub fn refine(profile: &Profile, history: &Timeline) -> Timeline {
         let Some(detailed) = history.traces.iter().find(|it| it.device == ledger.device) else {
             continue;
         };
-        if detailed.peaks() != ledger.peaks {
+        if detailed.peaks() != ledger.events.peaks() {
             trace.settings.clone_from(&detailed.settings);
             timeline.notes.push(format!(
                 "PyTorch's history of {} no longer holds the peak, so segments, streams and \
@@ -52,7 +52,7 @@ pub fn refine(profile: &Profile, history: &Timeline) -> Timeline {
 /// Both lists end at the same moment, so blocks at one address pair off from the end.
 fn labelled(detailed: &Trace, ledger: &Ledger, labels: &mut Labels) -> Trace {
     let mut ours = FxHashMap::<u64, Vec<&Record>>::default();
-    for (_, happening) in &ledger.events {
+    for (_, happening) in ledger.events.all() {
         if let Happening::Alloc(serial) | Happening::Refuse(serial) = happening {
             let record = &ledger.records[serial];
             ours.entry(record.address).or_default().push(record);

@@ -1,18 +1,10 @@
 //! One device's blocks and events, in a form that can be thinned as a run goes on.
 
-use lowtide_timeline::{Action, Block, Device, Labels, Peaks, Trace};
+use lowtide_timeline::{Action, Block, Device, Labels, Trace};
 use rustc_hash::FxHashMap;
 
+use crate::events::{Events, Happening};
 use crate::profile::Phase;
-
-/// Blocks are known by their serials.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Happening {
-    Alloc(u64),
-    Free(u64),
-    Refuse(u64),
-    Reserved(u64),
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Record {
@@ -24,27 +16,11 @@ pub(crate) struct Record {
     pub is_owned: bool,
 }
 
-/// The places in the events that thinning must spare.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Landmarks {
-    pub opening: usize,
-    pub active: usize,
-    pub reserved: usize,
-    pub refusal: usize,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     pub device: Device,
     pub records: FxHashMap<u64, Record>,
-    /// With their times in microseconds.
-    pub events: Vec<(u64, Happening)>,
-    pub landmarks: Landmarks,
-    pub peaks: Peaks,
-    /// The events, and the microseconds, that thinning has removed.
-    pub left_out: (u64, u64),
-    /// How many events the last thinning left.
-    pub thinned_to: usize,
+    pub events: Events,
     pub active: u64,
     reserved: u64,
     live: FxHashMap<u64, u64>,
@@ -79,7 +55,6 @@ impl Ledger {
         let block = Block::of(bytes);
         let record = Record { block, address: 0, phase: None, is_live: false, is_owned: false };
         self.records.insert(serial, record);
-        self.landmarks.refusal = self.events.len();
         self.push(time, Happening::Refuse(serial));
     }
 
@@ -99,23 +74,21 @@ impl Ledger {
         self.records.get_mut(self.live.get(&address)?)
     }
 
+    pub fn thin_if_long(&mut self, stretch: usize) {
+        for serial in self.events.thin_if_long(stretch) {
+            self.records.remove(&serial);
+        }
+    }
+
     fn push(&mut self, time: u64, happening: Happening) {
-        if self.active > self.peaks.active {
-            (self.peaks.active, self.landmarks.active) = (self.active, self.events.len());
-        }
-        let reserved = self.reserved.max(self.active);
-        if reserved > self.peaks.reserved {
-            (self.peaks.reserved, self.landmarks.reserved) = (reserved, self.events.len());
-        }
-        let earliest = self.events.last().map_or(0, |&(time, _)| time);
-        self.events.push((time.saturating_sub(self.left_out.1).max(earliest), happening));
+        self.events.push(time, happening, self.active, self.reserved.max(self.active));
     }
 
     pub fn trace(&self, labels: &mut Labels) -> Trace {
         let mut trace = Trace::new(self.device);
         let mut ids = FxHashMap::default();
         let mut phases = Phases::default();
-        for (index, &(time, happening)) in self.events.iter().enumerate() {
+        for (index, &(time, happening)) in self.events.all().iter().enumerate() {
             match happening {
                 Happening::Alloc(serial) | Happening::Refuse(serial) => {
                     let record = &self.records[&serial];
@@ -131,7 +104,7 @@ impl Ledger {
                     .for_each(|id| trace.push(time, Action::Free(id))),
                 Happening::Reserved(bytes) => trace.push(time, Action::Reserved(bytes)),
             }
-            if index + 1 == self.landmarks.opening {
+            if index + 1 == self.events.opening() {
                 trace.end_opening();
             }
         }
@@ -153,6 +126,37 @@ impl Phases {
     ) {
         if std::mem::replace(&mut self.0, phase) != phase {
             trace.push(time, Action::Phase(names.name(phase.map_or("", Phase::name))));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_stays_short_and_keeps_its_peaks_its_refusal_and_its_last_level() {
+        for seed in 0..10 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut ledger = Ledger::new(Device::default());
+            let refused_at = random.u64(..20_000);
+            for serial in 0..20_000 {
+                match random.u8(..10) {
+                    _ if serial == refused_at => ledger.refuse(serial, serial, 77),
+                    0 => ledger.reserve(serial, ledger.active + random.u64(..9000)),
+                    1..4 => drop(ledger.free(serial, random.u64(..30))),
+                    _ => {
+                        ledger.alloc(serial, serial, random.u64(..30), Block::of(random.u64(..999)))
+                    }
+                }
+                ledger.thin_if_long(100);
+            }
+            assert!(ledger.events.all().len() < 1200 && ledger.records.len() < 1200);
+            let trace = ledger.trace(&mut Labels::default());
+            assert_eq!(trace.peaks(), ledger.events.peaks());
+            assert_eq!(trace.levels().last().unwrap().active, ledger.active);
+            assert!(trace.events.iter().any(|it| matches!(it.action, Action::Refuse(_))));
+            assert!(trace.events.is_sorted_by_key(|event| event.time_us));
         }
     }
 }

@@ -1,14 +1,16 @@
 //! Turns what allocators did, or would do, into a labelled timeline. Knows nothing of Python.
 
+mod calls;
 pub mod emulate;
 mod estimate;
+mod events;
 mod headroom;
 mod history;
 mod ledger;
 mod profile;
 mod text;
-mod thinning;
 
+pub use calls::{Calls, Code};
 pub use estimate::Estimate;
 pub use headroom::Headroom;
 pub use history::{HISTORY_EVENTS, refine};

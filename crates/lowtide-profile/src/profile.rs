@@ -8,8 +8,11 @@ use std::time::Instant;
 use lowtide_hooks::journal::{self, Change};
 use lowtide_timeline::{Block, Device, Kind, Labels, NameId, Peaks, StackId, Timeline};
 
+use crate::events::STRETCH;
 use crate::ledger::{Ledger, Record};
-use crate::thinning::STRETCH;
+
+/// Stands for all that a sampled device holds besides the blocks that are known.
+const UNSEEN_ADDRESS: u64 = 1;
 
 /// One line of an allocator's journal.
 pub type Entry = journal::Entry<Device>;
@@ -103,15 +106,15 @@ impl Profile {
         ledger.reserve(0, reserved);
         for &(address, bytes) in blocks {
             // Real serials count up, and never get this far.
-            ledger.alloc(0, u64::MAX - ledger.events.len() as u64, address, Block::of(bytes));
+            ledger.alloc(0, u64::MAX - ledger.events.all().len() as u64, address, Block::of(bytes));
         }
-        ledger.landmarks.opening = ledger.events.len();
+        ledger.events.end_opening();
     }
 
     /// Declares that all so far was there before recording began.
     pub fn end_opening(&mut self) {
         self.unclaimed.clear();
-        self.ledgers.iter_mut().for_each(|ledger| ledger.landmarks.opening = ledger.events.len());
+        self.ledgers.iter_mut().for_each(|ledger| ledger.events.end_opening());
     }
 
     /// Takes in what an allocator did.
@@ -135,6 +138,30 @@ impl Profile {
                 self.just_freed.extend(freed.filter(is_unknown).map(ticket));
             }
             Change::Reserved(bytes) => ledger.reserve(time, bytes),
+        }
+    }
+
+    /// Takes in what this thread has just done on a device that keeps no journal.
+    pub fn note(&mut self, device: Device, change: Change) {
+        self.record(Entry { at: Instant::now(), device, thread: journal::this_thread(), change });
+    }
+
+    /// Takes in such a device's own totals. One block stands for what they hold beyond the known.
+    pub fn sample(&mut self, device: Device, active: u64, reserved: u64) {
+        self.note(device, Change::Reserved(reserved));
+        if self.active(device) == active {
+            return;
+        }
+        let address = UNSEEN_ADDRESS;
+        self.note(device, Change::Free { address });
+        if let bytes @ 1.. = active.saturating_sub(self.active(device)) {
+            self.note(device, Change::Alloc { address, bytes, serial: journal::new_serial() });
+            let tensor = self.labels.name("seen only in the device's total");
+            self.own(
+                device,
+                address,
+                Owner { kind: Some(Kind::Other), tensor, ..Owner::default() },
+            );
         }
     }
 
@@ -210,14 +237,14 @@ impl Profile {
     }
 
     /// The bytes counted on `device` now.
-    pub fn active(&self, device: Device) -> u64 {
+    fn active(&self, device: Device) -> u64 {
         self.ledgers.iter().find(|ledger| ledger.device == device).map_or(0, |it| it.active)
     }
 
     /// The highest levels on `device`.
     pub fn peaks(&self, device: Device) -> Peaks {
         let ledger = self.ledgers.iter().find(|ledger| ledger.device == device);
-        ledger.map(|ledger| ledger.peaks).unwrap_or_default()
+        ledger.map(|ledger| ledger.events.peaks()).unwrap_or_default()
     }
 
     /// The history so far.
@@ -225,7 +252,7 @@ impl Profile {
         let mut timeline = Timeline { labels: self.labels.clone(), ..Timeline::default() };
         for ledger in &self.ledgers {
             timeline.traces.push(ledger.trace(&mut timeline.labels));
-            if let (events @ 1.., micros) = ledger.left_out {
+            if let (events @ 1.., micros) = ledger.events.left_out() {
                 timeline.notes.push(format!(
                     "This run was long, so {events} events ({:.0} s) on {} are left out. The \
                      start, the peaks and the end are exact; totals cover only what is shown.",
@@ -325,6 +352,16 @@ mod tests {
         let expected =
             "weights activations other activations scratch scratch activations gradients";
         assert_eq!(kinds.join(" "), expected);
+    }
+
+    #[test]
+    fn a_sampled_total_counts_known_blocks_once() {
+        let mut profile = Profile::default();
+        act(&mut profile, MAIN, &[1 << 40]);
+        for unseen in [50, 20, 0] {
+            profile.sample(CPU, (1 << 40) + unseen, 0);
+            assert_eq!(profile.active(CPU), (1 << 40) + unseen);
+        }
     }
 
     #[test]

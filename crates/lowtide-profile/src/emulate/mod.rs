@@ -3,16 +3,15 @@
 mod floor;
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
-use lowtide_hooks::journal::{Change, this_thread};
+use lowtide_hooks::journal::Change;
 use lowtide_ops::cuda::{Allocations, Gpu, Unknown, is_in_place_in_backward};
 use lowtide_ops::{OpClass, Rule, TensorShape};
 use lowtide_timeline::{Device, DeviceKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::floor::{Flow, Usage};
-use crate::profile::{Entry, Profile};
+use crate::profile::Profile;
 
 /// The device that an estimate speaks of.
 pub const EMULATED: Device = Device { kind: DeviceKind::Cuda, index: 0 };
@@ -204,7 +203,7 @@ impl Emulator {
 
     fn take_at(&mut self, profile: &mut Profile, address: u64, bytes: u64) -> Placed {
         if bytes > 0 {
-            note(profile, Change::Alloc { address, bytes, serial: self.blocks });
+            profile.note(EMULATED, Change::Alloc { address, bytes, serial: self.blocks });
             self.active += rounded(bytes);
             self.usage.peak = self.usage.peak.max(self.active);
         }
@@ -213,13 +212,9 @@ impl Emulator {
     }
 
     fn give(&mut self, profile: &mut Profile, block: Placed) {
-        note(profile, Change::Free { address: block.address });
+        profile.note(EMULATED, Change::Free { address: block.address });
         self.active -= rounded(block.bytes);
     }
-}
-
-fn note(profile: &mut Profile, change: Change) {
-    profile.record(Entry { at: Instant::now(), device: EMULATED, thread: this_thread(), change });
 }
 
 /// The allocator's smallest unit.

@@ -50,7 +50,7 @@ struct AttentionCall {
     enabled: (bool, bool),
 }
 
-struct State {
+struct Emulation {
     observer: Observer,
     emulator: emulate::Emulator,
     operators: Operators,
@@ -58,7 +58,7 @@ struct State {
     freed: Freed,
 }
 
-impl State {
+impl Emulation {
     fn release(&mut self) {
         let keys = std::mem::take(&mut *self.freed.lock().unwrap_or_else(PoisonError::into_inner));
         keys.iter().for_each(|key| drop(self.watched.remove(key)));
@@ -93,14 +93,14 @@ impl State {
 /// One `lowtide.estimate()`.
 #[pyclass(frozen, module = "lowtide._native.profile")]
 pub struct Emulator {
-    state: Mutex<State>,
+    state: Mutex<Emulation>,
     gpu: Gpu,
     capacity: u64,
     settings: Settings,
 }
 
 impl Emulator {
-    fn state(&self, py: Python<'_>) -> MutexGuard<'_, State> {
+    fn state(&self, py: Python<'_>) -> MutexGuard<'_, Emulation> {
         let mut state = self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
         state.release();
         state
@@ -127,7 +127,7 @@ impl Emulator {
         };
         let gpu = Gpu::new(gpu, torch, caches_workspaces).map_err(|it| refuse(it.to_string()))?;
         let settings = Settings::from_env().map_err(|it| refuse(it.to_string()))?;
-        let state = State {
+        let state = Emulation {
             observer: Observer::new(py, probes)?,
             emulator: emulate::Emulator::new(gpu),
             operators: Operators::default(),
@@ -200,11 +200,11 @@ impl Emulator {
         format!("{:?}", self.gpu.attention_kernel(&call))
     }
 
-    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> Outcome {
-        let State { observer, emulator, .. } = &*self.state(py);
+    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> Findings {
+        let Emulation { observer, emulator, .. } = &*self.state(py);
         let profile = &observer.profile;
         let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions);
-        Outcome {
+        Findings {
             fits: estimate.verdict.fits,
             smallest_capacity: estimate.verdict.smallest_capacity,
             floor_bytes: estimate.floor,
@@ -216,7 +216,7 @@ impl Emulator {
 
 /// What an estimate found.
 #[derive(IntoPyObject)]
-pub struct Outcome {
+pub struct Findings {
     fits: bool,
     smallest_capacity: u64,
     floor_bytes: u64,

@@ -8,15 +8,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
-use super::stack::{Calls, Codes, Probes};
+use super::stack::{Codes, Modules, Probes};
 
 /// What `Probes.holdings` finds in a module, an optimizer or a list of tensors.
 #[derive(FromPyObject)]
-struct Holdings<'py>(Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>, Vec<Held<'py>>);
+struct Holdings<'py>(Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>, Vec<Holding<'py>>);
 
 /// A tensor's device, address, kind, module and name, and the tensor.
 #[derive(FromPyObject)]
-struct Held<'py>(String, u64, String, Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+struct Holding<'py>(String, u64, String, Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
 
 pub struct Observer {
     pub profile: Profile,
@@ -59,14 +59,12 @@ impl Observer {
         if !is_due && !may_end_backward {
             return Ok(None);
         }
-        let calls = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
-        let mut site = Site { stack: calls.stack, op, ..Site::default() };
-        if may_end_backward && calls.at_engine && calls.engines > 0 && op == NameId::default() {
+        let (calls, modules) = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
+        let site = Site { stack: self.profile.labels.stack(calls.frames()), op, ..Site::default() };
+        if may_end_backward && calls.is_at_engine() && op == NameId::default() {
             return self.end_backward(py, site).map(|()| Some(Phase::Backward));
         }
-        // Between nodes, and in its last callbacks, the engine does not say that it is running.
-        let in_backward = in_node || !calls.has_user || (calls.engines > 0 && !calls.at_engine);
-        if in_backward && !has_run {
+        if calls.is_in_backward(in_node) && !has_run {
             return Ok(None);
         }
         let sequence = self.probes.next_sequence.call0(py)?.extract(py)?;
@@ -75,15 +73,8 @@ impl Observer {
         if has_run {
             self.sequences.insert(thread, sequence);
         }
-        site.phase = match () {
-            _ if in_backward => Some(Phase::Backward),
-            _ if calls.in_module || builds_graph => Some(Phase::Forward),
-            _ => calls.in_optimizer.then_some(Phase::Optimizer),
-        };
-        // An op with a name came through a dispatch mode, which sees the engine's own ops too.
-        let replays = calls.at_engine && calls.engines < 2 && op == NameId::default();
-        site.recomputes = calls.in_module || builds_graph || replays;
-        site.module = self.module(&calls)?;
+        let site =
+            Site { module: self.module(&modules)?, ..calls.place(site, in_node, builds_graph) };
         self.profile.claim(thread, since, site);
         Ok(site.phase)
     }
@@ -99,8 +90,8 @@ impl Observer {
 
     /// This thread's stack, and nothing else.
     pub fn here(&mut self, py: Python<'_>) -> PyResult<Site> {
-        let calls = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
-        Ok(Site { stack: calls.stack, ..Site::default() })
+        let (calls, _) = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
+        Ok(Site { stack: self.profile.labels.stack(calls.frames()), ..Site::default() })
     }
 
     /// Names the modules and tensors that `holder` has.
@@ -119,7 +110,7 @@ impl Observer {
             let known = (PyWeakrefReference::new(&module)?.unbind(), self.name(&name)?);
             self.modules.insert(module.as_ptr() as usize, known);
         }
-        for Held(device, address, kind, module, name, tensor) in tensors {
+        for Holding(device, address, kind, module, name, tensor) in tensors {
             let Some(device) = Device::parse(&device) else { continue };
             if self.profile.lacks_owner(device, address) {
                 let owner = Owner {
@@ -147,8 +138,8 @@ impl Observer {
     }
 
     /// The innermost running module, by its path from the outermost.
-    fn module(&mut self, calls: &Calls<'_>) -> PyResult<NameId> {
-        let Some((innermost, outermost)) = &calls.modules else { return Ok(NameId::default()) };
+    fn module(&mut self, modules: &Modules<'_>) -> PyResult<NameId> {
+        let Some((innermost, outermost)) = modules else { return Ok(NameId::default()) };
         let (Some(module), Some(root)) = (called(innermost), called(outermost)) else {
             return Ok(NameId::default());
         };

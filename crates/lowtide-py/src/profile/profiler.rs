@@ -3,7 +3,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
 
 use lowtide_hooks::journal::{self, Change, Moment};
 use lowtide_profile::{Entry, refine};
@@ -16,9 +15,6 @@ use super::observer::Observer;
 use super::recording::Recording;
 use super::stack::Probes;
 use crate::shared::in_destructor;
-
-/// Stands for all that a sampled device holds besides the blocks that are known.
-const UNSEEN_ADDRESS: u64 = 1;
 
 type Observers = Vec<(u64, Observer)>;
 
@@ -109,11 +105,6 @@ impl Profiler {
     }
 }
 
-fn note(observer: &mut Observer, device: Device, change: Change) {
-    let (at, thread) = (Instant::now(), journal::this_thread());
-    observer.profile.record(Entry { at, device, thread, change });
-}
-
 #[pymethods]
 impl Profiler {
     #[new]
@@ -165,28 +156,13 @@ impl Profiler {
             _ => Change::Alloc { address, bytes, serial: journal::new_serial() },
         };
         let device = parse(device)?;
-        self.edit(py, |observer| note(observer, device, change))
+        self.edit(py, |observer| observer.profile.note(device, change))
     }
 
     /// Where no hook reports them: the allocator's own totals.
     fn sample(&self, py: Python<'_>, device: &str, active: u64, reserved: u64) -> PyResult<()> {
         let device = parse(device)?;
-        let correct = |observer: &mut Observer| {
-            note(observer, device, Change::Reserved(reserved));
-            if observer.profile.active(device) != active {
-                let address = UNSEEN_ADDRESS;
-                note(observer, device, Change::Free { address });
-                if let bytes @ 1.. = active.saturating_sub(observer.profile.active(device)) {
-                    let serial = journal::new_serial();
-                    note(observer, device, Change::Alloc { address, bytes, serial });
-                    let kind = Some(lowtide_timeline::Kind::Other);
-                    let tensor = observer.profile.labels.name("seen only in the device's total");
-                    let owner = lowtide_profile::Owner { kind, tensor, ..Default::default() };
-                    observer.profile.own(device, address, owner);
-                }
-            }
-        };
-        self.edit(py, correct)
+        self.edit(py, |observer| observer.profile.sample(device, active, reserved))
     }
 
     /// Where no hook calls the listener: `op` has run, or with none, a backward has.
