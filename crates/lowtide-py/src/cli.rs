@@ -1,64 +1,14 @@
-//! The command line: its grammar, progress bar and tables.
+//! The command line: its options as Python takes them, its progress bar and tables.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
+use lowtide_cli::Training;
 use lowtide_text::DemoRun;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
-
-use crate::files::{self, Fits, Report};
-use crate::launch::Run;
-
-/// Fit a PyTorch training step in the memory you have, with the same gradients.
-#[derive(Parser)]
-#[command(name = "lowtide", bin_name = "lowtide", version)]
-struct CommandLine {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run a training script unchanged, with each of its steps under a budget.
-    Run(Run),
-    /// Test lowtide on this machine with small built-in models. Exits with 1 on a fault of its own.
-    Check {
-        /// cpu, cuda, cuda:N or mps [default: the best there is]
-        #[arg(long)]
-        device: Option<String>,
-        /// Print one JSON document, and send the table to standard error.
-        #[arg(long)]
-        json: bool,
-        /// Run only these cases, or families of cases such as `attention`.
-        #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-        only: Vec<String>,
-    },
-    /// Fine-tune a pretrained language model three ways, and compare memory, time and weights.
-    Demo {
-        /// A causal language model on the Hugging Face hub, or a folder [default: distilgpt2]
-        #[arg(long)]
-        model: Option<String>,
-        /// Optimizer steps for each way.
-        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
-        steps: u32,
-        /// Sequences in a batch.
-        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
-        batch: u32,
-        /// Tokens in a sequence.
-        #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
-        length: u32,
-        /// cpu, cuda or mps [default: the best there is]
-        #[arg(long)]
-        device: Option<String>,
-    },
-    /// Show where the memory goes in profiles or PyTorch memory snapshots, and compare them.
-    Report(Report),
-    /// Tell whether a recorded step fits a GPU of some capacity. Exits with 0 if so, and 1 if not.
-    Fits(Fits),
-}
 
 /// The name and options of a subcommand that Python must run.
 /// For help, a mistake or a subcommand that needs no Python, prints and raises `SystemExit`.
@@ -67,24 +17,27 @@ pub fn parse_command_line(
     py: Python<'_>,
     arguments: Vec<OsString>,
 ) -> PyResult<(&'static str, HashMap<&'static str, Py<PyAny>>)> {
-    use pyo3::IntoPyObjectExt;
-    let words = std::iter::once("lowtide".into()).chain(arguments);
-    let line = CommandLine::try_parse_from(words).map_err(|error| {
-        // A closed pipe leaves nobody to tell.
-        let _ = error.print();
-        PySystemExit::new_err(error.exit_code())
-    })?;
-    match line.command {
-        Command::Run(run) => Ok(("run", run.options(py)?)),
-        Command::Check { device, json, only } => {
+    Ok(match py.detach(|| lowtide_cli::start(arguments)).map_err(PySystemExit::new_err)? {
+        Training::Run(run) => {
+            let options = [
+                ("target", run.target().into_py_any(py)?),
+                ("budget", run.budget.into_py_any(py)?),
+                ("extra", run.extra.into_py_any(py)?),
+                ("audit", run.audit.into_py_any(py)?),
+                ("report", run.report.into_py_any(py)?),
+                ("force", run.force.into_py_any(py)?),
+            ];
+            ("run", options.into())
+        }
+        Training::Check { device, json, only } => {
             let options = [
                 ("device", device.into_py_any(py)?),
                 ("as_json", json.into_py_any(py)?),
                 ("only", only.into_py_any(py)?),
             ];
-            Ok(("check", options.into()))
+            ("check", options.into())
         }
-        Command::Demo { model, steps, batch, length, device } => {
+        Training::Demo { model, steps, batch, length, device } => {
             let options = [
                 ("model", model.into_py_any(py)?),
                 ("steps", steps.into_py_any(py)?),
@@ -92,11 +45,9 @@ pub fn parse_command_line(
                 ("length", length.into_py_any(py)?),
                 ("device", device.into_py_any(py)?),
             ];
-            Ok(("demo", options.into()))
+            ("demo", options.into())
         }
-        Command::Report(report) => Err(files::run_and_exit(py, || report.run())),
-        Command::Fits(fits) => Err(files::run_and_exit(py, || fits.run())),
-    }
+    })
 }
 
 /// A progress bar on a terminal, and a line for each step elsewhere.

@@ -1,94 +1,15 @@
-//! The arguments of `lowtide run`, checked before the script starts.
+//! Where `lowtide run` writes its report.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::Args;
-use lowtide_text::Limit;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-const EXAMPLES: &str = "\
-Examples:
-  lowtide run --budget 4GiB train.py --epochs 3
-  lowtide run --budget min --report memory.html -m my_package.train
-  torchrun --nproc-per-node 2 -m lowtide run --budget auto train.py
-  accelerate launch -m lowtide run --budget auto train.py";
-
-#[derive(Args)]
-#[command(after_help = EXAMPLES, override_usage = "lowtide run [OPTIONS] <SCRIPT | -m MODULE> [ARGS]...")]
-pub struct Run {
-    /// The most tensor bytes in a step, weights included: a size such as 4GiB, auto, min, or off
-    /// [default: auto]
-    #[arg(long, value_name = "SIZE", value_parser = limit_or_off)]
-    budget: Option<String>,
-    /// Instead of --budget, the most growth within a step.
-    #[arg(long, value_name = "SIZE", value_parser = limit, conflicts_with = "budget")]
-    extra: Option<String>,
-    /// Check every op against a reference, and name any that makes a gradient wrong. It is slow.
-    #[arg(long)]
-    audit: bool,
-    /// Write a page on where the memory went, also after an error. Ranks write OUT.rankN.html.
-    #[arg(long, value_name = "OUT.html")]
-    report: Option<PathBuf>,
-    /// Replace the report if it exists.
-    #[arg(long, requires = "report")]
-    force: bool,
-    /// Run a module, as `python -m` does. What follows it are its arguments.
-    #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
-    module: Vec<OsString>,
-    /// The script, and then its arguments.
-    #[arg(value_name = "SCRIPT", trailing_var_arg = true, required_unless_present = "module")]
-    script: Vec<OsString>,
-}
-
-impl Run {
-    /// The keywords of `lowtide._run.run`.
-    pub fn options(self, py: Python<'_>) -> PyResult<HashMap<&'static str, Py<PyAny>>> {
-        let switch = (!self.module.is_empty()).then(|| OsString::from("-m"));
-        let target: Vec<_> = switch.into_iter().chain(self.module).chain(self.script).collect();
-        Ok(HashMap::from([
-            ("budget", self.budget.into_py_any(py)?),
-            ("extra", self.extra.into_py_any(py)?),
-            ("audit", self.audit.into_py_any(py)?),
-            ("report", self.report.into_py_any(py)?),
-            ("force", self.force.into_py_any(py)?),
-            ("target", target.into_py_any(py)?),
-        ]))
-    }
-}
-
-fn limit(text: &str) -> Result<String, String> {
-    Limit::parse(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
-}
-
-fn limit_or_off(text: &str) -> Result<String, String> {
-    if text == "off" { Ok(text.to_owned()) } else { limit(text) }
-}
-
-/// Where a rank's report goes: `out.html` becomes `out.rank1.html`.
 #[pyfunction]
 pub fn report_path(path: PathBuf, rank: Option<u32>) -> PathBuf {
-    let Some(rank) = rank else { return path };
-    let mut extension = OsString::from(format!("rank{rank}"));
-    if let Some(own) = path.extension() {
-        extension.extend([".".as_ref(), own]);
-    }
-    path.with_extension(extension)
+    lowtide_cli::report_path(path, rank)
 }
 
-/// Why the report could not be written to `path`. Hours of training should not end with that news.
 #[pyfunction]
 pub fn report_obstacle(path: PathBuf, force: bool) -> Option<String> {
-    let (name, folder) = (path.display(), path.parent().unwrap_or(Path::new(".")));
-    if path.is_dir() {
-        Some(format!("{name} is a folder\nhelp: name a file, as in --report memory.html"))
-    } else if !folder.is_dir() {
-        Some(format!("the folder of {name} does not exist\nhelp: make it first"))
-    } else if path.exists() && !force {
-        Some(format!("{name} exists\nhelp: pick another name, or pass --force to replace it"))
-    } else {
-        None
-    }
+    lowtide_cli::report_obstacle(path, force)
 }

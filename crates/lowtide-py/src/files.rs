@@ -6,6 +6,12 @@ use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
+#[pyo3::pymodule(submodule, name = "files")]
+pub mod exports {
+    #[pymodule_export]
+    use super::Allocator;
+}
+
 #[pyclass(module = "lowtide._native.files")]
 pub struct Allocator {
     model: cuda::Allocator,

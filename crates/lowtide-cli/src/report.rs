@@ -7,7 +7,7 @@ use clap::Args;
 use lowtide_render::{Named, page, peaks_json, png, summary, svg};
 use lowtide_timeline::{Device, create_atomically, write_atomically};
 
-use super::{Outcome, load, parse_device};
+use crate::files::{Outcome, load, parse_device};
 
 type Render = fn(&[Named]) -> Option<Vec<u8>>;
 

@@ -8,7 +8,7 @@ use lowtide_text::{Limit, LimitError};
 use lowtide_timeline::cuda::Settings;
 use lowtide_timeline::{Device, Trace, fits};
 
-use super::{Outcome, load, parse_device};
+use crate::files::{Outcome, load, parse_device};
 
 #[derive(Args)]
 pub struct Fits {
