@@ -6,10 +6,10 @@ use std::sync::Arc;
 use lowtide_ops::{AuditRule, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use crate::formula::Derivative;
+use crate::formula::Disagreement;
 use crate::kernel::{Brief, Call, Outcome, Reproduction};
 use crate::schedule::{Names, Schedule};
-use crate::{Finding, Ledger, Place, Site, Spec, Tensor, Unchecked, device_of};
+use crate::{Finding, Ledger, Place, Site, Spec, Tensor, Unchecked, Verdict, device_of};
 
 /// A step with more distinct calls than this starts again on its costlier checks.
 const SIGNATURES_KEPT: usize = 1 << 16;
@@ -189,13 +189,12 @@ impl Audit {
     pub fn conclude_formula(
         &mut self,
         site: &Place,
-        found: Derivative,
+        found: Verdict<Disagreement>,
         inputs: Vec<Spec>,
         positions: &[usize],
     ) {
-        self.ledger
-            .tally(&site.op, (found == Derivative::Unsure).then_some(Unchecked::NoReference));
-        if let Derivative::Wrong(it) = found {
+        self.ledger.tally(&site.op, (found == Verdict::Unsure).then_some(Unchecked::NoReference));
+        if let Verdict::Wrong(it) = found {
             self.ledger.add(it.finding(site.clone(), positions[it.input], inputs));
         }
     }

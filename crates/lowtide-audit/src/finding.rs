@@ -11,6 +11,17 @@ use crate::words::{counted, list, shape};
 /// A finding lists no more inputs than this in its text.
 const INPUTS_SHOWN: usize = 4;
 
+/// What a check makes of a kernel's result, or of a formula.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict<How> {
+    /// Within what rounding explains.
+    Right,
+    /// Rounding, overflow or a kink could explain almost anything.
+    Unsure,
+    /// Beyond it.
+    Wrong(How),
+}
+
 /// What sort of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {

@@ -5,7 +5,7 @@
 //! formula is wrong only if two step sizes agree with each other and none agrees with it.
 
 use crate::words::{figure, relative};
-use crate::{Array, Dtype, Finding, Kind, Place, Spec};
+use crate::{Array, Dtype, Finding, Kind, Place, Spec, Verdict};
 
 /// Relative to each element, in the order of their chance to settle the matter.
 const STEPS: [f64; 6] = [1e-5, 1e-3, 1e-4, 1e-2, 1e-7, 1e-9];
@@ -32,17 +32,6 @@ pub trait Function {
 
     /// The least precise floating-point type that any of its ops has made since the last call.
     fn take_precision(&mut self) -> Result<Dtype, Self::Error>;
-}
-
-/// What a check makes of a backward.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Derivative {
-    /// Every gradient agrees with a finite difference.
-    Right,
-    /// No reliable difference could be taken.
-    Unsure,
-    /// One does not.
-    Wrong(Disagreement),
 }
 
 /// Two values of one directional derivative.
@@ -76,9 +65,12 @@ fn noise(random: &mut fastrand::Rng) -> f64 {
 }
 
 /// Checks `function` at `inputs`, in the widest dtype in which it computes the same thing.
-pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Derivative, F::Error> {
+pub fn check<F: Function>(
+    function: &mut F,
+    inputs: &[Array],
+) -> Result<Verdict<Disagreement>, F::Error> {
     let forward = |function: &mut F, inputs: &[Array]| function.forward(&Vec::from_iter(inputs));
-    let Some(native) = forward(function, inputs)? else { return Ok(Derivative::Unsure) };
+    let Some(native) = forward(function, inputs)? else { return Ok(Verdict::Unsure) };
     let (expected, epsilon) = (flatten(&native), function.take_precision()?.epsilon());
     let widenings: [fn(Dtype) -> Dtype; 3] =
         [Dtype::widened, |dtype| if dtype.is_half() { Dtype::F32 } else { dtype }, |dtype| dtype];
@@ -105,7 +97,7 @@ pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Derivati
             return Ok(verdict);
         }
     }
-    Ok(Derivative::Unsure)
+    Ok(Verdict::Unsure)
 }
 
 struct Point<'a, F> {
@@ -119,7 +111,7 @@ struct Point<'a, F> {
 
 impl<F: Function> Point<'_, F> {
     /// `None` if backward does not run in these dtypes.
-    fn check(&mut self, outputs: &[Array]) -> Result<Option<Derivative>, F::Error> {
+    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict<Disagreement>>, F::Error> {
         let mut random = fastrand::Rng::with_seed(0);
         let mut weigh = |output: &Array| {
             let dense = Array::converted(output.view(), output.spec().row_major());
@@ -135,13 +127,13 @@ impl<F: Function> Point<'_, F> {
         };
         self.weights = flatten(&weights);
         self.epsilon = self.function.take_precision()?.epsilon();
-        let mut verdict = Derivative::Right;
+        let mut verdict = Verdict::Right;
         for (input, gradient) in gradients.iter().enumerate() {
             let gradient = gradient.view().values();
             for _ in 0..DIRECTIONS {
                 match self.along(input, &gradient, &mut random)? {
-                    Derivative::Right => {}
-                    Derivative::Unsure => verdict = Derivative::Unsure,
+                    Verdict::Right => {}
+                    Verdict::Unsure => verdict = Verdict::Unsure,
                     wrong => return Ok(Some(wrong)),
                 }
             }
@@ -155,7 +147,7 @@ impl<F: Function> Point<'_, F> {
         input: usize,
         gradient: &[f64],
         random: &mut fastrand::Rng,
-    ) -> Result<Derivative, F::Error> {
+    ) -> Result<Verdict<Disagreement>, F::Error> {
         let start = self.inputs[input].view().values();
         // Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
         let is_zero = start.iter().all(|&value| value == 0.0);
@@ -190,7 +182,7 @@ impl<F: Function> Point<'_, F> {
                 if reliable.iter().any(|other| fits(other.value)) {
                     continue;
                 }
-                return Ok(Derivative::Right);
+                return Ok(Verdict::Right);
             }
             let error = (estimate.value - backward).abs().min(f64::MAX);
             if reliable.iter().any(|other| (other.value - estimate.value).abs() <= error / 10.0) {
@@ -198,8 +190,8 @@ impl<F: Function> Point<'_, F> {
             }
             reliable.push(estimate);
         }
-        let wrong = |difference| Derivative::Wrong(Disagreement { input, backward, difference });
-        Ok(is_confirmed.map_or(Derivative::Unsure, wrong))
+        let wrong = |difference| Verdict::Wrong(Disagreement { input, backward, difference });
+        Ok(is_confirmed.map_or(Verdict::Unsure, wrong))
     }
 
     fn difference(

@@ -21,7 +21,7 @@ mod words;
 pub use array::{Array, View, ViewMut};
 pub use audit::{Audit, Caller, Duty};
 pub use dtype::Dtype;
-pub use finding::{Finding, Kind, Phase, Place, Site};
+pub use finding::{Finding, Kind, Phase, Place, Site, Verdict};
 pub use ledger::{Ledger, Unchecked};
 pub use nodes::NodeSites;
 pub use schedule::groups;

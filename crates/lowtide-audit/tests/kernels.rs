@@ -4,10 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use lowtide_audit::kernel::{
-    Arg, Call, Case, Fault, Lab, Outputs, Tolerance, Trial, Venue, Verdict, investigate, screen,
+    Arg, Call, Case, Fault, Lab, Outputs, Tolerance, Trial, Venue, investigate, screen,
 };
 use lowtide_audit::recompute::Sketch;
-use lowtide_audit::{Array, Dtype, Ledger, Place, Spec, Unchecked, View, ViewMut, set_threads};
+use lowtide_audit::{
+    Array, Dtype, Ledger, Place, Spec, Unchecked, Verdict, View, ViewMut, set_threads,
+};
 use lowtide_codec::fp8::Threads;
 use lowtide_ops::{AuditRule, Rule, Schema};
 

@@ -118,7 +118,7 @@ const INDEX_CHECKING: OpSet = OpSet(
      index_copy index_fill gather scatter scatter_add scatter_reduce take nll_loss_forward \
      nll_loss_backward nll_loss2d_forward nll_loss2d_backward cat sum",
 );
-/// Their later results are each kernel's own choice. A replay repeats them, but a reference may not.
+/// Their later results are each kernel's choice, which a replay repeats and a reference may not.
 const FIRST_OUTPUT_ONLY: OpSet = OpSet(
     "log_sigmoid_forward _linalg_eigh _linalg_det _linalg_solve_ex multilabel_margin_loss_forward \
      _unique _unique2 unique_dim",

@@ -5,10 +5,10 @@ use lowtide_ops::Family;
 use super::blank::{unwritten_finding, uses_blanks};
 use super::investigate::clobber_finding;
 use super::screen::are_equal;
-use super::{
-    Call, Case, Fault, Lab, Outputs, Reproduction, Tolerance, Trial, Venue, Verdict, investigate,
+use super::{Call, Case, Fault, Lab, Outputs, Reproduction, Tolerance, Trial, Venue, investigate};
+use crate::{
+    Array, Dtype, Finding, Phase, Place, Site, Spec, Tensor, Unchecked, Verdict, View, device_of,
 };
-use crate::{Array, Dtype, Finding, Phase, Place, Site, Spec, Tensor, Unchecked, View, device_of};
 
 /// As [`Outputs`], but live.
 pub type Live<T> = Vec<Option<T>>;
@@ -217,7 +217,7 @@ impl<B: Bench> Check<'_, B> {
             is_tracked |= is_grad_enabled && operand.needs_grad()?;
             writes_weight |= operand.is_parameter()? && self.call.written.contains(&index);
         }
-        // The first test finds updates written by hand. The second leaves out an optimizer's closure.
+        // The first test finds updates written by hand, and the second leaves out a closure.
         let is_update = (writes_weight && place.module.is_none()) || (in_optimizer && !is_tracked);
         Ok((place, if is_update { Phase::Optimizer } else { Phase::Forward }))
     }

@@ -21,4 +21,4 @@ pub use investigate::{Fault, investigate};
 pub use screen::screen;
 pub use script::Reproduction;
 pub use tolerance::Tolerance;
-pub use trial::{Mismatch, Trial, Verdict};
+pub use trial::{Mismatch, Trial};

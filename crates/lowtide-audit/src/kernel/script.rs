@@ -1,5 +1,9 @@
 //! A standalone script that shows a faulty kernel to its maintainers.
 
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
 use super::{Arg, Call, Case};
 use crate::Finding;
 use crate::words::{list, shape};
@@ -20,14 +24,33 @@ impl Reproduction {
         Reproduction { case, error, is_stale }
     }
 
-    /// A name for its files, without an extension.
-    pub fn stem(&self) -> String {
-        let name = self.case.call.rule.op.split('.').nth(1).unwrap_or("op");
-        format!("repro_{}", name.trim_matches('_'))
+    /// Writes the script under a name that is free, as is the `.pt` file of that name, from which
+    /// it loads a list of the operands, row-major.
+    pub fn save(
+        &self,
+        folder: &Path,
+        finding: &Finding,
+        torch_version: &str,
+    ) -> io::Result<PathBuf> {
+        fs::create_dir_all(folder)?;
+        let op = self.case.call.rule.op.split('.').nth(1).unwrap_or("op").trim_matches('_');
+        let suffixes =
+            std::iter::once(String::new()).chain((2u32..).map(|copy| format!("_{copy}")));
+        let paths = suffixes.map(|suffix| folder.join(format!("repro_{op}{suffix}.py")));
+        for path in paths.filter(|path| !path.with_extension("pt").exists()) {
+            match File::create_new(&path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                file => {
+                    return file?
+                        .write_all(self.script(finding, torch_version).as_bytes())
+                        .map(|()| path);
+                }
+            }
+        }
+        Err(ErrorKind::AlreadyExists.into())
     }
 
-    /// The script. It loads a list of the operands, row-major, from the `.pt` file of its own name.
-    pub fn script(&self, finding: &Finding, torch_version: &str) -> String {
+    fn script(&self, finding: &Finding, torch_version: &str) -> String {
         let Case { call, operands } = &self.case;
         let layouts = operands.iter().enumerate().map(|(index, operand)| {
             let spec = operand.spec();

@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Arg, Case, Lab, Mismatch, Tolerance, Trial, Venue, Verdict};
+use super::{Arg, Case, Lab, Mismatch, Tolerance, Trial, Venue};
 use crate::words::{count, list, shape};
-use crate::{Array, Dtype, Spec};
+use crate::{Array, Dtype, Spec, Verdict};
 
 /// Sizes up to this are left alone: they cannot be told from dimension numbers and strides.
 const SMALL: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(15);
 
-enum Outcome {
+enum Attempt {
     Fails(Mismatch),
     Passes,
     /// The op refuses the arguments, or the result cannot be judged.
@@ -91,21 +91,21 @@ impl<L: Lab> Shrinker<'_, L> {
         Ok(triggers)
     }
 
-    fn test(&mut self, case: &Case) -> Result<Outcome, L::Error> {
+    fn test(&mut self, case: &Case) -> Result<Attempt, L::Error> {
         // The reference goes first, because a device may not survive invalid arguments.
         let Some(reference) = self.lab.run(case, Venue::Reference)? else {
-            return Ok(Outcome::Unknown);
+            return Ok(Attempt::Unknown);
         };
         if self.is_stale {
             prime(self.lab, case)?;
         }
         let venue = if self.is_stale { Venue::DirtyDevice } else { Venue::Device };
-        let Some(outputs) = self.lab.run(case, venue)? else { return Ok(Outcome::Unknown) };
+        let Some(outputs) = self.lab.run(case, venue)? else { return Ok(Attempt::Unknown) };
         let tolerance = self.tolerance.for_case(case);
         Ok(match Trial::new(case, &reference, &tolerance).judge(self.lab, &outputs)? {
-            Verdict::Wrong(mismatch) => Outcome::Fails(mismatch),
-            Verdict::Right => Outcome::Passes,
-            Verdict::Unsure => Outcome::Unknown,
+            Verdict::Wrong(mismatch) => Attempt::Fails(mismatch),
+            Verdict::Right => Attempt::Passes,
+            Verdict::Unsure => Attempt::Unknown,
         })
     }
 
@@ -118,11 +118,11 @@ impl<L: Lab> Shrinker<'_, L> {
         while good + 1 < bad && Instant::now() < deadline {
             let candidate = resized(&whole, size, guess);
             match self.test(&candidate)? {
-                Outcome::Fails(mismatch) => {
+                Attempt::Fails(mismatch) => {
                     (bad, self.case, self.mismatch) = (guess, candidate, mismatch)
                 }
-                Outcome::Passes => (good, passing) = (guess, Some(candidate)),
-                Outcome::Unknown => (good, passing) = (guess, None),
+                Attempt::Passes => (good, passing) = (guess, Some(candidate)),
+                Attempt::Unknown => (good, passing) = (guess, None),
             }
             guess = good.midpoint(bad);
         }
@@ -160,12 +160,12 @@ impl<L: Lab> Shrinker<'_, L> {
                 Array::converted(plain.operands[index].view(), spec.row_major());
             let name = self.case.call.operand_name(index);
             match self.test(&plain)? {
-                Outcome::Fails(mismatch) => (self.case, self.mismatch) = (plain, mismatch),
-                Outcome::Passes if spec.is_row_major() => {
+                Attempt::Fails(mismatch) => (self.case, self.mismatch) = (plain, mismatch),
+                Attempt::Passes if spec.is_row_major() => {
                     needed.push(format!("`{name}` starts at offset 0"));
                 }
-                Outcome::Passes => needed.push(format!("`{name}` is contiguous")),
-                Outcome::Unknown => {}
+                Attempt::Passes => needed.push(format!("`{name}` is contiguous")),
+                Attempt::Unknown => {}
             }
         }
         Ok((!needed.is_empty()).then(|| format!("strides: right when {}", list(needed))))
@@ -186,7 +186,7 @@ impl<L: Lab> Shrinker<'_, L> {
                 .map(|it| if it.spec().dtype == own { widen(it) } else { it.clone() })
                 .collect(),
         };
-        let passes = matches!(self.test(&case)?, Outcome::Passes);
+        let passes = matches!(self.test(&case)?, Attempt::Passes);
         Ok(passes.then(|| format!("dtype: wrong in {}, right in {}", own.name(), wider.name())))
     }
 }

@@ -8,7 +8,7 @@ use lowtide_ops::Family;
 
 use super::screen::{MASK, are_comparable};
 use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
-use crate::{Array, Dtype};
+use crate::{Array, Dtype, Verdict};
 
 /// Elements this close in row-major order share a scale.
 const NEIGHBOURS: usize = 32;
@@ -28,17 +28,6 @@ pub struct Mismatch {
     pub wrong: (usize, usize),
     /// The worst of them, as found and as expected. `None` if the shapes differ.
     pub worst: Option<(f64, f64)>,
-}
-
-/// The outcome of a trial.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    /// Within what rounding explains.
-    Right,
-    /// Rounding or overflow could explain almost any result.
-    Unsure,
-    /// Beyond it.
-    Wrong(Mismatch),
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +71,11 @@ impl<'a> Trial<'a> {
     }
 
     /// Judges `outputs`, probing no more than it takes to excuse them.
-    pub fn judge<L: Lab>(&mut self, lab: &mut L, outputs: &Outputs) -> Result<Verdict, L::Error> {
+    pub fn judge<L: Lab>(
+        &mut self,
+        lab: &mut L,
+        outputs: &Outputs,
+    ) -> Result<Verdict<Mismatch>, L::Error> {
         let mut verdict = Verdict::Right;
         for (index, pair) in outputs.iter().zip(self.reference).enumerate() {
             let (Some(actual), Some(reference)) = pair else { continue };
@@ -185,7 +178,7 @@ impl<'a> Trial<'a> {
         self.case.operands.iter().enumerate().map(widen).collect()
     }
 
-    /// What the small results of a [cancelling](lowtide_ops::AuditRule::cancels) op are differences of.
+    /// What the small results of an op that cancels are differences of.
     fn minuend(&self) -> f64 {
         let rule = &self.case.call.rule;
         match self.case.operands.first().map(Array::range) {
@@ -195,7 +188,13 @@ impl<'a> Trial<'a> {
         }
     }
 
-    fn weigh(&self, output: usize, actual: &Array, found: &[f64], expected: &[f64]) -> Verdict {
+    fn weigh(
+        &self,
+        output: usize,
+        actual: &Array,
+        found: &[f64],
+        expected: &[f64],
+    ) -> Verdict<Mismatch> {
         let (dtype, precision) = (actual.spec().dtype, self.tolerance.precision);
         let movement = |at: usize| self.movement[output].get(at).map_or(0.0, |&it| f64::from(it));
         let relative = self.tolerance.worst(actual.spec());

@@ -35,7 +35,7 @@ impl Checkpoint {
         self.running.is_some()
     }
 
-    /// A run begins. Returns whether it is a reentrant replay, which makes autograd nodes of its own.
+    /// A run begins. Returns whether it is a reentrant replay, which makes its own autograd nodes.
     pub fn begin(&mut self, watch: &mut Watch, entry: Site, generators: isize) -> bool {
         let start = watch.begin(entry, self.first.is_some());
         self.running = Some(Running { start, generators, delivered: 0 });

@@ -59,7 +59,7 @@ impl Watch {
         self.runs().any(|open| open.is_replay)
     }
 
-    /// The tensor as it is now. Its values are sketched if `wants_values` and if they mean anything.
+    /// The tensor as it is now. Its values are sketched if wanted, and if they mean anything.
     pub fn see<T: Tensor>(&mut self, tensor: &T, wants_values: bool) -> Result<Seen, T::Error> {
         let history = self.histories.of(tensor)?.clone();
         let is_defined = match history.origin {
@@ -133,7 +133,7 @@ impl Watch {
         Ok(None)
     }
 
-    /// Records what an op did. `seen` is from [`Watch::before`]. If it raised, there are no outputs.
+    /// Records what an op did. `seen` is from [`Watch::before`]. If it raised, it has no outputs.
     pub fn after<T: Tensor>(
         &mut self,
         call: &Call,

@@ -1,7 +1,5 @@
 //! A finding, for Python.
 
-use std::fs::{self, OpenOptions};
-use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -143,7 +141,6 @@ impl Finding {
         let operands =
             reproduction.case.operands.iter().map(|it| dense(it).map(|held| held.tensor));
         let tensors: Vec<_> = hidden(py, || operands.collect())?;
-        let script = reproduction.script(&self.inner, &tools(py)?.version);
         let failed = |error: std::io::Error| {
             let text = format!(
                 "cannot write to {}: {error}\nhelp: pass a directory that you may write to",
@@ -151,24 +148,10 @@ impl Finding {
             );
             std::io::Error::new(error.kind(), text)
         };
-        fs::create_dir_all(&directory).map_err(failed)?;
-        let mut copy = 0;
-        loop {
-            copy += 1;
-            let suffix = if copy == 1 { String::new() } else { format!("_{copy}") };
-            let path = directory.join(format!("{}{suffix}.py", reproduction.stem()));
-            if path.with_extension("pt").exists() {
-                continue;
-            }
-            match OpenOptions::new().write(true).create_new(true).open(&path) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
-                file => {
-                    file.and_then(|mut file| file.write_all(script.as_bytes())).map_err(failed)?
-                }
-            }
-            use_tool(py, |it| &it.save, (tensors, path.with_extension("pt")))?;
-            return Ok(path);
-        }
+        let path =
+            reproduction.save(&directory, &self.inner, &tools(py)?.version).map_err(failed)?;
+        use_tool(py, |it| &it.save, (tensors, path.with_extension("pt")))?;
+        Ok(path)
     }
 
     fn __str__(&self) -> String {

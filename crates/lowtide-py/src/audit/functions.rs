@@ -1,7 +1,7 @@
 //! Custom autograd Functions: their place in the graph, and the check of their formulas.
 
-use lowtide_audit::formula::{self, Derivative};
-use lowtide_audit::{Array, Dtype, Tensor, Unchecked};
+use lowtide_audit::formula;
+use lowtide_audit::{Array, Dtype, Tensor, Unchecked, Verdict};
 use lowtide_ops::AuditRule;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
@@ -82,7 +82,7 @@ pub fn enter(auditor: &Auditor, name: &str, probe: &Bound<'_, PyAny>) -> PyResul
     let switches: String = probe.getattr("switches")?.extract()?;
     if auditor.state(py).audit.wants_formula(&site, &specs, &switches) {
         let found = copy(&inputs).and_then(|inputs| formula::check(&mut Probe(probe), &inputs));
-        let found = attempt(py, found)?.unwrap_or(Derivative::Unsure);
+        let found = attempt(py, found)?.unwrap_or(Verdict::Unsure);
         let positions: Vec<usize> = probe.getattr("positions")?.extract()?;
         auditor.state(py).audit.conclude_formula(&site, found, specs, &positions);
     }
