@@ -11,6 +11,17 @@ use crate::words::{counted, list, shape};
 /// A finding lists no more inputs than this in its text.
 const INPUTS_SHOWN: usize = 4;
 
+/// What a check makes of a kernel's result, or of a formula.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict<How> {
+    /// Within what rounding explains.
+    Right,
+    /// Rounding, overflow or a kink could explain almost anything.
+    Unsure,
+    /// Beyond it.
+    Wrong(How),
+}
+
 /// What sort of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -18,7 +29,7 @@ pub enum Kind {
     Kernel,
     /// An op's result depends on what a reused buffer held.
     StaleMemory,
-    /// A stock checkpoint's second run differs from its first.
+    /// PyTorch's checkpoint's second run differs from its first.
     Recompute,
     /// A custom Function's backward is not the derivative of its forward.
     Formula,

@@ -5,7 +5,7 @@
 //! formula is wrong only if two step sizes agree with each other and none agrees with it.
 
 use crate::words::{figure, relative};
-use crate::{Array, Dtype, Finding, Kind, Place, Spec};
+use crate::{Array, Dtype, Finding, Kind, Place, Spec, Verdict};
 
 /// Relative to each element, in the order of their chance to settle the matter.
 const STEPS: [f64; 6] = [1e-5, 1e-3, 1e-4, 1e-2, 1e-7, 1e-9];
@@ -32,17 +32,6 @@ pub trait Function {
 
     /// The least precise floating-point type that any of its ops has made since the last call.
     fn take_precision(&mut self) -> Result<Dtype, Self::Error>;
-}
-
-/// The outcome of a check.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    /// Every gradient agrees with a finite difference.
-    Right,
-    /// No reliable difference could be taken.
-    Unsure,
-    /// One does not.
-    Wrong(Disagreement),
 }
 
 /// Two values of one directional derivative.
@@ -76,7 +65,10 @@ fn noise(random: &mut fastrand::Rng) -> f64 {
 }
 
 /// Checks `function` at `inputs`, in the widest dtype in which it computes the same thing.
-pub fn check<F: Function>(function: &mut F, inputs: &[Array]) -> Result<Verdict, F::Error> {
+pub fn check<F: Function>(
+    function: &mut F,
+    inputs: &[Array],
+) -> Result<Verdict<Disagreement>, F::Error> {
     let forward = |function: &mut F, inputs: &[Array]| function.forward(&Vec::from_iter(inputs));
     let Some(native) = forward(function, inputs)? else { return Ok(Verdict::Unsure) };
     let (expected, epsilon) = (flatten(&native), function.take_precision()?.epsilon());
@@ -119,7 +111,7 @@ struct Point<'a, F> {
 
 impl<F: Function> Point<'_, F> {
     /// `None` if backward does not run in these dtypes.
-    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict>, F::Error> {
+    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict<Disagreement>>, F::Error> {
         let mut random = fastrand::Rng::with_seed(0);
         let mut weigh = |output: &Array| {
             let dense = Array::converted(output.view(), output.spec().row_major());
@@ -155,7 +147,7 @@ impl<F: Function> Point<'_, F> {
         input: usize,
         gradient: &[f64],
         random: &mut fastrand::Rng,
-    ) -> Result<Verdict, F::Error> {
+    ) -> Result<Verdict<Disagreement>, F::Error> {
         let start = self.inputs[input].view().values();
         // Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
         let is_zero = start.iter().all(|&value| value == 0.0);

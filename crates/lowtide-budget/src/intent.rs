@@ -206,7 +206,7 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
         work: facts.work,
         signature: facts.signature,
         values: if is_mapped_by_tensor { Values::Any } else { rule.values },
-        is_uninitialized: rule.replay == Replay::Blank,
+        is_uninitialized: rule.replay == Replay::Uninitialized,
         returns_fresh: rule.returns_fresh,
         is_data_dependent: rule.data_dependent,
         is_compiled: facts.is_compiled,
@@ -271,7 +271,7 @@ fn repeats<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> Don
     let Some((kernels, is_local)) = call.kernels(session.backend())? else { return Ok(false) };
     let rule = call.facts().rule;
     // A transfer's source is often a staging buffer that is about to be filled again.
-    if !is_local && rule.replay != Replay::Blank {
+    if !is_local && rule.replay != Replay::Uninitialized {
         return Ok(false);
     }
     if call.ask(Question::IsCapturing)? {

@@ -20,7 +20,7 @@ pub fn tolerates_quantizing(
     exponent: impl FnOnce() -> Option<f64>,
 ) -> bool {
     let is_mild = || name.ends_with(".Tensor_Scalar") && exponent() >= Some(1.0);
-    rule.tolerates_rounding && (!name.starts_with("aten.pow") || is_mild())
+    rule.tolerates_quantizing && (!name.starts_with("aten.pow") || is_mild())
 }
 
 /// Whether the op writes every byte of its result with this index.

@@ -2,7 +2,8 @@
 
 use lowtide_units::{Bytes, Nanos};
 
-use crate::rules::{OpClass, Rule};
+use crate::class::OpClass;
+use crate::rules::Rule;
 use crate::shapes::TensorShape;
 
 /// What the shortest kernel takes, with its launch.
@@ -162,12 +163,7 @@ mod tests {
     use crate::rules::Schema;
 
     fn nanos(speeds: Speeds, name: &str, item_bytes: u64, sizes: &[&[i64]], tf32: bool) -> u64 {
-        let dense = |sizes: &&[i64]| TensorShape {
-            sizes: (*sizes).into(),
-            strides: (1..=sizes.len()).map(|next| sizes[next..].iter().product()).collect(),
-            item_bytes,
-        };
-        let shapes: Vec<_> = sizes.iter().map(dense).collect();
+        let shapes: Vec<_> = sizes.iter().map(|it| TensorShape::dense(it, item_bytes)).collect();
         let (result, inputs) = shapes.split_last().unwrap();
         let schema = Schema { namespace: "aten".into(), name: name.into(), ..Schema::default() };
         let inputs = &inputs.iter().collect::<Vec<_>>();

@@ -282,7 +282,7 @@ impl Backend for Torch {
                 Call::Quantize { packs, bytes, blocks, kind } => {
                     inputs[0].on_own_stream(py, || {
                         let helper =
-                            if *packs { &torch.round_floats } else { &torch.restore_floats };
+                            if *packs { &torch.quantize_floats } else { &torch.restore_floats };
                         let sizes = (blocks.elements, blocks.count(), Blocks::WIDTH);
                         let storage = torch.helper(
                             py,

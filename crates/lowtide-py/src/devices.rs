@@ -57,7 +57,7 @@ pub fn speeds_of(device: &Bound<'_, PyAny>) -> PyResult<Option<Speeds>> {
 /// What a GPU's matrix products borrow, by the environment and PyTorch's defaults.
 #[pyfunction]
 pub fn blas_workspace(is_rocm: bool, capability: u32) -> u64 {
-    lowtide_timeline::cuda::blas_workspace(is_rocm, capability, |name| std::env::var(name).ok())
+    lowtide_ops::cuda::blas_workspace(is_rocm, capability, |name| std::env::var(name).ok())
 }
 
 impl Device {

@@ -277,7 +277,7 @@ impl ReadCall<'_, '_> {
         let capture = || Randomness::capture(py, &device, given, *is_aten || *is_compiled);
         let randomness = (rule.random || given.is_some()).then(capture).transpose()?;
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
-            || rule.replay == Replay::Blank;
+            || rule.replay == Replay::Uninitialized;
         backend.settings.capture(is_light, randomness, device, py).map(Some)
     }
 
@@ -377,7 +377,7 @@ fn describe_run(
     let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
     let ambient = ambient.map(|it| it.after_run(py)).transpose()?.flatten();
     let call = ambient.zip(kind).filter(|_| !resized).map(|(ambient, kind)| match made.first() {
-        Some(made) if operator.rule.replay == Replay::Blank => {
+        Some(made) if operator.rule.replay == Replay::Uninitialized => {
             Call::Allocate { bytes: made.bytes, kind }
         }
         _ => Call::Run { operator, template: arguments.template, ambient, made, writes },

@@ -63,7 +63,7 @@ pub struct Bindings {
     pub checksum_result_bytes: u64,
     pub pack_booleans: Py<PyAny>,
     pub unpack_booleans: Py<PyAny>,
-    pub round_floats: Py<PyAny>,
+    pub quantize_floats: Py<PyAny>,
     pub restore_floats: Py<PyAny>,
     pub first_mismatch: Py<PyAny>,
     pub other_thread_count: Py<PyAny>,

@@ -6,7 +6,7 @@ use std::cell::Cell;
 
 use lowtide_render::{Named, page, summary, svg, verdict_text};
 use lowtide_timeline::cuda::Settings;
-use lowtide_timeline::{Timeline, fits, mps};
+use lowtide_timeline::{Timeline, fits, from_bytes, gaps, mps, to_bytes};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -76,13 +76,13 @@ fn mutate(bytes: &mut Vec<u8>, at: usize, mutation: Mutation) {
 
 /// Without `settings`, each trace is judged under its own.
 fn exercise(timeline: &Timeline, n_files: usize, settings: Option<&str>, capacity: u64) {
-    assert_eq!(Timeline::from_bytes(&timeline.to_bytes()).as_ref(), Ok(timeline));
+    assert_eq!(from_bytes(&to_bytes(timeline)).as_ref(), Ok(timeline));
     let file = Named { name: "file", timeline };
     for view in [summary, page, svg] {
         assert!(!view(&[file, file][..n_files]).contains("NaN"));
     }
     for trace in &timeline.traces {
-        for (level, gap) in trace.levels().zip(trace.gaps()) {
+        for (level, gap) in trace.levels().zip(gaps(trace)) {
             assert_eq!(gap.idle + gap.split + gap.other_streams, level.reserved - level.active);
         }
         assert!(mps::bounds(trace).lower <= mps::bounds(trace).upper);
@@ -109,7 +109,7 @@ fn mutated_files_never_panic() {
             mutate(&mut bytes, at, mutation);
         }
         tried.set(tried.get() + 1);
-        if let Ok(timeline) = Timeline::from_bytes(&bytes) {
+        if let Ok(timeline) = from_bytes(&bytes) {
             accepted.set(accepted.get() + 1);
             exercise(&timeline, n_files, settings, 1_u64 << capacity_log2);
         }

@@ -1,4 +1,4 @@
-//! One call of a stock checkpoint: is any harm done?
+//! One call of PyTorch's checkpoint: is any harm done?
 
 use super::align::{Piece, align};
 use super::cause::{Cause, Divergence};

@@ -1,8 +1,8 @@
 //! Lossy budgets. The toy's checksums are exact, so a replay that read quantized bytes would fail.
 
-use lowtide_budget::Budget;
 use lowtide_budget::blocks::Ending;
-use lowtide_text::{Limit, LimitKind, StepSummary};
+use lowtide_budget::{Budget, Report};
+use lowtide_text::{Limit, LimitKind};
 use lowtide_units::Bytes;
 
 use crate::toy::{Driver, Mix, Tensor, allocate, quantize};
@@ -15,7 +15,7 @@ fn lossy(limit: Limit, asynchronous: bool) -> Driver {
 
 /// A seeded chain with skips and in-place ops. Returns the report and how many saved values came
 /// back quantized, having checked that the others came back exact.
-fn step(driver: &mut Driver, seed: u64, length: u32) -> (StepSummary, u64) {
+fn step(driver: &mut Driver, seed: u64, length: u32) -> (Report, u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut live: Vec<Tensor> = vec![allocate(&driver.heap, 8, 1)];
     let mut exact = Vec::new();
@@ -41,9 +41,9 @@ fn step(driver: &mut Driver, seed: u64, length: u32) -> (StepSummary, u64) {
         pairs().all(|(&found, &exact)| found == exact || found == quantize(exact)),
         "seed {seed}"
     );
-    let summary = driver.exit(Ending::Normal).unwrap().summary;
+    let report = driver.exit(Ending::Normal).unwrap();
     assert!(driver.is_clean(), "seed {seed}");
-    (summary, pairs().filter(|(found, exact)| found != exact).count() as u64)
+    (report, pairs().filter(|(found, exact)| found != exact).count() as u64)
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn quantizing_holds_the_limit_is_reported_and_saves_replays() {
         let limit = Limit::Bytes(SIZE * (10 + seed / 2));
         let (mut lossy, mut exact) = (lossy(limit, false), Driver::new(limit, false));
         for is_planned in [false, true, true] {
-            let (summary, quantized) = step(&mut lossy, seed, 70);
+            let (Report { summary, .. }, quantized) = step(&mut lossy, seed, 70);
             assert_eq!(
                 (summary.overshoot(), summary.planned),
                 (Bytes::ZERO, is_planned),
@@ -61,7 +61,7 @@ fn quantizing_holds_the_limit_is_reported_and_saves_replays() {
             );
             assert!(quantized == 0 || !summary.quantized.unwrap().is_empty(), "seed {seed}");
             assert!(seed < 15 || quantized > 0, "seed {seed}");
-            let (plain, quantized) = step(&mut exact, seed, 70);
+            let (Report { summary: plain, .. }, quantized) = step(&mut exact, seed, 70);
             assert_eq!((quantized, summary.plain_peak), (0, plain.plain_peak), "seed {seed}");
             assert!(!is_planned || summary.recomputed_ops <= plain.recomputed_ops, "seed {seed}");
             lossy_ops += summary.recomputed_ops;
@@ -75,7 +75,7 @@ fn quantizing_holds_the_limit_is_reported_and_saves_replays() {
 fn a_step_that_fits_is_not_quantized() {
     let mut driver = lossy(Limit::Bytes(SIZE * 80), false);
     for _ in 0..3 {
-        let (summary, quantized) = step(&mut driver, 0, 70);
+        let (Report { summary, .. }, quantized) = step(&mut driver, 0, 70);
         assert_eq!((quantized, summary.quantized.unwrap().len()), (0, 0));
     }
 }
@@ -84,6 +84,16 @@ fn a_step_that_fits_is_not_quantized() {
 fn a_plan_for_another_step_does_no_harm() {
     let mut driver = lossy(Limit::Bytes(SIZE * 20), true);
     for (seed, length) in [(0, 60), (0, 60), (0, 200), (1, 60), (0, 30), (0, 60)] {
-        assert_eq!(step(&mut driver, seed, length).0.overshoot(), Bytes::ZERO);
+        assert_eq!(step(&mut driver, seed, length).0.summary.overshoot(), Bytes::ZERO);
     }
+}
+
+#[test]
+fn the_tradeoff_counts_on_quantizing() {
+    let limit = Limit::Bytes(SIZE * 80);
+    let [lossy, exact] = [lossy(limit, false), Driver::new(limit, false)].map(|mut driver| {
+        let choices = step(&mut driver, 0, 70).0.tradeoff().unwrap();
+        choices.iter().find(|it| it.peak <= choices[0].peak * 2 / 3).unwrap().slowdown
+    });
+    assert!(lossy < 0.9 * exact, "{lossy} against {exact}");
 }

@@ -303,7 +303,7 @@ impl Driver {
     ) -> Option<Tensor> {
         let (session, bytes) = (&mut self.session, mix.bytes.unwrap_or(0));
         let mut rule = self.rule.clone();
-        (rule.returns_fresh, rule.tolerates_rounding) =
+        (rule.returns_fresh, rule.tolerates_quantizing) =
             (mix.bytes.is_some(), !line.is_multiple_of(7));
         let mut call = ToyCall { rule, line, bytes, node: self.saved.len() as u64, is_replayable };
         if intent::interest(session, &call.rule, || Ok(true)).unwrap() == Interest::MayBegin {

@@ -129,7 +129,7 @@ impl Iteration {
             _ if !is_forward || call.in_function => 0,
             Replay::Never | Replay::OnHost => 0,
             Replay::FirstResult => 1,
-            Replay::Blank | Replay::Always => usize::MAX,
+            Replay::Uninitialized | Replay::Always => usize::MAX,
         });
         let Some(first) = made.first() else { return };
         let shapes: Vec<_> = call.inputs.iter().map(|input| &input.shape).collect();

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_ops::TensorShape;
-use lowtide_profile::emulate::{self, Attention, Call, Cast, Gpu, Operand};
+use lowtide_ops::cuda::{Attention, Cast, Gpu};
+use lowtide_profile::emulate::{self, Call, Operand};
 use lowtide_profile::{Estimate, Phase};
 use lowtide_text::Limit;
 use lowtide_timeline::cuda::Settings;
@@ -49,7 +50,7 @@ struct AttentionCall {
     enabled: (bool, bool),
 }
 
-struct State {
+struct Emulation {
     observer: Observer,
     emulator: emulate::Emulator,
     operators: Operators,
@@ -57,7 +58,7 @@ struct State {
     freed: Freed,
 }
 
-impl State {
+impl Emulation {
     fn release(&mut self) {
         let keys = std::mem::take(&mut *self.freed.lock().unwrap_or_else(PoisonError::into_inner));
         keys.iter().for_each(|key| drop(self.watched.remove(key)));
@@ -92,14 +93,14 @@ impl State {
 /// One `lowtide.estimate()`.
 #[pyclass(frozen, module = "lowtide._native.profile")]
 pub struct Emulator {
-    state: Mutex<State>,
+    state: Mutex<Emulation>,
     gpu: Gpu,
     capacity: u64,
     settings: Settings,
 }
 
 impl Emulator {
-    fn state(&self, py: Python<'_>) -> MutexGuard<'_, State> {
+    fn state(&self, py: Python<'_>) -> MutexGuard<'_, Emulation> {
         let mut state = self.state.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
         state.release();
         state
@@ -126,7 +127,7 @@ impl Emulator {
         };
         let gpu = Gpu::new(gpu, torch, caches_workspaces).map_err(|it| refuse(it.to_string()))?;
         let settings = Settings::from_env().map_err(|it| refuse(it.to_string()))?;
-        let state = State {
+        let state = Emulation {
             observer: Observer::new(py, probes)?,
             emulator: emulate::Emulator::new(gpu),
             operators: Operators::default(),
@@ -199,12 +200,12 @@ impl Emulator {
         format!("{:?}", self.gpu.attention_kernel(&call))
     }
 
-    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> PyResult<Outcome> {
-        let State { observer, emulator, .. } = &*self.state(py);
+    fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> PyResult<Findings> {
+        let Emulation { observer, emulator, .. } = &*self.state(py);
         let profile = &observer.profile;
         let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions)
             .map_err(crate::errors::planner_error)?;
-        Ok(Outcome {
+        Ok(Findings {
             fits: estimate.verdict.fits,
             smallest_capacity: estimate.verdict.smallest_capacity,
             floor_bytes: estimate.floor,
@@ -216,7 +217,7 @@ impl Emulator {
 
 /// What an estimate found.
 #[derive(IntoPyObject)]
-pub struct Outcome {
+pub struct Findings {
     fits: bool,
     smallest_capacity: u64,
     floor_bytes: u64,

@@ -3,7 +3,7 @@
 use lowtide_timeline::cuda::{
     Settings, SettingsError, UNLIMITED, lay_out, replay, smallest_capacity,
 };
-use lowtide_timeline::{Action, Block, Peaks, Timeline, advise, fits};
+use lowtide_timeline::{Action, Block, Peaks, Timeline, advise, fits, from_bytes, to_bytes};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -100,7 +100,7 @@ proptest! {
         prop_assert_eq!(laid_out.peaks(), replay(&trace, &settings, capacity).peaks);
         prop_assert_eq!(laid_out.peaks(), replay(&laid_out, &settings, capacity).peaks);
         let timeline = Timeline { traces: vec![laid_out], ..Timeline::default() };
-        prop_assert_eq!(Timeline::from_bytes(&timeline.to_bytes()), Ok(timeline));
+        prop_assert_eq!(from_bytes(&to_bytes(&timeline)), Ok(timeline));
     }
 }
 

@@ -1,8 +1,8 @@
 //! What cuBLAS and cuBLASLt, or their ROCm counterparts, take from the allocator for a product.
 
-use crate::MIB;
-
 const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+pub(super) const CUBLASLT_WORKSPACE: u64 = MIB;
 
 /// The bytes of both workspaces, for releases of PyTorch that do not tell. `capability` is as in
 /// 86, or as in 94 for AMD's gfx942. `variable` reads the environment.
@@ -13,14 +13,19 @@ pub fn blas_workspace(
 ) -> u64 {
     let either = |cuda, rocm| variable(cuda).or_else(|| variable(rocm).filter(|_| is_rocm));
     let blas = either("CUBLAS_WORKSPACE_CONFIG", "HIPBLAS_WORKSPACE_CONFIG");
-    let blas = blas.as_deref().and_then(configured).unwrap_or(match (is_rocm, capability) {
+    let blas =
+        blas.as_deref().and_then(configured).unwrap_or(default_workspace(is_rocm, capability));
+    let light = either("CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE");
+    let light = light.and_then(|kib| kib.trim().parse::<u64>().ok()?.checked_mul(KIB));
+    blas.saturating_add(light.unwrap_or(if is_rocm { 76 * MIB } else { CUBLASLT_WORKSPACE }))
+}
+
+pub(super) fn default_workspace(is_rocm: bool, capability: u32) -> u64 {
+    match (is_rocm, capability) {
         (true, 94..100) => 128 * MIB,
         (true, _) | (false, 90..) => 32 * MIB,
         (false, _) => 8 * MIB + 128 * KIB,
-    });
-    let light = either("CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE");
-    let light = light.and_then(|kib| kib.trim().parse::<u64>().ok()?.checked_mul(KIB));
-    blas.saturating_add(light.unwrap_or(if is_rocm { 76 * MIB } else { MIB }))
+    }
 }
 
 /// The text is pairs of a size in KiB and a count, as in `:4096:2:16:8`.

@@ -21,7 +21,7 @@ pub struct Gpu {
     /// PyTorch 2.16 or later.
     is_recent: bool,
     /// cuBLAS keeps a workspace for each thread, and does not take one for each call.
-    pub(crate) keeps_workspaces: bool,
+    pub keeps_workspaces: bool,
 }
 
 /// The kernels behind `scaled_dot_product_attention`.
@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     pub(crate) fn cublas_workspace(self) -> u64 {
-        if self.capability >= 90 { 32 << 20 } else { (8 << 20) + (128 << 10) }
+        super::blas::default_workspace(false, self.capability)
     }
 
     /// The kernel that PyTorch picks. Where that is cuDNN's, it is the nearest in memory.
