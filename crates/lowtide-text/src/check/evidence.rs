@@ -132,6 +132,13 @@ pub(super) fn best_seconds(steps: &[Step]) -> Option<f64> {
     steps.iter().skip(1).map(|step| step.seconds).min_by(f64::total_cmp)
 }
 
+impl Evidence {
+    /// Reads what Python wrote.
+    pub fn from_json(text: &str) -> serde_json::Result<Evidence> {
+        serde_json::from_str(text)
+    }
+}
+
 impl Comparison {
     /// The budgeted steps that must hold the limit, numbered from 1.
     pub(super) fn bound_steps(&self) -> impl Iterator<Item = (usize, &Step)> {

@@ -36,13 +36,6 @@ fn as_object<S: Serializer>(pairs: &[(String, String)], to: S) -> Result<S::Ok, 
     to.collect_map(pairs.iter().map(|(name, value)| (name, value)))
 }
 
-impl Evidence {
-    /// Reads what Python wrote.
-    pub fn from_json(text: &str) -> serde_json::Result<Evidence> {
-        serde_json::from_str(text)
-    }
-}
-
 impl Check {
     /// Begins a check with models of this `size`. The `versions` are shown in their order.
     pub fn new(device: String, size: String, versions: Vec<(String, String)>) -> Check {
