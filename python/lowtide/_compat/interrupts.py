@@ -31,15 +31,20 @@ class _Manager(Generic[T]):
         return self._manager.__exit__(*exception)
 
 
+@contextlib.contextmanager
+def _driving(steps: Iterator[T]) -> Iterator[T]:
+    """Dynamo would compile contextlib's frames if it found tensors among their arguments."""
+    return steps
+
+
 def contextmanager(
     function: Callable[P, Iterator[T]],
 ) -> Callable[P, contextlib.AbstractContextManager[T, None]]:
     """Like contextlib's, but only the body of the `with` block can be interrupted."""
-    make = contextlib.contextmanager(function)
 
     @functools.wraps(function)
     def manager(*args: P.args, **kwargs: P.kwargs) -> _Manager[T]:
-        return _Manager(make(*args, **kwargs))
+        return _Manager(_driving(function(*args, **kwargs)))
 
     return manager
 
