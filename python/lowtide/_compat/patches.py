@@ -1,12 +1,16 @@
 """Installs and undoes the patches in `table`, for any threads and in any order."""
 
 import collections
+import functools
 import importlib
 import pkgutil
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from lowtide._compat import interrupts, table
 
@@ -20,6 +24,29 @@ class _Replacement:
     # What its owner had in its place, and what that gave on lookup.
     covered: object
     original: object
+
+
+class _Method:
+    """A wrapper that equals the method of `Tensor` that it wraps.
+
+    PyTorch looks a method up by name for `__torch_function__`, whose tables are keyed on it.
+    """
+
+    def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
+        functools.update_wrapper(self, original)
+        self._wrapper, self._original = wrapper, original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self._wrapper, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 class _Attribute:
@@ -53,6 +80,8 @@ class _Attribute:
         for patch in patches:
             value = pkgutil.resolve_name(f"lowtide.{patch.wrapper}")(value)
         value = staticmethod(value) if isinstance(covered, staticmethod) else value
+        if self._owner is torch.Tensor and not isinstance(value, staticmethod):
+            value = _Method(value, original)
         self._made.append(_Replacement(value, patches, covered, original))
         return value
 
