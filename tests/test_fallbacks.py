@@ -92,3 +92,10 @@ def test_a_tool_names_what_it_lacks(without):
     without(torch._C, "_IncludeDispatchKeyGuard")
     with pytest.raises(RuntimeError, match=r"has no torch._C._IncludeDispatchKeyGuard\nhelp: "):
         lowtide.estimate(torch.ones, capacity="1GiB")
+
+
+def test_a_checkpoint_that_is_disabled_takes_what_it_otherwise_would(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_DISABLE", "1")
+    x = torch.zeros(2)
+    assert lowtide.checkpoint(lambda x, function: x + function, x, function=3).tolist() == [3, 3]
+    assert torch.func.grad(lambda x: lowtide.checkpoint(torch.sin, x).sum())(x).tolist() == [1, 1]

@@ -10,6 +10,15 @@ import torch
 from lowtide._compat import C, interrupts
 from lowtide._torch import modes
 
+# The engine's, after the outputs.
+_PARAMETERS = (
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
 # The recorders whose backward is running.
 _running: list[Any] = []
 
@@ -21,9 +30,11 @@ def without_mode(engine: Callable[..., Any]) -> Callable[..., Any]:
         run = functools.partial(engine, outputs, *args, **kwargs)
         if (recorder := modes.active()) is None:
             return run()
-        _, retain_graph, create_graph, inputs = args[:4]
-        accumulates = kwargs.get("accumulate_grad", True)
-        options = (bool(retain_graph), bool(create_graph), len(inputs), accumulates)
+        given = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+        retain_graph, create_graph, accumulates = (
+            bool(given.get(it)) for it in ("keep_graph", "create_graph", "accumulate_grad")
+        )
+        options = (retain_graph, create_graph, len(given.get("inputs") or ()), accumulates)
         with C.DisableTorchFunction():
             nodes = [it.grad_fn if isinstance(it, torch.Tensor) else it.node for it in outputs]
         with _in_backward(recorder, create_graph):

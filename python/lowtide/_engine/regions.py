@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 import torch
 import torch.utils.checkpoint
 
-from lowtide._compat import interrupts
+from lowtide._compat import C, interrupts
 from lowtide._engine import session, steps
 
 T = TypeVar("T")
@@ -59,9 +59,19 @@ def checkpoint(*args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*rest, **kwargs)
     if torch.compiler.is_compiling() or (recorder := session.recorder()) is None:
-        return torch.utils.checkpoint.checkpoint(function, *rest, use_reentrant=False, **kwargs)
+        return _stock(function, *rest, **kwargs)
     with steps.as_outermost_call(function), region(recorder):
         return function(*rest, **kwargs)
+
+
+def _stock(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # `torch.func` turns saved-tensor hooks off, and PyTorch's checkpoint raises without them.
+    has_hooks = getattr(C._autograd, "_saved_tensors_hooks_is_enabled", None)
+    if not torch.compiler.is_compiling() and has_hooks and not has_hooks():
+        return function(*args, **kwargs)
+    if "function" in kwargs:
+        function = functools.partial(function, function=kwargs.pop("function"))
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
 @interrupts.contextmanager
