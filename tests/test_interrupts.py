@@ -59,6 +59,22 @@ def test_at_any_moment_of_a_step(way, stride):
     assert moment > 20 * stride
 
 
+def test_at_any_moment_of_attaching():
+    budget, model, before = lowtide.Budget(), torch.nn.Identity(), pytorch_state()
+
+    def attach():
+        with budget.attach(model):
+            pass
+
+    attach()
+    for moment in itertools.count():
+        was_sent, arrived = interrupted_at(moment, attach)
+        if not was_sent:
+            break
+        assert (moment, arrived, pytorch_state()) == (moment, True, before)
+    assert moment > 20
+
+
 def test_one_that_lands_in_a_finalizer_is_not_lost():
     weight = torch.ones(2**15, requires_grad=True)
     held = [torch.from_numpy(np.ones(2**15, "f"))]

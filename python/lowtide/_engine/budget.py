@@ -126,7 +126,7 @@ class Budget:
                 f"Budget.attach needs a torch.nn.Module, not {type(model).__name__}\n"
                 "help: pass the model that the trainer calls, or use `with budget:` around the step"
             )
-        return steps.Attachment(functools.partial(self._begin, floor=0), model)
+        return steps.attach(functools.partial(self._begin, floor=0), model)
 
     @interrupts.uninterrupted
     def __enter__(self) -> Self:

@@ -26,13 +26,15 @@ Opener = Callable[[session.Recorder], contextlib.ExitStack | None]
 class Attachment:
     """The handle that `Budget.attach` returns. As a context manager, it removes itself on exit."""
 
-    @interrupts.uninterrupted
     def __init__(self, opener: Opener, model: torch.nn.Module | None) -> None:
         self._opener = opener
         # With no model, it covers every module.
         self._model = None if model is None else weakref.ref(model)
         self._members: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._strangers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+    @interrupts.uninterrupted
+    def _start(self) -> None:
         with _lock:
             if not _attachments and not session.is_disabled() and _can_attach():
                 _observing.enter_context(patches.installed(table.ATTACH))
@@ -49,6 +51,7 @@ class Attachment:
         if _thread.step is not None and _thread.step.attachment is self:
             end_step()
 
+    @interrupts.uninterrupted
     def __enter__(self) -> Self:
         return self
 
@@ -94,6 +97,17 @@ _lock = threading.RLock()
 # Newest first.
 _attachments: list[Attachment] = []
 _observing = contextlib.ExitStack()
+
+
+def attach(opener: Opener, model: torch.nn.Module | None) -> Attachment:
+    attachment = Attachment(opener, model)
+    try:
+        attachment._start()
+    except BaseException:
+        # An interrupt that has waited arrives here, and the caller will never have the handle.
+        attachment.remove()
+        raise
+    return attachment
 
 
 def _can_attach() -> bool:

@@ -67,7 +67,7 @@ class Run:
 
         if self._options.total != "off":
             self._budget = lowtide.Budget(self._options.total, extra=self._options.extra)
-        self._attachment = steps.Attachment(self._begin_step, None)
+        self._attachment = steps.attach(self._begin_step, None)
         if not self._options.is_child:
             self._start_tools()
 
