@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import MIB, inside, peak_of, replay_forced, through
+from lowtide._engine import session
 from lowtide._torch import devices, storages
 from torch import nn
 
@@ -79,6 +80,9 @@ def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monke
         set_state=real.set_state,
     )
     monkeypatch.setattr(devices.require("cpu"), "generator", generator)
+    # Like MPS, it has no hook. Only a new tape asks.
+    monkeypatch.setattr(devices.require("cpu"), "has_generator_hook", False)
+    monkeypatch.setattr(session._threads, "recorder", None, raising=False)
     through(lambda x: F.dropout(F.dropout(x, 0.5).sin(), 0.5), (64, 64))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import pickle
 import warnings
@@ -226,6 +227,33 @@ def test_batches_from_outside_are_not_kept_for_a_running_total(has_grad, summed,
                 total += summed(model(torch.from_numpy(array)))
         assert sum(it() is not None for it in batches) <= most_kept
     assert held.requires_grad
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_batches_that_need_no_gradients_are_not_kept_for_a_running_total(is_embedded):
+    model, batches = nn.Linear(1024, 16), []
+    embed = nn.Linear(1024, 16).requires_grad_(False) if is_embedded else lambda x: x
+    with lowtide.Budget().attach(model):
+        held, total = model(torch.randn(1, 1024)).sin(), 0
+        for _ in range(20):
+            array = np.ones((256, 1024), "f")
+            batches.append(weakref.ref(array))
+            total += embed(torch.from_numpy(array)).mean(0)
+        assert sum(it() is not None for it in batches) <= 2
+    assert held.requires_grad
+
+
+def test_a_frozen_model_that_is_called_second_keeps_nothing_for_each_block():
+    class Frozen(nn.ModuleList):
+        def forward(self, x):
+            return functools.reduce(lambda h, block: h + block(h) / 48, self, x)
+
+    blocks = (nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 256)) for _ in range(48))
+    teacher, student = Frozen(blocks).requires_grad_(False), nn.Linear(256, 256)
+    x = torch.randn(1024, 256)
+    with lowtide.Budget(extra="min").attach(student):
+        assert peak_of(lambda: (student(x) * teacher(x)).sum().backward()) < 10 * MIB
 
 
 def test_a_step_goes_on_after_a_long_loop_that_saves_nothing():

@@ -162,7 +162,7 @@ def test_an_error_gets_a_note_and_pytorch_is_left_as_it_was(mistake):
     with pytest.raises(Exception, match="tensors have no data"):
         estimate(lambda device: mistake(torch.ones(4, device=device)))
     assert before == (torch.autocast.__init__, torch.Tensor.__format__, torch.is_autocast_enabled)
-    assert not torch._C._dispatch_get_registrations_for_dispatch_key("AutocastIPU")
+    assert not torch._C._dispatch_tls_local_include_set().has(torch._C.DispatchKey.AutocastIPU)
     assert not torch.__future__.get_swap_module_params_on_conversion()
 
 

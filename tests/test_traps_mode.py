@@ -147,6 +147,57 @@ def test_a_kernel_that_only_redispatches_runs_once(key):
     library._destroy()
 
 
+@needs_hooks
+@pytest.mark.cpu
+@pytest.mark.parametrize("falls_through", [False, True])
+@pytest.mark.parametrize("key", ["Autograd", "AutocastCPU"])
+def test_a_key_that_an_op_has_passed_reaches_the_ops_inside_it(key, falls_through):
+    library = torch.library.Library("lowtide_passed", "FRAGMENT")
+    name = f"{key}_{falls_through}".lower()
+    library.define(f"{name}(Tensor[] xs) -> Tensor")
+    library.impl(name, lambda xs: (xs[0] @ xs[0]).tanh(), "CPU")
+    op, below = getattr(torch.ops.lowtide_passed, name).default, torch._C._after_autograd_keyset
+    if falls_through:
+        library.impl(name, torch.library.fallthrough_kernel, key)
+    else:
+        library.impl(name, lambda keys, xs: op.redispatch(keys & below, xs), key, with_keyset=True)
+
+    def function(x):
+        with torch.autocast("cpu"):
+            return x * op([x if key == "Autograd" else x.detach()])
+
+    through(function, (8, 8))
+    library._destroy()
+
+
+@pytest.mark.parametrize("is_built_inside", [False, True])
+def test_a_table_of_overrides_finds_the_methods_that_are_wrapped(is_built_inside):
+    class Handled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return answers.get(func)
+
+    def table():
+        return {torch.Tensor.numpy: 1, torch.Tensor.data_ptr: 2, torch.Tensor.__dlpack__: 3}
+
+    def ask():
+        return x.numpy(), torch.Tensor.data_ptr(x), x.__dlpack__()
+
+    x, answers = torch.ones(2).as_subclass(Handled), table()
+    with lowtide.Budget():
+        answers = table() if is_built_inside else answers
+        assert ask() == (1, 2, 3)
+    assert ask() == (1, 2, 3)
+
+
+def test_the_engine_may_be_given_keywords():
+    x = torch.zeros(2, requires_grad=True)
+    options = {"keep_graph": False, "create_graph": False, "accumulate_grad": True}
+    with lowtide.Budget():
+        torch.autograd._engine_run_backward((x.sin(),), grad_tensors=(torch.ones(2),), **options)
+    assert x.grad.tolist() == [1, 1]
+
+
 @pytest.mark.cpu
 def test_autocast_under_a_mode_that_lies_beneath_the_budget():
     def function(x, y, weight):

@@ -81,6 +81,15 @@ def test_settings_that_change_between_forward_and_backward(changed):
     through(function, (8, 16, 32, 32), (16, 16, 3, 3), (128, 128))
 
 
+@pytest.mark.cpu
+def test_denormals_are_flushed_as_they_were():
+    def function(x):
+        with setting(lambda: False, torch.set_flush_denormal, True):
+            return (x * 1e-39 * 1e38).sin()
+
+    through(function, (64, 64))
+
+
 @pytest.mark.parametrize("size", [8, 256], ids=["copied when read", "copied before the write"])
 def test_a_buffer_written_after_it_was_read(size):
     def step(block):

@@ -7,6 +7,8 @@ import pytest
 import torch
 from harness import Plain, assert_identical, outcome
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
 
@@ -36,6 +38,16 @@ def with_renewed_node(h):
     return view, view.sin()
 
 
+def with_tangent(h):
+    with forward_ad.dual_level():
+        return [forward_ad.make_dual(h, torch.ones_like(h)).tanh()] * 2
+
+
+def in_a_list(h):
+    torch._foreach_exp_([h, h * 2])
+    return h, h
+
+
 # Each returns a saved tensor, and something that depends on it.
 SAVES = {
     "input": lambda h: (h, h.sin()),
@@ -49,6 +61,8 @@ SAVES = {
     "beside a copy": lambda h: (weight := h.sin(), (h * 1).lerp_(h, weight)),
     "custom input": lambda h: (h, Square.apply(h)),
     "custom result": lambda h: [Square.apply(h)] * 2,
+    "with a tangent": with_tangent,
+    "in a list": in_a_list,
     "subclass": lambda h: (marked := h.as_subclass(Marked), marked.sin()),
     "subclass result": lambda h: [h.as_subclass(Marked).tanh()] * 2,
 }
@@ -115,6 +129,75 @@ def test_a_graph_that_is_never_differentiated_is_freed_at_once(save):
     assert alive() is None
 
 
+def out_of_sight(x):
+    h = x * 2
+    with _disable_current_modes():
+        h.tanh()
+
+
+def views_in_a_list(x):
+    torch._foreach_exp_([(x * 2)[1:], (x * 3)[1:]])
+
+
+@pytest.mark.parametrize("function", [out_of_sight, views_in_a_list])
+def test_a_result_that_is_taken_for_an_input_does_not_keep_its_graph_alive(function):
+    x = torch.randn(64, 64, requires_grad=True)
+    with lowtide.Budget():
+        function(x)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
+
+
+class Tagged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(None, x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[1].data = ctx.saved_tensors[1].data + 1
+        _, x = ctx.saved_tensors
+        return gradient * x * x.scale
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_custom_function_sees_later_changes_to_its_input(is_held):
+    def step(block):
+        x = torch.randn(256, 256, requires_grad=True)
+        with block:
+            h = x * 2
+            loss = Tagged.apply(h).cos().sum()
+            h.scale = 5
+            h = h if is_held else None
+            [gradient] = torch.autograd.grad(loss, x, create_graph=True)
+            gradient.sum().backward()
+        return gradient, x.grad
+
+    assert_identical(step)
+
+
+def test_what_a_custom_function_has_saved_can_be_swapped_after_backward():
+    weight = nn.Parameter(torch.ones(4))
+    with lowtide.Budget():
+        result = Square.apply(weight)
+        result.sum().backward()
+    torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(4)))
+    assert (weight.sum().item(), result.sum().item()) == (0, 4)
+
+
+@pytest.mark.parametrize("needed_grad", [False, True])
+def test_requires_grad_that_changes_before_a_graph_is_created_raises(needed_grad):
+    x, weight = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=needed_grad)
+    with lowtide.Budget():
+        loss = (x * weight).sum()
+        weight.requires_grad_(not needed_grad)
+        assert torch.equal(torch.autograd.grad(loss, x, retain_graph=True)[0], weight)
+        with pytest.raises(RuntimeError, match=r"requires_grad of a tensor of shape \[4\]"):
+            torch.autograd.grad(loss, x, create_graph=True)
+
+
 def test_tensors_that_were_only_read_can_be_swapped():
     def step(block):
         x, offset = torch.randn(256, 256, requires_grad=True), torch.randn(256, 256)
@@ -135,7 +218,8 @@ def test_a_saved_tensor_takes_the_users_own_hooks():
             y.grad_fn._raw_saved_self.register_hooks(torch.Tensor.half, torch.Tensor.float)
             with pytest.raises(RuntimeError, match="already been set"):
                 y.grad_fn._raw_saved_self.register_hooks(torch.clone, torch.clone)
-            y.cos().sum().backward()
+            y = y.cos()
+            y.sum().backward()
         return x.grad
 
     assert_identical(step)

@@ -1,5 +1,6 @@
 """Ways in which one thread's use of lowtide could reach another thread."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,9 @@ import lowtide
 import pytest
 import stress
 import torch
-from harness import assert_identical
+from harness import assert_identical, through
+from lowtide._engine import session
+from lowtide._torch import devices
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _python_dispatch
 
@@ -35,6 +38,65 @@ def test_a_generator_that_is_passed_is_left_alone_by_a_replay():
         return x.grad, torch.rand(4, generator=generator)
 
     assert_identical(step)
+
+
+@pytest.fixture
+def other_thread():
+    """Runs a call on a thread that lasts for the test."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield lambda *call: pool.submit(*call).result()
+
+
+def watch_setter(monkeypatch, getter):
+    """Lists what replays set a setting to."""
+    changes = []
+    for it in devices.require("cpu").settings:
+        if it.get is getter:
+            monkeypatch.setattr(it, "set", lambda to, real=it.set: (changes.append(to), real(to)))
+    # Only a new tape asks for the settings.
+    monkeypatch.setattr(session._threads, "recorder", None, raising=False)
+    return changes
+
+
+@pytest.mark.cpu
+def test_a_replay_on_floats_leaves_the_default_dtype_alone(monkeypatch):
+    def function(x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return (x @ x + torch.ones(64, dtype=x.dtype)).sin()
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    changes = watch_setter(monkeypatch, torch.get_default_dtype)
+    through(function, (64, 64))
+    assert changes == []
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the hooks")
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_replay_changes_a_setting_only_beside_idle_threads(is_idle, other_thread, monkeypatch):
+    def function(x):
+        other_thread(int if is_idle else torch.ones, 1)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return (x @ x).sin()
+
+    changes = watch_setter(monkeypatch, torch._C._get_mkldnn_enabled)
+    through(function, (64, 64))
+    assert bool(changes) == is_idle
+
+
+@pytest.mark.cpu
+def test_a_seed_that_another_thread_sets_just_before_a_draw_is_not_missed(other_thread):
+    class Seeding(_python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.bernoulli_.float:
+                other_thread(torch.default_generator.manual_seed, 7)
+            return func(*args, **(kwargs or {}))
+
+    with Seeding():
+        through(lambda x: torch.nn.functional.dropout(x).sin(), (64, 64))
 
 
 def test_steps_that_overlap_leave_no_flag_set():

@@ -267,6 +267,21 @@ def test_an_optimizer_in_a_gradient_hook_applies_no_wrong_gradient():
     assert torch.equal(weight, before)
 
 
+@pytest.mark.parametrize("is_budgeted", [False, True])
+def test_an_update_by_hand_in_a_gradient_hook_applies_no_wrong_gradient(is_budgeted):
+    def update(weight):
+        weight.data -= weight.grad
+
+    weight = nn.Parameter(torch.randn(SIZE))
+    before = weight.detach().clone()
+    weight.register_post_accumulate_grad_hook(update)
+    fault = mockcuda.planted(aten.erf.default, on_its_second_run(flip_two_signs))
+    block = lowtide.Budget(extra="min") if is_budgeted else contextlib.nullcontext()
+    with replay_forced(), fault, pytest.raises(lowtide.ReplayError), block:
+        lowtide.checkpoint(lambda: weight.erf().sin().sum()).backward()
+    assert torch.equal(weight, before)
+
+
 @pytest.mark.parametrize("op", [aten.add_.Tensor, aten.__rshift__.Tensor])
 def test_a_mask_that_is_packed_or_unpacked_wrongly_raises(op):
     def fault(compute, *args, **kwargs):

@@ -122,8 +122,8 @@ pub fn hide_modes(class: usize) -> bool {
 }
 
 /// For a mode's handler: runs `work` with the keys that the op's kernel would have had without the
-/// mode, and tells it whether that was possible. The keys in `passed` stay excluded.
-pub fn as_dispatched<T>(passed: u64, work: impl FnOnce(bool) -> T) -> T {
+/// mode, and tells it whether that was possible.
+pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
     /// Puts the handler's own keys back, also in a panic.
     struct Undo(*mut u64, u64);
 
@@ -147,7 +147,7 @@ pub fn as_dispatched<T>(passed: u64, work: impl FnOnce(bool) -> T) -> T {
     if !is_from_dispatcher || unsafe { (real.mode_count)() } > 0 {
         return work(false);
     }
-    let restored = real.keys.restored & !passed;
+    let restored = real.keys.restored;
     // SAFETY: the word is this thread's.
     unsafe { *word = undo.1 & !restored | before & restored };
     work(true)

@@ -5,9 +5,8 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
-use std::time::Instant;
+
+use crate::threads::{Log, millis};
 
 /// A thread takes its numbers a moment after it has passed the hook. That is over by this time.
 const DRAW_MILLIS: u64 = 100;
@@ -21,45 +20,12 @@ pub enum Generator {
     Cuda,
 }
 
-/// When a generator was drawn from. It has no lock, which a forked child might find taken.
-struct Log {
-    /// The time of the last draw, with its thread in the low 16 bits.
-    last: AtomicU64,
-    /// The time of the last draw by any other thread than that one.
-    last_other: AtomicU64,
-}
-
-static LOGS: [Log; 2] =
-    [const { Log { last: AtomicU64::new(0), last_other: AtomicU64::new(0) } }; 2];
-static THREADS: AtomicU16 = AtomicU16::new(0);
+static LOGS: [Log; 2] = [const { Log::new() }; 2];
 
 thread_local! {
-    static THREAD: u16 = THREADS.fetch_add(1, SeqCst);
     static OWN_DRAWS: Cell<u64> = const { Cell::new(0) };
     /// Each is an `at::Generator`, which is just a pointer, or 0.
     static STAND_INS: [Cell<usize>; 2] = const { [Cell::new(0), Cell::new(0)] };
-}
-
-/// Starts late enough that a time of 0 is long ago.
-fn millis() -> u64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_millis() as u64 + 2 * DRAW_MILLIS
-}
-
-impl Log {
-    fn note(&self) {
-        let thread = THREAD.with(|it| *it);
-        let before = self.last.swap(millis() << 16 | u64::from(thread), SeqCst);
-        if before as u16 != thread {
-            self.last_other.fetch_max(before >> 16, SeqCst);
-        }
-    }
-
-    fn last_by_others(&self) -> u64 {
-        let last = self.last.load(SeqCst);
-        let is_own = THREAD.with(|thread| *thread == last as u16);
-        if is_own { self.last_other.load(SeqCst) } else { last >> 16 }
-    }
 }
 
 /// Who has drawn from a generator since [`Generator::watch`].
@@ -125,16 +91,14 @@ impl Generator {
     }
 
     /// What the hook returns in place of the default generator, if anything.
-    fn on_draw(self, is_logged: bool) -> Option<*const usize> {
+    fn on_draw(self) -> Option<*const usize> {
         let stand_in = STAND_INS.with(|all| {
             let cell = &all[self as usize];
             (cell.get() != 0).then_some(cell.as_ptr().cast_const())
         });
         if stand_in.is_none() {
             OWN_DRAWS.set(OWN_DRAWS.get() + 1);
-            if is_logged {
-                LOGS[self as usize].note();
-            }
+            LOGS[self as usize].note();
         }
         stand_in
     }
@@ -158,24 +122,14 @@ mod hooks {
     static REAL_CPU: OnceLock<GetCpu> = OnceLock::new();
     static REAL_CUDA: OnceLock<GetCuda> = OnceLock::new();
 
-    thread_local! {
-        /// Autograd's threads work while their caller waits, so they are no rivals of its forward.
-        static IS_AUTOGRADS: bool = {
-            let mut name = [0u8; 16];
-            // SAFETY: the kernel writes at most 16 bytes.
-            unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-            name.starts_with(b"pt_autograd")
-        };
-    }
-
     unsafe extern "C-unwind" fn get_cpu() -> *const usize {
-        let stand_in = Generator::Cpu.on_draw(!IS_AUTOGRADS.with(|it| *it));
+        let stand_in = Generator::Cpu.on_draw();
         // SAFETY: this is the call that was asked for.
         stand_in.unwrap_or_else(|| unsafe { REAL_CPU.wait()() })
     }
 
     unsafe extern "C-unwind" fn get_cuda(index: i8) -> *const usize {
-        let stand_in = Generator::Cuda.on_draw(!IS_AUTOGRADS.with(|it| *it));
+        let stand_in = Generator::Cuda.on_draw();
         // SAFETY: this is the call that was asked for.
         stand_in.unwrap_or_else(|| unsafe { REAL_CUDA.wait()(index) })
     }
@@ -215,7 +169,7 @@ mod tests {
 
     #[test]
     fn tells_who_drew() {
-        let draw = || assert!(Generator::Cpu.on_draw(true).is_none());
+        let draw = || assert!(Generator::Cpu.on_draw().is_none());
         let watch = Generator::Cpu.watch();
         assert_eq!(watch.drawn(), Drawn::Nothing);
         draw();

@@ -145,6 +145,7 @@ unsafe extern "C-unwind" fn report_refusal(
 
 unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
     let mark = 0u8;
+    crate::threads::note_op();
     journal::before_release(&raw const mark as usize);
     // SAFETY: as in `allocate`.
     unsafe { REAL_LOCK.wait().0() }

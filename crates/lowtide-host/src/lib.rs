@@ -27,6 +27,7 @@ mod requests;
 mod signals;
 mod switches;
 mod system;
+mod threads;
 
 #[cfg(target_os = "linux")]
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
@@ -44,6 +45,7 @@ pub use requests::{Request, RequestLog};
 pub use signals::keeping_action;
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
+pub use threads::others_run_ops;
 
 /// Why an allocator cannot be watched.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -79,7 +81,7 @@ pub fn hide_modes(_: usize) -> bool {
 
 /// Runs `work` as things are.
 #[cfg(not(target_os = "linux"))]
-pub fn as_dispatched<T>(_: u64, work: impl FnOnce(bool) -> T) -> T {
+pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
     work(false)
 }
 

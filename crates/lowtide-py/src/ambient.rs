@@ -6,7 +6,7 @@ use lowtide_host::Drawn;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::devices::{Device, StreamId};
+use crate::devices::{Device, Setting, StreamId};
 use crate::randomness::Randomness;
 
 /// The values of the first so many of [`Device::settings`].
@@ -16,6 +16,8 @@ type Settings = Arc<[Py<PyAny>]>;
 pub struct Ambient {
     device: Arc<Device>,
     settings: Settings,
+    /// The default dtype does not matter to it.
+    is_typed: bool,
     randomness: Option<Box<Randomness>>,
     stream: Option<StreamId>,
 }
@@ -26,16 +28,25 @@ pub struct LastSettings([Option<Settings>; 2]);
 
 impl LastSettings {
     /// `is_light`: the op has no choice of algorithm or precision, so fewer settings matter.
+    /// Returns `None` if a replay would probably change a setting under other threads.
     pub fn capture(
         &mut self,
         is_light: bool,
+        is_typed: bool,
         randomness: Option<Randomness>,
         device: Arc<Device>,
         py: Python<'_>,
-    ) -> PyResult<Ambient> {
+    ) -> PyResult<Option<Ambient>> {
         let relevant = device.settings.iter().take_while(|it| it.always_matters || !is_light);
         let now = relevant.map(|setting| setting.get.bind(py).call0());
         let now = now.collect::<PyResult<SmallVec<[_; 32]>>>()?;
+        let is_passing = |(setting, now): (&Setting, &Bound<'_, PyAny>)| {
+            let mut usual = setting.usual.bind(py).iter();
+            !(is_typed && setting.is_default_dtype) && usual.any(|it| !same(now, it.as_unbound()))
+        };
+        if lowtide_host::others_run_ops() && device.settings.iter().zip(&now).any(is_passing) {
+            return Ok(None);
+        }
         let last = &mut self.0[usize::from(is_light)];
         let unchanged = |old: &&Settings| {
             now.len() == old.len() && now.iter().zip(old.iter()).all(|(new, old)| same(new, old))
@@ -45,8 +56,15 @@ impl LastSettings {
             None => last.insert(now.into_iter().map(Bound::unbind).collect()).clone(),
         };
         let randomness = randomness.map(Box::new);
-        Ok(Ambient { settings, randomness, stream: device.current_stream(py)?, device })
+        let stream = device.current_stream(py)?;
+        Ok(Some(Ambient { settings, is_typed, randomness, stream, device }))
     }
+}
+
+/// The getter that `torch.set_flush_denormal` lacks. It is a mode of the thread's processor.
+#[pyfunction]
+pub fn flushes_denormals() -> bool {
+    std::hint::black_box(std::hint::black_box(f32::MIN_POSITIVE) / 2.0).to_bits() == 0
 }
 
 fn same(new: &Bound<'_, PyAny>, old: &Py<PyAny>) -> bool {
@@ -76,6 +94,9 @@ impl Ambient {
         let mut changed = SmallVec::<[_; 2]>::new();
         let mut apply = || -> PyResult<()> {
             for (setting, then) in self.device.settings.iter().zip(self.settings.iter()) {
+                if self.is_typed && setting.is_default_dtype {
+                    continue;
+                }
                 let now = setting.get.bind(py).call0()?;
                 if !same(&now, then) {
                     let saved = setting.save.as_ref().map_or(Ok(now), |it| it.bind(py).call0())?;

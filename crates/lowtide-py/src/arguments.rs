@@ -49,6 +49,7 @@ pub struct Arguments {
     /// The bytes of the tensors, for [`lowtide_tape::Mark::size`].
     pub size: u64,
     is_opening: bool,
+    names_dtype: bool,
     /// The address and operand of each distinct tensor so far.
     seen: SmallVec<[(usize, usize); 4]>,
     signature: FxHasher,
@@ -72,6 +73,7 @@ impl Arguments {
             needs_grad: false,
             size: 0,
             is_opening,
+            names_dtype: false,
             seen: SmallVec::new(),
             signature: FxHasher::with_seed(operator.signature as usize),
         };
@@ -108,6 +110,13 @@ impl Arguments {
         self.signature.finish()
     }
 
+    /// Whether they leave the default dtype no say. Integers and booleans are promoted to it.
+    pub fn decide_dtype(&self) -> bool {
+        let kinds = || self.operands.iter().map(|operand| &operand.tensor.kind);
+        self.names_dtype
+            || (kinds().any(|it| it.is_float) && kinds().all(|it| it.is_float || it.is_boolean))
+    }
+
     fn split(
         &mut self,
         torch: &Bindings,
@@ -128,6 +137,7 @@ impl Arguments {
                 return Ok(Slot::List(items));
             }
         } else if torch.option_types.iter().any(|class| value.get_type().is(class)) {
+            self.names_dtype |= value.get_type().is(&torch.option_types[0]);
             // Other objects' hashes may run users' code.
             value.hash().unwrap_or(0).hash(&mut self.signature);
         } else if value.is_instance(torch.generator_type.bind(value.py()))? {

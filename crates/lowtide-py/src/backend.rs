@@ -22,6 +22,7 @@ use crate::tensors::{
     Kind, Kinds, attribute_of, bytes_of, each_tensor, is_sole_reference, storage_of, version_of,
 };
 use crate::torch::bindings;
+use crate::updates::UpdateHooks;
 
 /// A tensor argument, with what has been read off it already.
 pub struct Source {
@@ -111,6 +112,7 @@ pub struct Torch {
     pub batch_norm: Option<Site>,
     /// Autograd's id of the backward that unpacked last.
     pub graph_task: Option<i64>,
+    pub update_hooks: UpdateHooks,
 }
 
 impl Torch {
@@ -121,6 +123,7 @@ impl Torch {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let mut storages = Vec::new();
         for leaf in leaves {
+            self.update_hooks.look_at(leaf)?;
             let gradient = attribute_of(leaf, intern!(leaf.py(), "grad"))?;
             if !gradient.is_none() {
                 storages.extend(self.kinds.take_apart(&gradient)?.map(|parts| parts.storage));
@@ -184,6 +187,9 @@ impl Backend for Torch {
                 count_storage(storage)?;
             }
             let needs_grad = attribute_of(base, intern!(py, "requires_grad"))?.is_truthy()?;
+            if needs_grad && !source.kind.device.is_cpu {
+                self.update_hooks.look_at(base)?;
+            }
             Ok(Borrowed { buffer, needs_grad, is_weight, volatile })
         })
     }

@@ -4,7 +4,7 @@ use lowtide_host::Generator;
 use lowtide_tape::{DeviceTag, Hardware, OpClass, Speeds};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyList, PyTuple};
 
 use crate::guard::within;
 use crate::torch::bindings;
@@ -20,6 +20,8 @@ pub struct Setting {
     pub set: Py<PyAny>,
     pub always_matters: bool,
     pub save: Option<Py<PyAny>>,
+    pub is_default_dtype: bool,
+    pub usual: Py<PyList>,
 }
 
 /// Mirrors `lowtide._torch.devices.Device`.

@@ -182,6 +182,7 @@ impl<'py> Invocation<'_, 'py> {
             let in_function = !torch.is_outside_function.call0(py)?.is_truthy(py)?;
             intent.site = site;
             intent.is_no_grad = !torch.may_build_graph(py)?;
+            intent.is_constant = !arguments.needs_grad && !in_function;
             if tape.in_chunks() && self.mixes_rows(operator, &arguments)? {
                 tape.backend().batch_norm.get_or_insert(site);
             }
@@ -284,7 +285,8 @@ impl<'py> Invocation<'_, 'py> {
         let randomness = (rule.random || given.is_some()).then(capture).transpose()?;
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
             || rule.replay == Replay::Blank;
-        tape.backend().settings.capture(is_light, randomness, device, py).map(Some)
+        let is_typed = operator.is_aten && arguments.decide_dtype();
+        tape.backend().settings.capture(is_light, is_typed, randomness, device, py)
     }
 
     /// Whether the kernels that `device` is about to run would give the same bytes in backward.

@@ -10,9 +10,9 @@ use pyo3::prelude::*;
 
 use crate::backend::Torch;
 use crate::errors::TapeResult;
-use crate::originals::{self, Original};
+use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedTape, in_destructor};
-use crate::tensors::{Layout, is_plain_type, key_of, version_of};
+use crate::tensors::{Layout, attribute_of, is_plain_type, key_of, storage_of, version_of};
 use crate::torch::{Bindings, bindings};
 
 /// What lowtide's saved-tensor hooks pass between them.
@@ -48,6 +48,15 @@ impl Handle {
         }
     }
 
+    /// What a custom Function would plainly have got in place of `unpacked`, autograd's new wrapper.
+    fn as_original<'py>(&self, unpacked: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let contents = self.contents().clone();
+        match &*contents {
+            Contents::Ours(saved) => saved.as_original(unpacked),
+            Contents::Users { .. } => Ok(unpacked),
+        }
+    }
+
     #[getter]
     fn is_handed_over(&self) -> bool {
         matches!(**self.contents(), Contents::Users { .. })
@@ -63,12 +72,17 @@ impl Handle {
 
 /// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
 struct Saved {
-    /// The tensor itself or, if the tape has its storage, an empty one with its version counter.
-    tensor: Py<PyAny>,
+    /// It has the tensor's version counter, and also its data unless the tape has the storage.
+    /// `None` where `original` always serves.
+    tensor: Option<Py<PyAny>>,
     /// Present if the tape has the storage.
     layout: Option<Layout>,
-    /// Present if the tape has the storage, and autograd would have held the tensor itself.
+    /// Present if autograd would have held the tensor itself.
     original: Option<Arc<Original>>,
+    /// The `__dict__` of a custom Function's input, which may outlast the original.
+    attributes: Option<Py<PyAny>>,
+    /// A leaf's `requires_grad` when it was saved.
+    needed_grad: Option<bool>,
     version: u64,
     registration: Option<(Arc<SharedTape>, HandleId)>,
     was_unpacked: AtomicBool,
@@ -81,17 +95,21 @@ impl Saved {
         let is_plain = is_plain_type(torch, tensor);
         let version = version_of(tensor)?;
         let mut handle = Saved {
-            tensor: py.None(),
+            tensor: None,
             layout: None,
             original: None,
+            attributes: None,
+            needed_grad: None,
             version,
             registration: None,
             was_unpacked: AtomicBool::new(false),
         };
-        let is_own_result = originals::is_own_result(torch, tensor)?;
+        let role = originals::role_of(torch, tensor)?;
+        let is_own_result = role == Role::OwnResult;
         let mut is_ordinary = false;
         // A tracer has to see where each saved tensor comes from, or it makes a constant of it.
-        if !shared.is_reentered() && !torch.is_being_traced(py)? {
+        let is_ours = !shared.is_reentered() && !torch.is_being_traced(py)?;
+        if is_ours {
             shared.with(py, |tape| {
                 if is_plain && tape.is_coasting() {
                     is_ordinary = true;
@@ -116,19 +134,31 @@ impl Saved {
         }
         let detach = || tensor.call_method0(intern!(py, "detach"));
         handle.tensor = match &handle.layout {
-            Some(layout) => torch.without_modes(py, || layout.kind.version_probe(tensor))?,
-            None if !is_own_result => tensor.clone(),
-            None if is_ordinary => torch.without_modes(py, detach)?,
-            None => torch.without_overrides(py, detach)?,
+            Some(layout) => Some(torch.without_modes(py, || layout.kind.version_probe(tensor))?),
+            None if !is_own_result => {
+                handle.original = Some(Original::new(tensor, None));
+                None
+            }
+            None if is_ordinary => Some(torch.without_modes(py, detach)?),
+            None => Some(torch.without_overrides(py, detach)?),
         }
-        .unbind();
+        .map(Bound::unbind);
+        match (role, &handle.original) {
+            (Role::Announced, _) if handle.layout.is_some() => {
+                handle.attributes = Some(tensor.getattr(intern!(py, "__dict__"))?.unbind());
+            }
+            (Role::Leaf, _) => handle.needed_grad = Some(needs_grad(tensor)?),
+            (Role::Input, Some(original)) if is_ours => original.suspect(py),
+            _ => {}
+        }
         Ok(handle)
     }
 
     fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
-        let tensor = self.tensor.bind(py);
+        let tensor = &self.versioned(py);
         self.check_version(tensor)?;
+        self.check_requires_grad(torch, py)?;
         let Some((shared, id)) = &self.registration else { return Ok(tensor.clone()) };
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
             return Ok(tensor.clone());
@@ -141,7 +171,11 @@ impl Saved {
             }
 
             let buffer = tape.unpack(*id, || running_node(py, torch))?;
-            Ok(buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned())
+            let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
+            if tape.backend().update_hooks.may_run(py)? {
+                tape.settle_checksums()?;
+            }
+            Ok(storage)
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
             return Ok(tensor.clone());
@@ -155,6 +189,46 @@ impl Saved {
             unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
             Ok(unpacked)
         })
+    }
+
+    fn as_original<'py>(&self, unpacked: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = unpacked.py();
+        let Some(original) = &self.original else { return Ok(unpacked) };
+        if let Some(tensor) = original.tensor(py).filter(|_| original.is_intact()) {
+            return Ok(tensor);
+        }
+        if let (Some(attributes), Some((shared, _))) = (&self.attributes, &self.registration) {
+            unpacked.setattr(intern!(py, "__dict__"), attributes)?;
+            let storage = bindings(py)?.without_overrides(py, || storage_of(&unpacked))?;
+            shared.with(py, |tape| {
+                if let Some(buffer) = tape.buffer(key_of(&storage)) {
+                    buffer.originals.renew(original, &unpacked);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(unpacked)
+    }
+
+    /// Under hooks, autograd goes by what a leaf needed then. Without them, by what it needs now.
+    fn check_requires_grad(&self, torch: &Bindings, py: Python<'_>) -> PyResult<()> {
+        let Some(then) = self.needed_grad else { return Ok(()) };
+        let Some(leaf) = self.original.as_ref().and_then(|it| it.tensor(py)) else { return Ok(()) };
+        if !torch.is_grad_enabled.call0(py)?.is_truthy(py)? || needs_grad(&leaf)? == then {
+            return Ok(());
+        }
+        Err(PyRuntimeError::new_err(format!(
+            "requires_grad of a tensor of shape {:?} was changed between the forward that saved it \
+             and a backward with create_graph=True, which lowtide cannot follow\nhelp: set \
+             requires_grad before the forward, or after that backward",
+            leaf.getattr("shape")?.extract::<Vec<i64>>()?
+        )))
+    }
+
+    /// A tensor with its version counter.
+    fn versioned<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
+        let own = self.tensor.as_ref().map(|tensor| tensor.bind(py).clone());
+        own.or_else(|| self.original.as_ref()?.tensor(py)).expect("it holds one or the other")
     }
 
     fn check_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -182,12 +256,16 @@ impl Drop for Saved {
         let Some((shared, handle)) = self.registration.take() else { return };
         in_destructor(|py| {
             let written = *self.was_unpacked.get_mut()
-                && version_of(self.tensor.bind(py)).is_ok_and(|now| now != self.version);
+                && version_of(&self.versioned(py)).is_ok_and(|now| now != self.version);
             // Let go first, so that the tape finds the storage free.
-            (self.tensor, self.original) = (py.None(), None);
+            (self.tensor, self.original, self.attributes) = (None, None, None);
             shared.request(py, Chore::Release { handle, written });
         });
     }
+}
+
+fn needs_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy()
 }
 
 fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {

@@ -22,14 +22,20 @@ pub fn hide_modes(mode: Bound<'_, PyType>, only_for_handlers: u64, restored: u64
 
 /// For a handler in Python: calls `work` under the dispatch keys that the op would have had.
 #[pyfunction]
-pub fn as_dispatched<'py>(passed: u64, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    lowtide_host::as_dispatched(passed, |_| work.call0())
+pub fn as_dispatched<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    lowtide_host::as_dispatched(|_| work.call0())
 }
 
 /// Hooks the way to the default generator of the CPU or of CUDA. Returns whether it could.
 #[pyfunction]
 pub fn hook_generator(is_cuda: bool) -> bool {
     if is_cuda { Generator::Cuda } else { Generator::Cpu }.hook().is_ok()
+}
+
+/// Starts noting which threads run ops, where that is possible.
+#[pyfunction]
+pub fn hook_threads() -> bool {
+    lowtide_host::hook_interpreter_lock().is_ok()
 }
 
 /// Puts the pool under the CPU allocator. Returns false where that is impossible.

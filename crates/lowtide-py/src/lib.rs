@@ -34,12 +34,15 @@ mod sites;
 mod streams;
 mod tensors;
 mod torch;
+mod updates;
 
 /// lowtide's engine. Nothing here is public API.
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::ambient::flushes_denormals;
     #[pymodule_export]
     use crate::audit::exports as audit;
     #[pymodule_export]
@@ -63,7 +66,7 @@ mod _native {
     #[pymodule_export]
     use crate::host::{
         Lease, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
-        hook_cpu, hook_cuda, hook_generator, hook_pool, set_poison, set_uncounted,
+        hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison, set_uncounted,
     };
     #[pymodule_export]
     use crate::interrupts::Uninterrupted;
@@ -72,7 +75,7 @@ mod _native {
     #[pymodule_export]
     use crate::operators::compiled_obstacle;
     #[pymodule_export]
-    use crate::originals::{announce_saving, forget_last_op};
+    use crate::originals::{announce_saving, break_cycles, forget_last_op};
     #[pymodule_export]
     use crate::profile::exports as profile;
     #[pymodule_export]

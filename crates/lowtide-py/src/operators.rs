@@ -21,7 +21,7 @@ struct Description {
     always_view: bool,
     returns_fresh: bool,
     trusted: bool,
-    passed_keys: Option<u64>,
+    is_dispatched: bool,
     run: Py<PyAny>,
 }
 
@@ -35,8 +35,8 @@ pub struct Operator {
     pub is_aten: bool,
     /// It stands for a whole compiled region.
     pub is_compiled: bool,
-    /// See `lowtide._torch.describe.passed_keys`.
-    pub passed_keys: Option<u64>,
+    /// It comes to the mode through the dispatcher.
+    pub is_dispatched: bool,
     pub argument_names: Vec<String>,
     pub run: Py<PyAny>,
     /// Keeps the address by which it is looked up from being used again.
@@ -59,8 +59,12 @@ impl Operator {
         py: Python<'_>,
         work: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        // Other ops may run Python code, in which overrides do apply.
-        if self.is_aten { bindings(py)?.without_overrides(py, work) } else { work() }
+        if self.is_aten {
+            return bindings(py)?.without_overrides(py, work);
+        }
+        // Other ops may run Python code, in which overrides do apply and graphs may be built.
+        crate::originals::forget_last_op();
+        work()
     }
 }
 
@@ -115,7 +119,7 @@ impl Operators {
             is_aten: schema.namespace == "aten",
             is_compiled: schema.namespace == "compiled",
             argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),
-            passed_keys: it.passed_keys,
+            is_dispatched: it.is_dispatched,
             run: it.run,
             object: func.clone().unbind(),
         });

@@ -3,6 +3,7 @@
 //! Without hooks, a node holds its inputs themselves, and only a snapshot of its own results.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pyo3::intern;
@@ -11,7 +12,7 @@ use pyo3::types::PyTuple;
 use smallvec::SmallVec;
 
 use crate::tensors::{Kinds, Layout, attribute_of, is_plain_type, is_sole_reference};
-use crate::torch::Bindings;
+use crate::torch::{Bindings, bindings};
 
 /// What the mode has last seen on this thread. Nodes are numbered for each thread too.
 #[derive(Clone, Copy, Default)]
@@ -24,11 +25,17 @@ struct LastOp {
 
 /// A custom Function under `no_grad` announces tensors that are never saved.
 const MOST_ANNOUNCED: usize = 64;
+/// A block that stays open looks for cycles when it has at least so many more suspects.
+const MORE_SUSPECTS: usize = 1024;
 
 thread_local! {
     static LAST_OP: Cell<Option<LastOp>> = const { Cell::new(None) };
     /// The addresses of tensors that custom Functions are about to save, with their nodes' numbers.
     static ANNOUNCED: RefCell<Vec<(usize, u64)>> = const { RefCell::new(Vec::new()) };
+    /// What was taken for an op's input, and may yet be its result.
+    static SUSPECTS: RefCell<Vec<Weak<Original>>> = const { RefCell::new(Vec::new()) };
+    /// How many of them were left after the last look.
+    static OLD_SUSPECTS: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The mode has run an op.
@@ -51,34 +58,60 @@ pub fn forget_last_op() {
 #[pyfunction]
 pub fn announce_saving(node: u64, tensors: &Bound<'_, PyTuple>) {
     ANNOUNCED.with_borrow_mut(|all| {
-        all.extend(tensors.iter_borrowed().map(|tensor| (tensor.as_ptr() as usize, node)));
         all.drain(..all.len().saturating_sub(MOST_ANNOUNCED));
+        all.extend(tensors.iter_borrowed().map(|tensor| (tensor.as_ptr() as usize, node)));
     });
 }
 
-/// Whether `tensor` is being saved by the node that made it. Holding it would then make a cycle.
-pub fn is_own_result(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+/// What a tensor is to the node that saves it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Holding it would make a cycle.
+    OwnResult,
+    /// A custom Function gets the very object back.
+    Announced,
+    Leaf,
+    /// PyTorch does not tell, so this is a guess, and [`break_cycles`] makes up for a wrong one.
+    Input,
+}
+
+pub fn role_of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<Role> {
     let (py, address) = (tensor.py(), tensor.as_ptr() as usize);
     let announcer = ANNOUNCED.with_borrow_mut(|all| {
         all.iter().rposition(|it| it.0 == address).map(|index| all.remove(index).1)
     });
     if attribute_of(tensor, intern!(py, "is_leaf"))?.is_truthy()? {
-        return Ok(false);
+        return Ok(if announcer.is_some() { Role::Announced } else { Role::Leaf });
     }
-    if announcer.is_some() && announcer == Some(node_of(tensor)?) {
-        return Ok(true);
+    if let Some(announcer) = announcer {
+        let maker = sequence_of(&node_of(tensor)?)?;
+        // A Function that it has called may have announced the same tensor since.
+        if maker == announcer || ANNOUNCED.with_borrow(|all| all.contains(&(address, maker))) {
+            return Ok(Role::OwnResult);
+        } else if maker < announcer {
+            return Ok(Role::Announced);
+        }
     }
     // An op's node is made first. Then its inputs are saved, it runs, and its results are saved.
     let newest = torch.newest_node(py)?;
-    match LAST_OP.get().filter(|_| is_plain_type(torch, tensor)) {
-        Some(last) if last.result == (address, newest) => Ok(true),
-        Some(last) if last.node + 1 == newest => Ok(false),
+    let is_own_result = match LAST_OP.get().filter(|_| is_plain_type(torch, tensor)) {
+        Some(last) if last.result == (address, newest) => true,
+        Some(last) if last.node + 1 == newest => false,
         // A view gets a newer node than its reader's if its base has been written.
-        Some(last) if last.node < newest && last.result.0 != address && is_view(tensor)? => {
-            Ok(false)
+        Some(last) if last.node < newest && last.result.0 != address && is_view(tensor)? => false,
+        _ => {
+            let node = node_of(tensor)?;
+            sequence_of(&node)? == newest || awaits_result(&node)?
         }
-        _ => Ok(node_of(tensor)? == newest),
-    }
+    };
+    Ok(if is_own_result { Role::OwnResult } else { Role::Input })
+}
+
+/// A tangent's formula, or an op on lists, makes further nodes before the result is saved.
+fn awaits_result(node: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let slot = node.getattr_opt(intern!(node.py(), "_raw_saved_result")).ok().flatten();
+    let data = slot.map(|slot| slot.getattr_opt(intern!(node.py(), "data"))).transpose()?;
+    Ok(data.flatten().is_some_and(|data| data.is_none()))
 }
 
 fn is_view(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -86,18 +119,71 @@ fn is_view(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// The last resort, since it gives the node a Python object. `autograd.rs` says what that costs.
-fn node_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
-    let node = attribute_of(tensor, intern!(tensor.py(), "grad_fn"))?;
-    node.call_method0(intern!(tensor.py(), "_sequence_nr"))?.extract()
+fn node_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    attribute_of(tensor, intern!(tensor.py(), "grad_fn"))
 }
 
-/// A saved tensor on one of the tape's storages, for as long as anybody could change its data.
+fn sequence_of(node: &Bound<'_, PyAny>) -> PyResult<u64> {
+    node.call_method0(intern!(node.py(), "_sequence_nr"))?.extract()
+}
+
+/// Detaches each suspect that only handles can reach. Nobody can tell, and its graph can then die.
+#[pyfunction]
+pub fn break_cycles(py: Python<'_>) {
+    let mut left = SUSPECTS.take();
+    // Newest first, since a graph holds the older ones.
+    left.reverse();
+    left.retain(|it| {
+        let intact = it.upgrade().filter(|it| it.is_intact());
+        intact.is_some_and(|it| !it.is_unreachable() || it.detach(py).is_err())
+    });
+    left.reverse();
+    OLD_SUSPECTS.set(left.len());
+    SUSPECTS.with_borrow_mut(|all| all.append(&mut left));
+}
+
+/// A saved tensor. On one of the tape's storages, it lasts as long as anybody could change its data.
 pub struct Original {
     tensor: Mutex<Option<Py<PyAny>>>,
-    layout: Layout,
+    /// Present on one of the tape's storages.
+    layout: Option<Layout>,
+    is_detached: AtomicBool,
 }
 
 impl Original {
+    pub fn new(tensor: &Bound<'_, PyAny>, layout: Option<Layout>) -> Arc<Original> {
+        let tensor = Mutex::new(Some(tensor.clone().unbind()));
+        Arc::new(Original { tensor, layout, is_detached: AtomicBool::new(false) })
+    }
+
+    /// Has [`break_cycles`] look at it.
+    pub fn suspect(self: &Arc<Self>, py: Python<'_>) {
+        let count = SUSPECTS.with_borrow_mut(|all| {
+            all.push(Arc::downgrade(self));
+            all.len()
+        });
+        if count > 2 * OLD_SUSPECTS.get() + MORE_SUSPECTS {
+            break_cycles(py);
+        }
+    }
+
+    /// Whether it still holds the very object that was saved.
+    pub fn is_intact(&self) -> bool {
+        !self.is_detached.load(Relaxed) && self.lock().is_some()
+    }
+
+    fn detach(&self, py: Python<'_>) -> PyResult<()> {
+        let (torch, Some(tensor)) = (bindings(py)?, self.tensor(py)) else { return Ok(()) };
+        let detach = || tensor.call_method0(intern!(py, "detach"));
+        let detached = match is_plain_type(torch, &tensor) {
+            true => torch.without_modes(py, detach)?,
+            false => torch.without_overrides(py, detach)?,
+        };
+        self.is_detached.store(true, Relaxed);
+        self.lock().replace(detached.unbind());
+        Ok(())
+    }
+
     /// `None` once it has been let go, unchanged.
     pub fn tensor<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
         self.lock().as_ref().map(|tensor| tensor.bind(py).clone())
@@ -116,7 +202,8 @@ impl Original {
     fn release(&self, kinds: &mut Kinds, storage: &Bound<'_, PyAny>) {
         let Some(tensor) = self.tensor(storage.py()) else { return };
         let parts = kinds.take_apart(&tensor).ok().flatten();
-        if parts.is_some_and(|now| now.storage.is(storage) && now.layout.is_like(&self.layout)) {
+        let both = parts.zip(self.layout.as_ref());
+        if both.is_some_and(|(now, then)| now.storage.is(storage) && now.layout.is_like(then)) {
             self.lock().take();
         }
     }
@@ -131,11 +218,18 @@ impl Originals {
         let mut all = self.0.borrow_mut();
         let is_it = |known: &Arc<Original>| known.lock().as_ref().is_some_and(|it| it.is(tensor));
         all.iter().rev().filter_map(Weak::upgrade).find(is_it).unwrap_or_else(|| {
-            let tensor = Mutex::new(Some(tensor.clone().unbind()));
-            let original = Arc::new(Original { tensor, layout: layout.clone() });
+            let original = Original::new(tensor, Some(layout.clone()));
             all.push(Arc::downgrade(&original));
             original
         })
+    }
+
+    /// From now on, `tensor` stands for the object that `original` has let go of.
+    pub fn renew(&self, original: &Arc<Original>, tensor: &Bound<'_, PyAny>) {
+        // It goes after the lock, since its destructor calls Python.
+        let _detached = original.lock().replace(tensor.clone().unbind());
+        original.is_detached.store(false, Relaxed);
+        self.0.borrow_mut().push(Arc::downgrade(original));
     }
 
     /// Lets go of those that only handles can reach, so that they no longer hold `storage`.

@@ -51,6 +51,9 @@ impl Randomness {
         Ok(match (&self.route, self.watch.map(DrawWatch::drawn)) {
             // A kernel that is given a generator need not ask for the default one.
             (Route::Argument, None | Some(Drawn::Nothing)) => Drawn::Alone,
+            (Route::Hook(_), Some(Drawn::Alone)) if self.was_seeded(py, device)? => {
+                Drawn::WithOthers
+            }
             (_, Some(drawn)) => drawn,
             // Any thread may be a data loader's, and nothing tells when it draws.
             (Route::Default(generator), None)
@@ -61,6 +64,18 @@ impl Randomness {
             }
             _ => Drawn::Alone,
         })
+    }
+
+    /// Whether another thread has given the default generator a new seed, which no hook sees.
+    fn was_seeded(&self, py: Python<'_>, device: &Device) -> PyResult<bool> {
+        if !bindings(py)?.other_thread_count.call0(py)?.is_truthy(py)? {
+            return Ok(false);
+        }
+        let seed = |it: &Bound<'_, PyAny>| -> PyResult<u64> {
+            it.call_method0(intern!(py, "initial_seed"))?.extract()
+        };
+        let generator = device.object.bind(py).getattr(intern!(py, "generator"))?;
+        Ok(seed(&generator)? != seed(self.copy.bind(py))?)
     }
 
     /// Runs `work`, which is given the op's generator if that is an argument, on the same numbers.

@@ -62,11 +62,11 @@ impl Recorder {
         let operator = self.tape.with(py, |tape| Ok(tape.backend().operators.get(func)?))?;
         let call = Invocation { func, args, kwargs };
         let is_view = operator.rule.class == OpClass::View;
-        let result = match operator.passed_keys {
-            Some(passed) => lowtide_host::as_dispatched(passed, |has_own_keys| {
+        let result = match operator.is_dispatched {
+            true => lowtide_host::as_dispatched(|has_own_keys| {
                 call.dispatch(self, operator, has_own_keys)
             }),
-            None => call.dispatch(self, operator, false),
+            false => call.dispatch(self, operator, false),
         }?;
         originals::note_op(torch, &result, is_view)?;
         Ok(result)

@@ -72,6 +72,8 @@ pub struct Intent {
     pub watched: bool,
     /// The user has turned gradients off.
     pub is_no_grad: bool,
+    /// None of its inputs needs gradients, and it is not part of a custom Function.
+    pub is_constant: bool,
     /// It casts a weight, as autocast does for its cache.
     pub casts_weight: bool,
     /// What it saves is hidden from the tape, by a custom Function or by other hooks.
@@ -337,8 +339,11 @@ impl<B: Backend> Tape<B> {
         }
         if let (Some(call), Some(inputs)) = (ran.call, &pending.inputs) {
             op.inputs = inputs.clone();
-            let trail = if intent.is_no_grad { self.trail_of(&op) } else { 0 };
-            if self.is_worth_recording(&op, trail) {
+            let has_trail = intent.is_no_grad || (intent.is_constant && self.is_between_calls());
+            let trail = if has_trail { self.trail_of(&op) } else { 0 };
+            // Inside a module, a constant op is a frozen layer's or a mask's, and no loop's.
+            let may_end = intent.is_no_grad || intent.site.module == 0;
+            if self.is_worth_recording(&op, if may_end { trail } else { 0 }) {
                 let results = op.outputs.clone();
                 results.iter().flatten().for_each(|&id| self.entries[id].trail = trail);
                 let recipe = Recipe { call, site: intent.site, search: intent.search };

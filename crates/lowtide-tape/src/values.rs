@@ -53,8 +53,8 @@ pub(crate) struct Entry<B: Backend> {
     pub unit: Unit,
     /// It comes from outside, and needs gradients.
     pub is_trained: bool,
-    /// The bytes of records and of outside data that its history under `no_grad` keeps alive. That
-    /// has to be bounded: an evaluation loop's running total descends from every batch.
+    /// The bytes of records and of outside data that its history without gradients keeps alive.
+    /// That has to be bounded: an evaluation loop's running total descends from every batch.
     pub trail: u64,
     /// Allocated, but not yet written by any op that the tape saw.
     pub blank: bool,

@@ -74,6 +74,7 @@ ENGINE = Feature(
         _C.DisableTorchFunction _C.DispatchKey.CompositeImplicitAutograd _C.DispatchKey.Python
         _C.DispatchKeySet _C.StorageBase.data_ptr _C.TensorBase _C._DisableTorchDispatch
         _C._ForceDispatchKeyGuard _C._FunctionBase._sequence_nr _C._FunctionBase.saved_tensors
+        _C._FunctionBase._raw_saved_tensors _C.DispatchKey.BackendSelect
         _C._ImperativeEngine _C._SchemaInfo _C._TorchDispatchModeKey _C._VariableFunctions
         _C._autograd.SavedTensor.data _C._autograd._get_current_graph_task_keep_graph
         _C._autograd._get_sequence_nr _C._autograd._pop_saved_tensors_default_hooks
@@ -91,6 +92,7 @@ ENGINE = Feature(
         _C._set_default_dtype _C._set_deterministic_algorithms _C._set_fp32_precision_setter
         _C._set_grad_enabled _C._set_neg _int_mm _ops.OpOverload
         default_generator._cdata Tensor._base Tensor._is_zerotensor Tensor._version
+        Tensor._post_accumulate_grad_hooks
         nn.Module._wrapped_call_impl nn.modules.batchnorm._BatchNorm
         ops.aten.add.Tensor._op ops.aten.add.Tensor._op_dk ops.aten.add.Tensor._schema
         utils._python_dispatch.TorchDispatchMode utils._python_dispatch._pop_mode
@@ -209,8 +211,8 @@ ESTIMATE = Feature(
             "keep shared weights tied in `Module.to`",
         ),
         Patch(
-            "torch._dynamo.eval_frame:_callback_from_stance",
-            "_estimate.pretence:nothing",
+            "torch._dynamo.eval_frame:_stance",
+            "_estimate.pretence:EagerStance",
             "run compiled code eagerly",
         ),
         *(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
 from lowtide._engine import backward, compiled, functions, hooks, optimizers, parallel, pointers
-from lowtide._torch import bindings, devices, dispatcher, dynamo, modes
+from lowtide._torch import bindings, describe, devices, dispatcher, dynamo, modes
 
 
 class Recorder(_native.Recorder, modes.Mode):
@@ -62,7 +62,10 @@ class Recorder(_native.Recorder, modes.Mode):
 
     @interrupts.contextmanager
     def _patched(self) -> Iterator[None]:
+        devices.note_usual_settings()
+        _native.break_cycles()
         with contextlib.ExitStack() as stack:
+            stack.callback(_native.break_cycles)
             stack.enter_context(patches.installed(table.ENGINE))
             if fallback.works(table.COMPILE):
                 stack.enter_context(patches.installed(table.COMPILE))
@@ -104,5 +107,7 @@ def _is_supported() -> bool:
         return False
     dispatcher.hide(Recorder)
     wrappers = (compiled, dispatcher, functions, hooks, optimizers, parallel, pointers)
-    dynamo.hide(__name__, *(it.__name__ for it in (*wrappers, backward, patches)))
+    dynamo.hide(
+        __name__, *(it.__name__ for it in (*wrappers, backward, describe, devices, patches))
+    )
     return True

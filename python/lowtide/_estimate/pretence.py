@@ -75,6 +75,17 @@ def formatting(kernels: Kernels, real: Function, tensor: torch.Tensor, spec: str
     return format(tensor.item(), spec) if is_number else real(tensor, spec)
 
 
+class EagerStance:
+    """Stands in for the stance of `torch.compile`, which is one for the whole process."""
+
+    def __init__(self, real: object) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        is_ours = name == "stance" and current() is not None
+        return "force_eager" if is_ours else getattr(self._real, name)
+
+
 def naming_state(hooks: Any) -> patches.WithHook:
     return patches.WithHook(hooks, _after_update)
 

@@ -39,7 +39,7 @@ class _Onlooker(modes.Mode):
             return NotImplemented
         run = functools.partial(self._run, func, args, kwargs or {})
         is_op = isinstance(func, torch._ops.OpOverload)
-        result = _native.as_dispatched(describe.passed_keys(func), run) if is_op else run()
+        result = _native.as_dispatched(run) if is_op else run()
         self.count(_pytree.tree_leaves(result))
         self.sample()
         self.profiler.after(str(func))
@@ -48,12 +48,13 @@ class _Onlooker(modes.Mode):
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         # Without the hooks, a handler has lazy conjugation off, which some kernels use inside.
         excluded = C._dispatch_tls_local_exclude_set() - self._lazy_bit_keys
+        is_foreign = isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
         with (
             C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded),
             # An op that came from C++ would meet `__torch_function__` here for the first time.
             C.DisableTorchFunction() if func.namespace == "aten" else contextlib.nullcontext(),
         ):
-            return func(*args, **kwargs)
+            return (describe.runner(func) if is_foreign else func)(*args, **kwargs)
 
     def count(self, tensors: list[Any]) -> None:
         with C.DisableTorchFunction():

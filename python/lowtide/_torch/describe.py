@@ -1,5 +1,6 @@
 """Answers the Rust side's questions about ops, tensors and frames. It caches the answers."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from types import FrameType
@@ -18,11 +19,11 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _NOT_ORDINARY = ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
-# A key, and the names under which a kernel may be registered for it.
-_KERNELS_ABOVE_MODES = {
-    "AutogradCPU": ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradMPS"),
-    **{it: (it,) for it in ("ADInplaceOrView", "AutocastCPU", "AutocastCUDA", "AutocastMPS")},
-}
+_ABOVE_MODES = (
+    *(f"Autograd{it}" for it in ("", "CPU", "CUDA", "MPS")),
+    *(f"Autocast{it}" for it in ("CPU", "CUDA", "MPS")),
+    "ADInplaceOrView",
+)
 
 # The commonest ops, as methods and functions. These reach the same op as `torch.ops` does, through
 # code that the caller has just brought into the processor's cache.
@@ -56,8 +57,8 @@ class OpDescription:
     always_view: bool = False
     returns_fresh: bool = True
     trusted: bool = False
-    # `None` for what does not come through the dispatcher.
-    passed_keys: int | None = None
+    # It comes to a mode through the dispatcher.
+    is_dispatched: bool = False
 
 
 def describe_op(op: Any) -> OpDescription:
@@ -73,7 +74,7 @@ def describe_op(op: Any) -> OpDescription:
     )
     return OpDescription(
         full_name=str(op),
-        run=_SHORTCUTS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op,
+        run=runner(op),
         namespace=op.namespace,
         name=schema.name.split("::")[1],
         arguments=arguments,
@@ -84,20 +85,35 @@ def describe_op(op: Any) -> OpDescription:
             for it in schema.returns
         ),
         trusted=schema.name in TRUSTED_OPS,
-        passed_keys=passed_keys(op),
+        is_dispatched=True,
     )
 
 
-def passed_keys(op: Any) -> int:
-    """The dispatch keys at which another library's op has kernels, which have run before a mode
-    sees it. ATen's own exclude their keys, but these may only have redispatched past them."""
-    if op.namespace == "aten" or not C._dispatch_has_kernel(op.name()):
-        return 0
-    bits = 0
-    for key, registrations in _KERNELS_ABOVE_MODES.items():
-        if any(C._dispatch_has_kernel_for_dispatch_key(op.name(), it) for it in registrations):
-            bits |= C.DispatchKeySet(getattr(C.DispatchKey, key)).raw_repr()
-    return bits
+def runner(op: Any) -> Any:
+    """What a handler calls to carry on with an op."""
+    if op.namespace != "aten" and C._dispatch_has_kernel(op.name()):
+        has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
+        if any(map(has_kernel, _ABOVE_MODES)):
+            below = C._dispatch_keyset_full_after(C.DispatchKey.Python)
+            if not has_kernel("BackendSelect"):
+                # A redispatch does not skip fallthroughs.
+                below = below.remove(C.DispatchKey.BackendSelect)
+            return functools.partial(_run_below_modes, op, below)
+    return _SHORTCUTS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op
+
+
+def _run_below_modes(op: Any, below: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its kernels above the modes have run. ATen's exclude their keys, but these may only have
+    redispatched past them, and the ops inside this one still need those keys."""
+    keys = C._dispatch_tls_local_include_set()
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, torch.Tensor):
+                keys |= C._dispatch_keys(item)
+    keys -= C._dispatch_tls_local_exclude_set()
+    if keys.has(C.DispatchKey.Python):
+        return op(*args, **kwargs)
+    return op.redispatch(keys & below, *args, **kwargs)
 
 
 def describe_tensor(tensor: torch.Tensor) -> tuple[devices.Device, torch.Tensor, bool, bool] | None:

@@ -1,5 +1,6 @@
 """CPU, CUDA and MPS behind one interface: memory, generator, stream and how ops are costed."""
 
+import _thread
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -218,9 +219,22 @@ _TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "mps": Mps}
 _FEATURES = {"cuda": table.CUDA, "mps": table.MPS}
 
 
+_known: list[Device] = []
+
+
 @functools.cache
 def _get(kind: str, index: int | None) -> Device:
-    return _TYPES[kind](torch.device(kind) if index is None else torch.device(kind, index))
+    device = _TYPES[kind](torch.device(kind) if index is None else torch.device(kind, index))
+    _known.append(device)
+    return device
+
+
+def note_usual_settings() -> None:
+    """A step begins. Its backward will probably find the settings as they are now."""
+    has_company = _thread._count() and may_hook() and _native.hook_threads()
+    _get("cpu", None)
+    for setting in (it for device in _known for it in device.settings if it.is_shared):
+        setting.usual[:] = [setting.get()] if has_company else []
 
 
 def find(device: torch.device | None) -> Device | None:

@@ -70,7 +70,7 @@ class _Probe(modes.Mode):
         return False  # Asking for that would import the compiler.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen[func] = _native.as_dispatched(0, lambda: torch.is_autocast_enabled("cpu"))
+        self.seen[func] = _native.as_dispatched(lambda: torch.is_autocast_enabled("cpu"))
         return func(*args, **(kwargs or {}))
 
 

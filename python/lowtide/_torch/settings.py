@@ -1,21 +1,29 @@
 """PyTorch's switches that change an op's bits. A replay runs under those of the first run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from lowtide import _native
 from lowtide._compat import C, interrupts
 
 
-class Setting(NamedTuple):
+@dataclasses.dataclass
+class Setting:
     get: Callable[[], Any]
     set: Callable[[Any], object]
     # It matters to every op. Those that do come first in a list.
     always_matters: bool = False
     # Gives what `set` needs to put the setting back, if `get` does not.
     save: Callable[[], Any] | None = None
+    is_default_dtype: bool = False
+    # Changing it changes it for every thread.
+    is_shared: bool = True
+    # If it is shared: its value when the last step began, unless no other thread existed then.
+    usual: list[Any] = dataclasses.field(default_factory=list)
 
 
 _CPU_SWITCHES = ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")
@@ -89,28 +97,30 @@ def _autocast(kind: str) -> list[Setting]:
         (torch.get_autocast_dtype, torch.set_autocast_dtype),
     )
     return [
-        Setting(functools.partial(get, kind), functools.partial(set_, kind)) for get, set_ in pairs
+        Setting(functools.partial(get, kind), functools.partial(set_, kind), is_shared=False)
+        for get, set_ in pairs
     ]
 
 
 def of_any_device(kind: str) -> list[Setting]:
     return [
-        Setting(torch.is_grad_enabled, C._set_grad_enabled, True),
-        Setting(torch.get_default_dtype, C._set_default_dtype, True),
-        Setting(torch.get_num_threads, torch.set_num_threads, True),
+        Setting(torch.is_grad_enabled, C._set_grad_enabled, True, is_shared=False),
+        Setting(torch.get_default_dtype, C._set_default_dtype, True, is_default_dtype=True),
+        Setting(torch.get_num_threads, torch.set_num_threads, True, is_shared=False),
         Setting(C._get_deterministic_algorithms, _set_deterministic),
         *_autocast(kind),
     ]
 
 
 def of_cpu() -> list[Setting]:
-    return [*of_any_device("cpu"), *_switches(_CPU_SWITCHES), *_precisions("mkldnn")]
+    flushing = Setting(_native.flushes_denormals, torch.set_flush_denormal, True, is_shared=False)
+    return [flushing, *of_any_device("cpu"), *_switches(_CPU_SWITCHES), *_precisions("mkldnn")]
 
 
 def of_cuda() -> list[Setting]:
     settings = [*of_any_device("cuda"), *_switches(_CUDA_SWITCHES), *_precisions("cuda")]
     for switch in _switches(_CUDA_REDUCTIONS):
-        settings.append(switch._replace(set=functools.partial(_set_pair, switch.set)))
+        settings.append(dataclasses.replace(switch, set=functools.partial(_set_pair, switch.set)))
     settings.append(Setting(C._cuda_tunableop_is_enabled, C._cuda_tunableop_enable))
     if torch.version.hip:
         settings += _switches(("rocm_fa_preferred_backend",))

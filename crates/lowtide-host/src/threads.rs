@@ -1,0 +1,91 @@
+//! Tells whether other threads have lately done something that concerns this one.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
+use std::time::Instant;
+
+/// A thread that has begun no op for this long is idle.
+const IDLE_MILLIS: u64 = 5000;
+
+/// When something was last done. It has no lock, which a forked child might find taken.
+pub(crate) struct Log {
+    /// The last time, with its thread in the low 16 bits.
+    last: AtomicU64,
+    /// The same for any other thread than that one.
+    last_other: AtomicU64,
+}
+
+/// When PyTorch was called from Python.
+static OPS: Log = Log::new();
+static THREADS: AtomicU16 = AtomicU16::new(1);
+
+thread_local! {
+    static THREAD: u16 = THREADS.fetch_add(1, SeqCst);
+    /// Autograd's threads work while their caller waits, so they are no rivals of its forward.
+    static IS_AUTOGRADS: bool = name().starts_with(b"pt_autograd");
+    static RUNNER: Runner = Runner(THREAD.with(|it| *it));
+}
+
+/// Takes a thread out of [`OPS`] when it ends.
+struct Runner(u16);
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        for entry in [&OPS.last, &OPS.last_other] {
+            let _ = entry.fetch_update(SeqCst, SeqCst, |it| (it as u16 == self.0).then_some(0));
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn name() -> [u8; 16] {
+    let mut name = [0; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name
+}
+
+#[cfg(not(target_os = "linux"))]
+fn name() -> [u8; 16] {
+    [0; 16]
+}
+
+/// Starts late enough that a time of 0 is long ago.
+pub(crate) fn millis() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_millis() as u64 + 2 * IDLE_MILLIS
+}
+
+impl Log {
+    pub const fn new() -> Log {
+        Log { last: AtomicU64::new(0), last_other: AtomicU64::new(0) }
+    }
+
+    pub fn note(&self) {
+        if IS_AUTOGRADS.with(|it| *it) {
+            return;
+        }
+        let thread = THREAD.with(|it| *it);
+        let before = self.last.swap(millis() << 16 | u64::from(thread), SeqCst);
+        if before as u16 != thread {
+            self.last_other.fetch_max(before, SeqCst);
+        }
+    }
+
+    pub fn last_by_others(&self) -> u64 {
+        let last = self.last.load(SeqCst);
+        let is_own = THREAD.with(|thread| *thread == last as u16);
+        (if is_own { self.last_other.load(SeqCst) } else { last }) >> 16
+    }
+}
+
+pub(crate) fn note_op() {
+    let _ = RUNNER.try_with(|_| OPS.note());
+}
+
+/// Whether another Python thread has lately run an op. It takes [`crate::hook_interpreter_lock`].
+pub fn others_run_ops() -> bool {
+    let last = OPS.last_by_others();
+    last > 0 && last + IDLE_MILLIS > millis()
+}
