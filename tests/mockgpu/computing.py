@@ -118,7 +118,9 @@ def test_a_planted_fault_lasts_for_its_block():
     assert (-x).tolist() == [-1] * 3
 
 
-def test_the_harness_allows_only_the_noise_that_plain_runs_show():
+def test_the_harness_allows_only_the_noise_that_plain_runs_show(monkeypatch):
+    # On the mock, it otherwise allows none.
+    monkeypatch.setattr("harness.ON_MOCK", False)
     x, noise = torch.ones(64), torch.Generator().manual_seed(0)
 
     def atomics(compute, x):

@@ -4,7 +4,6 @@ Autograd wraps whatever has passed through saved-tensor hooks in a new tensor. A
 `weight.grad`, or reads `weight.main_grad`, would then silently work on a stranger.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +20,7 @@ def remembering_originals(save: Callable[..., None]) -> Callable[..., None]:
         if not isinstance(ctx, C._FunctionBase) or not modes.hooks_are_ours():
             return
         _native.announce_saving(ctx._sequence_nr(), tensors)
-        if not hasattr(ctx, "_lowtide_restores"):
-            context: type = type(ctx)
-            ctx.__class__ = _restoring(context)
+        ctx.__class__ = _restoring(type(ctx))
 
     return save_for_backward
 
@@ -40,7 +37,10 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _restoring(context: type) -> type:
-    members = {"saved_tensors": property(_saved_tensors), "_lowtide_restores": True}
-    return type(context.__name__, (context,), {**members, "__module__": context.__module__})
+def _restoring(context: Any) -> Any:
+    # A cache of ours would keep the Function alive, and with it any compiled graph.
+    if "_lowtide_restoring" not in vars(context):
+        members = {"saved_tensors": property(_saved_tensors), "__module__": context.__module__}
+        restoring: Any = type(context.__name__, (context,), members)
+        context._lowtide_restoring = restoring._lowtide_restoring = restoring
+    return context._lowtide_restoring
