@@ -547,6 +547,9 @@ def test_dynamo_may_be_imported_and_trace_a_constructor_inside_a_step():
     program = """if True:
         import torch, lowtide
 
+        # On 2.11, a constructor breaks the graph in a plain run too.
+        is_new = torch.__version__ >= "2.12"
+
         class Tagged(torch.Tensor):
             @staticmethod
             def __new__(cls, data):
@@ -554,7 +557,7 @@ def test_dynamo_may_be_imported_and_trace_a_constructor_inside_a_step():
 
         def run():
             torch.compiler.reset()
-            cosine = torch.compile(lambda x: Tagged(x).cos(), backend="eager", fullgraph=True)
+            cosine = torch.compile(lambda x: Tagged(x).cos(), backend="eager", fullgraph=is_new)
             return cosine(torch.zeros(2)).tolist()
 
         with lowtide.Budget():

@@ -175,7 +175,7 @@ def test_a_custom_function_sees_later_changes_to_its_input(is_held):
             gradient.sum().backward()
         return gradient, x.grad
 
-    assert_identical(step)
+    assert_identical(step, replays=None if is_held else True)
 
 
 def test_what_a_custom_function_has_saved_can_be_swapped_after_backward():

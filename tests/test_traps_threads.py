@@ -11,6 +11,7 @@ import torch
 from harness import assert_identical, through
 from lowtide._engine import session
 from lowtide._torch import devices
+from torch._subclasses import FakeTensorMode
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _python_dispatch
 
@@ -150,6 +151,10 @@ def test_an_estimate_pretends_only_on_its_own_thread(monkeypatch):
     waits, graphs = [], []
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: waits.append(threading.get_ident()))
     sine = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)
+
+    # PyTorch 2.11 keeps a pointer into the first thread that uses fake tensors, which has to last.
+    with FakeTensorMode():
+        pass
 
     def observe():
         torch.cuda.synchronize()

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import MIB, Tower, assert_identical, outcome, peak_of, replay_forced, through
+from lowtide._engine import session
 from lowtide._torch import devices, storages
 from torch import nn
 
@@ -268,7 +269,10 @@ def test_an_optimizer_in_a_gradient_hook_applies_no_wrong_gradient():
 
 
 @pytest.mark.parametrize("is_budgeted", [False, True])
-def test_an_update_by_hand_in_a_gradient_hook_applies_no_wrong_gradient(is_budgeted):
+def test_an_update_by_hand_in_a_gradient_hook_applies_no_wrong_gradient(is_budgeted, monkeypatch):
+    # A tape remembers which lines to distrust.
+    monkeypatch.setattr(session._threads, "recorder", None, raising=False)
+
     def update(weight):
         weight.data -= weight.grad
 

@@ -18,6 +18,7 @@ pub(crate) struct Calls {
     first_end: Option<HandleId>,
     /// The same for the latest such calls.
     latest_ends: VecDeque<HandleId>,
+    has_returned: bool,
     /// A backward has run that was not part of a forward, as a gradient penalty's is.
     pub differentiated: bool,
 }
@@ -39,6 +40,7 @@ impl<B: Backend> Tape<B> {
     /// An outermost module call has returned.
     pub fn call_returned(&mut self) {
         let next = self.saved.next_id();
+        self.block.iter_mut().for_each(|block| block.calls.has_returned = true);
         if let Some(block) = self.block.as_mut().filter(|block| block.calls.start != Some(next)) {
             let Calls { first_end, latest_ends, .. } = &mut block.calls;
             first_end.get_or_insert(next);
@@ -49,13 +51,13 @@ impl<B: Backend> Tape<B> {
 
     /// Whether an unmarked step is past its first call, so that what runs may be no part of it.
     pub(crate) fn is_between_calls(&self) -> bool {
-        !self.in_region() && self.block.as_ref().is_some_and(|it| it.calls.first_end.is_some())
+        !self.in_region() && self.block.as_ref().is_some_and(|it| it.calls.has_returned)
     }
 
     /// How far the open block has come.
     pub fn stage(&self) -> Stage {
         let Some(block) = &self.block else { return Stage::Fruitless };
-        let Calls { start, first_end, ref latest_ends, differentiated } = block.calls;
+        let Calls { start, first_end, ref latest_ends, differentiated, .. } = block.calls;
         let is_running = block.episode.is_some() || block.coast.is_some();
         // A loop still holds the results of this call and of the one before.
         let latest =
