@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import MIB, Tower, assert_identical, outcome, peak_of, replay_forced, through
+from lowtide._engine import session
 from lowtide._torch import devices, storages
 from torch import nn
 
@@ -264,6 +265,24 @@ def test_an_optimizer_in_a_gradient_hook_applies_no_wrong_gradient():
     fault = mockcuda.planted(aten.erf.default, on_its_second_run(flip_two_signs))
     with replay_forced(), fault, pytest.raises(lowtide.ReplayError), lowtide.Budget(extra="min"):
         weight.erf().sin().sum().backward()
+    assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("is_budgeted", [False, True])
+def test_an_update_by_hand_in_a_gradient_hook_applies_no_wrong_gradient(is_budgeted, monkeypatch):
+    # A tape remembers which lines to distrust.
+    monkeypatch.setattr(session._threads, "recorder", None, raising=False)
+
+    def update(weight):
+        weight.data -= weight.grad
+
+    weight = nn.Parameter(torch.randn(SIZE))
+    before = weight.detach().clone()
+    weight.register_post_accumulate_grad_hook(update)
+    fault = mockcuda.planted(aten.erf.default, on_its_second_run(flip_two_signs))
+    block = lowtide.Budget(extra="min") if is_budgeted else contextlib.nullcontext()
+    with replay_forced(), fault, pytest.raises(lowtide.ReplayError), block:
+        lowtide.checkpoint(lambda: weight.erf().sin().sum()).backward()
     assert torch.equal(weight, before)
 
 

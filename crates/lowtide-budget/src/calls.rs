@@ -29,6 +29,7 @@ pub(crate) struct Calls {
     first_end: Option<HandleId>,
     /// The same for the latest such calls.
     latest_ends: VecDeque<HandleId>,
+    has_returned: bool,
     /// A backward has run that was not part of a forward, as a gradient penalty's is.
     has_differentiated: bool,
 }
@@ -41,6 +42,7 @@ impl Calls {
     /// An outermost module call has returned.
     pub fn note_return(&mut self, saved: &Saved) {
         let next = saved.next_id();
+        self.has_returned = true;
         if next != *self.latest_ends.back().unwrap_or(&self.start) {
             self.first_end.get_or_insert(next);
             self.latest_ends.push_back(next);
@@ -54,7 +56,7 @@ impl Calls {
 
     /// Whether an unmarked step is past its first call, so that what runs may be no part of it.
     pub fn is_past_first(&self) -> bool {
-        self.first_end.is_some()
+        self.has_returned
     }
 
     pub fn progress(&self, saved: &Saved, is_in_iteration: bool) -> Progress {
@@ -67,7 +69,7 @@ impl Calls {
             (true, true) => Progress::Retained,
             (true, false) => Progress::Finished,
             // A custom Function saves tensors without starting an iteration.
-            (false, _) if !has_died && (is_in_iteration || self.is_past_first()) => {
+            (false, _) if !has_died && (is_in_iteration || self.first_end.is_some()) => {
                 Progress::Forward
             }
             (false, _) => Progress::Abandoned,

@@ -246,15 +246,17 @@ impl PendingOp {
         };
         let burden: Bytes = inputs().filter(is_burden).map(|id| store.graph()[id].bytes()).sum();
         let bytes: Bytes = results.iter().map(|&id| store.graph()[id].bytes()).sum();
-        let trail = match intent.is_no_grad {
+        let is_between_calls = !session.in_region()
+            && session.step.as_ref().is_some_and(|it| it.calls.is_past_first());
+        let trail = match intent.is_no_grad || (intent.is_constant && is_between_calls) {
             true => {
                 inputs().map(|id| session.facts(id).trail).fold(RECORD_BYTES, Bytes::saturating_add)
             }
             false => Bytes::ZERO,
         };
-        let is_between_calls = !session.in_region()
-            && session.step.as_ref().is_some_and(|it| it.calls.is_past_first());
-        let ends_trail = trail > LONGEST_TRAIL
+        // Inside a module, a constant op is a frozen layer's or a mask's, and no loop's.
+        let ends_trail = (intent.is_no_grad || intent.site.module == 0)
+            && trail > LONGEST_TRAIL
             && (bytes <= SMALL_ROOT || (is_between_calls && trail / 8 > bytes));
         if results.is_empty() || burden > SMALL_ROOT.max(bytes * 2) || ends_trail {
             return Ok(());

@@ -100,6 +100,8 @@ pub struct Intent {
     /// It runs inside a custom Function, on a device where a checksum can be read at once.
     pub(crate) is_watched: bool,
     pub(crate) is_no_grad: bool,
+    /// None of its inputs needs gradients, and it is not part of a custom Function.
+    pub(crate) is_constant: bool,
     pub(crate) casts_weight: bool,
     /// What it saves is hidden, by a custom Function or by other hooks.
     pub(crate) is_hidden: bool,
@@ -220,6 +222,7 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
     let in_function = call.ask(Question::InCustomFunction)?;
     intent.site = site;
     intent.is_no_grad = !call.ask(Question::GradIsEnabled)?;
+    intent.is_constant = !facts.needs_grad && !in_function;
     intent.casts_weight =
         calls::is_cast(facts.name) && facts.needs_grad && call.ask(Question::ReadsParameter)?;
     if let Some(step) = &session.step {

@@ -278,7 +278,8 @@ impl ReadCall<'_, '_> {
         let randomness = (rule.random || given.is_some()).then(capture).transpose()?;
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
             || rule.replay == Replay::Uninitialized;
-        backend.settings.capture(is_light, randomness, device, py).map(Some)
+        let is_typed = *is_aten && self.arguments.decide_dtype();
+        backend.settings.capture(is_light, is_typed, randomness, device, py)
     }
 
     fn estimate(&self, workspace: Bytes) -> PyResult<Bytes> {

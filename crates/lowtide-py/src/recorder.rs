@@ -64,11 +64,11 @@ impl Recorder {
             self.session.with(py, |session| Ok(session.backend().operators.get(func)?))?;
         let call = Invocation { func, args, kwargs };
         let is_view = operator.rule.class == OpClass::View;
-        let result = match operator.passed_keys {
-            Some(passed) => lowtide_hooks::as_dispatched(passed, |has_own_keys| {
+        let result = match operator.is_dispatched {
+            true => lowtide_hooks::as_dispatched(|has_own_keys| {
                 call.dispatch(self, operator, has_own_keys)
             }),
-            None => call.dispatch(self, operator, false),
+            false => call.dispatch(self, operator, false),
         }?;
         originals::note_op(torch, &result, is_view)?;
         Ok(result)
