@@ -9,9 +9,9 @@ use std::sync::{Arc, Weak};
 use lowtide_codec::DigestPlan;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PySlice;
 
 use crate::devices::{Device, StreamId};
+use crate::tensors::slice_of;
 use crate::torch::bindings;
 
 const PAGE_ROWS: u64 = 32;
@@ -113,8 +113,7 @@ impl Pages {
 pub fn first_mismatch(py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<Option<usize>> {
     let torch = bindings(py)?;
     let tensor = |Digest { page, bytes }: &Digest| {
-        let slice = PySlice::new(py, bytes.start as isize, bytes.end as isize, 1);
-        page.close(py)?.bind(py).get_item(slice)
+        page.close(py)?.bind(py).get_item(slice_of(py, bytes.clone())?)
     };
     let tensors = pairs.iter().map(|[found, expected]| Ok((tensor(found)?, tensor(expected)?)));
     let tensors = torch.unseen(py, || tensors.collect::<PyResult<Vec<_>>>())?;

@@ -1,12 +1,13 @@
 //! Takes a tensor apart into a storage and a layout, and puts it together again.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use lowtide_tape::{StorageKey, TensorShape};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PySlice, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -103,6 +104,14 @@ pub fn each_tensor<'py>(
         return result.try_iter()?.try_for_each(|item| each_tensor(torch, &item?, visit));
     }
     Ok(())
+}
+
+/// `PySlice::new` leaks its bounds.
+pub fn slice_of<'py, T: IntoPyObject<'py>>(
+    py: Python<'py>,
+    range: Range<T>,
+) -> PyResult<Bound<'py, PySlice>> {
+    Ok(py.get_type::<PySlice>().call1((range.start, range.end, 1))?.cast_into()?)
 }
 
 fn numbers(tuple: &Bound<'_, PyAny>) -> PyResult<SmallVec<[i64; 4]>> {

@@ -54,7 +54,7 @@ impl Scratch {
         match &self.storage {
             Some(storage) if start < end && end <= self.capacity => {
                 self.used = end;
-                let part = pyo3::types::PySlice::new(py, start as isize, end as isize, 1);
+                let part = crate::tensors::slice_of(py, start..end)?;
                 Held::on(storage.bind(py).get_item(part)?, spec, source)
             }
             _ => Held::new(py, spec, source),

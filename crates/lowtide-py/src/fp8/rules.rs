@@ -95,13 +95,14 @@ impl PyEngine {
         py: Python<'py>,
         shape: (usize, usize, usize),
         threads: usize,
-    ) -> Vec<(Slice<'py>, Slice<'py>, Vec<Slice<'py>>)> {
-        let slice = |it: Range<usize>| PySlice::new(py, it.start as isize, it.end as isize, 1);
+    ) -> PyResult<Vec<(Slice<'py>, Slice<'py>, Vec<Slice<'py>>)>> {
+        let slice = |it: Range<usize>| crate::tensors::slice_of(py, it);
         let (rows, columns, depth) = shape;
         let tiles = Product { rows, columns, depth }.tiles(self.0.tile_side(threads)).into_iter();
         tiles
             .map(|it| {
-                (slice(it.rows), slice(it.columns), it.depths.into_iter().map(slice).collect())
+                let depths = it.depths.into_iter().map(slice).collect::<PyResult<_>>()?;
+                Ok((slice(it.rows)?, slice(it.columns)?, depths))
             })
             .collect()
     }
