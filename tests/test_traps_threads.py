@@ -76,7 +76,7 @@ def test_a_replay_on_floats_leaves_the_default_dtype_alone(monkeypatch):
 
 @pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the hooks")
-@pytest.mark.parametrize("is_idle", [False, True])
+@pytest.mark.parametrize("is_idle", [True, False])
 def test_a_replay_changes_a_setting_only_beside_idle_threads(is_idle, other_thread, monkeypatch):
     def function(x):
         other_thread(int if is_idle else torch.ones, 1)

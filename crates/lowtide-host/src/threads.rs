@@ -74,9 +74,9 @@ impl Log {
     }
 
     pub fn last_by_others(&self) -> u64 {
-        let last = self.last.load(SeqCst);
-        let is_own = THREAD.with(|thread| *thread == last as u16);
-        (if is_own { self.last_other.load(SeqCst) } else { last }) >> 16
+        let thread = THREAD.with(|it| *it);
+        let entries = [&self.last, &self.last_other].map(|entry| entry.load(SeqCst));
+        entries.into_iter().filter(|&it| it as u16 != thread).max().unwrap_or(0) >> 16
     }
 }
 
