@@ -3,7 +3,6 @@
 
 use lowtide_audit::{Spec, Tensor};
 use pyo3::prelude::*;
-use pyo3::types::PySlice;
 
 use super::tensor::PyTensor;
 use super::tools::use_tool;
@@ -45,7 +44,7 @@ impl Scratch {
             used += share(&spec);
             source.read(|values| match &self.storage {
                 Some(storage) if start < used => {
-                    let part = PySlice::new(py, start as isize, used as isize, 1);
+                    let part = crate::tensors::slice_of(py, start..used)?;
                     PyTensor::on(storage.bind(py).get_item(part)?, spec, values)
                 }
                 _ => PyTensor::new(py, spec, values),
