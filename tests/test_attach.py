@@ -244,6 +244,25 @@ def test_batches_that_need_no_gradients_are_not_kept_for_a_running_total(is_embe
     assert held.requires_grad
 
 
+@pytest.mark.cpu
+def test_nor_are_they_kept_for_a_total_inside_a_module():
+    class Meter(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            self.total = self.total + x.mean(0)
+
+    model, meter, batches = nn.Linear(1024, 16), Meter(), []
+    with lowtide.Budget().attach(model):
+        held = model(torch.randn(1, 1024)).sin()
+        for _ in range(20):
+            array = np.ones((256, 1024), "f")
+            batches.append(weakref.ref(array))
+            meter(torch.from_numpy(array))
+        assert sum(it() is not None for it in batches) <= 2
+    assert held.requires_grad
+
+
 def test_a_frozen_model_that_is_called_second_keeps_nothing_for_each_block():
     class Frozen(nn.ModuleList):
         def forward(self, x):

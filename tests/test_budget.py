@@ -1,6 +1,7 @@
 """`Budget` holds its limit, by PyTorch's own meters, and says what it did."""
 
 import contextlib
+import functools
 import gc
 import os
 import subprocess
@@ -265,6 +266,28 @@ def test_masks_are_packed_rather_than_drawn_again():
         assert outcome(step, budget) == expected
         # Unpacking is one op. Drawing a mask is three.
         assert 16 <= budget.last.recomputed_ops <= 24
+
+
+@pytest.mark.cpu
+def test_a_mask_that_is_read_before_it_is_saved_costs_no_more():
+    weights = [(torch.randn(128, 128) / 11).requires_grad_() for _ in range(10)]
+    x = torch.randn(2048, 128)
+
+    def layer(h, weight, reads_first):
+        mask = (h := h @ weight) > 0
+        if reads_first:
+            return (mask.float() + h.masked_fill(mask, 0.1)).tanh()
+        return (h.masked_fill(mask, 0.1) + mask.float()).tanh()
+
+    def step(reads_first):
+        h = functools.reduce(functools.partial(layer, reads_first=reads_first), weights, x)
+        torch.autograd.grad(h.sum(), weights)
+
+    def planned_peak(reads_first):
+        budget = lowtide.Budget(extra="min")
+        return [peak_of(inside(budget, step, reads_first)) for _ in range(3)][-1]
+
+    assert planned_peak(True) <= 1.05 * planned_peak(False)
 
 
 def test_the_tradeoff_predicts_peaks_without_running_a_step():

@@ -237,3 +237,15 @@ def test_a_compiled_function_transform_runs_inside():
         return x.grad
 
     assert_identical(step)
+
+
+def test_a_replay_that_proved_wrong_is_never_served():
+    x, offset = torch.randn(256, 256, requires_grad=True), torch.randn(256, 256)
+    loss = lowtide.checkpoint(lambda: (x + offset).tanh().sum())
+    offset.data.add_(1)
+    for _ in range(2):
+        with pytest.raises(lowtide.ReplayError):
+            _ = loss.grad_fn.next_functions[0][0]._saved_result
+    with pytest.raises(lowtide.ReplayError):
+        loss.backward()
+    assert x.grad is None

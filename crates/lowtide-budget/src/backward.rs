@@ -11,7 +11,7 @@ use crate::phase::Backward;
 use crate::session::Session;
 use crate::trace::{RootUse, Signature};
 
-type Values = SmallVec<[ValueId; 8]>;
+type ValueIds = SmallVec<[ValueId; 8]>;
 
 fn opening(request: Request) -> Signature {
     Signature { structure: Digest::of(request), size: Bytes::ZERO }
@@ -103,6 +103,7 @@ pub fn unpack<B: Backend>(
     id: HandleId,
     running: impl FnOnce() -> Result<Option<u64>, B::Error>,
 ) -> Done<Option<&B::Buffer>, B> {
+    session.tape.check_handle(id).map_err(|error| session.distrust(error))?;
     let tape = &session.tape;
     let Some(handle) = tape.saved().get(id) else { return Ok(None) };
     let is_at_hand = handle.value.is_none_or(|id| {
@@ -140,7 +141,7 @@ fn serve<B: Backend>(
     ids.extend(node.iter().flat_map(|&node| saved.of_node(node)).copied().filter(|&it| it != id));
     let handles: SmallVec<[Handle; 4]> = ids.iter().filter_map(|&id| saved.get(id)).collect();
     let size = node.and_then(|node| saved.saves(node)).map_or(Bytes::ZERO, |saves| saves.largest);
-    let mut needs: Values = handles.iter().filter_map(|handle| handle.value).collect();
+    let mut needs: ValueIds = handles.iter().filter_map(|handle| handle.value).collect();
     needs.sort_unstable();
     needs.dedup();
     let parts = session
@@ -186,22 +187,22 @@ fn bring_in<B: Backend>(
     session: &mut Session<B>,
     needs: &[ValueId],
     early: Vec<ValueId>,
-) -> Done<Values, B> {
+) -> Done<ValueIds, B> {
     let forms = session.tape.forms();
     let is_lossy =
         |&id: &ValueId| forms.lossy_copy_of(id).is_some() || forms.approximation(id).is_some();
-    let (mut lossy, mut exact): (Values, Values) = needs.iter().copied().partition(is_lossy);
+    let (mut lossy, mut exact): (ValueIds, ValueIds) = needs.iter().copied().partition(is_lossy);
     // Making room to load a copy must not evict what has just been restored.
-    let mut locked: Values = lossy.iter().filter_map(|&id| forms.lossy_copy_of(id)).collect();
+    let mut locked: ValueIds = lossy.iter().filter_map(|&id| forms.lossy_copy_of(id)).collect();
     if !lossy.is_empty() {
         locked.extend_from_slice(&exact);
     }
-    locked.iter().for_each(|&id| session.tape.graph_mut().lock(id));
+    locked.iter().for_each(|&id| session.tape.locks().lock(id));
     exact.extend(early);
     let mut done = session.restore(&exact);
     for &id in &lossy {
         if session.tape.graph()[id].is_resident() {
-            session.tape.graph_mut().lock(id);
+            session.tape.locks().lock(id);
             locked.push(id);
         } else if session.tape.forms().approximation(id).is_none() {
             done = done.and_then(|()| {
@@ -211,7 +212,7 @@ fn bring_in<B: Backend>(
             });
         }
     }
-    locked.into_iter().for_each(|id| session.tape.graph_mut().unlock(id));
+    locked.into_iter().for_each(|id| session.tape.locks().unlock(id));
     lossy.retain(|id| session.tape.forms().approximation(*id).is_some());
     done.map(|()| lossy)
 }
@@ -221,20 +222,20 @@ fn rest_of_region<B: Backend>(
     session: &mut Session<B>,
     id: HandleId,
     needs: &[ValueId],
-) -> Done<Values, B> {
+) -> Done<ValueIds, B> {
     let (tape, regions) = (&session.tape, &session.regions);
     let is_absent = |&id: &ValueId| !tape.graph()[id].is_resident();
     let span = needs.iter().copied().find(is_absent).and_then(|value| regions.span_of(value));
     let Some(span) = span.filter(|_| session.policy().replays_whole_regions()) else {
-        return Ok(Values::new());
+        return Ok(ValueIds::new());
     };
     let is_member =
         |&id: &ValueId| regions.span_of(id) == Some(span) && !tape.saved().waiting(id).is_empty();
     let saved = tape.saved().range(span.first.min(id)..=id).filter_map(|handle| handle.value);
-    let rest: Values = saved.filter(is_member).filter(is_absent).collect();
+    let rest: ValueIds = saved.filter(is_member).filter(is_absent).collect();
     let bytes: Bytes = rest.iter().map(|&id| tape.graph()[id].bytes()).sum();
     if session.excess(bytes * 2)? > Bytes::ZERO {
-        return Ok(Values::new());
+        return Ok(ValueIds::new());
     }
     session.backward().into_iter().for_each(|backward| backward.whole_from = Some(span.position));
     Ok(rest)

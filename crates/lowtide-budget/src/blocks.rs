@@ -35,8 +35,8 @@ pub fn enter<B: Backend>(
     let meter = Meter::new(gauge)?;
     let budget = session.step.take().map_or_else(budget, |step| Ok(step.into_budget()))?;
     let smallest =
-        if session.preferences.forces_replay() { Bytes(1) } else { device.smallest_drop };
-    session.tape.graph_mut().set_smallest_candidate(smallest);
+        if session.preferences.forces_replay() { Bytes(1) } else { device.smallest_freed };
+    session.tape.locks().set_smallest_candidate(smallest);
     session.tape.mark_peak();
     let step = Step::new(budget, device, meter, free, Calls::new(session.tape.saved()));
     Ok(session.step.insert(Box::new(step)).judge().ceiling())

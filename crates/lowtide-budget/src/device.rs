@@ -26,7 +26,7 @@ pub struct DeviceProfile {
     /// A checksum borrows up to one part in this many of what it reads; `None` if it needs none.
     pub checksum_share: Option<u64>,
     /// Smaller values are not worth a checksum.
-    pub smallest_drop: Bytes,
+    pub smallest_freed: Bytes,
     /// The hundredths of its free memory that `"auto"` leaves for fragmentation, to begin with.
     pub margin: u64,
 }

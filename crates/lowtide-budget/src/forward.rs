@@ -118,7 +118,7 @@ impl PendingOp {
                 _ => is_recorded &= intent.returns_fresh && operand.bytes <= SMALL_ROOT,
             }
         }
-        written.iter().for_each(|&id| session.tape.graph_mut().lock(id));
+        written.iter().for_each(|&id| session.tape.locks().lock(id));
         let inputs = is_recorded.then(SmallVec::new);
         let mut pending = PendingOp { intent, inputs, written, growth: Bytes::ZERO };
         match pending.reserve(session, operands, estimate) {
@@ -147,7 +147,7 @@ impl PendingOp {
         if let Some(inputs) = self.inputs.as_mut().filter(|_| !self.intent.is_uninitialized) {
             for operand in operands {
                 let value = admit(session, operand, site.module)?;
-                session.tape.graph_mut().lock(value);
+                session.tape.locks().lock(value);
                 inputs.push(Input { value, overwritten: operand.access != Access::Read });
                 session.regions.claim(session.tape.graph(), value, true);
                 structure =
@@ -254,10 +254,10 @@ impl PendingOp {
             }
             false => Bytes::ZERO,
         };
-        // Inside a module, a constant op is a frozen layer's or a mask's, and no loop's.
-        let ends_trail = (intent.is_no_grad || intent.site.module == 0)
-            && trail > LONGEST_TRAIL
-            && (bytes <= SMALL_ROOT || (is_between_calls && trail / 8 > bytes));
+        // Inside a module, a large constant is a frozen layer's or a mask, and no loop's total.
+        let may_be_total = is_between_calls && (intent.is_no_grad || intent.site.module == 0);
+        let ends_trail =
+            trail > LONGEST_TRAIL && (bytes <= SMALL_ROOT || (may_be_total && trail / 8 > bytes));
         if results.is_empty() || burden > SMALL_ROOT.max(bytes * 2) || ends_trail {
             return Ok(());
         }
@@ -280,7 +280,7 @@ impl PendingOp {
     fn unlock<B: Backend>(&self, session: &mut Session<B>) {
         let locked =
             || self.inputs.iter().flatten().map(|it| it.value).chain(self.written.iter().copied());
-        locked().for_each(|id| session.tape.graph_mut().unlock(id));
+        locked().for_each(|id| session.tape.locks().unlock(id));
         locked().for_each(|id| session.tape.reclaim(id));
     }
 }

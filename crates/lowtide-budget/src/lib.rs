@@ -14,6 +14,7 @@ mod device;
 mod error;
 mod forecast;
 pub mod forward;
+mod fsdp;
 pub mod intent;
 mod meter;
 mod passthrough;
@@ -28,7 +29,6 @@ mod session;
 mod step;
 mod stopwatch;
 mod trace;
-mod units;
 mod verdict;
 mod writes;
 

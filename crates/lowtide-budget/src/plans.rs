@@ -68,7 +68,9 @@ impl Plans {
         let old = known.solved.take().filter(|solved| solved.suits(trace.start, room));
         let solved = known.solved.insert(match old {
             Some(old) if old.effort >= effort => old,
-            old => Solved::new(&trace, room, effort, old)?,
+            // After a violation, the iteration goes on without a plan.
+            old => Solved::new(&trace, room, effort, old)
+                .inspect_err(|_| known.surprises = MOST_SURPRISES)?,
         });
         Ok(Some(CachedPlan { trace, solution: solved.solution.clone() }))
     }

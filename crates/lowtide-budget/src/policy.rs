@@ -144,7 +144,7 @@ impl<'a, B: Backend> Policy<'a, B> {
             Some(backward) if was_just_used && !backward.request.retains_graph => true,
             Some(_) if was_just_used => self.plan_keeps(id).unwrap_or(!store.is_replayed(id)),
             None if self.preferences.force_replay || self.must_free(id) => false,
-            // Nothing else is as cheap to free.
+            // A mask goes first, since its bits take little room and bring it back cheaply.
             None if has_exact_form() && self.is_under_pressure() && !self.is_planned() => false,
             _ => self.worth_keeping(id),
         }

@@ -24,7 +24,7 @@ pub(crate) struct FloorEvidence {
     /// Subtracted to give a size of the limit's kind.
     pub offset: Bytes,
     /// What a step leaves free below its limit.
-    pub margin: Bytes,
+    pub reserve: Bytes,
 }
 
 impl FloorEvidence {
@@ -39,7 +39,7 @@ impl FloorEvidence {
                 // Costs are measured, so another run plans a little differently.
                 bytes.raise_to(peak.map_or(bytes, |peak| peak + peak.above(trace.start) / 200));
             }
-            bytes += self.margin;
+            bytes += self.reserve;
         }
         Ok(Floor { bytes: bytes.above(self.offset), is_lower_bound })
     }
@@ -89,7 +89,7 @@ impl Report {
         let iterations = costs.forward.share_of(trace.forward_cost);
         let choice = |Solution { outcome, limit, .. }| {
             let limit = evidence.unfreeable.max(limit);
-            let limit = limit + limit.above(trace.start) / 1000 + evidence.margin;
+            let limit = limit + limit.above(trace.start) / 1000 + evidence.reserve;
             Choice {
                 limit: limit.above(evidence.offset),
                 peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),

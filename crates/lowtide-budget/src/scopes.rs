@@ -85,7 +85,7 @@ pub struct Footprint {
     /// What the limit leaves if everything is freed; `None` if there is no limit.
     pub room: Option<Bytes>,
     /// What only the tape holds, and cannot make again.
-    pub kept: Bytes,
+    pub roots: Bytes,
     /// What it could make again, but has room to keep.
     pub spare: Bytes,
     /// How many values, ops and handles are on record.
@@ -118,7 +118,7 @@ pub fn footprint<B: Backend>(session: &mut Session<B>) -> Done<Footprint, B> {
     Ok(Footprint {
         plain: lasting + store.plain_saved_bytes(),
         room: step.and_then(|step| step.judge().ceiling()).map(|ceiling| ceiling.above(lasting)),
-        kept: store.holdings().kept(),
+        roots: store.holdings().roots(),
         spare: store.graph().private_bytes(),
         records: session.tape.record_count() as u64,
     })

@@ -1,7 +1,7 @@
 //! The owner of a thread's tape, phase, policy and step. All freeing, storing and replaying goes
 //! through here, in order with the readings of the meter.
 
-use lowtide_plan::{Form, Graph, Machine, OpId, Replayer, Storable, ValueId};
+use lowtide_plan::{Form, Graph, Locks, Machine, OpId, Replayer, Storable, ValueId};
 use lowtide_tape::{Backend, Change, Codec, HandleId, ReplayError, Site, Tape};
 use lowtide_text::Note;
 use lowtide_units::{Bytes, Digest, Nanos};
@@ -9,13 +9,13 @@ use rustc_hash::FxHashSet;
 use slotmap::SecondaryMap;
 
 use crate::error::{Done, Error};
+use crate::fsdp::Units;
 use crate::phase::{Backward, Phase};
 use crate::policy::{Policy, Preferences};
 use crate::quantizer::{SMALLEST_QUANTIZED, recompute_cost};
 use crate::regions::Regions;
 use crate::step::Step;
 use crate::trace::{REPLAY_COST, Signature, Tracer};
-use crate::units::Units;
 use crate::writes::Writes;
 
 /// What is known of a value beyond its place on the tape.
@@ -163,7 +163,7 @@ impl<B: Backend> Session<B> {
     }
 
     /// Sees to it that the ops at fault are kept from now on.
-    fn distrust(&mut self, error: ReplayError<B::Error>) -> Error<B::Error> {
+    pub(crate) fn distrust(&mut self, error: ReplayError<B::Error>) -> Error<B::Error> {
         match (error, &mut self.step) {
             (ReplayError::Backend(error), _) => Error::Backend(error),
             (ReplayError::Mismatch(failure, sites), step) => {
@@ -296,10 +296,10 @@ impl<B: Backend> Session<B> {
     /// Makes roots of `values`, which may be absent.
     pub(crate) fn restore_as_roots(&mut self, values: &[ValueId]) -> Done<(), B> {
         self.restore(values)?;
-        values.iter().for_each(|&id| self.tape.graph_mut().lock(id));
+        values.iter().for_each(|&id| self.tape.locks().lock(id));
         values.iter().for_each(|&id| self.tape.make_root(id));
         for &id in values {
-            self.tape.graph_mut().unlock(id);
+            self.tape.locks().unlock(id);
             self.tape.reclaim(id);
         }
         Ok(())
@@ -319,7 +319,11 @@ impl<B: Backend> Session<B> {
             Some(descendants) => self.restore_as_roots(&descendants).map(|()| true),
             None => {
                 self.make_room(self.tape.graph()[root].bytes())?;
-                Ok(self.tape.copy_root(root).map(|()| false)?)
+                // Making room may have made roots of all that read it.
+                if self.tape.graph().contains(root) {
+                    self.tape.copy_root(root)?;
+                }
+                Ok(false)
             }
         }
     }
@@ -475,8 +479,8 @@ impl<B: Backend> Machine for Session<B> {
         self.tape.graph()
     }
 
-    fn graph_mut(&mut self) -> &mut Graph {
-        self.tape.graph_mut()
+    fn locks(&mut self) -> Locks<'_> {
+        self.tape.locks()
     }
 
     fn excess(&mut self, need: Bytes) -> Done<Bytes, B> {
@@ -493,7 +497,7 @@ impl<B: Backend> Machine for Session<B> {
     }
 
     /// With a limit and no plan, an evicted value is quantized if that looks the cheaper.
-    fn release(&mut self, id: ValueId) -> Done<(), B> {
+    fn evict(&mut self, id: ValueId) -> Done<(), B> {
         if self.worth_keeping(id)
             && let Some(step) = &mut self.step
         {

@@ -211,7 +211,7 @@ impl<B: Backend> Step<B> {
         let largest = &mut self.budget.learned.largest_result;
         largest.raise_to(bytes);
         let checksum = self.device.checksum_share.map_or(Bytes::ZERO, |share| *largest / share);
-        self.budget.judge.set_margin(self.device.jitter + checksum);
+        self.budget.judge.set_reserve(self.device.jitter + checksum);
         if is_compiled {
             self.totals.largest_compiled.raise_to(bytes);
         }
@@ -267,7 +267,7 @@ impl<B: Backend> Step<B> {
         let (busy, saved) =
             (reading.peak.above(tape.graph().private_bytes()), tape.store().plain_saved_bytes());
         let Budget { judge, learned: Learned { autotuning, .. }, .. } = &mut self.budget;
-        let (is_trial, transient) = (autotuning.is_trial(), reading.peak - reading.now);
+        let (is_trial, transient) = (autotuning.is_trial(), reading.peak.above(reading.now));
         if let Some(probe) =
             self.probe.take_if(|it| is_trial && transient > it.reserved + self.device.jitter)
         {
@@ -371,7 +371,7 @@ impl<B: Backend> Step<B> {
 
     pub fn begin_recording(&mut self, is_forced: bool) {
         let is_late = matches!(self.iteration, Iteration::Outgrown);
-        let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_drop);
+        let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_freed);
         tracer.traits().is_partial = is_late;
         self.quantizer.iter_mut().for_each(Quantizer::begin_iteration);
         let recorded = Recorded { tracer, is_late, is_forced, ..Recorded::default() };

@@ -109,10 +109,10 @@ pub(crate) struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(start: Bytes, smallest_drop: Bytes) -> Tracer {
+    pub fn new(start: Bytes, smallest_freed: Bytes) -> Tracer {
         let mut tracer = Tracer::default();
         tracer.trace.start = start;
-        tracer.trace.problem.graph.set_smallest_candidate(smallest_drop);
+        tracer.trace.problem.graph.locks().set_smallest_candidate(smallest_freed);
         tracer
     }
 
@@ -236,7 +236,7 @@ impl Tracer {
         match change {
             Change::Released(id) => self.next.released.extend(self.traced.get(&id)),
             Change::Lost(id) => self.next.lost.extend(self.traced.get(&id)),
-            // To the planner it stays held, which is true only if it is held now.
+            // The problem goes on counting it as held, which is wrong if it had been released.
             Change::Rooted(id, residence) => {
                 let was_traced = self.traced.remove(&id).is_some();
                 self.trace.traits.is_partial |= was_traced && residence != Residence::Shared;

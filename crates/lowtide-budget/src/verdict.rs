@@ -87,7 +87,7 @@ impl Judge {
 
     /// The ceiling, less what is left free for a checksum and for what differs from run to run.
     pub fn target(&self) -> Option<Bytes> {
-        self.ceiling().map(|ceiling| ceiling.above(self.case.evidence.margin))
+        self.ceiling().map(|ceiling| ceiling.above(self.case.evidence.reserve))
     }
 
     /// `bytes` as a size of the limit's kind.
@@ -104,8 +104,8 @@ impl Judge {
     }
 
     /// See [`Judge::target`].
-    pub fn set_margin(&mut self, margin: Bytes) {
-        self.case.evidence.margin = margin;
+    pub fn set_reserve(&mut self, reserve: Bytes) {
+        self.case.evidence.reserve = reserve;
     }
 
     pub fn note_peak(&mut self, bytes: Bytes) {
@@ -170,7 +170,7 @@ impl Judge {
         let can_hold = match trace.filter(|trace| !trace.traits.is_partial && !is_in_doubt) {
             _ if self.case.evidence.unfreeable > ceiling => false,
             Some(Trace { problem, .. }) => {
-                Planner::new(problem, Effort::Quick).within(ceiling, MOST_FORWARDS)?.is_some()
+                Planner::new(problem, Effort::Quick).fits(ceiling, MOST_FORWARDS)?
             }
             None => true,
         };

@@ -10,7 +10,7 @@ use lowtide_tape::{Backend, Store};
 use lowtide_units::Bytes;
 use rustc_hash::FxHashSet;
 
-use crate::units::Units;
+use crate::fsdp::Units;
 
 #[derive(Default)]
 pub(crate) struct Writes {

@@ -10,7 +10,7 @@ use std::collections::BinaryHeap;
 use lowtide_units::Nanos;
 
 use crate::graph::{Graph, OpId, Position, ValueId};
-use crate::replay::Machine;
+use crate::machine::Machine;
 
 /// A walk stops after this many ops, so that a score takes bounded time.
 const LONGEST_WALK: u32 = 96;
@@ -33,7 +33,7 @@ pub(crate) struct Evictor {
 impl Evictor {
     /// The candidate with the lowest score.
     pub fn choose<M: Machine>(&mut self, machine: &mut M) -> Option<ValueId> {
-        let arrivals = machine.graph_mut().arrivals.replace(Vec::new());
+        let arrivals = machine.locks().0.arrivals.replace(Vec::new());
         let graph = machine.graph();
         match arrivals.filter(|new| new.len() < self.changes_left && !self.queue.is_empty()) {
             Some(arrivals) => {

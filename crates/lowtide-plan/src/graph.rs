@@ -22,9 +22,12 @@ pub struct OpId(u32);
 pub struct Position(u64);
 
 impl Position {
+    /// Leaves room after each op for [`Graph::insert_op`].
+    const STRIDE: u64 = 3;
+
     /// How many ops come between `earlier` and this one.
     pub fn since(self, earlier: Position) -> u64 {
-        self.0 - earlier.0
+        (self.0 - earlier.0) / Self::STRIDE
     }
 }
 
@@ -50,7 +53,7 @@ pub enum Residence {
     Absent,
     /// Only we hold it, so letting go frees its bytes.
     Private,
-    /// Somebody else holds it too, so it is free to read and useless to drop.
+    /// Somebody else holds it too, so it is free to read and useless to free.
     Shared,
 }
 
@@ -97,8 +100,8 @@ impl Value {
         self.locks > 0
     }
 
-    /// Whether dropping the value would free memory and could be undone.
-    pub fn is_droppable(&self) -> bool {
+    /// Whether freeing the value would save memory and could be undone.
+    pub fn is_freeable(&self) -> bool {
         self.residence == Residence::Private && self.producer.is_some()
     }
 }
@@ -174,7 +177,7 @@ pub struct Graph {
     /// The position and clock at which the graph was last without ops.
     pub(crate) origin: (Position, Nanos),
     smallest_candidate: Bytes,
-    /// Droppable, unlocked values, by their producers' positions.
+    /// Freeable, unlocked values, by their producers' positions.
     pub(crate) candidates: BTreeSet<(Position, ValueId)>,
     /// Candidates that the evictor has not seen yet; `None` when there were too many to list.
     pub(crate) arrivals: Option<Vec<ValueId>>,
@@ -183,9 +186,9 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Values below `bytes` are not worth evicting. Applies to values that change from now on.
-    pub fn set_smallest_candidate(&mut self, bytes: Bytes) {
-        self.smallest_candidate = bytes;
+    /// For shielding values from eviction.
+    pub fn locks(&mut self) -> Locks<'_> {
+        Locks(self)
     }
 
     /// Adds a root. [`Graph::add_op`] can give it a producer.
@@ -202,7 +205,16 @@ impl Graph {
             self.origin = self.next;
         }
         let (position, clock) = self.next;
-        self.next = (Position(position.0 + 1), clock + new.cost);
+        self.next = (Position(position.0 + Position::STRIDE), clock + new.cost);
+        self.place_op(new, position, clock)
+    }
+
+    /// Adds an op as if it had run just after `earlier`. Two in a row fit before the next op.
+    pub fn insert_op(&mut self, new: NewOp, earlier: OpId) -> OpId {
+        self.place_op(new, Position(self[earlier].position.0 + 1), self[earlier].clock)
+    }
+
+    fn place_op(&mut self, new: NewOp, position: Position, clock: Nanos) -> OpId {
         let id = OpId(self.ops.vacant_key() as u32);
         let (outputs, cost, growth) = (new.outputs.clone(), new.cost, new.growth);
         let (inputs, reader_slots) = Default::default();
@@ -220,6 +232,14 @@ impl Graph {
         op.reader_slots.push(readers.len() as u32);
         readers.push((id, op.inputs.len() as u32));
         op.inputs.push(input);
+    }
+
+    /// The ops that read `old` read `new` instead, which has no reader yet.
+    pub fn move_readers(&mut self, old: ValueId, new: ValueId) {
+        self.values[new].readers = std::mem::take(&mut self.values[old].readers);
+        for &(op, index) in &self.values[new].readers {
+            self.ops[op.index()].inputs[index as usize].value = new;
+        }
     }
 
     /// Makes `op` dearer, for work that comes with running it.
@@ -258,17 +278,7 @@ impl Graph {
         self.change(value, |value| value.residence = residence);
     }
 
-    /// Shields `value` from eviction until a matching [`Graph::unlock`].
-    pub fn lock(&mut self, value: ValueId) {
-        self.change(value, |value| value.locks += 1);
-    }
-
-    /// Undoes one [`Graph::lock`].
-    pub fn unlock(&mut self, value: ValueId) {
-        self.change(value, |value| value.locks -= 1);
-    }
-
-    /// The bytes of all droppable values.
+    /// The bytes of all freeable values.
     pub fn private_bytes(&self) -> Bytes {
         self.private_bytes
     }
@@ -322,10 +332,10 @@ impl Graph {
         let value = &mut self.values[id];
         let (bytes, old_producer, was_candidate) =
             (value.bytes, value.producer, value.is_candidate);
-        self.private_bytes -= if value.is_droppable() { bytes } else { Bytes::ZERO };
+        self.private_bytes -= if value.is_freeable() { bytes } else { Bytes::ZERO };
         edit(value);
-        self.private_bytes += if value.is_droppable() { bytes } else { Bytes::ZERO };
-        value.is_candidate = value.is_droppable()
+        self.private_bytes += if value.is_freeable() { bytes } else { Bytes::ZERO };
+        value.is_candidate = value.is_freeable()
             && value.locks == 0
             && bytes >= self.smallest_candidate.max(Bytes(1));
         if value.is_candidate == was_candidate {
@@ -344,6 +354,26 @@ impl Graph {
                 arrivals.push(id);
             }
         }
+    }
+}
+
+/// All that those who evict may change in a graph.
+pub struct Locks<'a>(pub(crate) &'a mut Graph);
+
+impl Locks<'_> {
+    /// Shields `value` from eviction until a matching [`Locks::unlock`].
+    pub fn lock(self, value: ValueId) {
+        self.0.change(value, |value| value.locks += 1);
+    }
+
+    /// Undoes one [`Locks::lock`].
+    pub fn unlock(self, value: ValueId) {
+        self.0.change(value, |value| value.locks -= 1);
+    }
+
+    /// Values below `bytes` are not worth evicting. Applies to values that change from now on.
+    pub fn set_smallest_candidate(self, bytes: Bytes) {
+        self.0.smallest_candidate = bytes;
     }
 }
 

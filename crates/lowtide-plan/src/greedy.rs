@@ -2,9 +2,10 @@
 
 use lowtide_units::{Bytes, Nanos};
 
-use crate::graph::{Graph, OpId, Residence, ValueId, ValueMap};
+use crate::graph::{Graph, Locks, OpId, Residence, ValueId, ValueMap};
+use crate::machine::Machine;
 use crate::problem::Problem;
-use crate::replay::{Machine, Replayer};
+use crate::replay::Replayer;
 
 /// One way to be greedy. No single one is best on every graph.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +50,8 @@ pub(crate) fn simulate(
             sim.is_made[value] = true;
         }
         for &value in &expiring[now] {
-            if sim.graph[value].is_droppable() {
-                sim.release(value)?;
+            if sim.graph[value].is_freeable() {
+                sim.evict(value)?;
             }
         }
         sim.base = event.busy;
@@ -121,8 +122,8 @@ impl Machine for Simulation {
         &self.graph
     }
 
-    fn graph_mut(&mut self) -> &mut Graph {
-        &mut self.graph
+    fn locks(&mut self) -> Locks<'_> {
+        self.graph.locks()
     }
 
     fn excess(&mut self, need: Bytes) -> Result<Bytes, GaveUp> {
@@ -145,7 +146,7 @@ impl Machine for Simulation {
         self.useful_from(value, self.now + 1)
     }
 
-    fn release(&mut self, value: ValueId) -> Result<(), GaveUp> {
+    fn evict(&mut self, value: ValueId) -> Result<(), GaveUp> {
         self.graph.set_residence(value, Residence::Absent);
         Ok(())
     }

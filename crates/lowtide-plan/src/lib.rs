@@ -12,6 +12,7 @@ mod graph;
 mod greedy;
 mod lossy;
 mod lowered;
+mod machine;
 mod plan;
 mod planner;
 mod problem;
@@ -20,9 +21,12 @@ mod search;
 pub mod sequence;
 
 pub use check::{Outcome, Violation, check};
-pub use graph::{Graph, Input, NewOp, Op, OpId, Position, Residence, Value, ValueId, ValueMap};
+pub use graph::{
+    Graph, Input, Locks, NewOp, Op, OpId, Position, Residence, Value, ValueId, ValueMap,
+};
+pub use machine::Machine;
 pub use plan::{Action, Plan, Stage};
 pub use planner::{Planner, Solution};
 pub use problem::{Event, Form, Problem, Storable};
-pub use replay::{Machine, Replayer};
+pub use replay::Replayer;
 pub use search::Effort;

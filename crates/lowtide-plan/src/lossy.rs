@@ -67,7 +67,7 @@ pub(crate) fn solve(
         return None;
     }
     // A sketch that is somewhat dearer may still win once it is polished.
-    let mut search = Search { problem, limit, to_beat: to_beat + to_beat / 2, best: None };
+    let mut search = Prefixes { problem, limit, to_beat: to_beat + to_beat / 2, best: None };
     for order in orders(problem) {
         search.try_prefixes(&order);
     }
@@ -98,14 +98,14 @@ fn orders(problem: &Problem) -> [Vec<Storable>; 3] {
     [earliest, latest, dearest]
 }
 
-struct Search<'a> {
+struct Prefixes<'a> {
     problem: &'a Problem,
     limit: Bytes,
     to_beat: Nanos,
     best: Option<(Vec<Storable>, Draft)>,
 }
 
-impl Search<'_> {
+impl Prefixes<'_> {
     fn try_prefixes(&mut self, order: &[Storable]) {
         // If storing alone is enough, as little is stored as will do.
         let counts: Vec<_> = (1..=order.len()).collect();

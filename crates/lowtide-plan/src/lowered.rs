@@ -49,7 +49,7 @@ impl Lowered {
                 (stored[value], this.loaded[copy]) = (Some(copy), Some(tensor));
                 run.outputs.push(Some(copy));
                 run.growth += device_bytes(it);
-                // Any other op may well be run for its other results.
+                // An op with more results is often replayed for those alone, and stores nothing then.
                 if op.results().count() == 1 {
                     run.cost += it.store_cost;
                 }

@@ -88,7 +88,7 @@ impl Plan {
             }
             for &action in &stage.after {
                 if let Action::Store(value, form) = action {
-                    // Another run may release the value a little sooner.
+                    // It counts from the start, since another run may release the value sooner.
                     plan.note_copy(value, form, 0);
                 }
             }

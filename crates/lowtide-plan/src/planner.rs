@@ -56,6 +56,12 @@ impl<'a> Planner<'a> {
         Ok(self.finish(draft, Some(limit))?.or(Some(start)))
     }
 
+    /// Whether [`Planner::within`] would find a plan.
+    pub fn fits(&self, limit: Bytes, forwards: u64) -> Result<bool, Violation> {
+        let draft = search::solve(&self.lowered.problem, limit, forwards, self.effort);
+        Ok(self.checked(draft, None)?.is_some())
+    }
+
     /// The limit of [`Planner::lowest`], with exact forms alone.
     pub fn floor(&self, forwards: u64) -> Result<Option<Bytes>, Violation> {
         let draft = search::lowest(&self.lowered.problem, forwards, self.effort);

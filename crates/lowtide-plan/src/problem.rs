@@ -28,12 +28,18 @@ pub enum Form {
 impl Form {
     /// Whether it gives back every byte. Any other form may serve an event, but never a replay.
     pub fn is_exact(self) -> bool {
-        self != Form::Fp8
+        match self {
+            Form::Tensor | Form::Bits | Form::Host => true,
+            Form::Fp8 => false,
+        }
     }
 
     /// Whether it takes the device's memory. The way to any other is a lane beside the kernels'.
     pub fn is_on_device(self) -> bool {
-        self != Form::Host
+        match self {
+            Form::Tensor | Form::Bits | Form::Fp8 => true,
+            Form::Host => false,
+        }
     }
 }
 

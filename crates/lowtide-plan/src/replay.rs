@@ -7,45 +7,7 @@ use smallvec::SmallVec;
 
 use crate::evict::Evictor;
 use crate::graph::{Graph, OpId, ValueId, ValueMap};
-
-/// Something that holds values and can run their ops.
-pub trait Machine {
-    /// Why an op or a release failed.
-    type Error;
-
-    /// The values and where they are.
-    fn graph(&self) -> &Graph;
-
-    /// The same graph, for locking values.
-    fn graph_mut(&mut self) -> &mut Graph;
-
-    /// By how many bytes the limit would be passed if `need` more were allocated.
-    fn excess(&mut self, need: Bytes) -> Result<Bytes, Self::Error>;
-
-    /// Roughly how many ops away the next use of `value` is, leaving replays aside.
-    fn distance(&self, value: ValueId) -> Option<u64>;
-
-    /// Whether `value` has had its first run, and may yet be needed or lead to something needed.
-    fn is_in_play(&self, _value: ValueId) -> bool {
-        true
-    }
-
-    /// How much the absent values made from a candidate count in its favour.
-    fn downstream_weight(&self) -> f64 {
-        1.0
-    }
-
-    /// Whether to hold on to a value that the current replay has finished with.
-    fn worth_keeping(&self, value: ValueId) -> bool;
-
-    /// Frees a droppable value.
-    fn release(&mut self, value: ValueId) -> Result<(), Self::Error>;
-
-    /// Runs `op`, whose inputs are resident, and makes its absent results private.
-    ///
-    /// The `consumed` inputs are overwritten where they lie and become absent.
-    fn run(&mut self, op: OpId, consumed: &[ValueId]) -> Result<(), Self::Error>;
-}
+use crate::machine::Machine;
 
 /// The running policy: evicts when memory is short and replays on demand, without recursion.
 #[derive(Debug, Default)]
@@ -64,7 +26,7 @@ impl Replayer {
     ) -> Result<bool, M::Error> {
         while machine.excess(need)? > Bytes::ZERO {
             match self.evictor.choose(machine) {
-                Some(value) => machine.release(value)?,
+                Some(value) => machine.evict(value)?,
                 None => return Ok(false),
             }
         }
@@ -80,9 +42,9 @@ impl Replayer {
         if targets.iter().all(|&value| machine.graph()[value].is_resident()) {
             return Ok(());
         }
-        targets.iter().for_each(|&value| machine.graph_mut().lock(value));
+        targets.iter().for_each(|&value| machine.locks().lock(value));
         let result = self.ops_that_fit(machine, targets).and_then(|ops| self.run(machine, &ops));
-        targets.iter().for_each(|&value| machine.graph_mut().unlock(value));
+        targets.iter().for_each(|&value| machine.locks().unlock(value));
         result
     }
 
@@ -120,7 +82,7 @@ impl Replayer {
             for (_, value) in waiting {
                 if short > Bytes::ZERO {
                     short = short.above(machine.graph()[value].bytes());
-                    machine.release(value)?;
+                    machine.evict(value)?;
                 }
             }
         }
@@ -142,7 +104,7 @@ impl Replayer {
             for input in &graph[op].inputs {
                 self.reads_left[input.value] -= 1;
                 let value = &graph[input.value];
-                let ours = !value.is_resident() || value.is_droppable();
+                let ours = !value.is_resident() || value.is_freeable();
                 if self.reads_left[input.value] == 0 && ours && !value.is_locked() {
                     change -= value.bytes().0 as i64;
                 } else if input.overwritten {
@@ -165,11 +127,11 @@ impl Replayer {
     fn run<M: Machine>(&mut self, machine: &mut M, ops: &[OpId]) -> Result<(), M::Error> {
         let inputs = |machine: &M, op: OpId| machine.graph()[op].inputs.clone();
         for &op in ops {
-            inputs(machine, op).iter().for_each(|input| machine.graph_mut().lock(input.value));
+            inputs(machine, op).iter().for_each(|input| machine.locks().lock(input.value));
         }
         let mut result = Ok(());
         for &op in ops {
-            inputs(machine, op).iter().for_each(|input| machine.graph_mut().unlock(input.value));
+            inputs(machine, op).iter().for_each(|input| machine.locks().unlock(input.value));
             // After a failure the loop goes on, only to give back the locks.
             result = result.and_then(|()| self.run_one(machine, op));
         }
@@ -179,7 +141,7 @@ impl Replayer {
     fn run_one<M: Machine>(&mut self, machine: &mut M, op: OpId) -> Result<(), M::Error> {
         let is_finished = |machine: &M, id: ValueId| {
             let value = &machine.graph()[id];
-            value.is_droppable() && !value.is_locked() && !machine.worth_keeping(id)
+            value.is_freeable() && !value.is_locked() && !machine.worth_keeping(id)
         };
         let inputs = machine.graph()[op].inputs.clone();
         let mut need = machine.graph()[op].growth;
@@ -191,14 +153,14 @@ impl Replayer {
                 need += machine.graph()[input.value].bytes();
             }
         }
-        inputs.iter().for_each(|input| machine.graph_mut().lock(input.value));
+        inputs.iter().for_each(|input| machine.locks().lock(input.value));
         let result = self.make_room(machine, need).and_then(|_| machine.run(op, &consumed));
-        inputs.iter().for_each(|input| machine.graph_mut().unlock(input.value));
+        inputs.iter().for_each(|input| machine.locks().unlock(input.value));
         result?;
         let outputs = machine.graph()[op].outputs.clone();
         for value in inputs.iter().map(|input| input.value).chain(outputs.into_iter().flatten()) {
             if is_finished(machine, value) {
-                machine.release(value)?;
+                machine.evict(value)?;
             }
         }
         Ok(())

@@ -12,8 +12,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::ambient::{Ambient, LastSettings};
 use crate::arguments::Template;
+use crate::backend_state::{BackendState, LastSettings};
 use crate::bytes;
 use crate::checksums::{self, Digest, Pages};
 use crate::dispatch::Invocation;
@@ -116,7 +116,7 @@ pub enum Call {
     Run {
         operator: Arc<Operator>,
         template: Template,
-        ambient: Ambient,
+        state: BackendState,
         made: SmallVec<[Made; 2]>,
         writes: SmallVec<[bool; 8]>,
     },
@@ -298,8 +298,8 @@ impl Backend for Torch {
                         Ok(vec![self.made(storage, *bytes, kind)?])
                     })
                 }
-                Call::Run { operator, template, ambient, made, writes } => {
-                    ambient.reinstate(py, |generator| {
+                Call::Run { operator, template, state, made, writes } => {
+                    state.reinstate(py, |generator| {
                         let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
                         let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
                         let (args, kwargs) =

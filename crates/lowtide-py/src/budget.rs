@@ -106,7 +106,7 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
         jitter: Bytes(device.getattr("jitter")?.extract()?),
         workspace: Bytes(device.call_method0("workspace")?.extract()?),
         margin: device.getattr("margin")?.extract()?,
-        smallest_drop: Bytes(device.getattr("smallest_drop")?.extract()?),
+        smallest_freed: Bytes(device.getattr("smallest_drop")?.extract()?),
     })
 }
 

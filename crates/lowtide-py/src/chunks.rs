@@ -168,7 +168,7 @@ impl ChunkedCall {
         let mut account = self.account;
         if let (Some(now), Some((first, _))) = (self.footprint(py)?, self.footprints) {
             account.records = now.records.saturating_sub(first.records);
-            account.kept = now.kept.above(first.kept).0;
+            account.kept = now.roots.above(first.roots).0;
             account.spare = now.spare.above(first.spare).0;
         }
         Ok(ChunkReport(account))

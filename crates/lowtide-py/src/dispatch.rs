@@ -14,9 +14,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
-use crate::ambient::Ambient;
 use crate::arguments::Arguments;
 use crate::backend::{Buffer, Call, Made, Torch, count_storage};
+use crate::backend_state::BackendState;
 use crate::devices::Device;
 use crate::errors::SessionResult;
 use crate::operators::Operator;
@@ -36,10 +36,10 @@ pub struct Invocation<'a, 'py> {
 }
 
 /// An op that the session is waiting to hear about.
-struct Watched {
+struct Recording {
     arguments: Arguments,
     pending: PendingOp,
-    ambient: Option<Ambient>,
+    state: Option<BackendState>,
 }
 
 enum Course {
@@ -49,7 +49,7 @@ enum Course {
     PassSearch,
     /// The budget has to move to this device first.
     Relocate(Py<PyAny>),
-    Watch(Box<Watched>),
+    Record(Box<Recording>),
 }
 
 impl<'py> Invocation<'_, 'py> {
@@ -75,7 +75,7 @@ impl<'py> Invocation<'_, 'py> {
             }
             Ok(course)
         })?;
-        let watched = match course {
+        let recording = match course {
             Course::Pass => {
                 return self.run(
                     torch,
@@ -94,19 +94,19 @@ impl<'py> Invocation<'_, 'py> {
                 recorder.relocate(py, device)?;
                 return self.dispatch(recorder, operator, has_own_keys);
             }
-            Course::Watch(watched) => watched,
+            Course::Record(recording) => recording,
         };
         let is_real = |kind: &Kind| !kind.is_complex && !kind.is_neg;
         let is_simple = !operator.rule.may_conjugate
-            && !watched.arguments.has_opaque
-            && watched.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
+            && !recording.arguments.has_opaque
+            && recording.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
         let result = self.run(torch, &operator, has_own_keys || is_simple);
         let nanos = Nanos(started.elapsed().as_nanos() as u64);
         recorder.session.with(py, |session| {
-            let Watched { arguments, pending, ambient } = *watched;
+            let Recording { arguments, pending, state } = *recording;
             let ran = result.as_ref().ok().map(|result| {
-                describe_run(torch, session.backend(), operator, arguments, ambient, result, nanos)
+                describe_run(torch, session.backend(), operator, arguments, state, result, nanos)
             });
             match ran.transpose() {
                 Ok(ran) => pending.finish(session, ran),
@@ -159,12 +159,11 @@ impl<'py> Invocation<'_, 'py> {
             session.backend().batch_norm.get_or_insert(site);
         }
         // Making room may replay other ops, but leaves this state as it found it.
-        let ambient =
-            intent.is_replayable().then(|| call.ambient(session.backend())).transpose()?;
+        let state = intent.is_replayable().then(|| call.state(session.backend())).transpose()?;
         let estimate = |workspace| call.estimate(workspace);
         let pending = PendingOp::begin(session, intent, &call.arguments.operands, estimate)?;
-        let ambient = ambient.flatten().filter(|_| pending.wants_call());
-        Ok(Course::Watch(Box::new(Watched { arguments: call.arguments, pending, ambient })))
+        let state = state.flatten().filter(|_| pending.wants_call());
+        Ok(Course::Record(Box::new(Recording { arguments: call.arguments, pending, state })))
     }
 }
 
@@ -269,7 +268,7 @@ impl ReadCall<'_, '_> {
     }
 
     /// The state in which the op is about to run.
-    fn ambient(&mut self, backend: &mut Torch) -> PyResult<Option<Ambient>> {
+    fn state(&mut self, backend: &mut Torch) -> PyResult<Option<BackendState>> {
         let (py, Operator { rule, is_aten, is_compiled, .. }) =
             (self.invocation.func.py(), self.operator);
         let Some(device) = self.device.take() else { return Ok(None) };
@@ -312,7 +311,7 @@ fn describe_run(
     backend: &mut Torch,
     operator: Arc<Operator>,
     arguments: Arguments,
-    ambient: Option<Ambient>,
+    state: Option<BackendState>,
     result: &Bound<'_, PyAny>,
     nanos: Nanos,
 ) -> PyResult<Ran<Torch>> {
@@ -376,12 +375,12 @@ fn describe_run(
         }
     };
     let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
-    let ambient = ambient.map(|it| it.after_run(py)).transpose()?.flatten();
-    let call = ambient.zip(kind).filter(|_| !resized).map(|(ambient, kind)| match made.first() {
+    let state = state.map(|it| it.after_run(py)).transpose()?.flatten();
+    let call = state.zip(kind).filter(|_| !resized).map(|(state, kind)| match made.first() {
         Some(made) if operator.rule.replay == Replay::Uninitialized => {
             Call::Allocate { bytes: made.bytes, kind }
         }
-        _ => Call::Run { operator, template: arguments.template, ambient, made, writes },
+        _ => Call::Run { operator, template: arguments.template, state, made, writes },
     });
     Ok(Ran { call, fresh, cost })
 }

@@ -22,7 +22,7 @@ use crate::torch::{Bindings, bindings};
 pub struct Handle(Mutex<Arc<Contents>>);
 
 enum Contents {
-    Ours(Saved),
+    Ours(SavedTensor),
     /// The user has registered hooks for this one tensor.
     Users {
         packed: Py<PyAny>,
@@ -32,7 +32,7 @@ enum Contents {
 
 impl Handle {
     pub fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
-        Ok(Handle(Mutex::new(Arc::new(Contents::Ours(Saved::pack(shared, tensor)?)))))
+        Ok(Handle(Mutex::new(Arc::new(Contents::Ours(SavedTensor::pack(shared, tensor)?)))))
     }
 
     fn contents(&self) -> MutexGuard<'_, Arc<Contents>> {
@@ -73,7 +73,7 @@ impl Handle {
 }
 
 /// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
-struct Saved {
+struct SavedTensor {
     /// It has the tensor's version counter, and also its data unless the tape has the storage.
     /// `None` where `original` always serves.
     tensor: Option<Py<PyAny>>,
@@ -90,13 +90,13 @@ struct Saved {
     was_unpacked: AtomicBool,
 }
 
-impl Saved {
-    fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<Saved> {
+impl SavedTensor {
+    fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<SavedTensor> {
         let py = tensor.py();
         let torch = bindings(py)?;
         let is_plain = is_plain_type(torch, tensor);
         let version = version_of(tensor)?;
-        let mut handle = Saved {
+        let mut handle = SavedTensor {
             tensor: None,
             layout: None,
             original: None,
@@ -256,7 +256,7 @@ impl Saved {
     }
 }
 
-impl Drop for Saved {
+impl Drop for SavedTensor {
     fn drop(&mut self) {
         let Some((shared, handle)) = self.registration.take() else { return };
         in_destructor(|py| {

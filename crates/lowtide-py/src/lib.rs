@@ -2,11 +2,11 @@
 //!
 //! It does not link against PyTorch: `lowtide._torch` passes in every function that it calls.
 
-mod ambient;
 mod arguments;
 mod audit;
 mod autograd;
 mod backend;
+mod backend_state;
 mod budget;
 mod bytes;
 mod check;
@@ -42,9 +42,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::ambient::flushes_denormals;
-    #[pymodule_export]
     use crate::audit::exports as audit;
+    #[pymodule_export]
+    use crate::backend_state::flushes_denormals;
     #[pymodule_export]
     use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]

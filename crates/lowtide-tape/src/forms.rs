@@ -2,15 +2,14 @@
 //!
 //! A copy is a value that an op makes from the tensor, so it can be evicted and remade like any
 //! other. If its form is exact, a second op makes the tensor from it, and that is the value that
-//! autograd saves and later ops read. What is loaded from any other form never enters the graph. It
+//! autograd saves and other ops read. What is loaded from any other form never enters the graph. It
 //! goes to backward's formulas alone, so every replay still reads, and must give, exact bytes.
 
-use lowtide_plan::{Form, NewOp, ValueId};
-use lowtide_units::Nanos;
+use lowtide_plan::{Form, ValueId};
 use slotmap::SecondaryMap;
 
-use crate::backend::{Backend, Codec, Done, Site};
-use crate::store::{Change, Origin, Recipe, Store};
+use crate::backend::{Backend, Codec, Done};
+use crate::store::{Change, Origin, Store};
 
 struct Link<B: Backend> {
     form: Form,
@@ -77,10 +76,10 @@ impl<B: Backend> Forms<B> {
     ) {
         let site = store.site_of(source).unwrap_or_default();
         let copy = store.add(codec.bytes, site.module, Origin::Made, buffer, None);
-        convert(store, (source, copy), codec.store, codec.cost, site);
+        store.add_conversion((source, copy), codec.store, codec.cost);
         let mut load = Some(codec.load);
         if let Some(call) = load.take_if(|_| form.is_exact()) {
-            convert(store, (copy, tensor), call, codec.cost, site);
+            store.add_conversion((copy, tensor), call, codec.cost);
         }
         let is_proven = codec.is_proven;
         self.links.insert(tensor, Link { form, copy, is_proven, load, was_loaded: false });
@@ -119,15 +118,4 @@ impl<B: Backend> Forms<B> {
             }
         }
     }
-}
-
-fn convert<B: Backend>(
-    store: &mut Store<B>,
-    (from, to): (ValueId, ValueId),
-    call: B::Call,
-    cost: Nanos,
-    site: Site,
-) {
-    let op = NewOp::converting(from, to, cost, store.graph()[to].bytes());
-    store.add_op(op, Recipe { call, site, is_autotuned: false }, false);
 }

@@ -4,7 +4,7 @@ use lowtide_text::HolderKind;
 use lowtide_units::Bytes;
 
 /// The kinds of holder that the tape can attribute to a module.
-const KINDS: [HolderKind; 3] = [HolderKind::Saved, HolderKind::Kept, HolderKind::InUse];
+const KINDS: [HolderKind; 3] = [HolderKind::Saved, HolderKind::Root, HolderKind::InUse];
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
@@ -42,9 +42,9 @@ impl Holdings {
     }
 
     /// The bytes that only the tape holds, and that it cannot make again.
-    pub fn kept(&self) -> Bytes {
+    pub fn roots(&self) -> Bytes {
         let shares = self.modules.iter().flat_map(|totals| KINDS.into_iter().zip(totals.now));
-        shares.filter(|share| share.0 == HolderKind::Kept).map(|share| share.1).sum()
+        shares.filter(|share| share.0 == HolderKind::Root).map(|share| share.1).sum()
     }
 
     /// Module, kind and bytes, as they were at the last [`crate::Tape::mark_peak`].

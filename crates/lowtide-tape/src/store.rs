@@ -3,9 +3,9 @@
 //! The store holds a reference to every storage that a recorded op makes, and *polls* them to see
 //! when it has become the sole owner. Freeing only ever releases that one reference.
 
-use lowtide_plan::{Graph, NewOp, OpId, Residence, ValueId};
+use lowtide_plan::{Graph, Locks, NewOp, OpId, Residence, ValueId};
 use lowtide_text::HolderKind;
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
@@ -18,7 +18,7 @@ const POLL_WINDOW: usize = 512;
 /// So many going at once suggests that a long list was deleted.
 const MASS_RELEASE: usize = 8;
 
-pub(crate) type Values = SmallVec<[ValueId; 8]>;
+pub(crate) type ValueIds = SmallVec<[ValueId; 8]>;
 
 /// Where a value's storage came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -188,11 +188,11 @@ impl<B: Backend> Store<B> {
 
     /// Whether it is still on record, and could be freed now and made again later.
     pub fn may_free(&self, id: ValueId) -> bool {
-        self.graph.contains(id) && self.graph[id].is_droppable() && !self.graph[id].is_locked()
+        self.graph.contains(id) && self.graph[id].is_freeable() && !self.graph[id].is_locked()
     }
 
-    pub(crate) fn graph_mut(&mut self) -> &mut Graph {
-        &mut self.graph
+    pub(crate) fn locks(&mut self) -> Locks<'_> {
+        self.graph.locks()
     }
 
     pub(crate) fn mark_peak(&mut self) {
@@ -251,7 +251,7 @@ impl<B: Backend> Store<B> {
 
     /// Gives roots a producer.
     pub(crate) fn add_op(&mut self, op: NewOp, recipe: Recipe<B>, is_uninitialized: bool) -> OpId {
-        let results: Values = op.outputs.iter().flatten().copied().collect();
+        let results: ValueIds = op.outputs.iter().flatten().copied().collect();
         results.iter().for_each(|&id| self.count(id, false));
         let op = self.graph.add_op(op);
         self.recipes.insert(op, recipe);
@@ -260,6 +260,24 @@ impl<B: Backend> Store<B> {
             self.count(id, true);
         }
         op
+    }
+
+    /// Makes the root `to` another form of `from`, as if that had followed the making of `from`.
+    pub(crate) fn add_conversion(
+        &mut self,
+        (from, to): (ValueId, ValueId),
+        call: B::Call,
+        cost: Nanos,
+    ) {
+        let Some(earlier) = self.graph[from].producer() else { return };
+        let op = NewOp::converting(from, to, cost, self.graph[to].bytes());
+        let op = self.edit(to, |store| store.graph.insert_op(op, earlier));
+        self.recipes
+            .insert(op, Recipe { call, site: self.recipe(earlier).site, is_autotuned: false });
+    }
+
+    pub(crate) fn move_readers(&mut self, old: ValueId, new: ValueId) {
+        self.graph.move_readers(old, new);
     }
 
     pub(crate) fn set_saved(&mut self, id: ValueId, is_saved: bool) {
@@ -329,14 +347,14 @@ impl<B: Backend> Store<B> {
     }
 
     /// Returns the values that have lost a reader.
-    pub(crate) fn make_root(&mut self, id: ValueId) -> Values {
+    pub(crate) fn make_root(&mut self, id: ValueId) -> ValueIds {
         self.changes.push(Change::Rooted(id, self.graph[id].residence()));
         self.slots[id].is_uninitialized = false;
         self.edit(id, |store| store.cut(id))
     }
 
     /// Forgets a value that no op reads. Returns the values that have lost a reader.
-    pub(crate) fn remove(&mut self, id: ValueId) -> Values {
+    pub(crate) fn remove(&mut self, id: ValueId) -> ValueIds {
         if self.graph[id].residence() == Residence::Shared && self.origin(id) == Origin::Made {
             self.changes.push(Change::Lost(id));
         }
@@ -348,8 +366,8 @@ impl<B: Backend> Store<B> {
         inputs
     }
 
-    fn cut(&mut self, id: ValueId) -> Values {
-        let Some((op, removed)) = self.graph.cut(id) else { return Values::new() };
+    fn cut(&mut self, id: ValueId) -> ValueIds {
+        let Some((op, removed)) = self.graph.cut(id) else { return ValueIds::new() };
         self.recipes.remove(&op);
         removed.operands().collect()
     }
@@ -368,7 +386,7 @@ impl<B: Backend> Store<B> {
     }
 
     /// Writes may go unseen from now on. Returns the shared values, which are no longer polled.
-    pub(crate) fn stop_watching(&mut self) -> Vec<ValueId> {
+    pub(crate) fn stop_polling(&mut self) -> Vec<ValueId> {
         self.epoch += 1;
         for id in std::mem::take(&mut self.linked_copies) {
             if self.graph.contains(id) {
@@ -379,16 +397,16 @@ impl<B: Backend> Store<B> {
     }
 
     /// Goes on polling `shared`.
-    pub(crate) fn watch(&mut self, shared: impl Iterator<Item = ValueId>) {
+    pub(crate) fn resume_polling(&mut self, shared: impl Iterator<Item = ValueId>) {
         self.shared.extend(shared);
     }
 
     /// The shared values that nobody else holds any more. Unless it `is_full`, the time does not
     /// grow with the tape.
-    pub(crate) fn poll(&mut self, backend: &mut B, is_full: bool) -> Values {
+    pub(crate) fn poll(&mut self, backend: &mut B, is_full: bool) -> ValueIds {
         let first = if is_full { 0 } else { self.shared.len().saturating_sub(POLL_WINDOW) };
         self.polls_since_full = if is_full { 0 } else { self.polls_since_full + 1 };
-        let (mut released, mut kept) = (Values::new(), first);
+        let (mut released, mut kept) = (ValueIds::new(), first);
         for index in first..self.shared.len() {
             let id = self.shared[index];
             match self.slots.get(id).and_then(|slot| slot.buffer.as_ref()) {
@@ -427,8 +445,8 @@ impl<B: Backend> Store<B> {
             _ if slot.origin == Origin::Borrowed => return,
             Residence::Absent => return,
             Residence::Shared => HolderKind::InUse,
-            Residence::Private if value.is_droppable() => HolderKind::Saved,
-            Residence::Private => HolderKind::Kept,
+            Residence::Private if value.is_freeable() => HolderKind::Saved,
+            Residence::Private => HolderKind::Root,
         };
         self.holdings.total_mut(slot.module, kind).map(apply);
     }

@@ -1,13 +1,13 @@
 //! The actions on a tape, each of which keeps its parts in step.
 
-use lowtide_plan::{Form, Graph, NewOp, OpId, Residence, ValueId};
+use lowtide_plan::{Form, Graph, Locks, NewOp, OpId, Residence, ValueId};
 use lowtide_units::{Bytes, Digest};
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Codec, Done, StorageKey};
 use crate::forms::Forms;
 use crate::saved::{Handle, HandleId, Saved};
-use crate::store::{Change, Origin, Recipe, Store, Values};
+use crate::store::{Change, Origin, Recipe, Store, ValueIds};
 use crate::verifier::{Verified, Verifier};
 
 /// One thread's record of ops and saved values. Records live only as long as a saved value or a
@@ -43,9 +43,9 @@ impl<B: Backend> Tape<B> {
         self.store.graph()
     }
 
-    /// The same graph, for locking values and choosing among them.
-    pub fn graph_mut(&mut self) -> &mut Graph {
-        self.store.graph_mut()
+    /// For shielding values from eviction.
+    pub fn locks(&mut self) -> Locks<'_> {
+        self.store.locks()
     }
 
     /// Autograd's handles.
@@ -223,7 +223,7 @@ impl<B: Backend> Tape<B> {
     }
 
     /// Takes over the values that their users have let go, and returns them.
-    pub fn poll(&mut self, is_full: bool) -> Done<Values, B> {
+    pub fn poll(&mut self, is_full: bool) -> Done<ValueIds, B> {
         self.forms.poll(&mut self.backend, &mut self.store);
         let mut released = self.store.poll(&mut self.backend, is_full);
         for id in &mut released {
@@ -281,6 +281,7 @@ impl<B: Backend> Tape<B> {
     /// Returns the value now in its place.
     pub fn add_exact_form(&mut self, id: ValueId, form: Form, codec: Codec<B::Call>) -> ValueId {
         let tensor = self.new_version(id);
+        self.store.move_readers(id, tensor);
         self.forms.add(&mut self.store, (id, tensor), (form, codec), None);
         tensor
     }
@@ -369,7 +370,15 @@ impl<B: Backend> Tape<B> {
 
     /// Waits for the device's comparisons. It `is_final` unless more of one backward will follow.
     pub fn settle(&mut self, is_final: bool) -> Verified<B> {
-        self.verifier.settle(&mut self.backend, is_final)
+        self.verifier.settle(&mut self.backend, is_final, self.saved.next_id())
+    }
+
+    /// Raises if what a handle stands for may come from a replay that proved wrong after its use.
+    pub fn check_handle(&self, id: HandleId) -> Verified<B> {
+        let value = self.saved.get(id).and_then(|handle| handle.value);
+        let is_first_run =
+            |id: ValueId| self.graph()[id].is_resident() && !self.store.is_replayed(id);
+        if value.is_none_or(is_first_run) { Ok(()) } else { self.verifier.check_handle(id) }
     }
 
     /// Whether new ops may come, and read live tensors. If not, those need no history.
@@ -386,7 +395,7 @@ impl<B: Backend> Tape<B> {
 
     /// Forgets `id` if nothing can ask for it, and so on up its history.
     pub fn reclaim(&mut self, id: ValueId) {
-        let mut stack = Values::from_slice(&[id]);
+        let mut stack = ValueIds::from_slice(&[id]);
         while let Some(id) = stack.pop() {
             if !self.graph().contains(id) || self.store.is_saved(id) {
                 continue;
@@ -409,12 +418,12 @@ impl<B: Backend> Tape<B> {
         }
     }
 
-    /// Stops following the live tensors that autograd has not saved, but for those that ops read and
-    /// that `must_stay`. Later ops will see the rest as roots, and writes may go unseen until then.
+    /// Stops polling the live tensors that autograd has not saved, so later ops will see them as
+    /// roots. One that a recorded op reads stays if it is a root or `must_stay`.
     pub fn forget_unsaved(&mut self, must_stay: impl Fn(ValueId) -> bool) {
         let mut staying = Vec::new();
         // Newest first, so that each value has lost its readers before its own turn.
-        for id in self.store.stop_watching().into_iter().rev() {
+        for id in self.store.stop_polling().into_iter().rev() {
             if !self.graph().contains(id) || self.graph()[id].residence() != Residence::Shared {
                 continue;
             }
@@ -427,6 +436,6 @@ impl<B: Backend> Tape<B> {
                 self.reclaim(id);
             }
         }
-        self.store.watch(staying.into_iter().rev());
+        self.store.resume_polling(staying.into_iter().rev());
     }
 }

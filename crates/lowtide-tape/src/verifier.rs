@@ -7,6 +7,7 @@ use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Comparison, Done, Site};
+use crate::saved::HandleId;
 use crate::store::{Origin, Store};
 
 /// The search for suspects stops after this many ops.
@@ -47,12 +48,14 @@ pub(crate) struct Verifier<B: Backend> {
     blames: Vec<Blame>,
     /// The first replayed op that read a tensor with a new version number.
     modified: Option<Blame>,
+    /// The last mismatch that was found late, and the end of the handles that it may have reached.
+    late: Option<(Box<ReplayFailure>, HandleId)>,
 }
 
 impl<B: Backend> Verifier<B> {
     pub fn new() -> Self {
         let (expected, as_made, pending, blames) = Default::default();
-        Verifier { expected, as_made, pending, blames, modified: None }
+        Verifier { expected, as_made, pending, blames, modified: None, late: None }
     }
 
     pub fn has_checksum(&self, id: ValueId) -> bool {
@@ -135,15 +138,28 @@ impl<B: Backend> Verifier<B> {
     }
 
     /// Unless it `is_final`, a modified input may yet explain a later mismatch.
-    pub fn settle(&mut self, backend: &mut B, is_final: bool) -> Verified<B> {
+    pub fn settle(&mut self, backend: &mut B, is_final: bool, end: HandleId) -> Verified<B> {
         let (pending, mut blames) =
             (std::mem::take(&mut self.pending), std::mem::take(&mut self.blames));
         let mismatch = if pending.is_empty() { None } else { backend.first_mismatch(&pending)? };
         if let Some(index) = mismatch {
-            return self.fail(backend, ReplayCause::Checksum, blames.swap_remove(index));
+            let failed = self.fail(backend, ReplayCause::Checksum, blames.swap_remove(index));
+            if let Err(ReplayError::Mismatch(failure, _)) = &failed {
+                self.late = Some((failure.clone(), end));
+            }
+            return failed;
         }
         self.modified.take_if(|_| is_final);
         Ok(())
+    }
+
+    pub fn check_handle(&self, id: HandleId) -> Verified<B> {
+        match &self.late {
+            Some((failure, end)) if id < *end => {
+                Err(ReplayError::Mismatch(failure.clone(), Vec::new()))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn checksum(&self, store: &Store<B>, id: ValueId) -> Option<&B::Checksum> {

@@ -96,7 +96,7 @@ impl fmt::Display for BudgetFailure {
         if matters(HolderKind::InUse) {
             writeln!(f, "help: delete outputs that backward does not need (logits, caches) first")?;
         }
-        if matters(HolderKind::Kept) {
+        if matters(HolderKind::Root) {
             writeln!(
                 f,
                 "help: results of lowtide.keep(), custom ops, fused RNNs and, on a \

@@ -19,7 +19,7 @@ pub enum HolderKind {
     /// Kept for backward, though it could be recomputed.
     Saved,
     /// Kept because it cannot be recomputed.
-    Kept,
+    Root,
     /// Made by a forward op, and still referred to by the user's code or the running op.
     InUse,
     /// Everything else.
@@ -170,7 +170,7 @@ impl fmt::Display for Holders<'_> {
                 HolderKind::Earlier => "weights, optimizer state and other earlier tensors".into(),
                 HolderKind::Working => "gradients, kernel workspace and other new tensors".into(),
                 HolderKind::Saved => format!("{place}: saved for backward"),
-                HolderKind::Kept => format!("{place}: kept, cannot be recomputed"),
+                HolderKind::Root => format!("{place}: kept, cannot be recomputed"),
                 HolderKind::InUse => format!("{place}: in use, or held by your code"),
             };
             rows.push(vec![holder.bytes.to_string(), what]);

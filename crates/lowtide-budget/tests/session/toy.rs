@@ -272,7 +272,7 @@ impl Driver {
             checksum_share: None,
             jitter: Bytes::ZERO,
             workspace: Bytes::ZERO,
-            smallest_drop: Bytes(1),
+            smallest_freed: Bytes(1),
             margin: 0,
         };
         let heap = self.heap.clone();

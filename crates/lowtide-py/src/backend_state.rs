@@ -13,7 +13,7 @@ use crate::randomness::Randomness;
 type Settings = Arc<[Py<PyAny>]>;
 
 /// What was in force when an op first ran.
-pub struct Ambient {
+pub struct BackendState {
     device: Arc<Device>,
     settings: Settings,
     /// The default dtype does not matter to it.
@@ -36,7 +36,7 @@ impl LastSettings {
         randomness: Option<Randomness>,
         device: Arc<Device>,
         py: Python<'_>,
-    ) -> PyResult<Option<Ambient>> {
+    ) -> PyResult<Option<BackendState>> {
         let relevant = device.settings.iter().take_while(|it| it.always_matters || !is_light);
         let now = relevant.map(|setting| setting.get.bind(py).call0());
         let now = now.collect::<PyResult<SmallVec<[_; 32]>>>()?;
@@ -57,7 +57,7 @@ impl LastSettings {
         };
         let randomness = randomness.map(Box::new);
         let stream = device.current_stream(py)?;
-        Ok(Some(Ambient { settings, is_typed, randomness, stream, device }))
+        Ok(Some(BackendState { settings, is_typed, randomness, stream, device }))
     }
 }
 
@@ -71,9 +71,9 @@ fn same(new: &Bound<'_, PyAny>, old: &Py<PyAny>) -> bool {
     new.is(old) || new.eq(old).unwrap_or(false)
 }
 
-impl Ambient {
+impl BackendState {
     /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.
-    pub fn after_run(mut self, py: Python<'_>) -> PyResult<Option<Ambient>> {
+    pub fn after_run(mut self, py: Python<'_>) -> PyResult<Option<BackendState>> {
         if let Some(randomness) = &self.randomness {
             match randomness.drawn(py, &self.device)? {
                 Drawn::Nothing => self.randomness = None,
