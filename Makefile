@@ -4,6 +4,8 @@ PYTHON ?= python3
 DEVICE ?= cpu
 # Test processes. Several on one accelerator would disturb each other's "auto" budgets.
 WORKERS ?= $(if $(filter cpu mock,$(DEVICE)),2,0)
+# SLOW=1 adds the few tests that take a minute or more.
+SLOW ?=
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
@@ -15,13 +17,13 @@ install = $(if $(shell command -v uv),uv pip install --python $(1)/bin/python,$(
 ifeq ($(DEVICE),mock)
 TORCH_DEVICE := cuda
 LAUNCHER := MOCK_CUDA_VALUES=1 OMP_NUM_THREADS=1 tests/mockgpu/run
-SUITE := --core
+SUITE := --core $(if $(SLOW),,-k 'not thousand')
 else
 TORCH_DEVICE := $(DEVICE)
 endif
 # Idle OpenMP threads would spin on the cores that the other test process needs.
 pytest = OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(TORCH_DEVICE) $(LAUNCHER) $(1)/bin/python \
-	-m pytest -q -n $(WORKERS) --dist worksteal tests $(2)
+	-m pytest -q -n $(WORKERS) --dist worksteal $(if $(SLOW),,-m 'not slow') tests $(2)
 
 .PHONY: demo test test-rust test-oldest lint wheel sweep stress bench
 

@@ -379,6 +379,7 @@ def test_a_step_with_a_checkpoint_is_planned_and_the_region_is_still_dropped():
     tower, x = Tower(8), torch.randn(2048, 64)
 
     def step():
+        torch.manual_seed(1)
         tower.zero_grad()
         inner = lowtide.checkpoint(nn.Sequential(*tower.blocks[:4]), x)
         nn.Sequential(*tower.blocks[4:])(inner).sum().backward()

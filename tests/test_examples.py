@@ -11,7 +11,11 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(it, marks=[pytest.mark.slow] * (it.stem == "contrastive")) for it in EXAMPLES],
+    ids=lambda path: path.stem,
+)
 def test_example(example, tmp_path):
     command = [sys.executable, self_checking.__file__, example]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -18,7 +18,10 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.cpu
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(it, marks=[pytest.mark.slow] * (it in ("gpt2", "minilm"))) for it in WORKLOADS],
+)
 def test_a_workload_holds_the_every_block_peak_from_its_first_step(name):
     try:
         work = WORKLOADS[name]()

@@ -39,4 +39,6 @@ for step in range(1, 4):
     for found, expected in zip(net.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-9, atol=1e-12)
 print(f"{encode.last.chunks} chunks\n", end="", flush=True)
+# Gloo's thread aborts the process if it is still in the hook's callback when Python exits.
+dist.barrier()
 dist.destroy_process_group()
