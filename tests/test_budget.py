@@ -15,6 +15,7 @@ from harness import MIB, ON_CPU, Plain, Tower, inside, outcome, peak_of, state_o
 from lowtide._engine import session
 from lowtide._torch import devices
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
 ROWS = 2048
@@ -513,3 +514,34 @@ def test_forked_data_loader_workers():
         for batch in torch.utils.data.DataLoader(torch.randn(64, 64), 16, num_workers=2):
             tower.train_on(batch)
     assert budget.last.peak_bytes > 0
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_of_memory_is_a_budget_error_that_holds_nothing(where, is_attached):
+    made = []
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x).tanh()
+            made.append(StorageWeakRef(h.untyped_storage()))
+            if where == "forward":
+                run_out()
+            h.register_hook(run_out)
+            return h.sum()
+
+    model, budget, message = Model(64, 64), lowtide.Budget(), ""
+    gc.disable()
+    try:
+        with budget.attach(model) if is_attached else budget:
+            model(torch.randn(4096, 64)).backward()
+    except lowtide.BudgetError as error:
+        message = str(error)
+    finally:
+        is_freed = made[0].expired()
+        gc.enable()
+    assert "the device ran out of memory" in message
+    assert is_freed

@@ -74,8 +74,7 @@ pub fn exit<B: Backend>(
 pub fn before_update<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done<(), B> {
     session.end_event(false)?;
     session.make_room(bytes)?;
-    let step = session.step.as_mut().filter(|_| bytes > Bytes::ZERO);
-    step.map_or(Ok(()), |step| step.judge_update(&mut session.tape, bytes))
+    session.step.as_mut().map_or(Ok(()), |step| step.judge_update(&mut session.tape, bytes))
 }
 
 /// An outermost module call has returned.

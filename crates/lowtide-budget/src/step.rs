@@ -34,6 +34,8 @@ enum Iteration {
     Recorded(Box<Recorded>),
     /// Its backward is over. Holds the bytes in use then, and the state that the optimizer adds.
     Update(Bytes),
+    /// Its backward has raised, with so many bytes in use, and no optimizer has run since.
+    Failed(Bytes),
 }
 
 #[derive(Default)]
@@ -284,7 +286,7 @@ impl<B: Backend> Step<B> {
                 recorded.is_over_budget |= !is_trial && judge.is_passed_by(busy);
                 !recorded.is_late
             }
-            Iteration::NotBegun | Iteration::Update(_) => true,
+            Iteration::NotBegun | Iteration::Update(_) | Iteration::Failed(_) => true,
             Iteration::Passthrough(_) | Iteration::Outgrown => false,
         };
         if is_whole && !is_trial {
@@ -380,7 +382,7 @@ impl<B: Backend> Step<B> {
 
     /// Returns the one before.
     fn set_iteration(&mut self, iteration: Iteration) -> Iteration {
-        if let Iteration::Update(lasting) = self.iteration {
+        if let Iteration::Update(lasting) | Iteration::Failed(lasting) = self.iteration {
             self.budget.judge.end_update(lasting.max(self.meter.now()));
         }
         std::mem::replace(&mut self.iteration, iteration)
@@ -442,7 +444,8 @@ impl<B: Backend> Step<B> {
         if !has_completed || !(retains_graph || self.has_graph_left(tape)) {
             self.end_iteration(!has_completed);
             self.budget.judge.take_overshoot();
-            self.iteration = Iteration::Update(self.meter.now());
+            let next = if has_completed { Iteration::Update } else { Iteration::Failed };
+            self.iteration = next(self.meter.now());
         }
         if verdict.is_err() || !has_completed || retains_graph {
             return verdict;
@@ -453,8 +456,11 @@ impl<B: Backend> Step<B> {
 
     /// An optimizer is about to allocate at least `bytes` of new state.
     pub fn judge_update(&mut self, tape: &mut Tape<B>, bytes: Bytes) -> Done<(), B> {
-        if let Iteration::Update(lasting) = &mut self.iteration {
-            *lasting += bytes;
+        if let Iteration::Update(lasting) | Iteration::Failed(lasting) = self.iteration {
+            self.iteration = Iteration::Update(lasting + bytes);
+        }
+        if bytes == Bytes::ZERO {
+            return Ok(());
         }
         let verdict = self.budget.judge.judge_update(self.meter.now() + bytes);
         self.raise(tape, verdict)
@@ -505,6 +511,7 @@ impl<B: Backend> Step<B> {
                 let verdict = self.budget.judge.judge_out_of_memory();
                 self.raise(tape, verdict)
             }
+            Iteration::Failed(_) => so_far,
             _ if is_complete => so_far.and_then(|()| {
                 self.judge_peak(tape, tape.store().plain_saved_bytes() == Bytes::ZERO)
             }),

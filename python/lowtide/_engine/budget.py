@@ -142,7 +142,7 @@ class Budget:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._open.pop().__exit__(kind, error, traceback)
+        session.close(self._open.pop(), error)
 
     def _begin(self, recorder: session.Recorder, floor: int | None) -> contextlib.ExitStack:
         """Opens the user's own `with` block or, above `floor` lasting modes, an unmarked step."""

@@ -5,11 +5,13 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
 from lowtide._engine import backward, compiled, functions, hooks, optimizers, parallel, pointers
+from lowtide._errors import BudgetError
 from lowtide._torch import bindings, describe, devices, dispatcher, dynamo, modes
 
 
@@ -91,6 +93,16 @@ def recorder() -> Recorder | None:
         current = _threads.recorder = Recorder()
     current.set_force_replay(_is_set("LOWTIDE_FORCE_REPLAY"))
     return current
+
+
+def close(block: contextlib.ExitStack, error: BaseException | None) -> None:
+    """Ends a step's block, after `error` if there was one."""
+    try:
+        block.__exit__(None if error is None else type(error), error, error and error.__traceback__)
+    except BudgetError as verdict:
+        # The stack's own frame holds it, and that cycle would keep the failed step's tensors.
+        traceback.clear_frames(verdict.__traceback__)
+        raise
 
 
 def is_disabled() -> bool:

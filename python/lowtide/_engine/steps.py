@@ -136,7 +136,7 @@ def end_step(error: BaseException | None = None) -> None:
     step = _thread.step
     if step is not None and modes.active() is step.recorder:
         _thread.step = step.recorder.after_backward = None
-        step.block.__exit__(None if error is None else type(error), error, None)
+        session.close(step.block, error)
 
 
 def as_outermost_call(function: object) -> contextlib.AbstractContextManager[object]:
