@@ -516,6 +516,15 @@ def test_forked_data_loader_workers():
     assert budget.last.peak_bytes > 0
 
 
+def test_a_graph_that_outlives_its_block_holds_nothing_once_it_dies():
+    layer, x = nn.Linear(64, 64), torch.randn(4096, 64)
+    with lowtide.Budget():
+        h = layer(x).tanh()
+    storage = StorageWeakRef(h.untyped_storage())
+    del h
+    assert storage.expired()
+
+
 @pytest.mark.parametrize("is_attached", [False, True])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_of_memory_is_a_budget_error_that_holds_nothing(where, is_attached):

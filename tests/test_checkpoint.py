@@ -214,7 +214,7 @@ def a_gradient_taken_inside_the_region(wrap):
 
 
 @case
-def inside_and_around_torch_checkpoint_checkpoints(wrap):
+def inside_and_around_torch_checkpoints(wrap):
     tower = Tower(3, 8)
     h = torch_checkpoint.checkpoint(wrap, tower.blocks[0], rows(), use_reentrant=True)
     h = torch_checkpoint.checkpoint(
@@ -297,7 +297,7 @@ def accelerator_allowance(x, size):
     ],
     ids=["mlp", "convolutions", "attention", "custom functions"],
 )
-def test_it_saves_as_much_as_the_torch_checkpoint_checkpoint(build, nested, in_budget):
+def test_it_saves_as_much_as_the_torch_checkpoint(build, nested, in_budget):
     blocks, x = build()
 
     def train(wrap):

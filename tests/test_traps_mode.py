@@ -368,7 +368,7 @@ def test_vmap_and_inference_mode_run_inside():
     ],
     ids=["reentrant", "non-reentrant", "selective"],
 )
-def test_torch_checkpoint_checkpoints_run_inside(options):
+def test_torch_checkpoints_run_inside(options):
     def train(tower, x):
         for index, block in enumerate(tower.blocks):
             x = torch_checkpoint.checkpoint(block, x, **options) if index % 2 else block(x)
@@ -396,7 +396,7 @@ def test_torch_checkpoint_checkpoints_run_inside(options):
     ],
     ids=["quantile", "ctc"],
 )
-def test_a_torch_checkpoint_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
+def test_a_torch_checkpoint_saves_the_same_tensors_in_both_its_runs(op):
     through(lambda x: torch_checkpoint.checkpoint(op, x, use_reentrant=False), (9, 3, 6))
 
 

@@ -125,18 +125,17 @@ impl<B: Backend> Session<B> {
 
     /// Autograd has let go of a handle. `was_written`: backward wrote into the tensor that it got.
     pub fn release_handle(&mut self, id: HandleId, was_written: bool) -> Done<(), B> {
-        let Some(value) = self.tape.saved().get(id).and_then(|handle| handle.value) else {
-            self.tape.release_handle(id, was_written);
-            return Ok(());
-        };
-        let sampled = self.sample();
+        let value = self.tape.saved().get(id).and_then(|handle| handle.value);
+        let sampled = if value.is_some() { self.sample() } else { Ok(None) };
         self.tape.release_handle(id, was_written);
-        self.review(value)?;
-        self.poll(false)?;
+        if let Some(value) = value {
+            self.review(value)?;
+            self.poll(false)?;
+        }
         if !self.is_recording() && self.tape.saved().count() == 0 {
             self.tape.forget_unsaved(|id| self.regions.is_input(id));
         }
-        sampled.and_then(|_| self.resume())
+        if value.is_some() { sampled.and_then(|_| self.resume()) } else { Ok(()) }
     }
 
     pub(crate) fn policy(&self) -> Policy<'_, B> {

@@ -21,6 +21,7 @@ use crate::originals;
 use crate::shared::SharedSession;
 use crate::tensors::key_of;
 use crate::torch::bindings;
+use crate::updates::UpdateHooks;
 
 /// A block whose device was guessed, until the first op that needs gradients settles it.
 struct Guess {
@@ -112,6 +113,7 @@ impl Recorder {
         let (profile, gauge) = (device_profile(device)?, gauge_of(meter));
         let tag = profile.tag;
         let ceiling = self.session.with(state.py(), |session| {
+            forget_update_hooks(session);
             let counts_results = profile.counting == Counting::OpOutputs;
             let counts_foreign = state.borrow().is_total() && profile.is_synchronous();
             let ceiling =
@@ -228,7 +230,10 @@ impl Recorder {
     }
 
     fn begin_region(&self, py: Python<'_>) -> PyResult<()> {
-        self.session.with(py, scopes::begin_region)
+        self.session.with(py, |session| {
+            forget_update_hooks(session);
+            scopes::begin_region(session)
+        })
     }
 
     fn end_region(&self, py: Python<'_>) -> PyResult<()> {
@@ -311,5 +316,12 @@ impl Recorder {
         };
         let owner = unpack.getattr_opt(intern!(py, "__self__"))?;
         Ok(owner.is_some_and(|owner| owner.is_instance_of::<Recorder>()))
+    }
+}
+
+/// With nothing on record, the next forward looks at each of its weights afresh.
+fn forget_update_hooks(session: &mut Session<Torch>) {
+    if session.tape().record_count() == 0 {
+        session.backend().update_hooks = UpdateHooks::default();
     }
 }

@@ -192,7 +192,7 @@ class Budget:
             if recorder.is_broken:
                 self._state.recover()
             elif warning := recorder.exit(self._state, error is not None, refused, is_marked):
-                warnings.warn(warning, RuntimeWarning, stacklevel=4)
+                warnings.warn(warning, RuntimeWarning, stacklevel=5)
 
 
 def _as_text(name: str, size: Size | None) -> str:

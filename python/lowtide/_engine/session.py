@@ -98,7 +98,10 @@ def recorder() -> Recorder | None:
 def close(block: contextlib.ExitStack, error: BaseException | None) -> None:
     """Ends a step's block, after `error` if there was one."""
     try:
-        block.__exit__(None if error is None else type(error), error, error and error.__traceback__)
+        if error is None:
+            block.close()
+        else:
+            block.__exit__(type(error), error, error.__traceback__)
     except BudgetError as verdict:
         # The stack's own frame holds it, and that cycle would keep the failed step's tensors.
         traceback.clear_frames(verdict.__traceback__)
