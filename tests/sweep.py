@@ -19,6 +19,7 @@ import warnings
 import lowtide
 import torch
 from harness import bits, generator_state
+from lowtide._torch import pool
 from torch.autograd import forward_ad
 from torch.testing._internal import common_utils, opinfo
 from torch.testing._internal.common_methods_invocations import op_db
@@ -199,9 +200,10 @@ def sweep(table, dtype, around="grad", count=5, wanted=lambda name: True, device
     counts, failures = collections.Counter(), collections.defaultdict(set)
     for name, build, args in cases:
         try:
-            plain, again = (
-                step(contextlib.nullcontext(), build, args, around, device) for _ in range(2)
-            )
+            plain = step(contextlib.nullcontext(), build, args, around, device)
+            # A kernel that leaves its result unwritten could agree with itself by luck.
+            with pool.poisoned(b"\xff"):
+                again = step(contextlib.nullcontext(), build, args, around, device)
         except Exception:
             counts["fail plainly"] += 1
             continue
