@@ -6,6 +6,7 @@ The test suite runs the same steps, with an interrupt planted at each moment in 
 import argparse
 import collections
 import contextlib
+import gc
 import random
 import signal
 import sys
@@ -139,6 +140,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    # Each profile scans the heap, and the imported libraries are most of it.
+    gc.freeze()
     with contextlib.nullcontext() if args.device == "cpu" else torch.device(args.device):
         seen = interrupts(args.interrupts)
         print("interrupts:", dict(seen), flush=True)
