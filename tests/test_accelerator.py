@@ -72,7 +72,8 @@ def test_the_first_of_many_mismatches_is_found(wrong):
 
 
 @pytest.mark.cpu
-def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monkeypatch):
+@pytest.mark.parametrize("keeps_hook", [False, True])
+def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monkeypatch, keeps_hook):
     real = torch.default_generator
     generator = types.SimpleNamespace(
         clone_state=lambda: torch.Generator().manual_seed(real.initial_seed()),
@@ -80,8 +81,9 @@ def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monke
         set_state=real.set_state,
     )
     monkeypatch.setattr(devices.require("cpu"), "generator", generator)
-    # Like MPS, it has no hook. Only a new tape asks.
-    monkeypatch.setattr(devices.require("cpu"), "has_generator_hook", False)
+    # MPS has no hook. Only a new recorder asks.
+    if not keeps_hook:
+        monkeypatch.setattr(devices.require("cpu"), "has_generator_hook", False)
     monkeypatch.setattr(session._threads, "recorder", None, raising=False)
     through(lambda x: F.dropout(F.dropout(x, 0.5).sin(), 0.5), (64, 64))
 

@@ -124,8 +124,10 @@ fn rewound<'py, T>(
 /// A generator in the same state. Unlike the tensor of `get_state`, no budget is charged for it.
 fn copy_of<'py>(generator: &Bound<'py, PyAny>, device: &Device) -> PyResult<Bound<'py, PyAny>> {
     let copy = generator.call_method0(intern!(generator.py(), "clone_state"))?;
-    if !device.is_cuda && device.generator_hook.is_none() {
-        // Up to PyTorch 2.12, a clone of MPS's generator has only the seed.
+    // Up to PyTorch 2.12, a clone of MPS's generator has only the seed. Those of CUDA and of a
+    // hooked CPU are known to be whole.
+    let is_torchs = generator.get_type().is(&bindings(generator.py())?.generator_type);
+    if !(is_torchs && (device.is_cuda || device.generator_hook.is_some())) {
         load_state(&copy, generator)?;
     }
     Ok(copy)
