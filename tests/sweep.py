@@ -18,7 +18,7 @@ import warnings
 
 import lowtide
 import torch
-from harness import bits, generator_state
+from harness import ON_MOCK, bits, generator_state
 from lowtide._torch import pool
 from torch.autograd import forward_ad
 from torch.testing._internal import common_utils, opinfo
@@ -184,7 +184,9 @@ def op_cases(in_place, dtype, count, wanted, device):
     for info in op_db:
         function = info.inplace_variant if in_place else info.op
         supported = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
-        if not (function and supported and wanted(info.full_name)):
+        # The mock GPU has no sparse kernels, with which these make their samples.
+        is_possible = not (ON_MOCK and info.full_name.startswith("sparse."))
+        if not (function and supported and is_possible and wanted(info.full_name)):
             continue
         torch.manual_seed(0)
         for sample in spread(info.sample_inputs(device, dtype, requires_grad=True), count):

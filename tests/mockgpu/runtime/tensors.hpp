@@ -2,6 +2,7 @@
 #pragma once
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -54,7 +55,7 @@ inline void touch(const c10::IValue& value, const char* op, bool writes) {
 inline at::Tensor alias_of(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return tensor;
   auto options = at::TensorOptions(tensor.dtype());
-  if (!tensor.numel()) return tensor.new_empty(tensor.sizes(), options.device(at::kCPU));
+  if (!tensor.numel()) return at::empty(tensor.sizes(), options);
   void* address = const_cast<void*>(tensor.const_data_ptr());
   at::Tensor alias = at::from_blob(address, tensor.sizes(), tensor.strides(), options);
   alias._set_conj(tensor.is_conj());

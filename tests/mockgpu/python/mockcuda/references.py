@@ -74,7 +74,14 @@ def _softmax_backward(op):
     return lambda grad, result, dim, input_dtype: op(grad, result, dim, grad.dtype)
 
 
+def _batch_norm(x, weight, bias, mean, variance, is_training, momentum, eps):
+    results = aten.native_batch_norm(x, weight, bias, mean, variance, is_training, momentum, eps)
+    # In evaluation, only CUDA returns statistics.
+    return results if is_training else (results[0], mean, (variance + eps).rsqrt())
+
+
 _REFERENCES = {
+    "native_batch_norm": _batch_norm,
     "_conv_depthwise2d": _depthwise,
     "conv_depthwise3d": _depthwise,
     "_fused_dropout": _fused_dropout,
