@@ -53,7 +53,8 @@ impl Lowered {
                 if op.results().count() == 1 {
                     run.cost += it.store_cost;
                 }
-                let load = NewOp::converting(copy, tensor, it.load_cost, bytes);
+                // A value that is loaded was also stored when it was first released.
+                let load = NewOp::converting(copy, tensor, it.store_cost + it.load_cost, bytes);
                 loads.push((load, Action::Load(value, it.form)));
             }
             for (op, action) in [(run, Action::Run(id))].into_iter().chain(loads) {
