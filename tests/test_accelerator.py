@@ -78,6 +78,7 @@ def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monke
     generator = types.SimpleNamespace(
         clone_state=lambda: torch.Generator().manual_seed(real.initial_seed()),
         get_state=real.get_state,
+        initial_seed=real.initial_seed,
         set_state=real.set_state,
     )
     monkeypatch.setattr(devices.require("cpu"), "generator", generator)

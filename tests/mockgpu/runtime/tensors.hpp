@@ -55,7 +55,8 @@ inline void touch(const c10::IValue& value, const char* op, bool writes) {
 inline at::Tensor alias_of(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return tensor;
   auto options = at::TensorOptions(tensor.dtype());
-  if (!tensor.numel()) return at::empty(tensor.sizes(), options);
+  // Neither of these has any bytes.
+  if (!tensor.numel() || tensor._is_zerotensor()) return at::empty(tensor.sizes(), options).zero_();
   void* address = const_cast<void*>(tensor.const_data_ptr());
   at::Tensor alias = at::from_blob(address, tensor.sizes(), tensor.strides(), options);
   alias._set_conj(tensor.is_conj());
