@@ -72,6 +72,9 @@ def leaves_no_trace(request):
         yield
     assert pytorch_state() == before
     if session.recorder().record_count():
+        # A backward raises before autograd's thread has let go of its graph. The next one waits.
+        with torch.enable_grad():
+            torch.ones(1, device=DEVICE, requires_grad=True).sum().backward()
         gc.collect()
         assert request.session.testsfailed or session.recorder().record_count() == 0
 
