@@ -28,6 +28,7 @@ pub mod scopes;
 mod session;
 mod step;
 mod stopwatch;
+mod totals;
 mod trace;
 mod verdict;
 mod writes;

@@ -1,10 +1,10 @@
-//! A step, which is one `with budget:` block: its meter, its iteration and its totals.
+//! A step, which is one `with budget:` block: its meter and its iteration.
 
 use std::sync::Arc;
 
 use lowtide_plan::Graph;
 use lowtide_tape::{Backend, Tape};
-use lowtide_text::{BudgetFailure, Counting, Holder, HolderKind, Note, StepSummary};
+use lowtide_text::{BudgetFailure, Counting, Note};
 use lowtide_units::{Bytes, Digest, Nanos};
 
 use crate::budget::{Budget, Learned};
@@ -15,13 +15,10 @@ use crate::meter::{Meter, Reading};
 use crate::passthrough::Passthrough;
 use crate::plans::MOST_FORWARDS;
 use crate::quantizer::Quantizer;
-use crate::report::{Costs, Report};
-use crate::stopwatch::Stopwatch;
+use crate::report::Report;
+use crate::totals::Totals;
 use crate::trace::{Cursor, Signature, Trace, Tracer};
 use crate::verdict::{Judge, Verdict};
-
-/// What lowtide spends to record an op, or to serve a node, when its caches are cold.
-const EVENT_COST: Nanos = Nanos(50_000);
 
 /// How the step's present iteration is being followed.
 #[derive(Default)]
@@ -64,19 +61,6 @@ struct Probe {
     reserved: Bytes,
 }
 
-#[derive(Default)]
-struct Totals {
-    plain_peak: Bytes,
-    recomputed_ops: u64,
-    costs: Costs,
-    /// Whether every recorded iteration followed a plan.
-    is_planned: Option<bool>,
-    has_passed_through: bool,
-    /// The most that one compiled region returned.
-    largest_compiled: Bytes,
-    notes: Vec<Note>,
-}
-
 pub(crate) struct Step<B: Backend> {
     pub calls: Calls,
     /// Present if the budget is lossy.
@@ -84,11 +68,8 @@ pub(crate) struct Step<B: Backend> {
     budget: Budget,
     device: DeviceProfile,
     meter: Meter<B::Error>,
-    /// The bytes in use on entry.
-    baseline: Bytes,
     iteration: Iteration,
     probe: Option<Probe>,
-    stopwatch: Stopwatch,
     totals: Totals,
 }
 
@@ -106,11 +87,9 @@ impl<B: Backend> Step<B> {
             quantizer: budget.is_lossy.then(Quantizer::default),
             budget,
             device,
-            baseline: meter.now(),
             iteration: Iteration::NotBegun,
             probe: None,
-            stopwatch: Stopwatch::start(),
-            totals: Totals { plain_peak: meter.now(), ..Totals::default() },
+            totals: Totals::new(meter.now()),
             meter,
         };
         step.note_result(Bytes::ZERO, false);
@@ -197,7 +176,7 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn note(&mut self, note: Note) {
-        self.totals.notes.extend((!self.totals.notes.contains(&note)).then_some(note));
+        self.totals.note(note);
     }
 
     pub fn note_eviction(&mut self) {
@@ -215,14 +194,13 @@ impl<B: Backend> Step<B> {
         let checksum = self.device.checksum_share.map_or(Bytes::ZERO, |share| *largest / share);
         self.budget.judge.set_reserve(self.device.jitter + checksum);
         if is_compiled {
-            self.totals.largest_compiled.raise_to(bytes);
+            self.totals.note_compiled(bytes);
         }
     }
 
     /// An op that took `cost` has run again, with `overhead` of lowtide's own.
     pub fn note_replay(&mut self, graph: &Graph, cost: Nanos, overhead: Nanos) {
-        self.totals.recomputed_ops += 1;
-        self.note_overhead(cost + overhead);
+        self.totals.note_replay(cost + overhead);
         if let Some(recorded) = self.recorded_mut() {
             recorded.replay_cost += cost;
             recorded.is_over_budget |= recorded.replay_cost > graph.recorded_cost() * MOST_FORWARDS;
@@ -230,13 +208,13 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn note_overhead(&mut self, cost: Nanos) {
-        self.totals.costs.replay += cost;
+        self.totals.note_overhead(cost);
     }
 
     /// First runs include warm-up and every run includes noise, so the least time is the best.
     pub fn learn_cost(&mut self, work: Digest, cost: Nanos) -> Nanos {
         let least = self.budget.learned.costs.merge(work, cost, Nanos::min);
-        self.stopwatch.note_op(cost, least);
+        self.totals.note_op(cost, least);
         least
     }
 
@@ -277,7 +255,7 @@ impl<B: Backend> Step<B> {
             judge.note_incomplete();
             return Ok(None);
         }
-        self.totals.plain_peak.raise_to(busy + saved);
+        self.totals.note_plain_usage(busy + saved);
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
                 recorded.tracer.note_plain_usage(busy + saved);
@@ -395,7 +373,7 @@ impl<B: Backend> Step<B> {
         learned.autotuning.set_trial(false);
         let trace = match ended {
             Iteration::Passthrough(passthrough) => {
-                totals.has_passed_through = true;
+                totals.note_passthrough(&passthrough.trace);
                 passthrough.trace
             }
             Iteration::Recorded(mut recorded) => {
@@ -403,10 +381,7 @@ impl<B: Backend> Step<B> {
                 let is_planned = recorded.tracer.cursor().is_some();
                 let (trace, cached) = recorded.tracer.finish();
                 let trace = Arc::new(trace);
-                totals.is_planned = Some(is_planned && totals.is_planned != Some(false));
-                if self.device.is_synchronous() {
-                    totals.costs.recording += EVENT_COST * trace.fixed.len() as u64;
-                }
+                totals.note_recorded(&trace, is_planned, &self.device);
                 learned.was_under_pressure =
                     recorded.has_evicted || (is_planned && recorded.replay_cost > Nanos::ZERO);
                 if !learned.autotuning.end_iteration() && !recorded.is_forced {
@@ -419,7 +394,6 @@ impl<B: Backend> Step<B> {
             }
             _ => return,
         };
-        totals.costs.forward += trace.forward_cost;
         judge.note_iteration(trace);
     }
 
@@ -481,7 +455,8 @@ impl<B: Backend> Step<B> {
         let Some((shortfall, floor)) = verdict.map_err(Error::Plan)? else { return Ok(()) };
         let (device, judge) = (self.device.name.clone(), self.judge());
         let (kind, limit) = (judge.kind(), judge.ceiling().map(|it| judge.shown(it)));
-        let (holders, notes) = (self.holders(tape), self.notes());
+        let (holders, notes) =
+            (self.totals.holders(tape, judge, self.meter.peak()), self.totals.notes());
         Err(Error::Budget(Box::new(BudgetFailure {
             device,
             kind,
@@ -518,59 +493,14 @@ impl<B: Backend> Step<B> {
             _ => so_far,
         };
         self.end_iteration(!is_complete || self.has_graph_left(tape));
-        if !self.totals.has_passed_through || self.totals.is_planned.is_some() {
-            self.budget.learned.holders = self.holders(tape);
+        let (Budget { judge, learned, .. }, peak) = (&mut self.budget, self.meter.peak());
+        if !self.totals.is_unrecorded() {
+            learned.holders = self.totals.holders(tape, judge, peak);
         }
-
-        let (judge, mut costs) = (self.judge(), self.totals.costs);
-        let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
-        costs.plain = match self.device.is_synchronous() {
-            true => elapsed.above(ours).max(elapsed / 4).max(costs.forward),
-            // Where ops are not timed, a backward is taken to cost two forwards.
-            false => costs.forward * 3,
-        };
-        let summary = StepSummary {
-            device: self.device.name.clone(),
-            kind: judge.kind(),
-            limit: judge.ceiling().map(|ceiling| judge.shown(ceiling)),
-            peak: judge.shown(self.meter.peak()),
-            plain_peak: judge.shown(self.totals.plain_peak),
-            recomputed_ops: self.totals.recomputed_ops,
-            slowdown: ours.share_of(costs.plain),
-            planned: self.totals.is_planned == Some(true),
-            quantized: self.quantizer.as_ref().map(|it| it.summary(tape.backend())),
-            counting: self.device.counting,
-            holders: self.learned().holders.clone(),
-            notes: self.notes(),
-        };
+        let quantized = self.quantizer.as_ref().map(|it| it.summary(tape.backend()));
+        let (summary, costs) =
+            self.totals.summary(&self.device, judge, peak, quantized, learned.holders.clone());
         let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);
         (self.budget, Report::new(summary, evidence, floor, costs), verdict)
-    }
-
-    fn holders(&self, tape: &mut Tape<B>) -> Vec<Holder> {
-        let shares: Vec<_> = tape.store().holdings().at_peak().collect();
-        let others = self.meter.peak().above(shares.iter().map(|share| share.2).sum());
-        let earlier = others.min(self.baseline);
-        let unnamed = [
-            (HolderKind::Earlier, self.judge().shown(earlier)),
-            (HolderKind::Working, others - earlier),
-        ];
-        let named = |(module, kind, bytes)| Holder {
-            kind,
-            module: tape.backend().module_name(module),
-            bytes,
-        };
-        let unnamed = unnamed.map(|(kind, bytes)| Holder { kind, module: None, bytes });
-        shares.into_iter().map(named).chain(unnamed).collect()
-    }
-
-    fn notes(&self) -> Vec<Note> {
-        let Totals { largest_compiled, plain_peak, ref notes, .. } = self.totals;
-        let is_whole = largest_compiled * 2 > plain_peak.above(self.baseline);
-        notes
-            .iter()
-            .cloned()
-            .chain(is_whole.then_some(Note::CompiledWhole(largest_compiled)))
-            .collect()
     }
 }

@@ -1,0 +1,151 @@
+//! What a step adds up for its report: peaks, costs, notes and what held the memory.
+
+use lowtide_tape::{Backend, Tape};
+use lowtide_text::{Holder, HolderKind, Note, Quantized, StepSummary};
+use lowtide_units::{Bytes, Nanos};
+
+use crate::device::DeviceProfile;
+use crate::report::Costs;
+use crate::stopwatch::Stopwatch;
+use crate::trace::Trace;
+use crate::verdict::Judge;
+
+/// What lowtide spends to record an op, or to serve a node, when its caches are cold.
+const EVENT_COST: Nanos = Nanos(50_000);
+
+pub(crate) struct Totals {
+    /// The bytes in use on entry.
+    baseline: Bytes,
+    plain_peak: Bytes,
+    recomputed_ops: u64,
+    costs: Costs,
+    stopwatch: Stopwatch,
+    /// Whether every recorded iteration followed a plan.
+    is_planned: Option<bool>,
+    has_passed_through: bool,
+    /// The most that one compiled region returned.
+    largest_compiled: Bytes,
+    notes: Vec<Note>,
+}
+
+impl Totals {
+    pub fn new(baseline: Bytes) -> Self {
+        Totals {
+            baseline,
+            plain_peak: baseline,
+            recomputed_ops: 0,
+            costs: Costs::default(),
+            stopwatch: Stopwatch::start(),
+            is_planned: None,
+            has_passed_through: false,
+            largest_compiled: Bytes::ZERO,
+            notes: Vec::new(),
+        }
+    }
+
+    pub fn note(&mut self, note: Note) {
+        self.notes.extend((!self.notes.contains(&note)).then_some(note));
+    }
+
+    /// A compiled region has returned `bytes`.
+    pub fn note_compiled(&mut self, bytes: Bytes) {
+        self.largest_compiled.raise_to(bytes);
+    }
+
+    /// An op has taken `cost`, and has been known to take as little as `least`.
+    pub fn note_op(&mut self, cost: Nanos, least: Nanos) {
+        self.stopwatch.note_op(cost, least);
+    }
+
+    pub fn note_replay(&mut self, cost: Nanos) {
+        self.recomputed_ops += 1;
+        self.note_overhead(cost);
+    }
+
+    pub fn note_overhead(&mut self, cost: Nanos) {
+        self.costs.replay += cost;
+    }
+
+    /// A plain step would be using `bytes` now.
+    pub fn note_plain_usage(&mut self, bytes: Bytes) {
+        self.plain_peak.raise_to(bytes);
+    }
+
+    /// An iteration that was taken to repeat `trace` has gone unrecorded.
+    pub fn note_passthrough(&mut self, trace: &Trace) {
+        self.has_passed_through = true;
+        self.costs.forward += trace.forward_cost;
+    }
+
+    pub fn note_recorded(&mut self, trace: &Trace, is_planned: bool, device: &DeviceProfile) {
+        self.is_planned = Some(is_planned && self.is_planned != Some(false));
+        self.costs.forward += trace.forward_cost;
+        if device.is_synchronous() {
+            self.costs.recording += EVENT_COST * trace.fixed.len() as u64;
+        }
+    }
+
+    /// Whether the tape has seen none of the step's iterations, all of which passed through.
+    pub fn is_unrecorded(&self) -> bool {
+        self.has_passed_through && self.is_planned.is_none()
+    }
+
+    /// What held the memory at its `peak`.
+    pub fn holders<B: Backend>(
+        &self,
+        tape: &mut Tape<B>,
+        judge: &Judge,
+        peak: Bytes,
+    ) -> Vec<Holder> {
+        let shares: Vec<_> = tape.store().holdings().at_peak().collect();
+        let others = peak.above(shares.iter().map(|share| share.2).sum());
+        let earlier = others.min(self.baseline);
+        let unnamed =
+            [(HolderKind::Earlier, judge.shown(earlier)), (HolderKind::Working, others - earlier)];
+        let named = |(module, kind, bytes)| Holder {
+            kind,
+            module: tape.backend().module_name(module),
+            bytes,
+        };
+        let unnamed = unnamed.map(|(kind, bytes)| Holder { kind, module: None, bytes });
+        shares.into_iter().map(named).chain(unnamed).collect()
+    }
+
+    pub fn notes(&self) -> Vec<Note> {
+        let is_whole = self.largest_compiled * 2 > self.plain_peak.above(self.baseline);
+        let whole = is_whole.then_some(Note::CompiledWhole(self.largest_compiled));
+        self.notes.iter().cloned().chain(whole).collect()
+    }
+
+    pub fn summary(
+        &self,
+        device: &DeviceProfile,
+        judge: &Judge,
+        peak: Bytes,
+        quantized: Option<Vec<Quantized>>,
+        holders: Vec<Holder>,
+    ) -> (StepSummary, Costs) {
+        let mut costs = self.costs;
+        let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
+        costs.plain = match device.is_synchronous() {
+            true => elapsed.above(ours).max(elapsed / 4).max(costs.forward),
+            // Where ops are not timed, a backward is taken to cost two forwards.
+            false => costs.forward * 3,
+        };
+        let summary = StepSummary {
+            device: device.name.clone(),
+            kind: judge.kind(),
+            limit: judge.ceiling().map(|ceiling| judge.shown(ceiling)),
+            peak: judge.shown(peak),
+            plain_peak: judge.shown(self.plain_peak),
+            recomputed_ops: self.recomputed_ops,
+            slowdown: ours.share_of(costs.plain),
+            planned: self.is_planned == Some(true),
+            quantized,
+            counting: device.counting,
+            holders,
+            notes: self.notes(),
+        };
+        (summary, costs)
+    }
+}
