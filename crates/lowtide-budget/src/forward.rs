@@ -7,6 +7,7 @@ use lowtide_units::{Bytes, Digest, Nanos};
 use smallvec::SmallVec;
 
 use crate::autotuning::Search;
+use crate::custom;
 use crate::device::DeviceTag;
 use crate::error::Done;
 use crate::intent::Intent;
@@ -81,6 +82,8 @@ pub struct PendingOp {
     inputs: Option<SmallVec<[Input; 3]>>,
     /// The values that the op overwrites and that could be made again.
     written: SmallVec<[ValueId; 1]>,
+    /// Those of them that had never been written.
+    blank: SmallVec<[ValueId; 1]>,
     growth: Bytes,
 }
 
@@ -104,7 +107,7 @@ impl PendingOp {
             }
             session.apply_barrier(id);
         }
-        protect_from(session, operands)?;
+        protect_from(session, operands, intent.custom.is_some())?;
         let tracer = session.step.as_ref().and_then(|step| step.tracer());
         let mut is_recorded = intent.is_replayable
             && session.depths.keep == 0
@@ -120,7 +123,9 @@ impl PendingOp {
         }
         written.iter().for_each(|&id| session.tape.locks().lock(id));
         let inputs = is_recorded.then(SmallVec::new);
-        let mut pending = PendingOp { intent, inputs, written, growth: Bytes::ZERO };
+        let blank = written.iter().copied().filter(|&id| session.tape.store().is_uninitialized(id));
+        let blank = blank.collect();
+        let mut pending = PendingOp { intent, inputs, written, blank, growth: Bytes::ZERO };
         match pending.reserve(session, operands, estimate) {
             Ok(()) => Ok(pending),
             Err(error) => {
@@ -159,6 +164,10 @@ impl PendingOp {
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
         let known = step.known_growth(graph, work).filter(|_| !self.intent.is_data_dependent);
+        if self.intent.custom.is_some_and(|it| it.has_run) {
+            self.growth = step.learned().growths.get(work).unwrap_or_default();
+            return Ok(());
+        }
         let is_trial = step.learned_mut().autotuning.meets(work, search);
         // An estimate is of use if there is something to evict, or no measurement will follow.
         let is_useful = graph.evictable_bytes() > Bytes::ZERO || !step.device().counts_exactly();
@@ -210,7 +219,10 @@ impl PendingOp {
         }
         for fresh in ran.fresh.into_iter().take_while(|_| is_recording) {
             let bytes = charge(session, fresh.bytes, fresh.device);
-            let id = session.tape.add_result(fresh.buffer, bytes, intent.site.module);
+            let id = match intent.custom.is_some_and(|it| it.has_run) {
+                true => session.tape.adopt_result(fresh.buffer, bytes, intent.site.module),
+                false => session.tape.add_result(fresh.buffer, bytes, intent.site.module),
+            };
             let (is_two_valued, is_cast) = (fresh.is_boolean, intent.casts_weight);
             id.map(|id| {
                 session.facts.insert(id, Facts { is_two_valued, is_cast, ..Facts::default() })
@@ -232,9 +244,14 @@ impl PendingOp {
     fn record<B: Backend>(
         &self,
         session: &mut Session<B>,
-        op: NewOp,
+        mut op: NewOp,
         call: B::Call,
     ) -> Done<(), B> {
+        if let Some(custom) = self.intent.custom.filter(|_| op.outputs.iter().any(Option::is_some))
+        {
+            let keys = (custom.key, self.intent.work);
+            custom::keep_unproven(session, keys, (&mut op, &call), &self.blank)?;
+        }
         let (intent, store) = (self.intent, session.tape.store());
         let inputs = || op.inputs.iter().map(|input| input.value);
         let results: SmallVec<[ValueId; 2]> = op.outputs.iter().flatten().copied().collect();
@@ -291,12 +308,18 @@ fn charge<B: Backend>(session: &Session<B>, bytes: Bytes, device: DeviceTag) -> 
     if counts { bytes } else { Bytes::ZERO }
 }
 
-fn protect_from<B: Backend>(session: &mut Session<B>, operands: &[Operand<B>]) -> Done<(), B> {
+/// A call that `needs_proof` may be given an unwritten buffer: the proof shows whether it fills it.
+fn protect_from<B: Backend>(
+    session: &mut Session<B>,
+    operands: &[Operand<B>],
+    needs_proof: bool,
+) -> Done<(), B> {
     let mut has_new_roots = true;
     while std::mem::take(&mut has_new_roots) {
         for operand in operands.iter().filter(|operand| operand.access != Access::Read) {
             let Some(id) = session.tape.store().value_at(operand.key) else { continue };
-            if session.tape.store().is_uninitialized(id) && operand.access != Access::Overwrite {
+            let may_fill = needs_proof || operand.access == Access::Overwrite;
+            if session.tape.store().is_uninitialized(id) && !may_fill {
                 session.tape.make_root(id);
             }
             if session.tape.store().is_root(id) {

@@ -6,6 +6,7 @@ use lowtide_text::{Counting, Note};
 use lowtide_units::Digest;
 
 use crate::autotuning::Search;
+use crate::custom::{CustomCall, Function};
 use crate::error::Done;
 use crate::session::Session;
 use crate::trace::Signature;
@@ -68,6 +69,8 @@ pub struct CallFacts<'a> {
     pub is_aten: bool,
     /// It stands for a whole compiled region.
     pub is_compiled: bool,
+    /// Present if its operator needs a proof, and this call could have one.
+    pub custom: Option<CustomCall>,
     /// Equal for calls of one operator on the same shapes.
     pub work: Digest,
     /// The operator, and how large its operands are.
@@ -107,6 +110,7 @@ pub struct Intent {
     pub(crate) is_hidden: bool,
     /// It is a whole compiled region, whose inputs make good checkpoints even if nobody saves them.
     pub(crate) is_compiled: bool,
+    pub(crate) custom: Option<CustomCall>,
     pub(crate) search: Search,
     /// Only the thread that ran it is sure to choose the same kernel again.
     pub(crate) is_thread_bound: bool,
@@ -212,6 +216,7 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
         returns_fresh: rule.returns_fresh,
         is_data_dependent: rule.data_dependent,
         is_compiled: facts.is_compiled,
+        custom: facts.custom,
         search: if benchmarks { Search::Yes } else { Search::No },
         ..Intent::default()
     };
@@ -246,10 +251,17 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
         intent.is_thread_bound = rule.is_thread_bound;
     }
     // Compiled code and custom Functions may write into results through raw pointers. On the host a
-    // checksum shows whether they did. Elsewhere it would come too late to avoid an error, so only a
-    // checkpoint region takes that risk, and not for likely buffers.
-    intent.is_watched = in_function && !facts.is_compiled && facts.is_on_cpu == Some(true);
-    let is_safe = !in_function || intent.is_watched || (session.in_region() && !rule.prepares);
+    // checksum shows whether they did. Elsewhere it would come too late to avoid an error, so unless
+    // the Function is known not to, only a checkpoint region takes that risk, and not for likely buffers.
+    let function = session.customs.function;
+    let is_outermost =
+        facts.custom.is_some_and(|it| it.is_function) && function != Function::Opaque;
+    intent.is_watched =
+        in_function && !facts.is_compiled && !is_outermost && facts.is_on_cpu == Some(true);
+    let is_safe = !in_function
+        || intent.is_watched
+        || function == Function::Transparent
+        || (session.in_region() && !rule.prepares);
     // `torch.tensor(array)` copies so that the array can be filled again.
     let copies_foreign = || match rule.prepares && facts.operands == 1 {
         true => Ok::<_, B::Error>(
@@ -260,9 +272,13 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
     // Only a budget sees backward begin, and can keep it on the thread that timed the kernels.
     let is_reachable =
         !benchmarks || session.step.as_ref().is_some_and(|it| !it.learned().keeps_autotuned);
-    // Autograd wraps even a trusted custom op in a Function.
+    let may_be_proven = facts.custom.is_some_and(|it| !session.customs.is_refuted(it.key))
+        && !in_compiled
+        && (is_safe || function != Function::Opaque);
+    // Autograd wraps every custom op in a Function, which writes to nothing.
     intent.is_replayable = is_reachable
         && (!facts.is_aten || (is_safe && !in_compiled && !copies_foreign()?))
+        && (!rule.needs_proof || may_be_proven)
         && rule.replay != Replay::Never
         && !facts.has_unrepeatable_argument
         && repeats(session, call)?;

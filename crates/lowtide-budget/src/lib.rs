@@ -10,6 +10,7 @@ pub mod backward;
 pub mod blocks;
 mod budget;
 mod calls;
+pub mod custom;
 mod device;
 mod error;
 mod forecast;

@@ -7,6 +7,7 @@ mod class;
 mod compiled;
 mod costs;
 pub mod cuda;
+pub mod custom;
 mod derivatives;
 mod rules;
 mod shapes;

@@ -1,6 +1,7 @@
 //! What is known about each operator: whether it may run again, and what it writes.
 
 use crate::class::OpClass;
+use crate::custom;
 use crate::tables::{self, OpSet, Product};
 
 /// One formal argument of an operator.
@@ -67,6 +68,8 @@ pub struct Rule {
     pub class: OpClass,
     /// Whether it may run again.
     pub replay: Replay,
+    /// It is a custom op or Function, so `replay` holds only for calls that are proven to repeat.
+    pub needs_proof: bool,
     /// For finding masks.
     pub values: Values,
     /// It only fills or copies, as code does before it hands a buffer to a kernel of its own.
@@ -160,8 +163,9 @@ impl Rule {
             _ if tables::is_attention(name) => OpClass::Attention,
             _ => OpClass::Other,
         };
+        let needs_proof = class != OpClass::View && custom::may_be_proven(schema);
         let replay = match name {
-            _ if !is_aten && !schema.trusted => Replay::Never,
+            _ if !is_aten && !schema.trusted && !needs_proof => Replay::Never,
             _ if is_in(tables::RETURNS_WORKSPACE) || is_in(tables::STATEFUL) => Replay::Never,
             _ if is_in(tables::RESIZING) || name == "record_stream" => Replay::Never,
             _ if tagged("nondeterministic_bitwise") => Replay::Never,
@@ -180,6 +184,7 @@ impl Rule {
         Rule {
             class,
             replay,
+            needs_proof,
             values: match name {
                 "bernoulli_" => Values::Two,
                 "div_" | "mul_" => Values::Mapped,
@@ -247,7 +252,7 @@ mod tests {
     fn only_what_is_known_to_repeat_is_replayed() {
         for (op, replay) in [
             ("aten::mm", Replay::Always),
-            ("mine::mm", Replay::Never),
+            ("mine::all_reduce", Replay::Never),
             ("aten::_ctc_loss", Replay::Never),
             ("aten::index_add_", Replay::OnHost),
             ("aten::empty_like", Replay::Uninitialized),

@@ -16,6 +16,7 @@ use crate::arguments::Template;
 use crate::backend_state::{BackendState, LastSettings};
 use crate::bytes;
 use crate::checksums::{self, Digest, Pages};
+use crate::custom::{Standings, rehearsal};
 use crate::dispatch::Invocation;
 use crate::operators::{Operator, Operators};
 use crate::originals::Originals;
@@ -59,6 +60,10 @@ impl Buffer {
         let storage = self.storage.bind(py);
         self.streams.acquire(&self.kind.device, storage, writes)?;
         Ok(storage)
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.kind.device.is_cpu
     }
 
     fn bits_codec(&self) -> Option<Codec<Call>> {
@@ -144,6 +149,9 @@ pub struct Torch {
     /// Autograd's id of the backward that unpacked last.
     pub graph_task: Option<i64>,
     pub update_hooks: UpdateHooks,
+    pub standings: Standings,
+    /// The mode that runs calls while one is being rehearsed.
+    pub rehearsal: Option<Py<PyAny>>,
 }
 
 impl Torch {
@@ -307,7 +315,10 @@ impl Backend for Torch {
                         let func = operator.object.bind(py);
                         let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
                         let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
-                        let result = crate::audit::replay(call, plainly)?;
+                        let result = match &self.rehearsal {
+                            Some(mode) => mode.bind(py).call_method1("run", (func, &args, &kwargs)),
+                            None => crate::audit::replay(call, plainly),
+                        }?;
                         let mut tensors = SmallVec::<[_; 4]>::new();
                         each_tensor(torch, &result, &mut |tensor| {
                             tensors.push(tensor.clone());
@@ -325,6 +336,14 @@ impl Backend for Torch {
                 }
             })
         })
+    }
+
+    fn rehearse(&mut self, call: &Call, inputs: &[&Buffer]) -> PyResult<Option<Vec<Buffer>>> {
+        Python::attach(|py| rehearsal::rehearse(py, self, call, inputs))
+    }
+
+    fn scramble(&mut self, buffer: &Buffer) -> PyResult<()> {
+        Python::attach(|py| rehearsal::scramble(py, buffer))
     }
 
     fn codec(&mut self, buffer: &Buffer, form: Form) -> Option<Codec<Call>> {

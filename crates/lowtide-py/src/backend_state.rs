@@ -6,6 +6,7 @@ use lowtide_hooks::Drawn;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::custom::Conduct;
 use crate::devices::{Device, Setting, StreamId};
 use crate::randomness::Randomness;
 
@@ -20,6 +21,8 @@ pub struct BackendState {
     is_typed: bool,
     randomness: Option<Box<Randomness>>,
     stream: Option<StreamId>,
+    /// Present for a custom call.
+    conduct: Option<Arc<Conduct>>,
 }
 
 /// Settings rarely change, so ops share them. One entry for light ops and one for the rest.
@@ -57,7 +60,7 @@ impl LastSettings {
         };
         let randomness = randomness.map(Box::new);
         let stream = device.current_stream(py)?;
-        Ok(Some(BackendState { settings, is_typed, randomness, stream, device }))
+        Ok(Some(BackendState { settings, is_typed, randomness, stream, device, conduct: None }))
     }
 }
 
@@ -72,6 +75,12 @@ fn same(new: &Bound<'_, PyAny>, old: &Py<PyAny>) -> bool {
 }
 
 impl BackendState {
+    /// A custom call has run, and has turned out to depend on `conduct`.
+    pub fn with_conduct(mut self, conduct: Arc<Conduct>) -> BackendState {
+        self.randomness.take_if(|it| !conduct.draws && !it.is_given());
+        BackendState { conduct: Some(conduct), ..self }
+    }
+
     /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.
     pub fn after_run(mut self, py: Python<'_>) -> PyResult<Option<BackendState>> {
         if let Some(randomness) = &self.randomness {
@@ -110,7 +119,11 @@ impl BackendState {
             Some(randomness) => randomness.repeat(py, &self.device, work),
             None => work(None),
         };
-        let result = apply().and_then(|()| self.device.on_stream(py, self.stream, draw));
+        let run = || match &self.conduct {
+            Some(conduct) => conduct.reinstate(py, draw),
+            None => draw(),
+        };
+        let result = apply().and_then(|()| self.device.on_stream(py, self.stream, run));
         changed.into_iter().rev().try_for_each(|(set, now)| set.call1(py, (now,)).map(drop))?;
         result
     }

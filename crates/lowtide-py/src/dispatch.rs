@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use lowtide_budget::custom::CustomCall;
 use lowtide_budget::forward::{Access, Fresh, Operand, PendingOp, Ran};
 use lowtide_budget::intent::{self, CallFacts, Interest, Question};
 use lowtide_budget::{Session, Signature, scopes};
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 use crate::arguments::Arguments;
 use crate::backend::{Buffer, Call, Made, Torch, count_storage};
 use crate::backend_state::BackendState;
+use crate::custom::{Attempt, watch};
 use crate::devices::Device;
 use crate::errors::SessionResult;
 use crate::operators::Operator;
@@ -40,6 +42,8 @@ struct Recording {
     arguments: Arguments,
     pending: PendingOp,
     state: Option<BackendState>,
+    /// Where it runs, if it is a custom call that may be replayed.
+    attempted_on: Option<Arc<Device>>,
 }
 
 enum Course {
@@ -54,16 +58,18 @@ enum Course {
 
 impl<'py> Invocation<'_, 'py> {
     /// `has_own_keys`: the dispatch keys are those that the op would have had without the mode.
+    /// The forward of a custom Function comes with its `attempt`.
     pub fn dispatch(
         &self,
         recorder: &Recorder,
         operator: Arc<Operator>,
         has_own_keys: bool,
+        mut attempt: Option<Attempt>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = self.func.py();
         let torch = bindings(py)?;
         let course = recorder.session.with(py, |session| {
-            let course = self.before(torch, recorder, session, &operator)?;
+            let course = self.before(torch, recorder, session, &operator, &mut attempt)?;
             if matches!(course, Course::Pass)
                 && intent::may_autotune(session, &operator.rule)
                 && torch.searches_for_kernels.call0(py)?.is_truthy(py)?
@@ -75,25 +81,25 @@ impl<'py> Invocation<'_, 'py> {
             }
             Ok(course)
         })?;
+        if let Course::Relocate(device) = course {
+            recorder.relocate(py, device)?;
+            return self.dispatch(recorder, operator, has_own_keys, attempt);
+        }
+        let first_results = attempt.as_mut().and_then(|it| it.results.take());
+        let run = |is_simple| match first_results {
+            Some(results) => Ok(results.into_bound(py)),
+            None => self.run(torch, &operator, is_simple),
+        };
         let recording = match course {
-            Course::Pass => {
-                return self.run(
-                    torch,
-                    &operator,
-                    has_own_keys || operator.rule.class == OpClass::View,
-                );
-            }
+            Course::Pass => return run(has_own_keys || operator.rule.class == OpClass::View),
             Course::PassSearch => {
-                let result = self.run(torch, &operator, false);
+                let result = run(false);
                 return recorder
                     .session
                     .with(py, |it| intent::set_autotuning(it, None))
                     .and(result);
             }
-            Course::Relocate(device) => {
-                recorder.relocate(py, device)?;
-                return self.dispatch(recorder, operator, has_own_keys);
-            }
+            Course::Relocate(_) => unreachable!("the block has moved"),
             Course::Record(recording) => recording,
         };
         let is_real = |kind: &Kind| !kind.is_complex && !kind.is_neg;
@@ -101,10 +107,20 @@ impl<'py> Invocation<'_, 'py> {
             && !recording.arguments.has_opaque
             && recording.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
-        let result = self.run(torch, &operator, has_own_keys || is_simple);
+        let run = || run(has_own_keys || is_simple);
+        let result = match attempt.as_mut().zip(recording.attempted_on.clone()) {
+            _ if operator.is_aten => run(),
+            None => watch::paused(run),
+            Some((attempt, device)) => watch::paused(|| {
+                attempt.run(py, &recorder.session, (&recording.arguments, device), run)
+            }),
+        };
         let nanos = Nanos(started.elapsed().as_nanos() as u64);
         recorder.session.with(py, |session| {
-            let Recording { arguments, pending, state } = *recording;
+            let Recording { arguments, pending, mut state, .. } = *recording;
+            if let Some(Attempt { conduct, .. }) = attempt {
+                state = state.zip(conduct).map(|(state, conduct)| state.with_conduct(conduct));
+            }
             let ran = result.as_ref().ok().map(|result| {
                 describe_run(torch, session.backend(), operator, arguments, state, result, nanos)
             });
@@ -133,6 +149,7 @@ impl<'py> Invocation<'_, 'py> {
         recorder: &Recorder,
         session: &mut Session<Torch>,
         operator: &Operator,
+        attempt: &mut Option<Attempt>,
     ) -> SessionResult<Course> {
         let py = self.func.py();
         let may_begin =
@@ -142,7 +159,11 @@ impl<'py> Invocation<'_, 'py> {
             };
         let kinds = &mut session.backend().kinds;
         let arguments = Arguments::new(kinds, operator, self.args, self.kwargs, may_begin)?;
-        let mut call = ReadCall { invocation: self, torch, operator, arguments, device: None };
+        if arguments.operands.iter().any(|it| it.access != Access::Read) && watch::is_in_launch() {
+            return Ok(Course::Pass);
+        }
+        let (device, custom) = (None, attempt.as_ref().map(|it| it.call));
+        let mut call = ReadCall { invocation: self, torch, operator, arguments, device, custom };
         if may_begin {
             if let Some(device) = main_device(&call.arguments).filter(|_| call.arguments.needs_grad)
                 && recorder.settle_device(device.tag)
@@ -153,17 +174,24 @@ impl<'py> Invocation<'_, 'py> {
                 return Ok(Course::Pass);
             }
         }
+        if operator.rule.needs_proof && attempt.is_none() && session.is_recording() {
+            *attempt = Attempt::of_op(session.backend(), operator, self)?;
+            call.custom = attempt.as_ref().map(|it| it.call);
+        }
         let intent = intent::decide(session, &mut call)?;
         if scopes::in_chunks(session) && call.mixes_rows()? {
             let site = session.backend().sites.here(py, operator.index)?.0;
             session.backend().batch_norm.get_or_insert(site);
         }
         // Making room may replay other ops, but leaves this state as it found it.
-        let state = intent.is_replayable().then(|| call.state(session.backend())).transpose()?;
+        let device = attempt.as_ref().and_then(|_| call.device.clone());
+        let state = || call.state(session.backend(), attempt.as_mut());
+        let state = intent.is_replayable().then(state).transpose()?;
         let estimate = |workspace| call.estimate(workspace);
         let pending = PendingOp::begin(session, intent, &call.arguments.operands, estimate)?;
         let state = state.flatten().filter(|_| pending.wants_call());
-        Ok(Course::Record(Box::new(Recording { arguments: call.arguments, pending, state })))
+        let (arguments, attempted_on) = (call.arguments, device.filter(|_| state.is_some()));
+        Ok(Course::Record(Box::new(Recording { arguments, pending, state, attempted_on })))
     }
 }
 
@@ -175,6 +203,7 @@ struct ReadCall<'a, 'py> {
     arguments: Arguments,
     /// Where it runs, once that has been asked.
     device: Option<Arc<Device>>,
+    custom: Option<CustomCall>,
 }
 
 impl intent::Call<Torch> for ReadCall<'_, '_> {
@@ -185,6 +214,7 @@ impl intent::Call<Torch> for ReadCall<'_, '_> {
             rule: &operator.rule,
             is_aten: operator.is_aten,
             is_compiled: operator.is_compiled,
+            custom: self.custom,
             work: arguments.work(),
             signature: Signature { structure: Digest(operator.signature), size: arguments.size },
             operands: arguments.operands.len(),
@@ -268,13 +298,21 @@ impl ReadCall<'_, '_> {
     }
 
     /// The state in which the op is about to run.
-    fn state(&mut self, backend: &mut Torch) -> PyResult<Option<BackendState>> {
+    fn state(
+        &mut self,
+        backend: &mut Torch,
+        attempt: Option<&mut Attempt>,
+    ) -> PyResult<Option<BackendState>> {
         let (py, Operator { rule, is_aten, is_compiled, .. }) =
             (self.invocation.func.py(), self.operator);
         let Some(device) = self.device.take() else { return Ok(None) };
         let given = self.arguments.generator.as_ref();
         let capture = || Randomness::capture(py, &device, given, *is_aten || *is_compiled);
-        let randomness = (rule.random || given.is_some()).then(capture).transpose()?;
+        let may_draw = attempt.as_ref().map_or(rule.random, |it| it.may_draw()) || given.is_some();
+        let randomness = match attempt.filter(|it| it.call.has_run) {
+            Some(attempt) => attempt.randomness.take(),
+            None => may_draw.then(capture).transpose()?,
+        };
         let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
             || rule.replay == Replay::Uninitialized;
         let is_typed = *is_aten && self.arguments.decide_dtype();
@@ -364,7 +402,7 @@ fn describe_run(
     let kind = kind.or(arguments.operands.first().map(|operand| &operand.tensor.kind)).cloned();
     let cost = match kind.as_ref().and_then(|kind| Some((kind.device.speeds?, kind))) {
         None => nanos,
-        Some((speeds, _)) if operator.is_compiled => speeds
+        Some((speeds, _)) if operator.is_compiled || operator.rule.needs_proof => speeds
             .compiled_nanos(&arguments.template.shapes(), fresh.iter().map(|it| it.bytes).sum()),
         Some((speeds, kind)) => {
             let result = &first.as_ref().map(|layout| layout.shape.clone()).unwrap_or_default();
@@ -374,6 +412,8 @@ fn describe_run(
             speeds.op_nanos(&operator.rule, OpShapes { inputs, result, is_transposed, uses_tf32 })
         }
     };
+    let keys = fresh.iter().map(|it| key_of(it.buffer.storage.bind(py)));
+    watch::note_op(&operator, &arguments, keys, state.is_some());
     let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
     let state = state.map(|it| it.after_run(py)).transpose()?.flatten();
     let call = state.zip(kind).filter(|_| !resized).map(|(state, kind)| match made.first() {

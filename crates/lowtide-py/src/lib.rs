@@ -13,6 +13,7 @@ mod check;
 mod checksums;
 mod chunks;
 mod cli;
+mod custom;
 mod devices;
 mod dispatch;
 mod errors;

@@ -45,6 +45,18 @@ impl Randomness {
         Ok(Randomness { copy, route, watch })
     }
 
+    /// Whether the default generator is in another state than at the capture.
+    pub fn has_moved(&self, py: Python<'_>, device: &Device) -> PyResult<bool> {
+        let (torch, generator) =
+            (bindings(py)?, device.object.getattr(py, intern!(py, "generator"))?);
+        Ok(!torch.helper(py, &torch.have_same_state, (generator, &self.copy))?.is_truthy()?)
+    }
+
+    /// Whether the generator is one of the op's arguments.
+    pub fn is_given(&self) -> bool {
+        matches!(self.route, Route::Argument)
+    }
+
     /// What has been drawn since the capture.
     pub fn drawn(&self, py: Python<'_>, device: &Device) -> PyResult<Drawn> {
         let torch = bindings(py)?;

@@ -14,6 +14,8 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::autograd::{AutogradGraph, read_graph};
 use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
+use crate::custom::function::FunctionCall;
+use crate::custom::watch;
 use crate::dispatch::Invocation;
 use crate::handle::Handle;
 use crate::hooks::gauge_of;
@@ -67,12 +69,21 @@ impl Recorder {
         let is_view = operator.rule.class == OpClass::View;
         let result = match operator.is_dispatched {
             true => lowtide_hooks::as_dispatched(|has_own_keys| {
-                call.dispatch(self, operator, has_own_keys)
+                call.dispatch(self, operator, has_own_keys, None)
             }),
-            false => call.dispatch(self, operator, false),
+            false => call.dispatch(self, operator, false, None),
         }?;
         originals::note_op(torch, &result, is_view)?;
         Ok(result)
+    }
+
+    /// Runs the forward of a custom Function. Returns what it returns, and what it saves.
+    fn call_function<'py>(
+        &self,
+        forward: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        FunctionCall { recorder: self, forward, args }.run()
     }
 
     /// The saved-tensor hook for saving.
@@ -223,7 +234,7 @@ impl Recorder {
 
     /// Somebody has taken a raw pointer to `storage`.
     fn expose(&self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
-        if self.session.is_reentered() {
+        if self.session.is_reentered() || watch::defer_exposure(key_of(storage)) {
             return Ok(());
         }
         self.tell(storage.py(), |session| forward::expose(session, key_of(storage)))

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
+use crate::custom::Interpreter;
 use crate::guard::{ReusedGuard, within};
 use crate::interrupts::uninterrupted;
 
@@ -49,6 +50,11 @@ pub struct Bindings {
     pub is_cudnn_deterministic: Py<PyAny>,
     pub searches_for_kernels: Py<PyAny>,
     pub has_mkldnn: Py<PyAny>,
+    pub is_autocast_caching: Py<PyAny>,
+    pub set_autocast_caching: Py<PyAny>,
+    pub python: Interpreter,
+    pub rehearsal: Py<PyAny>,
+    pub scramble: Py<PyAny>,
     pub describe_op: Py<PyAny>,
     pub describe_tensor: Py<PyAny>,
     pub describe_code: Py<PyAny>,

@@ -107,6 +107,17 @@ pub trait Backend {
         inputs: &[&Self::Buffer],
     ) -> Result<Vec<Self::Buffer>, Self::Error>;
 
+    /// Like [`Backend::run`], but what the call leaves unwritten differs from any earlier run's.
+    /// `None` if it fails, or does something that need not repeat.
+    fn rehearse(
+        &mut self,
+        call: &Self::Call,
+        inputs: &[&Self::Buffer],
+    ) -> Result<Option<Vec<Self::Buffer>>, Self::Error>;
+
+    /// Fills a buffer with bytes that no earlier run has left anywhere.
+    fn scramble(&mut self, buffer: &Self::Buffer) -> Result<(), Self::Error>;
+
     /// How to store `buffer` in `form`, if its type and its device allow that.
     fn codec(&mut self, buffer: &Self::Buffer, form: Form) -> Option<Codec<Self::Call>>;
 

@@ -11,6 +11,7 @@
 mod backend;
 mod forms;
 mod holdings;
+mod rehearsal;
 mod saved;
 mod store;
 mod tape;
@@ -19,6 +20,7 @@ mod verifier;
 pub use backend::{Backend, Borrowed, Codec, Comparison, Done, Site, StorageKey};
 pub use forms::Forms;
 pub use holdings::Holdings;
+pub use rehearsal::{Rehearsal, has_checksum};
 pub use saved::{Handle, HandleId, NodeSaves, Saved};
 pub use store::{Change, Origin, Recipe, Store};
 pub use tape::Tape;

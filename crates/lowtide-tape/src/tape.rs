@@ -1,11 +1,12 @@
 //! The actions on a tape, each of which keeps its parts in step.
 
-use lowtide_plan::{Form, Graph, Locks, NewOp, OpId, Residence, ValueId};
+use lowtide_plan::{Form, Graph, Locks, NewOp, OpId, Position, Residence, ValueId};
 use lowtide_units::{Bytes, Digest};
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, Codec, Done, StorageKey};
 use crate::forms::Forms;
+use crate::rehearsal::{self, Rehearsal};
 use crate::saved::{Handle, HandleId, Saved};
 use crate::store::{Change, Origin, Recipe, Store, ValueIds};
 use crate::verifier::{Verified, Verifier};
@@ -83,6 +84,24 @@ impl<B: Backend> Tape<B> {
         let key = self.backend.key(&buffer);
         let is_new = self.store.value_at(key).is_none();
         is_new.then(|| self.store.add(bytes, module, Origin::Made, Some(buffer), Some(key)))
+    }
+
+    /// Like [`Tape::add_result`], for a call whose own ops may have added the storage as a root.
+    pub fn adopt_result(
+        &mut self,
+        buffer: B::Buffer,
+        bytes: Bytes,
+        module: u32,
+    ) -> Option<ValueId> {
+        let Some(id) = self.store.value_at(self.backend.key(&buffer)) else {
+            return self.add_result(buffer, bytes, module);
+        };
+        let is_loose = self.store.origin(id) == Origin::Made
+            && self.store.is_root(id)
+            && !(self.store.is_read(id) || self.store.is_saved(id));
+        let new = is_loose.then(|| self.new_version(id))?;
+        self.reclaim(id);
+        Some(new)
     }
 
     /// Adds an outside storage, by reference.
@@ -177,6 +196,17 @@ impl<B: Backend> Tape<B> {
         } else if !self.store.is_root(id) {
             self.new_version(id);
             self.reclaim(id);
+        }
+    }
+
+    /// Invalidates the live values that were made at `start` or later.
+    pub fn invalidate_since(&mut self, start: Position) {
+        for id in self.store.shared().to_vec() {
+            let graph = self.graph();
+            let is_live = graph.contains(id) && graph[id].residence() == Residence::Shared;
+            if is_live && graph.position_of(id) >= Some(start) {
+                self.invalidate(id);
+            }
         }
     }
 
@@ -361,6 +391,29 @@ impl<B: Backend> Tape<B> {
             }
         }
         Ok(())
+    }
+
+    /// The buffers that a rehearsal will overwrite.
+    pub fn prepare_rehearsal(&mut self, rehearsal: &Rehearsal<B>) -> Done<Vec<B::Buffer>, B> {
+        rehearsal.writable(&mut self.backend, &mut self.store)
+    }
+
+    /// Runs a call a second time, on those buffers, and returns what it made of its outputs.
+    pub fn rehearse(
+        &mut self,
+        rehearsal: &Rehearsal<B>,
+        writable: Vec<B::Buffer>,
+    ) -> Done<Vec<B::Buffer>, B> {
+        rehearsal.run(&mut self.backend, &self.store, writable)
+    }
+
+    /// For each of `outputs`, whether a rehearsal's result has the same bytes.
+    pub fn compare(
+        &mut self,
+        outputs: &[Option<ValueId>],
+        results: Vec<B::Buffer>,
+    ) -> Done<SmallVec<[bool; 8]>, B> {
+        rehearsal::compare(&mut self.backend, &self.store, outputs, results)
     }
 
     /// Whether every replay so far has been compared.

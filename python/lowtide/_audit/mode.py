@@ -11,7 +11,7 @@ from torch.utils import _python_dispatch
 from lowtide import _native
 from lowtide._audit import functions, probe, regions, tools
 from lowtide._compat import fallback, interrupts, patches, table
-from lowtide._torch import bindings, dispatcher, dynamo, modes, pool
+from lowtide._torch import bindings, dispatcher, dynamo, forwards, modes, pool
 
 
 class Auditor(_native.audit.Auditor, modes.Mode):
@@ -28,7 +28,7 @@ class Auditor(_native.audit.Auditor, modes.Mode):
             with contextlib.ExitStack() as stack:
                 if is_needed:
                     stack.enter_context(patches.installed(table.AUDIT))
-                    stack.callback(functions.restore_all)
+                    stack.callback(forwards.restore_all)
                     stack.enter_context(self._beneath_recorder())
                 yield
         finally:
@@ -65,7 +65,7 @@ def _bind() -> None:
     _native.audit.bind(tools.Tools())
     dispatcher.hide(Auditor)
     pool.can_poison()
-    hooks = (functions, patches, probe, regions, tools)
+    hooks = (forwards, functions, patches, probe, regions, tools)
     dynamo.hide(__name__, *(module.__name__ for module in hooks))
 
 

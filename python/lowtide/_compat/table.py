@@ -64,6 +64,7 @@ def _for_a_mode() -> Patch:
 
 
 _CONSTRUCTOR = "Tensor.__new__"
+_NEW_CONTEXT = "autograd.function.BackwardCFunction.__init__"
 _BACKWARD = "autograd._engine_run_backward"
 _AFTER_UPDATE = "torch.optim.optimizer:_global_optimizer_post_hooks"
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
@@ -75,6 +76,7 @@ ENGINE = Feature(
         _C.DispatchKeySet _C.StorageBase.data_ptr _C.TensorBase _C._DisableTorchDispatch
         _C._ForceDispatchKeyGuard _C._FunctionBase._sequence_nr _C._FunctionBase.saved_tensors
         _C._FunctionBase._raw_saved_tensors _C.DispatchKey.BackendSelect
+        _C.DispatchKey.PythonTLSSnapshot autograd.Function._backward_cls._autograd_function_id
         _C._ImperativeEngine _C._SchemaInfo _C._TorchDispatchModeKey _C._VariableFunctions
         _C._autograd.SavedTensor.data _C._autograd._get_current_graph_task_keep_graph
         _C._autograd._get_sequence_nr _C._autograd._pop_saved_tensors_default_hooks
@@ -101,6 +103,7 @@ ENGINE = Feature(
     patches=(
         Patch(_BACKWARD, "_engine.backward:without_mode", "follow each backward"),
         _for_a_mode(),
+        Patch(_NEW_CONTEXT, "_engine.kernels:announcing", "see each call of a custom Function"),
         Patch(
             "autograd.function.FunctionCtx.save_for_backward",
             "_engine.functions:remembering_originals",
@@ -246,11 +249,7 @@ AUDIT = Feature(
         utils._python_dispatch._get_current_dispatch_mode
     """,
     patches=(
-        Patch(
-            "autograd.function.BackwardCFunction.__init__",
-            "_audit.functions:announcing",
-            "see each call of a custom Function",
-        ),
+        Patch(_NEW_CONTEXT, "_audit.functions:announcing", "see each call of a custom Function"),
         *(
             Patch(
                 f"torch.utils.checkpoint:{target}",

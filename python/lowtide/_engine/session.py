@@ -10,9 +10,28 @@ from collections.abc import Callable, Iterator
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
-from lowtide._engine import backward, compiled, functions, hooks, optimizers, parallel, pointers
+from lowtide._engine import (
+    backward,
+    compiled,
+    functions,
+    hooks,
+    kernels,
+    optimizers,
+    parallel,
+    pointers,
+)
 from lowtide._errors import BudgetError
-from lowtide._torch import bindings, describe, devices, dispatcher, dynamo, modes
+from lowtide._torch import (
+    bindings,
+    describe,
+    devices,
+    dispatcher,
+    dynamo,
+    forwards,
+    modes,
+    python_code,
+    rehearsal,
+)
 
 
 class Recorder(_native.Recorder, modes.Mode):
@@ -69,6 +88,7 @@ class Recorder(_native.Recorder, modes.Mode):
         with contextlib.ExitStack() as stack:
             stack.callback(_native.break_cycles)
             stack.enter_context(patches.installed(table.ENGINE))
+            stack.callback(forwards.restore_all)
             if fallback.works(table.COMPILE):
                 stack.enter_context(patches.installed(table.COMPILE))
             if "torch.distributed.fsdp" in sys.modules:
@@ -121,8 +141,7 @@ def _is_supported() -> bool:
     if not bindings.bind():
         return False
     dispatcher.hide(Recorder)
-    wrappers = (compiled, dispatcher, functions, hooks, optimizers, parallel, pointers)
-    dynamo.hide(
-        __name__, *(it.__name__ for it in (*wrappers, backward, describe, devices, patches))
-    )
+    wrappers = (compiled, dispatcher, functions, hooks, kernels, optimizers, parallel, pointers)
+    helpers = (backward, describe, devices, forwards, patches, python_code, rehearsal)
+    dynamo.hide(__name__, *(it.__name__ for it in (*wrappers, *helpers)))
     return True

@@ -10,7 +10,17 @@ import torch
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
-from lowtide._torch import describe, devices, dynamo, fp8_kernels, heap_scan, modes, storages
+from lowtide._torch import (
+    describe,
+    devices,
+    dynamo,
+    fp8_kernels,
+    heap_scan,
+    modes,
+    python_code,
+    rehearsal,
+    storages,
+)
 
 
 def key_set(*names: str) -> Any:
@@ -68,6 +78,11 @@ class Bindings:
         # MIOpen times its convolutions whatever the setting.
         self.searches_for_kernels = always if torch.version.hip else C._get_cudnn_benchmark
         self.has_mkldnn = C._get_mkldnn_enabled if torch.backends.mkldnn.is_available() else never
+
+        self.is_autocast_caching = torch.is_autocast_cache_enabled
+        self.set_autocast_caching = torch.set_autocast_cache_enabled
+        self.python = python_code.Interpreter()
+        self.rehearsal, self.scramble = rehearsal.Rehearsal, rehearsal.scramble
 
         self.describe_op = describe.describe_op
         self.describe_tensor = describe.describe_tensor

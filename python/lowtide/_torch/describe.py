@@ -12,7 +12,7 @@ from torch.utils import _pytree
 from lowtide._compat import C
 from lowtide._torch import devices
 
-# Pure ops outside `aten` that may be replayed, as "namespace::name". Add one before its first use.
+# Our own ops, which are replayed with no proof, as "namespace::name".
 TRUSTED_OPS: set[str] = set()
 
 _LIBRARIES = tuple(
@@ -94,23 +94,36 @@ def runner(op: Any) -> Any:
     if op.namespace != "aten" and C._dispatch_has_kernel(op.name()):
         has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
         if any(map(has_kernel, _ABOVE_MODES)):
-            below = C._dispatch_keyset_full_after(C.DispatchKey.Python)
-            if not has_kernel("BackendSelect"):
-                # A redispatch does not skip fallthroughs.
-                below = below.remove(C.DispatchKey.BackendSelect)
-            return functools.partial(_run_below_modes, op, below)
+            return functools.partial(_run_below_modes, op, _keys_below_modes(op))
     return _SHORTCUTS.get(str(op), op._op) if type(op) is torch._ops.OpOverload else op
 
 
-def _run_below_modes(op: Any, below: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Its kernels above the modes have run. ATen's exclude their keys, but these may only have
-    redispatched past them, and the ops inside this one still need those keys."""
+def run_kernel(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Goes past the modes that are on, which then see the ops inside this one."""
+    return op.redispatch(_keys_of_call(args, kwargs) & _keys_below_modes(op), *args, **kwargs)
+
+
+def _keys_below_modes(op: Any) -> Any:
+    below = C._dispatch_keyset_full_after(C.DispatchKey.Python)
+    if C._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+        return below
+    # A redispatch does not skip fallthroughs.
+    return below.remove(C.DispatchKey.BackendSelect)
+
+
+def _keys_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     keys = C._dispatch_tls_local_include_set()
     for value in (*args, *kwargs.values()):
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, torch.Tensor):
                 keys |= C._dispatch_keys(item)
-    keys -= C._dispatch_tls_local_exclude_set()
+    return keys - C._dispatch_tls_local_exclude_set()
+
+
+def _run_below_modes(op: Any, below: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its kernels above the modes have run. ATen's exclude their keys, but these may only have
+    redispatched past them, and the ops inside this one still need those keys."""
+    keys = _keys_of_call(args, kwargs)
     if keys.has(C.DispatchKey.Python):
         return op(*args, **kwargs)
     return op.redispatch(keys & below, *args, **kwargs)

@@ -143,6 +143,19 @@ impl Backend for Toy {
         })
     }
 
+    fn rehearse(
+        &mut self,
+        call: &Call,
+        inputs: &[&Tensor],
+    ) -> Result<Option<Vec<Tensor>>, Infallible> {
+        self.run(call, inputs).map(Some)
+    }
+
+    fn scramble(&mut self, buffer: &Tensor) -> Result<(), Infallible> {
+        buffer.content.replace_with(|content| !*content);
+        Ok(())
+    }
+
     /// Any content fits in bits here.
     fn codec(&mut self, tensor: &Tensor, form: Form) -> Option<Codec<Call>> {
         let (call, bytes) = (|bytes| Call::Convert { bytes, form }, tensor.bytes / 4);
@@ -196,6 +209,7 @@ impl intent::Call<Toy> for ToyCall {
             rule: &self.rule,
             is_aten: true,
             is_compiled: false,
+            custom: None,
             work: Digest::of((self.line, self.bytes)),
             signature: Signature { structure: Digest::of(self.line), size: Bytes(self.bytes) },
             operands: 2,

@@ -1,0 +1,33 @@
+//! Custom ops and custom Functions: which calls may run again, and how.
+//!
+//! The first call of each kind is [watched](watch) for anything that must not happen twice. If it
+//! only computes, the session has it [rehearsed](rehearsal) once, to prove that it repeats.
+
+pub mod function;
+mod reach;
+pub mod rehearsal;
+mod standing;
+mod state;
+mod trial;
+pub mod watch;
+
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+pub use standing::{Conduct, Standings};
+pub use trial::Attempt;
+
+/// Mirrors `lowtide._torch.python_code.Interpreter`.
+#[derive(FromPyObject)]
+pub struct Interpreter {
+    get_profile: Py<PyAny>,
+    set_profile: Py<PyAny>,
+    do_nothing: Py<PyAny>,
+    names_of: Py<PyAny>,
+    modules: Py<PyAny>,
+    standard_modules: Py<PyAny>,
+    function_type: Py<PyType>,
+    namespace_type: Py<PyType>,
+    wrapper_types: Vec<Py<PyType>>,
+    instance_size: usize,
+}

@@ -1,0 +1,317 @@
+//! Finds the state that a call can reach, as its frames begin. It runs none of the user's code.
+//!
+//! Only the attributes that some frame names are followed, so a module with a thousand globals
+//! costs no more than the few that the call uses.
+
+use lowtide_ops::custom::{self, Class, Code};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{
+    PyCFunction, PyDict, PyList, PyModule, PySet, PySlice, PyString, PyTuple, PyType,
+};
+use rustc_hash::FxHashMap;
+
+use super::state::{Place, State, own_names};
+use crate::torch::{Bindings, bindings};
+
+/// A call that reaches more objects than this is not worth comparing at each run.
+const MOST_OBJECTS: usize = 2048;
+
+/// Mirrors `lowtide._torch.python_code.Names`.
+#[derive(FromPyObject)]
+struct Names<'py> {
+    globals: Vec<Bound<'py, PyString>>,
+    attributes: Vec<Bound<'py, PyString>>,
+    free: Vec<Bound<'py, PyString>>,
+    imports: Vec<Bound<'py, PyString>>,
+    nested: Vec<Bound<'py, PyAny>>,
+    rebinds_free: bool,
+}
+
+/// Something whose attributes are followed.
+enum Owner {
+    Names(Py<PyDict>),
+    Class(Py<PyType>),
+}
+
+#[derive(Default)]
+pub struct Reach {
+    pub state: State,
+    /// The [count](State::name_count) of each namespace when it was first reached.
+    pub name_count: usize,
+    /// It has reached something whose changes would not show, such as a tensor or a file.
+    pub has_unknown: bool,
+    /// It has reached a function whose calls Python does not report.
+    pub has_kernel: bool,
+    /// By their addresses.
+    seen: FxHashMap<usize, Py<PyAny>>,
+    /// The code of inner functions, whose free variables are another frame's locals.
+    nested: Vec<Py<PyAny>>,
+    attributes: FxHashMap<String, Py<PyString>>,
+    owners: Vec<Owner>,
+    pending: Vec<Py<PyAny>>,
+}
+
+/// Whose code a module holds.
+pub fn code_of(py: Python<'_>, module: &str) -> PyResult<Code> {
+    Ok(Code::of(module, is_standard(py, module)?))
+}
+
+pub fn is_standard(py: Python<'_>, module: &str) -> PyResult<bool> {
+    bindings(py)?.python.standard_modules.bind(py).contains(module.split('.').next())
+}
+
+/// The module whose globals these are.
+pub fn module_of(globals: &Bound<'_, PyAny>) -> String {
+    text(globals.get_item(intern!(globals.py(), "__name__")))
+}
+
+pub fn text(found: PyResult<Bound<'_, PyAny>>) -> String {
+    found.and_then(|it| it.extract()).unwrap_or_default()
+}
+
+impl Reach {
+    /// Whether some frame names this attribute.
+    pub fn names(&self, attribute: &str) -> bool {
+        self.attributes.contains_key(attribute)
+    }
+
+    pub fn add_root(&mut self, root: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.pending.push(root.clone().unbind());
+        self.follow(root.py())
+    }
+
+    /// A frame of the user's code begins.
+    pub fn add_frame(&mut self, frame: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = frame.py();
+        let code = frame.getattr(intern!(py, "f_code"))?;
+        if self.nested.iter().any(|it| it.is(&code)) {
+            return Ok(());
+        }
+        let (torch, is_new) = (bindings(py)?, self.is_new(&code));
+        if !is_new && code.getattr(intern!(py, "co_freevars"))?.is_empty()? {
+            return Ok(());
+        }
+        let globals = frame.getattr(intern!(py, "f_globals"))?.cast_into::<PyDict>()?;
+        let names: Names =
+            torch.helper(py, &torch.python.names_of, (&code, &globals))?.extract()?;
+        self.has_unknown |= names.rebinds_free;
+        self.nested.extend(names.nested.into_iter().map(Bound::unbind));
+        if !names.free.is_empty() {
+            let locals = frame.getattr(intern!(py, "f_locals"))?;
+            let values = names.free.iter().filter_map(|name| locals.get_item(name).ok());
+            self.pending.extend(values.map(Bound::unbind));
+        }
+        if is_new {
+            self.add_owner(py, Owner::Names(globals.clone().unbind()), false)?;
+            for name in names.globals {
+                self.add_place(py, Place::Entry(globals.clone().unbind(), name.unbind()))?;
+            }
+            let modules = torch.python.modules.bind(py);
+            let imported = names.imports.iter().filter_map(|name| modules.get_item(name).ok());
+            self.pending.extend(imported.map(Bound::unbind));
+            names.attributes.iter().try_for_each(|name| self.add_attribute(name))?;
+        }
+        self.follow(py)
+    }
+
+    fn is_new(&mut self, object: &Bound<'_, PyAny>) -> bool {
+        self.seen.insert(object.as_ptr() as usize, object.clone().unbind()).is_none()
+    }
+
+    fn add_place(&mut self, py: Python<'_>, place: Place) -> PyResult<()> {
+        let held = self.state.add(py, place)?;
+        self.pending.extend(held.into_iter().map(Bound::unbind));
+        Ok(())
+    }
+
+    fn add_attribute(&mut self, name: &Bound<'_, PyString>) -> PyResult<()> {
+        if self.attributes.insert(name.extract()?, name.clone().unbind()).is_some() {
+            return Ok(());
+        }
+        let places: Vec<_> = self.owners.iter().filter_map(|it| place_of(it, name)).collect();
+        places.into_iter().try_for_each(|place| self.add_place(name.py(), place))
+    }
+
+    /// A frame's globals are not `followed`: it names those apart from its attributes.
+    fn add_owner(&mut self, py: Python<'_>, owner: Owner, is_followed: bool) -> PyResult<()> {
+        self.name_count += self.state.add_namespace(&match &owner {
+            Owner::Names(names) => names.bind(py).clone().into_any(),
+            Owner::Class(class) => own_names(class.bind(py))?,
+        })?;
+        if !is_followed {
+            return Ok(());
+        }
+        let named = self.attributes.values().filter_map(|name| place_of(&owner, name.bind(py)));
+        let places: Vec<_> = named.collect();
+        self.owners.push(owner);
+        places.into_iter().try_for_each(|place| self.add_place(py, place))
+    }
+
+    fn follow(&mut self, py: Python<'_>) -> PyResult<()> {
+        let torch = bindings(py)?;
+        while let Some(object) = self.pending.pop() {
+            if self.state.size() > MOST_OBJECTS {
+                self.has_unknown = true;
+                self.pending.clear();
+            } else if self.is_new(object.bind(py)) {
+                self.visit(torch, object.bind(py))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, class) = (object.py(), object.get_type());
+        let is_a = |other: &Py<PyType>| class.is_subclass(other.bind(py));
+        if let Ok(class) = object.cast::<PyType>() {
+            return self.visit_class(class);
+        }
+        match class_of(&class)? {
+            Some(Class::Kernel) => self.has_kernel = true,
+            Some(Class::Constant) => self.has_unknown |= adds_atomically(object)?,
+            None if object.is_instance_of::<PyModule>() => self.visit_module(object)?,
+            None if is_a(&torch.python.function_type)? => self.visit_function(object)?,
+            None if object.is_instance_of::<PyCFunction>() => self.visit_parts(object, "__self__"),
+            None if object.is_instance_of::<PySlice>() => {
+                self.visit_parts(object, "start stop step")
+            }
+            None if torch.python.wrapper_types.iter().any(|it| class.is(it)) => {
+                self.visit_parts(object, "__self__ __func__ fget fset func args keywords")
+            }
+            None if object.is_instance_of::<PyTuple>() => {
+                self.pending.extend(object.cast::<PyTuple>()?.iter().map(Bound::unbind))
+            }
+            None if object.is_instance_of::<PyDict>()
+                || object.is_exact_instance_of::<PyList>()
+                || object.is_exact_instance_of::<PySet>() =>
+            {
+                match object.len()? > MOST_OBJECTS {
+                    true => self.has_unknown = true,
+                    false => self.add_place(py, Place::Items(object.clone().unbind()))?,
+                }
+            }
+            None => self.visit_instance(torch, object)?,
+        }
+        Ok(())
+    }
+
+    fn visit_parts(&mut self, object: &Bound<'_, PyAny>, parts: &str) {
+        let found = parts.split(' ').filter_map(|part| object.getattr(part).ok());
+        self.pending.extend(found.map(Bound::unbind));
+    }
+
+    fn visit_module(&mut self, module: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, names) = (module.py(), module.cast::<PyModule>()?.dict());
+        let name = module_of(&names);
+        match code_of(py, &name)? {
+            // NumPy's generators are compiled, so no frame would tell of a draw.
+            _ if name == "numpy.random" => self.has_unknown = true,
+            Code::User | Code::Standard => {
+                self.add_owner(py, Owner::Names(names.unbind()), true)?
+            }
+            _ if name == "numpy" => {
+                let random = PyDict::new(py);
+                random.set_item("random", py.get_type::<PyAny>().call0()?)?;
+                self.add_owner(py, Owner::Names(random.unbind()), true)?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn visit_function(&mut self, function: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = function.py();
+        let names = function.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?;
+        self.pending.extend(names.get_item("__wrapped__")?.map(Bound::unbind));
+        if code_of(py, &module_of(&function.getattr(intern!(py, "__globals__"))?))? != Code::User {
+            return Ok(());
+        }
+        self.visit_parts(function, "__defaults__ __kwdefaults__");
+        for cell in function.getattr(intern!(py, "__closure__"))?.try_iter().into_iter().flatten() {
+            self.add_place(py, Place::Cell(cell?.unbind()))?;
+        }
+        self.add_owner(py, Owner::Names(names.unbind()), true)
+    }
+
+    fn visit_class(&mut self, class: &Bound<'_, PyType>) -> PyResult<()> {
+        let py = class.py();
+        self.pending.extend(class.bases().iter().map(Bound::unbind));
+        match code_of(py, &module_of_class(class))? {
+            Code::User => self.add_owner(py, Owner::Class(class.clone().unbind()), true),
+            _ => Ok(()),
+        }
+    }
+
+    /// Only an instance that keeps everything in its `__dict__`, by code that is followed, is known.
+    fn visit_instance(&mut self, torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, class) = (object.py(), object.get_type());
+        let size: usize = class.getattr(intern!(py, "__basicsize__"))?.extract()?;
+        let is_python =
+            size == torch.python.instance_size || class.is(&torch.python.namespace_type);
+        let mut is_followed = true;
+        for parent in class.mro() {
+            let module = module_of_class(parent.cast::<PyType>()?);
+            is_followed &= matches!(code_of(py, &module)?, Code::User | Code::Standard);
+        }
+        let get = py.get_type::<PyAny>().getattr(intern!(py, "__getattribute__"))?;
+        let names = get.call1((object, "__dict__")).ok().and_then(|it| it.cast_into().ok());
+        match names.filter(|_| is_python && is_followed) {
+            Some(names) => {
+                self.pending.push(class.into_any().unbind());
+                self.add_owner(py, Owner::Names(names.unbind()), true)
+            }
+            None => {
+                self.has_unknown = true;
+                self.has_kernel |= !is_python && object.is_callable();
+                Ok(())
+            }
+        }
+    }
+}
+
+fn place_of(owner: &Owner, name: &Bound<'_, PyString>) -> Option<Place> {
+    let (py, own) = (name.py(), || name.clone().unbind());
+    match owner {
+        Owner::Names(names) => {
+            names.bind(py).contains(name).ok()?.then(|| Place::Entry(names.clone_ref(py), own()))
+        }
+        Owner::Class(class) => {
+            let has = own_names(class.bind(py)).ok()?.contains(name).ok()?;
+            has.then(|| Place::Attribute(class.clone_ref(py), own()))
+        }
+    }
+}
+
+pub fn module_of_class(class: &Bound<'_, PyType>) -> String {
+    text(class.getattr(intern!(class.py(), "__module__")))
+}
+
+/// What the nearest known class among its ancestors says.
+pub fn class_of(class: &Bound<'_, PyType>) -> PyResult<Option<Class>> {
+    for (depth, parent) in class.mro().iter().enumerate() {
+        let parent = parent.cast::<PyType>()?;
+        let module = module_of_class(parent);
+        // `Generic` and its like say nothing of what is derived from them.
+        if let Some(known) = Class::of(&module, parent.name()?.to_str()?)
+            && (depth == 0 || module != "typing")
+        {
+            return Ok(Some(known));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether it is a Triton kernel, perhaps inside autotuners, that uses atomics.
+fn adds_atomically(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let (py, mut kernel) = (object.py(), object.clone());
+    while code_of(py, &module_of_class(&kernel.get_type()))? == Code::Launcher {
+        let Ok(inner) = kernel.getattr(intern!(py, "fn")) else { return Ok(false) };
+        kernel = inner;
+    }
+    if !kernel.get_type().is(&bindings(py)?.python.function_type) {
+        return Ok(false);
+    }
+    let names: Vec<String> = kernel.getattr("__code__")?.getattr("co_names")?.extract()?;
+    Ok(names.iter().any(|name| custom::is_atomic(name)))
+}
