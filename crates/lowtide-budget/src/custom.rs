@@ -51,12 +51,6 @@ pub(crate) struct Customs {
     proofs: FxHashMap<Digest, Proof>,
 }
 
-impl Customs {
-    pub fn is_refuted(&self, key: Digest) -> bool {
-        self.proofs.get(&key).is_some_and(|proof| !proof.repeats.contains(&true))
-    }
-}
-
 /// Calls with this key may now run other kernels than the one that was proven.
 pub fn forget_proof<B: Backend>(session: &mut Session<B>, key: Digest) {
     session.customs.proofs.remove(&key);
@@ -64,7 +58,7 @@ pub fn forget_proof<B: Backend>(session: &mut Session<B>, key: Digest) {
 
 /// Whether none of the outputs of such a call came out the same.
 pub fn is_refuted<B: Backend>(session: &Session<B>, key: Digest) -> bool {
-    session.customs.is_refuted(key)
+    session.customs.proofs.get(&key).is_some_and(|proof| !proof.repeats.contains(&true))
 }
 
 /// A custom Function's forward begins or ends. Returns what to give this when it ends.

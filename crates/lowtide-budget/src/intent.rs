@@ -272,9 +272,8 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
     // Only a budget sees backward begin, and can keep it on the thread that timed the kernels.
     let is_reachable =
         !benchmarks || session.step.as_ref().is_some_and(|it| !it.learned().keeps_autotuned);
-    let may_be_proven = facts.custom.is_some_and(|it| !session.customs.is_refuted(it.key))
-        && !in_compiled
-        && (is_safe || function != Function::Opaque);
+    let may_be_proven =
+        facts.custom.is_some() && !in_compiled && (is_safe || function != Function::Opaque);
     // Autograd wraps every custom op in a Function, which writes to nothing.
     intent.is_replayable = is_reachable
         && (!facts.is_aten || (is_safe && !in_compiled && !copies_foreign()?))

@@ -16,6 +16,11 @@ const COMMUNICATION_WORDS: OpSet = OpSet("send isend recv irecv comm communicato
 /// They keep no state that a call's results or the user could tell apart.
 const LIBRARIES: OpSet =
     OpSet("torch lowtide numpy ctypes math cmath operator functools typing typing_extensions");
+/// The modules whose code is a [`Code::Effect`].
+const EFFECTS: OpSet = OpSet(
+    "torch.distributed torch.serialization torch.utils.tensorboard numpy.random \
+     numpy.lib._npyio_impl logging",
+);
 /// The standard library's C modules whose functions only compute.
 const COMPUTING: OpSet =
     OpSet("builtins math cmath _operator _functools itertools _abc _struct re _sre _contextvars");
@@ -30,7 +35,7 @@ const CONSTANT_CLASSES: OpSet = OpSet(
      builtins.complex builtins.str builtins.bytes builtins.range builtins.frozenset \
      builtins.PyCapsule builtins.method_descriptor builtins.wrapper_descriptor \
      builtins.getset_descriptor builtins.member_descriptor enum.Enum re.Pattern logging.Logger \
-     functools._lru_cache_wrapper torch.dtype torch.device torch.layout torch.memory_format \
+     torch.dtype torch.device torch.layout torch.memory_format \
      torch.finfo torch.iinfo torch._ops.OperatorBase torch._ops.OpOverloadPacket \
      torch._ops._OpNamespace torch._library.custom_ops.CustomOpDef numpy.ufunc numpy.generic \
      numpy.dtype numpy._ArrayFunctionDispatcher packaging.version.Version",
@@ -73,7 +78,7 @@ pub enum Code {
     Launcher,
     /// That of `torch.compile`, whose graphs are recorded in their own way.
     Compiler,
-    /// It communicates, logs or draws from a generator of its own.
+    /// It communicates, writes files or draws from a generator of its own.
     Effect,
 }
 
@@ -85,7 +90,7 @@ impl Code {
             rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         match () {
-            _ if is_in("torch.distributed numpy.random logging") => Code::Effect,
+            _ if is_in(EFFECTS.0) => Code::Effect,
             _ if is_in("torch._inductor torch._dynamo.convert_frame") => Code::Compiler,
             _ if is_in("triton") => Code::Launcher,
             _ if LIBRARIES.contains(package_of(module)) => Code::Library,

@@ -175,7 +175,7 @@ impl<'py> Invocation<'_, 'py> {
             }
         }
         if operator.rule.needs_proof && attempt.is_none() && session.is_recording() {
-            *attempt = Attempt::of_op(session.backend(), operator, self)?;
+            *attempt = Attempt::of_op(session, operator, self)?;
             call.custom = attempt.as_ref().map(|it| it.call);
         }
         let intent = intent::decide(session, &mut call)?;

@@ -3,6 +3,7 @@
 pub mod check;
 mod demo;
 mod failure;
+mod hazard;
 mod note;
 mod quantized;
 mod size;
@@ -13,6 +14,7 @@ mod tradeoff;
 
 pub use demo::{DemoRun, demo_difference, demo_table};
 pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shortfall};
+pub use hazard::Hazard;
 pub use note::Note;
 pub use quantized::Quantized;
 pub use size::{Bytes, Limit, LimitError, LimitKind};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::hazard::Hazard;
 use crate::size::Bytes;
 
 /// One remark.
@@ -19,6 +20,8 @@ pub enum Note {
     CompiledKept(String),
     /// One compiled region returned these bytes, most of the step's memory.
     CompiledWhole(Bytes),
+    /// This custom op, or the forward of this custom Function, is not run again.
+    CustomKept(String, Hazard),
 }
 
 impl fmt::Display for Note {
@@ -46,6 +49,11 @@ impl fmt::Display for Note {
                 f,
                 "a compiled region cannot be run again because it contains {cause}, so its results \
                  are kept"
+            ),
+            Note::CustomKept(name, hazard) => write!(
+                f,
+                "{name} is not run again because it {hazard}, so its results are kept; where running \
+                 it twice is harmless, put torch.utils.checkpoint around its layer"
             ),
             Note::CompiledWhole(bytes) => write!(
                 f,

@@ -12,7 +12,7 @@ from lowtide._engine import calls
 from lowtide._torch import describe, forwards, modes
 
 # Their Functions wrap an op, a compiled graph or the user's own modules.
-_EXEMPT_PACKAGES = ("torch", "lowtide")
+_EXEMPT = ("torch.", "lowtide._torch.")
 
 
 def announcing(init: Callable[..., None]) -> Callable[..., None]:
@@ -21,7 +21,7 @@ def announcing(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(ctx: Any) -> None:
         init(ctx)
         function = getattr(ctx, "_forward_cls", None)
-        if function is None or function.__module__.partition(".")[0] in _EXEMPT_PACKAGES:
+        if function is None or str(function.__module__).startswith(_EXEMPT):
             return
         if modes.active() is not None and calls.is_ordinary():
             forwards.wrap(ctx, functools.partial(_call, ctx), is_innermost=True)
@@ -59,7 +59,7 @@ class Forward:
 
     def __init__(self, function: Callable[..., Any], ctx: Any, takes_ctx: bool) -> None:
         self.function, self.ctx, self._takes_ctx = function, ctx, takes_ctx
-        self._name = ctx._forward_cls.__qualname__
+        self.name = f"{ctx._forward_cls.__name__}.forward"
         self._needs_input_grad = ctx.needs_input_grad
         self.needs_grad = any(self._needs_input_grad)
         self.identity = ctx._autograd_function_id, id(getattr(function, "__func__", function))
@@ -71,7 +71,7 @@ class Forward:
         return outputs, getattr(ctx, "to_save", None)
 
     def operator(self, writes: tuple[bool, ...]) -> _Operator:
-        return _operator(self._name, writes)
+        return _operator(self.name, writes)
 
     def unrecorded(self) -> contextlib.AbstractContextManager[None]:
         return modes.suspended(modes.active())
@@ -80,7 +80,7 @@ class Forward:
 @functools.cache
 def _operator(name: str, writes: tuple[bool, ...]) -> _Operator:
     description = describe.OpDescription(
-        full_name=f"{name}.forward",
+        full_name=name,
         run=_run,
         namespace="function",
         name=name,

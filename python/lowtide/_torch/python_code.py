@@ -2,10 +2,13 @@
 
 import dis
 import functools
+import gc
 import sys
 import types
 import weakref
 from dataclasses import dataclass, field
+
+import torch
 
 
 @dataclass
@@ -62,6 +65,15 @@ def names_of(code: types.CodeType, scope: dict[str, object]) -> types.SimpleName
     )
 
 
+def cached_results(function: object) -> list[object]:
+    """What a `functools.cache` may return. A cached tensor is taken for a constant."""
+    parts = [it for it in gc.get_referents(function) if it is not vars(function)]
+    parts += [value for it in parts if type(it) is dict for value in it.values()]
+    # A cache with a size holds its results directly, and its own links in the dictionary.
+    parts = [it for it in parts if type(it) is not dict and type(it).__module__ != "functools"]
+    return [it for it in parts if not issubclass(type(it), torch.Tensor)]
+
+
 def _do_nothing() -> None:
     """Shows whether the profile hook is being called."""
 
@@ -72,7 +84,8 @@ class Interpreter:
     def __init__(self) -> None:
         self.get_profile, self.set_profile = sys.getprofile, sys.setprofile
         self.do_nothing = _do_nothing
-        self.names_of = names_of
+        self.names_of, self.cached_results = names_of, cached_results
+        self.cache_type = type(functools.cache(_do_nothing))
         self.modules, self.standard_modules = sys.modules, sys.stdlib_module_names
         self.function_type, self.namespace_type = types.FunctionType, types.SimpleNamespace
         self.wrapper_types = [types.MethodType, staticmethod, classmethod, property]

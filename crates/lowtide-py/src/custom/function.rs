@@ -7,13 +7,14 @@ use lowtide_budget::custom::{self, CustomCall, Function};
 use lowtide_budget::{Session, forward};
 use lowtide_plan::Position;
 use lowtide_tape::StorageKey;
+use lowtide_text::{Hazard, Note};
 use lowtide_units::Digest;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::standing::{Conduct, Signer, Standing};
-use super::trial::{Attempt, Trial};
+use super::trial::{Attempt, Trial, standing_of};
 use super::watch::{self, Watch};
 use crate::backend::Torch;
 use crate::dispatch::Invocation;
@@ -77,10 +78,12 @@ impl<'py> FunctionCall<'_, 'py> {
         let mut signer = Signer::new(identity, false);
         signer.add_all(&mut session.backend().kinds, self.args.iter())?;
         let (key, has_object) = (signer.key(), signer.has_object);
-        let standing = session.backend().standings.get(key);
+        let standing = standing_of(session, key);
         match (standing.conduct(py)?.filter(|_| !has_object), standing) {
-            (_, Standing::Settled(function)) => return Ok(Course::OpByOp(function)),
-            (_, Standing::Pure(_)) if custom::is_refuted(session, key) => {
+            (_, Standing::OpByOp(function)) => return Ok(Course::OpByOp(function)),
+            (_, Standing::Kept(hazard)) => {
+                let name = self.forward.getattr(intern!(py, "name"))?.extract()?;
+                session.note(Note::CustomKept(name, hazard));
                 return Ok(Course::OpByOp(Function::Opaque));
             }
             (Some(conduct), Standing::Pure(pure)) => {
@@ -146,55 +149,60 @@ impl<'py> FunctionCall<'_, 'py> {
     fn judge(
         &self,
         session: &mut Session<Torch>,
-        Watched { key, trial, start, inputs, has_object }: Watched<'py>,
+        watched: Watched<'py>,
         mut watch: Watch,
         results: Option<&Bound<'py, PyAny>>,
     ) -> SessionResult<Option<(Attempt, Vec<bool>)>> {
-        let py = self.args.py();
         let (is_opaque, is_compiled) = (watch.is_opaque(), watch.has_compiled_code);
         let mut exposed = std::mem::take(&mut watch.exposed);
         if is_opaque || is_compiled {
-            custom::disown_since(session, start);
+            custom::disown_since(session, watched.start);
         }
-        let mut whole = None;
-        match results {
-            None => {}
+        let whole = match results {
+            None => Ok(None),
             Some(_) if is_compiled || !is_opaque => {
                 let function = if is_compiled { Function::Unknown } else { Function::Transparent };
-                session.backend().standings.set(key, Standing::Settled(function));
+                session.backend().standings.set(watched.key, Standing::OpByOp(function));
+                Ok(None)
             }
-            Some(results) => {
-                let outcome = trial.end(py, session, watch, &self.attributes()?)?;
-                // An input that comes back was probably written, even if it has not changed yet.
-                let mut written = self.storages_in(session, &results.get_item(0)?)?;
-                written.extend(&outcome.changed);
-                let keys = inputs.iter().map(|it| it.as_ref().map(|parts| key_of(&parts.storage)));
-                let writes = keys.clone().enumerate().map(|(index, key)| {
-                    outcome.known_writes.get(index) == Some(&true)
-                        || key.is_some_and(|key| written.contains(&key))
-                });
-                let writes: Vec<_> = writes.collect();
-                let written: Vec<_> =
-                    keys.zip(&writes).filter_map(|(key, &is)| key.filter(|_| is)).collect();
-                let is_sound =
-                    !has_object && written.iter().all(|&key| custom::may_overwrite(session, key));
-                exposed.extend(written);
-                match outcome.standing(py, writes.clone()).filter(|_| is_sound) {
-                    None => session.backend().standings.doubt(key),
-                    Some(standing) => {
-                        session.backend().standings.set(key, standing);
-                        let call = CustomCall { key, is_function: true, has_run: true };
-                        let (conduct, randomness) = (outcome.conduct, outcome.randomness);
-                        let results = Some(results.clone().unbind());
-                        whole = Some((Attempt { call, conduct, results, randomness }, writes));
-                    }
-                }
-            }
-        }
-        if whole.is_none() {
+            Some(results) => self.as_one_op(session, watched, watch, results, &mut exposed),
+        };
+        if !matches!(whole, Ok(Some(_))) {
             exposed.into_iter().for_each(|key| forward::expose(session, key));
         }
-        Ok(whole)
+        Ok(whole?)
+    }
+
+    /// For a call that has launched a kernel. Adds the inputs that it has written to `exposed`.
+    fn as_one_op(
+        &self,
+        session: &mut Session<Torch>,
+        Watched { key, trial, inputs, has_object, .. }: Watched<'py>,
+        watch: Watch,
+        results: &Bound<'py, PyAny>,
+        exposed: &mut Vec<StorageKey>,
+    ) -> PyResult<Option<(Attempt, Vec<bool>)>> {
+        let py = self.args.py();
+        let mut outcome = trial.end(py, session, watch, &self.attributes()?)?;
+        // An input that comes back was probably written, even if it has not changed yet.
+        let returned = self.storages_in(session, &results.get_item(0)?)?;
+        let mut writes = vec![false; inputs.len()];
+        for (index, parts) in inputs.iter().enumerate() {
+            let Some(storage) = parts.as_ref().map(|it| key_of(&it.storage)) else { continue };
+            writes[index] = outcome.known_writes.get(index) == Some(&true)
+                || returned.contains(&storage)
+                || outcome.changed.contains(&storage);
+            if writes[index] {
+                exposed.push(storage);
+                outcome
+                    .forbid((!custom::may_overwrite(session, storage)).then_some(Hazard::Writes));
+            }
+        }
+        outcome.forbid(has_object.then_some(Hazard::TakesObject));
+        let conduct = outcome.settle(py, session.backend(), key, &writes);
+        let call = CustomCall { key, is_function: true, has_run: true };
+        let (results, randomness) = (Some(results.clone().unbind()), outcome.randomness);
+        Ok(conduct.is_some().then_some((Attempt { call, conduct, results, randomness }, writes)))
     }
 
     fn storages_in(

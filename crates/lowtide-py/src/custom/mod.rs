@@ -23,6 +23,8 @@ pub struct Interpreter {
     get_profile: Py<PyAny>,
     set_profile: Py<PyAny>,
     do_nothing: Py<PyAny>,
+    cached_results: Py<PyAny>,
+    cache_type: Py<PyType>,
     names_of: Py<PyAny>,
     modules: Py<PyAny>,
     standard_modules: Py<PyAny>,

@@ -4,6 +4,7 @@
 //! costs no more than the few that the call uses.
 
 use lowtide_ops::custom::{self, Class, Code};
+use lowtide_text::Hazard;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{
@@ -38,9 +39,9 @@ enum Owner {
 pub struct Reach {
     pub state: State,
     /// The [count](State::name_count) of each namespace when it was first reached.
-    pub name_count: usize,
-    /// It has reached something whose changes would not show, such as a tensor or a file.
-    pub has_unknown: bool,
+    name_count: usize,
+    /// The first thing found that forbids a replay, such as a file whose changes would not show.
+    pub hazard: Option<Hazard>,
     /// It has reached a function whose calls Python does not report.
     pub has_kernel: bool,
     /// By their addresses.
@@ -49,6 +50,8 @@ pub struct Reach {
     nested: Vec<Py<PyAny>>,
     attributes: FxHashMap<String, Py<PyString>>,
     owners: Vec<Owner>,
+    /// Functions under `functools.cache`.
+    caches: Vec<Py<PyAny>>,
     pending: Vec<Py<PyAny>>,
 }
 
@@ -76,6 +79,10 @@ impl Reach {
         self.attributes.contains_key(attribute)
     }
 
+    pub fn note(&mut self, hazard: Hazard) {
+        self.hazard.get_or_insert(hazard);
+    }
+
     pub fn add_root(&mut self, root: &Bound<'_, PyAny>) -> PyResult<()> {
         self.pending.push(root.clone().unbind());
         self.follow(root.py())
@@ -95,7 +102,9 @@ impl Reach {
         let globals = frame.getattr(intern!(py, "f_globals"))?.cast_into::<PyDict>()?;
         let names: Names =
             torch.helper(py, &torch.python.names_of, (&code, &globals))?.extract()?;
-        self.has_unknown |= names.rebinds_free;
+        if names.rebinds_free {
+            self.note(Hazard::ChangesState);
+        }
         self.nested.extend(names.nested.into_iter().map(Bound::unbind));
         if !names.free.is_empty() {
             let locals = frame.getattr(intern!(py, "f_locals"))?;
@@ -113,6 +122,26 @@ impl Reach {
             names.attributes.iter().try_for_each(|name| self.add_attribute(name))?;
         }
         self.follow(py)
+    }
+
+    /// Whether the call, which has ended, has left everything that it reached as it was.
+    pub fn is_unchanged(&mut self, py: Python<'_>) -> PyResult<bool> {
+        // A cache may gain a constant, but what else it gains may have been changed since.
+        let is_holder = |it: &Bound<'_, PyAny>| {
+            !(it.is_callable() || it.is_instance_of::<PyTuple>() || it.is_instance_of::<PyModule>())
+        };
+        for cache in std::mem::take(&mut self.caches) {
+            self.visit_cache(cache.bind(py))?;
+        }
+        while let Some(result) = self.pending.pop().map(|it| it.into_bound(py)) {
+            if !self.is_new(&result) || class_of(&result.get_type())?.is_some() {
+                continue;
+            } else if is_holder(&result) {
+                return Ok(false);
+            }
+            self.pending.extend(result.cast::<PyTuple>().into_iter().flatten().map(Bound::unbind));
+        }
+        Ok(self.state.name_count(py)? == self.name_count && self.state.is_current(py)?)
     }
 
     fn is_new(&mut self, object: &Bound<'_, PyAny>) -> bool {
@@ -152,7 +181,7 @@ impl Reach {
         let torch = bindings(py)?;
         while let Some(object) = self.pending.pop() {
             if self.state.size() > MOST_OBJECTS {
-                self.has_unknown = true;
+                self.note(Hazard::IsUnclear);
                 self.pending.clear();
             } else if self.is_new(object.bind(py)) {
                 self.visit(torch, object.bind(py))?;
@@ -169,7 +198,12 @@ impl Reach {
         }
         match class_of(&class)? {
             Some(Class::Kernel) => self.has_kernel = true,
-            Some(Class::Constant) => self.has_unknown |= adds_atomically(object)?,
+            Some(Class::Constant) if adds_atomically(object)? => self.note(Hazard::UsesAtomics),
+            Some(Class::Constant) => {}
+            None if class.is(&torch.python.cache_type) => {
+                self.caches.push(object.clone().unbind());
+                self.visit_cache(object)?;
+            }
             None if object.is_instance_of::<PyModule>() => self.visit_module(object)?,
             None if is_a(&torch.python.function_type)? => self.visit_function(object)?,
             None if object.is_instance_of::<PyCFunction>() => self.visit_parts(object, "__self__"),
@@ -187,12 +221,19 @@ impl Reach {
                 || object.is_exact_instance_of::<PySet>() =>
             {
                 match object.len()? > MOST_OBJECTS {
-                    true => self.has_unknown = true,
+                    true => self.note(Hazard::IsUnclear),
                     false => self.add_place(py, Place::Items(object.clone().unbind()))?,
                 }
             }
             None => self.visit_instance(torch, object)?,
         }
+        Ok(())
+    }
+
+    fn visit_cache(&mut self, cache: &Bound<'_, PyAny>) -> PyResult<()> {
+        let torch = bindings(cache.py())?;
+        let results = torch.helper(cache.py(), &torch.python.cached_results, (cache,))?;
+        self.pending.extend(results.extract::<Vec<Py<PyAny>>>()?);
         Ok(())
     }
 
@@ -206,13 +247,13 @@ impl Reach {
         let name = module_of(&names);
         match code_of(py, &name)? {
             // NumPy's generators are compiled, so no frame would tell of a draw.
-            _ if name == "numpy.random" => self.has_unknown = true,
+            _ if name == "numpy.random" => self.note(Hazard::Calls(name)),
             Code::User | Code::Standard => {
                 self.add_owner(py, Owner::Names(names.unbind()), true)?
             }
             _ if name == "numpy" => {
-                let random = PyDict::new(py);
-                random.set_item("random", py.get_type::<PyAny>().call0()?)?;
+                let (random, module) = (PyDict::new(py), PyModule::new(py, "numpy.random")?);
+                random.set_item("random", module)?;
                 self.add_owner(py, Owner::Names(random.unbind()), true)?
             }
             _ => {}
@@ -262,7 +303,7 @@ impl Reach {
                 self.add_owner(py, Owner::Names(names.unbind()), true)
             }
             None => {
-                self.has_unknown = true;
+                self.note(Hazard::Reaches(class.name()?.to_string()));
                 self.has_kernel |= !is_python && object.is_callable();
                 Ok(())
             }
@@ -289,6 +330,9 @@ pub fn module_of_class(class: &Bound<'_, PyType>) -> String {
 
 /// What the nearest known class among its ancestors says.
 pub fn class_of(class: &Bound<'_, PyType>) -> PyResult<Option<Class>> {
+    if class.is(class.py().get_type::<PyAny>()) {
+        return Ok(Some(Class::Constant));
+    }
     for (depth, parent) in class.mro().iter().enumerate() {
         let parent = parent.cast::<PyType>()?;
         let module = module_of_class(parent);

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use lowtide_budget::custom::Function;
 use lowtide_ops::custom::{Class, size_class};
+use lowtide_text::Hazard;
 use lowtide_units::Digest;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -58,8 +59,10 @@ pub(super) enum Standing {
     /// So many calls in a row could not be replayed.
     Doubted(u8),
     Pure(Pure),
-    /// Its calls never run again as a whole.
-    Settled(Function),
+    /// Its calls never run again.
+    Kept(Hazard),
+    /// It is a Function whose ops are recorded one by one.
+    OpByOp(Function),
 }
 
 #[derive(Default)]
@@ -78,13 +81,10 @@ impl Standings {
     }
 
     /// A call has done something that must not happen twice.
-    pub(super) fn doubt(&mut self, key: Digest) {
+    pub(super) fn doubt(&mut self, key: Digest, hazard: Hazard) {
         let doubts = if let Standing::Doubted(doubts) = self.get(key) { doubts + 1 } else { 1 };
         let is_final = doubts >= MOST_DOUBTS;
-        self.set(
-            key,
-            if is_final { Standing::Settled(Function::Opaque) } else { Standing::Doubted(doubts) },
-        );
+        self.set(key, if is_final { Standing::Kept(hazard) } else { Standing::Doubted(doubts) });
     }
 }
 

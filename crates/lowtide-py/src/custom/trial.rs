@@ -6,6 +6,7 @@ use lowtide_budget::Session;
 use lowtide_budget::custom::{self, CustomCall};
 use lowtide_budget::forward::{self, Access};
 use lowtide_tape::{Backend, StorageKey, has_checksum};
+use lowtide_text::{Hazard, Note};
 use lowtide_units::Digest;
 use pyo3::prelude::*;
 
@@ -32,15 +33,15 @@ pub(super) struct Trial {
 
 /// What a trial has shown.
 pub(super) struct Outcome {
-    /// Present if the call has done nothing but compute.
-    pub conduct: Option<Arc<Conduct>>,
+    /// An error unless the call has done nothing but compute.
+    pub conduct: Result<Arc<Conduct>, Hazard>,
     /// Its generator as it was before.
     pub randomness: Option<Randomness>,
     /// For each argument, whether earlier calls wrote to it.
     pub known_writes: Vec<bool>,
     /// The inputs whose bytes it has changed.
     pub changed: Vec<StorageKey>,
-    pub is_native: bool,
+    is_native: bool,
 }
 
 impl Trial {
@@ -84,11 +85,12 @@ impl Trial {
         }
         let has_drawn = |(device, it): &(Arc<Device>, Randomness)| it.has_moved(py, device);
         let draws = self.generators.iter().map(has_drawn).collect::<PyResult<Vec<_>>>()?;
-        // A replay rewinds only one generator.
-        let mut state = watch.into_state(py, attributes)?.filter(|_| draws.get(1) != Some(&true));
-        // With other switches it may run other kernels, and a later call has to show what those do.
-        state.take_if(|it| {
-            self.known.as_ref().is_some_and(|known| known.switches != it.switches(py))
+        let state = watch.into_state(py, attributes)?.and_then(|state| match &self.known {
+            // A replay rewinds only one generator.
+            _ if draws.get(1) == Some(&true) => Err(Hazard::DrawsTwice),
+            // With other switches it may run other kernels, and a later call has to show what those do.
+            Some(known) if known.switches != state.switches(py) => Err(Hazard::ChangesState),
+            _ => Ok(state),
         });
         if self.known.is_none() {
             custom::forget_proof(session, self.key);
@@ -104,15 +106,44 @@ impl Trial {
 }
 
 impl Outcome {
-    /// The standing of calls like this one, if it has done nothing but compute.
-    pub fn standing(&self, py: Python<'_>, writes: Vec<bool>) -> Option<Standing> {
-        let conduct = self.conduct.as_ref()?;
-        Some(Standing::Pure(Pure {
-            conduct: Arc::downgrade(conduct),
-            _native: self.is_native.then(|| conduct.clone()),
-            switches: conduct.state.switches(py),
-            writes,
-        }))
+    /// Rules out a replay, if there is a `hazard`.
+    pub fn forbid(&mut self, hazard: Option<Hazard>) {
+        if let (Ok(_), Some(hazard)) = (&self.conduct, hazard) {
+            self.conduct = Err(hazard);
+        }
+    }
+
+    /// Makes this the standing of calls with `key`. Returns the conduct, if it allows a replay.
+    pub fn settle(
+        &self,
+        py: Python<'_>,
+        backend: &mut Torch,
+        key: Digest,
+        writes: &[bool],
+    ) -> Option<Arc<Conduct>> {
+        match &self.conduct {
+            Err(hazard) => backend.standings.doubt(key, hazard.clone()),
+            Ok(conduct) => {
+                let pure = Pure {
+                    conduct: Arc::downgrade(conduct),
+                    _native: self.is_native.then(|| conduct.clone()),
+                    switches: conduct.state.switches(py),
+                    writes: writes.to_vec(),
+                };
+                backend.standings.set(key, Standing::Pure(pure));
+            }
+        }
+        self.conduct.clone().ok()
+    }
+}
+
+/// What earlier calls with `key` have shown, their proof included.
+pub(super) fn standing_of(session: &mut Session<Torch>, key: Digest) -> Standing {
+    match session.backend().standings.get(key) {
+        Standing::Pure(_) if custom::is_refuted(session, key) => {
+            Standing::Kept(Hazard::DoesNotRepeat)
+        }
+        standing => standing,
     }
 }
 
@@ -129,17 +160,20 @@ pub struct Attempt {
 impl Attempt {
     /// `None` if this call of a custom op cannot be replayed.
     pub fn of_op(
-        backend: &mut Torch,
+        session: &mut Session<Torch>,
         operator: &Operator,
         invocation: &Invocation<'_, '_>,
     ) -> PyResult<Option<Attempt>> {
         let (py, mut signer) = (invocation.func.py(), Signer::new(operator.index, true));
         let keywords = invocation.kwargs.into_iter().flatten().map(|(_, value)| value);
-        signer.add_all(&mut backend.kinds, invocation.args.iter().chain(keywords))?;
-        let (key, standing) = (signer.key(), backend.standings.get(signer.key()));
+        signer.add_all(&mut session.backend().kinds, invocation.args.iter().chain(keywords))?;
+        let (key, standing) = (signer.key(), standing_of(session, signer.key()));
+        if let Standing::Kept(hazard) = standing {
+            session.note(Note::CustomKept(operator.name.clone(), hazard));
+            return Ok(None);
+        }
         let conduct = standing.conduct(py)?;
-        let is_hopeless = signer.has_object || matches!(standing, Standing::Settled(_));
-        let is_possible = !is_hopeless && (conduct.is_some() || watch::is_possible(py)?);
+        let is_possible = !signer.has_object && (conduct.is_some() || watch::is_possible(py)?);
         let call = CustomCall { key, ..CustomCall::default() };
         Ok(is_possible.then_some(Attempt { call, conduct, results: None, randomness: None }))
     }
@@ -165,7 +199,9 @@ impl Attempt {
         if conduct.state.name_count(py)? == names && conduct.state.is_current(py)? {
             self.conduct = Some(conduct);
         } else {
-            shared.with(py, |session| Ok(session.backend().standings.doubt(key)))?;
+            shared.with(py, |session| {
+                Ok(session.backend().standings.doubt(key, Hazard::ChangesState))
+            })?;
         }
         Ok(results)
     }
@@ -188,17 +224,11 @@ impl Attempt {
         let (results, watch) = Watch::new(shared.clone(), Vec::new()).run(py, work);
         let results = results?;
         shared.with(py, |session| {
-            let outcome = trial.end(py, session, watch, &[])?;
-            // A replay has a stand-in for only one generator.
-            let is_sound = outcome.changed.is_empty()
-                && !(outcome.randomness.is_some() && arguments.generator.is_some());
-            match outcome.standing(py, Vec::new()).filter(|_| is_sound) {
-                Some(standing) => {
-                    session.backend().standings.set(key, standing);
-                    self.conduct = outcome.conduct;
-                }
-                None => session.backend().standings.doubt(key),
-            }
+            let mut outcome = trial.end(py, session, watch, &[])?;
+            outcome.forbid(outcome.changed.first().map(|_| Hazard::Writes));
+            let draws_twice = outcome.randomness.is_some() && arguments.generator.is_some();
+            outcome.forbid(draws_twice.then_some(Hazard::DrawsTwice));
+            self.conduct = outcome.settle(py, session.backend(), key, &[]);
             for key in outcome.changed {
                 watch::note_kernel();
                 forward::expose(session, key);

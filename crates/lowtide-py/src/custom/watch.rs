@@ -8,6 +8,7 @@ use lowtide_budget::forward::Access;
 use lowtide_ops::OpClass;
 use lowtide_ops::custom::{Builtin, Code};
 use lowtide_tape::StorageKey;
+use lowtide_text::Hazard;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -36,7 +37,6 @@ pub struct Watch {
     /// The inputs whose addresses it has taken. The tape has not been told.
     pub exposed: Vec<StorageKey>,
     calls_kernel: bool,
-    has_effect: bool,
     pub has_compiled_code: bool,
     pub has_user_code: bool,
     /// False if the hook is not called, as inside a debugger's own code.
@@ -98,8 +98,11 @@ pub fn note_op(
         let written = || operands.iter().filter(|it| it.access != Access::Read).map(|it| it.key);
         for watch in watches.iter_mut().filter(|_| rule.class != OpClass::View) {
             watch.made.extend(fresh.clone());
-            watch.has_effect |=
-                written().any(|key| !watch.made.contains(&key)) || !(operator.is_aten || is_pure);
+            if written().any(|key| !watch.made.contains(&key)) {
+                watch.reach.note(Hazard::Writes);
+            } else if !(operator.is_aten || is_pure) {
+                watch.reach.note(Hazard::Calls(operator.name.clone()));
+            }
             // Such an op would be of no use, unless it writes without saying so.
             watch.calls_kernel |=
                 !operator.is_aten && !rule.returns_fresh && written().count() == 0;
@@ -110,8 +113,7 @@ pub fn note_op(
 impl Watch {
     pub fn new(session: Arc<SharedSession>, inputs: Vec<StorageKey>) -> Watch {
         let (frames, reach, made, exposed) = Default::default();
-        let (calls_kernel, has_effect, has_compiled_code, has_user_code, is_working) =
-            Default::default();
+        let (calls_kernel, has_compiled_code, has_user_code, is_working) = Default::default();
         Watch {
             session,
             frames,
@@ -120,7 +122,6 @@ impl Watch {
             made,
             exposed,
             calls_kernel,
-            has_effect,
             has_compiled_code,
             has_user_code,
             is_working,
@@ -130,7 +131,9 @@ impl Watch {
 
     /// The call is given `root`, or is `root`.
     pub fn add_root(&mut self, root: &Bound<'_, PyAny>) {
-        self.has_effect |= self.reach.add_root(root).is_err();
+        if self.reach.add_root(root).is_err() {
+            self.reach.note(Hazard::IsUnclear);
+        }
     }
 
     /// Runs `work` under this watch, which has to [be possible](is_possible).
@@ -163,15 +166,22 @@ impl Watch {
 
     /// The state that the call has read, if it has done nothing but compute. A replay's tensors
     /// lack the `attributes` that the first run's had.
-    pub fn into_state(self, py: Python<'_>, attributes: &[String]) -> PyResult<Option<State>> {
-        let Watch { reach, .. } = self;
-        let is_pure = self.is_working
-            && self.frames.is_empty()
-            && !(self.has_effect || self.has_compiled_code || reach.has_unknown)
-            && !attributes.iter().any(|name| reach.names(name))
-            && reach.state.name_count(py)? == reach.name_count
-            && reach.state.is_current(py)?;
-        Ok(is_pure.then_some(reach.state))
+    pub fn into_state(
+        self,
+        py: Python<'_>,
+        attributes: &[String],
+    ) -> PyResult<Result<State, Hazard>> {
+        let Watch { mut reach, .. } = self;
+        if !reach.is_unchanged(py)? {
+            return Ok(Err(Hazard::ChangesState));
+        }
+        if let Some(name) = attributes.iter().find(|name| reach.names(name)) {
+            reach.note(Hazard::Reaches(format!("tensor's .{name}")));
+        }
+        if !self.is_working || !self.frames.is_empty() || self.has_compiled_code {
+            reach.note(Hazard::IsUnclear);
+        }
+        Ok(reach.hazard.map_or(Ok(reach.state), Err))
     }
 
     fn observe(
@@ -185,24 +195,26 @@ impl Watch {
             ("call", Some(Code::Launcher)) => self.frames.push(Code::Launcher),
             ("call", caller) => {
                 let globals = frame.getattr(intern!(frame.py(), "f_globals"))?;
-                let code = match code_of(frame.py(), &module_of(&globals))? {
+                let module = module_of(&globals);
+                let code = match code_of(frame.py(), &module)? {
                     Code::Standard => caller.unwrap_or(Code::User),
                     code => code,
                 };
                 self.frames.push(code);
                 self.calls_kernel |= code == Code::Launcher;
                 self.has_compiled_code |= code == Code::Compiler;
-                self.has_effect |= code == Code::Effect;
                 self.has_user_code |= code == Code::User;
-                if code == Code::User && !self.has_compiled_code {
+                if code == Code::Effect {
+                    self.reach.note(Hazard::Calls(module));
+                } else if code == Code::User && !self.has_compiled_code {
                     self.reach.add_frame(frame)?;
                 }
             }
             ("return", _) => drop(self.frames.pop()),
             ("c_call", Some(Code::User)) => match builtin_of(called)? {
-                Builtin::Harmless => {}
-                Builtin::Kernel => self.calls_kernel = true,
-                Builtin::Effect => self.has_effect = true,
+                (Builtin::Harmless, _) => {}
+                (Builtin::Kernel, _) => self.calls_kernel = true,
+                (Builtin::Effect, name) => self.reach.note(Hazard::Calls(name)),
             },
             _ => {}
         }
@@ -227,13 +239,14 @@ fn observe(frame: &Bound<'_, PyAny>, event: &str, called: &Bound<'_, PyAny>) {
         // While the session is in use, the frames are lowtide's own work.
         for watch in watches.iter_mut().filter(|it| it.pauses == 0 && !it.session.is_reentered()) {
             if watch.observe(frame, event, called).is_err() {
-                (watch.has_effect, watch.calls_kernel) = (true, true);
+                watch.reach.note(Hazard::IsUnclear);
+                watch.calls_kernel = true;
             }
         }
     })
 }
 
-fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<Builtin> {
+fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<(Builtin, String)> {
     let py = function.py();
     let name = text(function.getattr(intern!(py, "__name__")));
     let mut module = text(function.getattr(intern!(py, "__module__")));
@@ -248,5 +261,5 @@ fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<Builtin> {
             }
         }
     }
-    Ok(Builtin::of(&module, &name, is_standard(py, &module)?))
+    Ok((Builtin::of(&module, &name, is_standard(py, &module)?), name))
 }
