@@ -25,6 +25,7 @@ from harness import (
     replay_forced,
     through,
 )
+from lowtide._torch import pool
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -109,6 +110,21 @@ def with_out_argument(x):
     return out
 
 
+# With one kernel for all devices, an op is taken apart before any mode sees it.
+library = torch.library.Library("lowtide_tests", "FRAGMENT")
+library.define("composite(Tensor x) -> Tensor")
+
+
+def composite(x):
+    out = torch.zeros_like(x)
+    with torch._C._DisableTorchDispatch():
+        out.add_(x.tanh())
+    return out
+
+
+library.impl("composite", composite, "CompositeImplicitAutograd")
+
+
 class InPlace(torch.autograd.Function):
     """As Liger's rotary embedding, it writes to its input and does not say so."""
 
@@ -171,6 +187,7 @@ KERNELS = {
     "random op": jitter,
     "op in a Function": function_of(lambda x: squash(x)),
     "op with an out argument": function_of(with_out_argument),
+    "composite op": function_of(lambda x: torch.ops.lowtide_tests.composite(x)),
     "in place": lambda x: InPlace.apply(x).sin(),
     "setup_context": lambda x: Statistics.apply(x)[0],
     "autocast": under_autocast,
@@ -400,7 +417,7 @@ def test_a_collective_inside_a_call_runs_once(tmp_path):
         return out
 
     try:
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             for wrap in (function_of, op_of):
                 through(repeated(wrap(forward)), (64,))
     finally:
@@ -441,32 +458,47 @@ def test_a_kernel_that_does_not_repeat_costs_memory_and_not_the_step(wrap):
 
     x, results = torch.randn(64, requires_grad=True), []
     kernel = wrap(noisy)
-    with replay_forced(), lowtide.Budget("min"):
+    with replay_forced(), lowtide.Budget("min") as budget:
         for _ in range(3):
             result = kernel(x + 1)
-            results.append((result.grad_fn, result.detach().tolist()))
+            results.append((result.sum(), result.detach().tolist()))
         del result
-        for node, values in results:
-            assert node.saved_tensors[-1].tolist() == values
-    del node, results
+        for total, values in results:
+            assert total.grad_fn.next_functions[0][0].saved_tensors[-1].tolist() == values
+    assert "could not be shown to give the same bits twice" in str(budget.last)
 
 
-def test_what_a_kernel_leaves_unwritten_is_kept():
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_op", [False, True])
+def test_what_a_kernel_leaves_unwritten_is_kept(is_op):
+    """Fresh memory is all zeros in forward, so a second run would seem to repeat."""
+
+    @torch.library.custom_op(next(op_names), mutates_args=("out",))
+    def fill_half(out: torch.Tensor, x: torch.Tensor) -> None:
+        out[: len(x)] = x.cos()
+
     class Padded(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             scratch = x.new_empty(2 * len(x))
-            launch(scratch[: len(x)], x.cos)
+            fill_half(scratch, x) if is_op else launch(scratch[: len(x)], x.cos)
             ctx.save_for_backward(scratch)
-            return tanh_kernel(x)
+            return x.sin()
 
         @staticmethod
         def backward(ctx, grad):
-            # The next blocks to be handed out hold something else than they did in forward.
-            [torch.randn(2 * len(grad), generator=torch.Generator(grad.device)) for _ in range(4)]
             return grad * ctx.saved_tensors[0][: len(grad)]
 
-    through(repeated(Padded.apply), (64,))
+    def step(block):
+        x = torch.randn(64, requires_grad=True)
+        with block:
+            with pool.poisoned(b"\0"):
+                loss = repeated(Padded.apply)(x).sum()
+            with pool.poisoned(b"\1"):
+                loss.backward()
+        return x.grad
+
+    assert_identical(step)
 
 
 def test_a_kernel_that_adds_zeros_at_first():

@@ -14,8 +14,9 @@ const COMMUNICATION: OpSet = OpSet(
 /// The same, where these are whole words.
 const COMMUNICATION_WORDS: OpSet = OpSet("send isend recv irecv comm communicator mpi");
 /// They keep no state that a call's results or the user could tell apart.
-const LIBRARIES: OpSet =
-    OpSet("torch lowtide numpy ctypes math cmath operator functools typing typing_extensions");
+const LIBRARIES: OpSet = OpSet(
+    "torch lowtide numpy ctypes math cmath operator functools typing typing_extensions einops packaging",
+);
 /// The modules whose code is a [`Code::Effect`].
 const EFFECTS: OpSet = OpSet(
     "torch.distributed torch.serialization torch.utils.tensorboard numpy.random \
@@ -158,6 +159,11 @@ pub fn reads_values(op: &str) -> bool {
     op.split('.').nth(1).is_some_and(|name| names.contains(name))
 }
 
+/// Whether an op, as in `aten.add`, is one whose writes all pass through the dispatcher.
+pub fn is_torchs(op: &str) -> bool {
+    matches!(package_of(op), "aten" | "prim" | "profiler")
+}
+
 /// Whether a Triton kernel that uses this name adds in an order that varies.
 pub fn is_atomic(name: &str) -> bool {
     name.starts_with("atomic_")
@@ -167,7 +173,10 @@ pub fn is_atomic(name: &str) -> bool {
 /// switches, and stand alone.
 pub fn size_class(size: i64) -> i64 {
     const LARGEST_SWITCH: i64 = 8;
-    if size <= LARGEST_SWITCH { size } else { LARGEST_SWITCH + i64::from(size.ilog2()) }
+    match (-LARGEST_SWITCH..=LARGEST_SWITCH).contains(&size) {
+        true => size,
+        false => size.signum() * (LARGEST_SWITCH + i64::from(size.unsigned_abs().ilog2())),
+    }
 }
 
 #[cfg(test)]

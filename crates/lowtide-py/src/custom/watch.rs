@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use lowtide_budget::forward::Access;
 use lowtide_ops::OpClass;
-use lowtide_ops::custom::{Builtin, Code};
+use lowtide_ops::custom::{self, Builtin, Code};
 use lowtide_tape::StorageKey;
 use lowtide_text::Hazard;
 use pyo3::intern;
@@ -43,6 +43,9 @@ pub struct Watch {
     is_working: bool,
     /// How many custom ops are running inside it. Each answers for its own code.
     pauses: u32,
+    /// The depth of a frame that is calling a custom op, until that op comes to the recorder. One
+    /// with a single kernel for all devices never does.
+    awaits_op: Option<usize>,
 }
 
 /// Does nothing if a watch is being updated, as when that sets off a finalizer.
@@ -75,7 +78,10 @@ pub fn defer_exposure(key: StorageKey) -> bool {
 
 /// Runs a custom op, unseen by the watches that are open.
 pub fn paused<T>(work: impl FnOnce() -> T) -> T {
-    let count = with_watches(|watches| watches.iter_mut().map(|watch| watch.pauses += 1).count());
+    let count = with_watches(|watches| {
+        watches.iter_mut().for_each(|it| (it.pauses, it.awaits_op) = (it.pauses + 1, None));
+        watches.len()
+    });
     let result = work();
     with_watches(|watches| watches.iter_mut().take(count).for_each(|watch| watch.pauses -= 1));
     result
@@ -126,6 +132,7 @@ impl Watch {
             has_user_code,
             is_working,
             pauses: 0,
+            awaits_op: None,
         }
     }
 
@@ -204,13 +211,19 @@ impl Watch {
                 self.calls_kernel |= code == Code::Launcher;
                 self.has_compiled_code |= code == Code::Compiler;
                 self.has_user_code |= code == Code::User;
-                if code == Code::Effect {
+                if module == "torch._ops" && calls_custom_op(frame)? {
+                    self.awaits_op.get_or_insert(self.frames.len());
+                } else if code == Code::Effect {
                     self.reach.note(Hazard::Calls(module));
                 } else if code == Code::User && !self.has_compiled_code {
                     self.reach.add_frame(frame)?;
                 }
             }
-            ("return", _) => drop(self.frames.pop()),
+            ("return", _) => {
+                self.calls_kernel |=
+                    self.awaits_op.take_if(|it| *it == self.frames.len()).is_some();
+                self.frames.pop();
+            }
             ("c_call", Some(Code::User)) => match builtin_of(called)? {
                 (Builtin::Harmless, _) => {}
                 (Builtin::Kernel, _) => self.calls_kernel = true,
@@ -244,6 +257,16 @@ fn observe(frame: &Bound<'_, PyAny>, event: &str, called: &Bound<'_, PyAny>) {
             }
         }
     })
+}
+
+/// For a frame in `torch._ops`.
+fn calls_custom_op(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = frame.py();
+    if frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?.ne("__call__")? {
+        return Ok(false);
+    }
+    let op = frame.getattr(intern!(py, "f_locals"))?.get_item(intern!(py, "self"));
+    op.map_or(Ok(false), |op| Ok(!custom::is_torchs(op.str()?.to_str()?)))
 }
 
 fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<(Builtin, String)> {
