@@ -32,17 +32,19 @@ pub enum Function {
 pub struct CustomCall {
     /// Equal for calls that are taken to run the same kernels.
     pub key: Digest,
-    /// It is the whole forward of a custom Function.
+    /// It is the forward of a custom Function, which has just run op by op. So its results are on
+    /// the tape already.
     pub is_function: bool,
-    /// That forward has just run op by op, so its results are on the tape already.
-    pub has_run: bool,
 }
 
 struct Proof {
-    /// Which inputs the call found unwritten, and how many outputs it had.
+    /// Which inputs the call found unwritten and overwrote, and how many outputs it had.
     circumstances: Digest,
     /// For each output, whether it came out the same.
     repeats: SmallVec<[bool; 8]>,
+    /// What it took, and what its results did.
+    growth: Bytes,
+    results: Bytes,
 }
 
 #[derive(Default)]
@@ -85,23 +87,33 @@ pub fn disown_since<B: Backend>(session: &mut Session<B>, start: Position) {
 /// found unwritten. Without room for a proof, none are left, and a later call tries again.
 pub(crate) fn keep_unproven<B: Backend>(
     session: &mut Session<B>,
-    (key, work): (Digest, Digest),
+    (CustomCall { key, is_function }, work): (CustomCall, Digest),
     (op, call): (&mut NewOp, &B::Call),
     blank: &[ValueId],
 ) -> Done<(), B> {
-    let is_blank: SmallVec<[bool; 8]> =
-        op.inputs.iter().map(|it| blank.contains(&it.value)).collect();
-    let circumstances = Digest::of((&is_blank, op.outputs.len()));
+    let kind_of = |it: &Input| (blank.contains(&it.value), it.overwritten);
+    let kinds: SmallVec<[_; 8]> = op.inputs.iter().map(kind_of).collect();
+    let circumstances = Digest::of((&kinds, op.outputs.len()));
+    let results = op.outputs.iter().flatten().map(|&id| session.tape.graph()[id].bytes()).sum();
     let known = session.customs.proofs.get(&key).filter(|it| it.circumstances == circumstances);
     let repeats = match known {
-        Some(proof) => proof.repeats.clone(),
+        Some(proof) => {
+            // Only its proof has measured a Function as a whole.
+            if is_function {
+                let scale =
+                    Bytes::max(results, proof.results).0 as f64 / proof.results.0.max(1) as f64;
+                op.growth.raise_to(Bytes((proof.growth.0 as f64 * scale) as u64));
+            }
+            proof.repeats.clone()
+        }
         None => {
             let repeats = prove(session, work, op, call, blank)?;
             if session.customs.proofs.len() >= MOST_PROOFS {
                 session.customs.proofs.clear();
             }
-            let proof = repeats.clone().map(|repeats| (key, Proof { circumstances, repeats }));
-            session.customs.proofs.extend(proof);
+            let proof =
+                |repeats| (key, Proof { circumstances, repeats, growth: op.growth, results });
+            session.customs.proofs.extend(repeats.clone().map(proof));
             repeats.unwrap_or_default()
         }
     };
@@ -132,7 +144,6 @@ fn prove<B: Backend>(
     session.restore(&earlier)?;
     let rehearsal = Rehearsal { call, inputs: &op.inputs, outputs: &op.outputs, blank };
     let inputs = session.tape.prepare_rehearsal(&rehearsal)?;
-    // This is the first chance to measure a Function's forward as a whole.
     session.observe()?;
     session.reserve(work, op.growth, false)?;
     let results = session.tape.rehearse(&rehearsal, inputs)?;

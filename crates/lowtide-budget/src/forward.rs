@@ -153,7 +153,14 @@ impl PendingOp {
             for operand in operands {
                 let value = admit(session, operand, site.module)?;
                 session.tape.locks().lock(value);
-                inputs.push(Input { value, overwritten: operand.access != Access::Read });
+                // A kernel may write to a statistic only now and then, so its replay gets a copy.
+                let is_buffer = session.tape.store().origin(value) == Origin::Borrowed
+                    && session.facts(value).trail > Bytes::ZERO;
+                let may_write = is_buffer && self.intent.custom.is_some_and(|it| it.is_function);
+                inputs.push(Input {
+                    value,
+                    overwritten: operand.access != Access::Read || may_write,
+                });
                 session.regions.claim(session.tape.graph(), value, true);
                 structure =
                     Digest::of((structure, session.tracer_mut().map(|it| it.structure_of(value))));
@@ -164,8 +171,7 @@ impl PendingOp {
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
         let known = step.known_growth(graph, work).filter(|_| !self.intent.is_data_dependent);
-        if self.intent.custom.is_some_and(|it| it.has_run) {
-            self.growth = step.learned().growths.get(work).unwrap_or_default();
+        if self.intent.custom.is_some_and(|it| it.is_function) {
             return Ok(());
         }
         let is_trial = step.learned_mut().autotuning.meets(work, search);
@@ -219,7 +225,7 @@ impl PendingOp {
         }
         for fresh in ran.fresh.into_iter().take_while(|_| is_recording) {
             let bytes = charge(session, fresh.bytes, fresh.device);
-            let id = match intent.custom.is_some_and(|it| it.has_run) {
+            let id = match intent.custom.is_some_and(|it| it.is_function) {
                 true => session.tape.adopt_result(fresh.buffer, bytes, intent.site.module),
                 false => session.tape.add_result(fresh.buffer, bytes, intent.site.module),
             };
@@ -249,8 +255,12 @@ impl PendingOp {
     ) -> Done<(), B> {
         if let Some(custom) = self.intent.custom.filter(|_| op.outputs.iter().any(Option::is_some))
         {
-            let keys = (custom.key, self.intent.work);
-            custom::keep_unproven(session, keys, (&mut op, &call), &self.blank)?;
+            custom::keep_unproven(
+                session,
+                (custom, self.intent.work),
+                (&mut op, &call),
+                &self.blank,
+            )?;
         }
         let (intent, store) = (self.intent, session.tape.store());
         let inputs = || op.inputs.iter().map(|input| input.value);

@@ -15,12 +15,12 @@ const COMMUNICATION: OpSet = OpSet(
 const COMMUNICATION_WORDS: OpSet = OpSet("send isend recv irecv comm communicator mpi");
 /// They keep no state that a call's results or the user could tell apart.
 const LIBRARIES: OpSet = OpSet(
-    "torch lowtide numpy ctypes math cmath operator functools typing typing_extensions einops packaging",
+    "torch lowtide numpy ctypes math cmath operator functools typing typing_extensions einops packaging logging",
 );
 /// The modules whose code is a [`Code::Effect`].
 const EFFECTS: OpSet = OpSet(
-    "torch.distributed torch.serialization torch.utils.tensorboard numpy.random \
-     numpy.lib._npyio_impl logging",
+    "torch.distributed torch.serialization torch.utils.tensorboard torch.random torch.cuda.random numpy.random \
+     numpy.lib._npyio_impl",
 );
 /// The standard library's C modules whose functions only compute.
 const COMPUTING: OpSet =
@@ -38,7 +38,7 @@ const CONSTANT_CLASSES: OpSet = OpSet(
      builtins.getset_descriptor builtins.member_descriptor enum.Enum re.Pattern logging.Logger \
      torch.dtype torch.device torch.layout torch.memory_format \
      torch.finfo torch.iinfo torch._ops.OperatorBase torch._ops.OpOverloadPacket \
-     torch._ops._OpNamespace torch._library.custom_ops.CustomOpDef numpy.ufunc numpy.generic \
+     torch._ops._OpNamespace torch._C._CudaDeviceProperties numpy.ufunc numpy.generic \
      numpy.dtype numpy._ArrayFunctionDispatcher packaging.version.Version",
 );
 /// Classes whose instances are kernels, or libraries of them. Python does not report their calls.
@@ -79,11 +79,25 @@ pub enum Code {
     Launcher,
     /// That of `torch.compile`, whose graphs are recorded in their own way.
     Compiler,
+    /// A question about the process, whatever it calls for the answer.
+    Query,
     /// It communicates, writes files or draws from a generator of its own.
     Effect,
 }
 
 impl Code {
+    /// For the few functions that differ from the rest of their module.
+    pub fn of_function(module: &str, name: &str) -> Option<Code> {
+        const QUERIES: OpSet = OpSet("is_available is_initialized get_rank get_world_size");
+        match (module, name) {
+            ("logging", "_log" | "handle") | ("lowtide._engine.regions", "keep") => {
+                Some(Code::Effect)
+            }
+            _ => (module.starts_with("torch.distributed") && QUERIES.contains(name))
+                .then_some(Code::Query),
+        }
+    }
+
     /// `is_standard`: the module's package is part of the standard library.
     pub fn of(module: &str, is_standard: bool) -> Code {
         let is_in = |parents: &'static str| {
@@ -136,6 +150,8 @@ pub enum Class {
     Constant,
     /// They are kernels.
     Kernel,
+    /// They hold no state, but for the attributes that users give them.
+    Holder,
 }
 
 impl Class {
@@ -147,6 +163,7 @@ impl Class {
             || name.starts_with("pybind11_detail_function_record");
         match () {
             _ if KERNEL_CLASSES.contains(&qualified) => Some(Class::Kernel),
+            _ if name == "CustomOpDef" && package_of(module) == "torch" => Some(Class::Holder),
             _ => is_constant.then_some(Class::Constant),
         }
     }

@@ -66,6 +66,12 @@ impl Buffer {
         self.kind.device.is_cpu
     }
 
+    /// Whether the storage is where its kind says.
+    pub fn is_on_its_device(&self, py: Python<'_>) -> bool {
+        let device = self.storage.bind(py).getattr(intern!(py, "device"));
+        device.and_then(|it| it.eq(&self.kind.device.torch_device)).unwrap_or(false)
+    }
+
     fn bits_codec(&self) -> Option<Codec<Call>> {
         let Buffer { bytes: whole, kind, .. } = self;
         let (bytes, cost) = match kind.device.speeds {

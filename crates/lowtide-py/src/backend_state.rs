@@ -22,7 +22,7 @@ pub struct BackendState {
     randomness: Option<Box<Randomness>>,
     stream: Option<StreamId>,
     /// Present for a custom call.
-    conduct: Option<Arc<Conduct>>,
+    conduct: Option<Box<Conduct>>,
 }
 
 /// Settings rarely change, so ops share them. One entry for light ops and one for the rest.
@@ -76,9 +76,9 @@ fn same(new: &Bound<'_, PyAny>, old: &Py<PyAny>) -> bool {
 
 impl BackendState {
     /// A custom call has run, and has turned out to depend on `conduct`.
-    pub fn with_conduct(mut self, conduct: Arc<Conduct>) -> BackendState {
+    pub fn with_conduct(mut self, conduct: Conduct) -> BackendState {
         self.randomness.take_if(|it| !conduct.draws && !it.is_given());
-        BackendState { conduct: Some(conduct), ..self }
+        BackendState { conduct: Some(Box::new(conduct)), ..self }
     }
 
     /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.

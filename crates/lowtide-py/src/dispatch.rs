@@ -108,14 +108,19 @@ impl<'py> Invocation<'_, 'py> {
             && recording.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
         let run = || run(has_own_keys || is_simple);
-        let result = match attempt.as_mut().zip(recording.attempted_on.clone()) {
+        let result = match attempt
+            .as_mut()
+            .filter(|it| !it.call.is_function)
+            .zip(recording.attempted_on.clone())
+        {
             _ if operator.is_aten => run(),
             None => watch::paused(run),
             Some((attempt, device)) => watch::paused(|| {
                 attempt.run(py, &recorder.session, (&recording.arguments, device), run)
             }),
         };
-        let nanos = Nanos(started.elapsed().as_nanos() as u64);
+        let nanos = attempt.as_ref().and_then(|it| it.nanos);
+        let nanos = nanos.unwrap_or(Nanos(started.elapsed().as_nanos() as u64));
         recorder.session.with(py, |session| {
             let Recording { arguments, pending, mut state, .. } = *recording;
             if let Some(Attempt { conduct, .. }) = attempt {
@@ -308,8 +313,8 @@ impl ReadCall<'_, '_> {
         let Some(device) = self.device.take() else { return Ok(None) };
         let given = self.arguments.generator.as_ref();
         let capture = || Randomness::capture(py, &device, given, *is_aten || *is_compiled);
-        let may_draw = attempt.as_ref().map_or(rule.random, |it| it.may_draw()) || given.is_some();
-        let randomness = match attempt.filter(|it| it.call.has_run) {
+        let may_draw = attempt.is_some() || rule.random || given.is_some();
+        let randomness = match attempt.filter(|it| it.call.is_function) {
             Some(attempt) => attempt.randomness.take(),
             None => may_draw.then(capture).transpose()?,
         };

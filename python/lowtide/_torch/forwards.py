@@ -29,6 +29,7 @@ class _Replacement:
 
 
 _replaced: dict[type, _Replacement] = {}
+_lock = threading.RLock()
 
 
 @interrupts.uninterrupted
@@ -36,12 +37,20 @@ def wrap(ctx: Any, wrapper: Wrapper, is_innermost: bool = False) -> None:
     """Comes while `ctx` is being made. Should two threads call one Function at the same moment,
     one of them may go unwrapped."""
     function = ctx._forward_cls
-    if (replacement := _replaced.get(function)) is None or replacement.ctx() is not ctx:
-        _restore(function)
-        replacement = _Replacement(vars(function).get("forward", _INHERITED), weakref.ref(ctx))
-        _replaced[function] = replacement
-        function.forward = staticmethod(_wrapped(function, function.forward, replacement))
+    with _lock:
+        if (replacement := _replaced.get(function)) is None or replacement.ctx() is not ctx:
+            _restore(function)
+            replacement = _Replacement(vars(function).get("forward", _INHERITED), weakref.ref(ctx))
+            _replaced[function] = replacement
+            # A parent's may be replaced for another thread just now.
+            forward = _unwrapped(function.forward)
+            function.forward = staticmethod(_wrapped(function, forward, replacement))
     replacement.wrappers.insert(0 if is_innermost else len(replacement.wrappers), wrapper)
+
+
+def _unwrapped(forward: Any) -> Any:
+    is_ours = getattr(forward, "__globals__", None) is globals()
+    return forward.__wrapped__ if is_ours else forward
 
 
 def _wrapped(function: type, forward: Callable[..., Any], replacement: _Replacement) -> Any:
@@ -66,9 +75,10 @@ def restore_all() -> None:
 
 @interrupts.uninterrupted
 def _restore(function: Any) -> None:
-    if (replacement := _replaced.pop(function, None)) is None:
-        return
-    if replacement.own is _INHERITED:
-        del function.forward
-    else:
-        function.forward = replacement.own
+    with _lock:
+        if (replacement := _replaced.pop(function, None)) is None:
+            return
+        if replacement.own is _INHERITED:
+            del function.forward
+        else:
+            function.forward = replacement.own

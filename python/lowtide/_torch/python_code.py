@@ -7,6 +7,7 @@ import sys
 import types
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -65,13 +66,33 @@ def names_of(code: types.CodeType, scope: dict[str, object]) -> types.SimpleName
     )
 
 
-def cached_results(function: object) -> list[object]:
-    """What a `functools.cache` may return. A cached tensor is taken for a constant."""
+def cached_results(function: Any) -> tuple[list[object], int, bool]:
+    """For a `functools.cache`: what it holds but tensors, its calls, and whether it holds those."""
     parts = [it for it in gc.get_referents(function) if it is not vars(function)]
     parts += [value for it in parts if type(it) is dict for value in it.values()]
     # A cache with a size holds its results directly, and its own links in the dictionary.
     parts = [it for it in parts if type(it) is not dict and type(it).__module__ != "functools"]
-    return [it for it in parts if not issubclass(type(it), torch.Tensor)]
+    others = [it for it in parts if not issubclass(type(it), torch.Tensor)]
+    return others, sum(function.cache_info()[:2]), len(others) < len(parts)
+
+
+def kernel_names(kernel: Any) -> list[str]:
+    """The names that a Triton kernel uses, with those of the kernels that it calls."""
+    names, pending, seen = list[str](), [kernel], set[int]()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, types.FunctionType):
+            names += item.__code__.co_names
+            used = [item.__globals__.get(it) for it in item.__code__.co_names]
+            modules = [vars(it) for it in used if isinstance(it, types.ModuleType)]
+            used += [module.get(it) for module in modules for it in item.__code__.co_names]
+            pending += [it for it in used if type(it).__module__.startswith("triton.runtime")]
+        elif type(item).__module__.startswith("triton."):
+            # Autotuners and heuristics wrap a kernel as it wraps its function.
+            pending.append(vars(item).get("fn") if hasattr(item, "__dict__") else None)
+    return names
 
 
 def _do_nothing() -> None:
@@ -85,6 +106,7 @@ class Interpreter:
         self.get_profile, self.set_profile = sys.getprofile, sys.setprofile
         self.do_nothing = _do_nothing
         self.names_of, self.cached_results = names_of, cached_results
+        self.kernel_names, self.partial_type = kernel_names, functools.partial
         self.cache_type = type(functools.cache(_do_nothing))
         self.modules, self.standard_modules = sys.modules, sys.stdlib_module_names
         self.function_type, self.namespace_type = types.FunctionType, types.SimpleNamespace

@@ -1,19 +1,19 @@
 //! The forward of a custom Function: op by op if the dispatcher sees all that it does, and otherwise
 //! as one op.
 
-use std::sync::Arc;
+use std::time::Instant;
 
 use lowtide_budget::custom::{self, CustomCall, Function};
 use lowtide_budget::{Session, forward};
 use lowtide_plan::Position;
 use lowtide_tape::StorageKey;
 use lowtide_text::{Hazard, Note};
-use lowtide_units::Digest;
+use lowtide_units::{Digest, Nanos};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::standing::{Conduct, Signer, Standing};
+use super::standing::{Signer, Standing};
 use super::trial::{Attempt, Trial, standing_of};
 use super::watch::{self, Watch};
 use crate::backend::Torch;
@@ -24,7 +24,7 @@ use crate::recorder::Recorder;
 use crate::tensors::{Parts, attribute_of, each_tensor, is_tensor, key_of};
 use crate::torch::bindings;
 
-/// One call. `forward` is a `lowtide._engine.forwards.Forward`.
+/// One call. `forward` is a `lowtide._engine.kernels.Forward`.
 pub struct FunctionCall<'a, 'py> {
     pub recorder: &'a Recorder,
     pub forward: &'a Bound<'py, PyAny>,
@@ -33,7 +33,6 @@ pub struct FunctionCall<'a, 'py> {
 
 enum Course<'py> {
     OpByOp(Function),
-    Whole(Digest, Arc<Conduct>, Vec<bool>),
     Watched(Box<Watched<'py>>),
 }
 
@@ -55,11 +54,6 @@ impl<'py> FunctionCall<'_, 'py> {
         }
         match shared.with(py, |session| self.choose(session))? {
             Course::OpByOp(function) => self.op_by_op(function, || self.plainly()),
-            Course::Whole(key, conduct, writes) => {
-                let call = CustomCall { key, is_function: true, has_run: false };
-                let conduct = Some(conduct);
-                self.dispatch(Attempt { call, conduct, results: None, randomness: None }, writes)
-            }
             Course::Watched(watched) => self.watch(*watched),
         }
     }
@@ -78,16 +72,12 @@ impl<'py> FunctionCall<'_, 'py> {
         let mut signer = Signer::new(identity, false);
         signer.add_all(&mut session.backend().kinds, self.args.iter())?;
         let (key, has_object) = (signer.key(), signer.has_object);
-        let standing = standing_of(session, key);
-        match (standing.conduct(py)?.filter(|_| !has_object), standing) {
-            (_, Standing::OpByOp(function)) => return Ok(Course::OpByOp(function)),
-            (_, Standing::Kept(hazard)) => {
+        match standing_of(session, key) {
+            Standing::Compiled => return unknown,
+            Standing::Kept(hazard) => {
                 let name = self.forward.getattr(intern!(py, "name"))?.extract()?;
                 session.note(Note::CustomKept(name, hazard));
                 return Ok(Course::OpByOp(Function::Opaque));
-            }
-            (Some(conduct), Standing::Pure(pure)) => {
-                return Ok(Course::Whole(key, conduct, pure.writes));
             }
             _ => {}
         }
@@ -136,11 +126,15 @@ impl<'py> FunctionCall<'_, 'py> {
         let keys = watched.inputs.iter().flatten().map(|parts| key_of(&parts.storage));
         let mut watch = Watch::new(shared.clone(), keys.collect());
         watch.add_root(&self.forward.getattr(intern!(py, "function"))?);
+        let started = Instant::now();
         let (results, watch) =
             self.op_by_op(Function::Transparent, || Ok(watch.run(py, || self.plainly())))?;
+        let nanos = Some(Nanos(started.elapsed().as_nanos() as u64));
         let judge = |session: &mut _| self.judge(session, watched, watch, results.as_ref().ok());
         match (shared.with(py, judge), results) {
-            (Ok(Some((attempt, writes))), Ok(_)) => self.dispatch(attempt, writes),
+            (Ok(Some((attempt, writes))), Ok(_)) => {
+                self.dispatch(Attempt { nanos, ..attempt }, writes)
+            }
             (judged, results) => results.and_then(|results| judged.map(|_| results)),
         }
     }
@@ -161,8 +155,8 @@ impl<'py> FunctionCall<'_, 'py> {
         let whole = match results {
             None => Ok(None),
             Some(_) if is_compiled || !is_opaque => {
-                let function = if is_compiled { Function::Unknown } else { Function::Transparent };
-                session.backend().standings.set(watched.key, Standing::OpByOp(function));
+                let standing = if is_compiled { Standing::Compiled } else { Standing::Transparent };
+                session.backend().standings.set(watched.key, standing);
                 Ok(None)
             }
             Some(results) => self.as_one_op(session, watched, watch, results, &mut exposed),
@@ -183,7 +177,7 @@ impl<'py> FunctionCall<'_, 'py> {
         exposed: &mut Vec<StorageKey>,
     ) -> PyResult<Option<(Attempt, Vec<bool>)>> {
         let py = self.args.py();
-        let mut outcome = trial.end(py, session, watch, &self.attributes()?)?;
+        let mut outcome = trial.end(py, session, Some(watch), &self.attributes()?)?;
         // An input that comes back was probably written, even if it has not changed yet.
         let returned = self.storages_in(session, &results.get_item(0)?)?;
         let mut writes = vec![false; inputs.len()];
@@ -199,10 +193,16 @@ impl<'py> FunctionCall<'_, 'py> {
             }
         }
         outcome.forbid(has_object.then_some(Hazard::TakesObject));
-        let conduct = outcome.settle(py, session.backend(), key, &writes);
-        let call = CustomCall { key, is_function: true, has_run: true };
-        let (results, randomness) = (Some(results.clone().unbind()), outcome.randomness);
-        Ok(conduct.is_some().then_some((Attempt { call, conduct, results, randomness }, writes)))
+        outcome.settle(py, session.backend(), key, &writes);
+        let Ok(conduct) = outcome.conduct else { return Ok(None) };
+        let attempt = Attempt {
+            call: CustomCall { key, is_function: true },
+            conduct: Some(conduct),
+            results: Some(results.clone().unbind()),
+            nanos: None,
+            randomness: outcome.randomness,
+        };
+        Ok(Some((attempt, writes)))
     }
 
     fn storages_in(

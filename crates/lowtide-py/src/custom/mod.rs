@@ -1,7 +1,7 @@
 //! Custom ops and custom Functions: which calls may run again, and how.
 //!
-//! The first call of each kind is [watched](watch) for anything that must not happen twice. If it
-//! only computes, the session has it [rehearsed](rehearsal) once, to prove that it repeats.
+//! Each call is [watched](watch) for anything that must not happen twice. The first of its kind that
+//! only computes is also [rehearsed](rehearsal), to prove that it repeats.
 
 pub mod function;
 mod reach;
@@ -14,7 +14,8 @@ pub mod watch;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-pub use standing::{Conduct, Standings};
+pub use standing::Standings;
+pub use state::Conduct;
 pub use trial::Attempt;
 
 /// Mirrors `lowtide._torch.python_code.Interpreter`.
@@ -23,6 +24,8 @@ pub struct Interpreter {
     get_profile: Py<PyAny>,
     set_profile: Py<PyAny>,
     do_nothing: Py<PyAny>,
+    kernel_names: Py<PyAny>,
+    partial_type: Py<PyType>,
     cached_results: Py<PyAny>,
     cache_type: Py<PyType>,
     names_of: Py<PyAny>,

@@ -3,7 +3,7 @@
 //! Only the attributes that some frame names are followed, so a module with a thousand globals
 //! costs no more than the few that the call uses.
 
-use lowtide_ops::custom::{self, Class, Code};
+use lowtide_ops::custom::{self, Builtin, Class, Code};
 use lowtide_text::Hazard;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -29,6 +29,13 @@ struct Names<'py> {
     rebinds_free: bool,
 }
 
+/// A function under `functools.cache`.
+struct Cache {
+    function: Py<PyAny>,
+    /// Its hits and misses when it was reached.
+    calls: usize,
+}
+
 /// Something whose attributes are followed.
 enum Owner {
     Names(Py<PyDict>),
@@ -50,8 +57,7 @@ pub struct Reach {
     nested: Vec<Py<PyAny>>,
     attributes: FxHashMap<String, Py<PyString>>,
     owners: Vec<Owner>,
-    /// Functions under `functools.cache`.
-    caches: Vec<Py<PyAny>>,
+    caches: Vec<Cache>,
     pending: Vec<Py<PyAny>>,
 }
 
@@ -131,7 +137,11 @@ impl Reach {
             !(it.is_callable() || it.is_instance_of::<PyTuple>() || it.is_instance_of::<PyModule>())
         };
         for cache in std::mem::take(&mut self.caches) {
-            self.visit_cache(cache.bind(py))?;
+            // Many a helper is named on a branch that is never taken.
+            if matches!(self.visit_cache(cache.function.bind(py))?, (calls, true) if calls != cache.calls)
+            {
+                self.note(Hazard::Reaches("cached tensor".into()));
+            }
         }
         while let Some(result) = self.pending.pop().map(|it| it.into_bound(py)) {
             if !self.is_new(&result) || class_of(&result.get_type())?.is_some() {
@@ -200,9 +210,13 @@ impl Reach {
             Some(Class::Kernel) => self.has_kernel = true,
             Some(Class::Constant) if adds_atomically(object)? => self.note(Hazard::UsesAtomics),
             Some(Class::Constant) => {}
+            Some(Class::Holder) => {
+                let names = object.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?;
+                self.add_owner(py, Owner::Names(names.unbind()), true)?
+            }
             None if class.is(&torch.python.cache_type) => {
-                self.caches.push(object.clone().unbind());
-                self.visit_cache(object)?;
+                let (calls, _) = self.visit_cache(object)?;
+                self.caches.push(Cache { function: object.clone().unbind(), calls });
             }
             None if object.is_instance_of::<PyModule>() => self.visit_module(object)?,
             None if is_a(&torch.python.function_type)? => self.visit_function(object)?,
@@ -211,6 +225,18 @@ impl Reach {
                 self.visit_parts(object, "start stop step")
             }
             None if torch.python.wrapper_types.iter().any(|it| class.is(it)) => {
+                // Python does not report what a `partial` calls.
+                let hidden =
+                    object.getattr("func").ok().filter(|_| class.is(&torch.python.partial_type));
+                match hidden
+                    .filter(|it| it.is_instance_of::<PyCFunction>())
+                    .map(|it| builtin_of(&it))
+                    .transpose()?
+                {
+                    Some((Builtin::Kernel, _)) => self.has_kernel = true,
+                    Some((Builtin::Effect, name)) => self.note(Hazard::Calls(name)),
+                    _ => {}
+                }
                 self.visit_parts(object, "__self__ __func__ fget fset func args keywords")
             }
             None if object.is_instance_of::<PyTuple>() => {
@@ -230,11 +256,13 @@ impl Reach {
         Ok(())
     }
 
-    fn visit_cache(&mut self, cache: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// Returns how often it has been called, and whether it holds a tensor.
+    fn visit_cache(&mut self, cache: &Bound<'_, PyAny>) -> PyResult<(usize, bool)> {
         let torch = bindings(cache.py())?;
-        let results = torch.helper(cache.py(), &torch.python.cached_results, (cache,))?;
-        self.pending.extend(results.extract::<Vec<Py<PyAny>>>()?);
-        Ok(())
+        let found = torch.helper(cache.py(), &torch.python.cached_results, (cache,))?;
+        let (results, calls, has_tensor): (Vec<Py<PyAny>>, usize, bool) = found.extract()?;
+        self.pending.extend(results);
+        Ok((calls, has_tensor))
     }
 
     fn visit_parts(&mut self, object: &Bound<'_, PyAny>, parts: &str) {
@@ -265,6 +293,7 @@ impl Reach {
         let py = function.py();
         let names = function.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?;
         self.pending.extend(names.get_item("__wrapped__")?.map(Bound::unbind));
+        self.add_owner(py, Owner::Names(names.unbind()), true)?;
         if code_of(py, &module_of(&function.getattr(intern!(py, "__globals__"))?))? != Code::User {
             return Ok(());
         }
@@ -272,7 +301,7 @@ impl Reach {
         for cell in function.getattr(intern!(py, "__closure__"))?.try_iter().into_iter().flatten() {
             self.add_place(py, Place::Cell(cell?.unbind()))?;
         }
-        self.add_owner(py, Owner::Names(names.unbind()), true)
+        Ok(())
     }
 
     fn visit_class(&mut self, class: &Bound<'_, PyType>) -> PyResult<()> {
@@ -346,16 +375,31 @@ pub fn class_of(class: &Bound<'_, PyType>) -> PyResult<Option<Class>> {
     Ok(None)
 }
 
-/// Whether it is a Triton kernel, perhaps inside autotuners, that uses atomics.
+/// Whether it is a Triton kernel that uses atomics, itself or in a helper.
 fn adds_atomically(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let (py, mut kernel) = (object.py(), object.clone());
-    while code_of(py, &module_of_class(&kernel.get_type()))? == Code::Launcher {
-        let Ok(inner) = kernel.getattr(intern!(py, "fn")) else { return Ok(false) };
-        kernel = inner;
-    }
-    if !kernel.get_type().is(&bindings(py)?.python.function_type) {
+    let (py, torch) = (object.py(), bindings(object.py())?);
+    if code_of(py, &module_of_class(&object.get_type()))? != Code::Launcher {
         return Ok(false);
     }
-    let names: Vec<String> = kernel.getattr("__code__")?.getattr("co_names")?.extract()?;
+    let names: Vec<String> = torch.helper(py, &torch.python.kernel_names, (object,))?.extract()?;
     Ok(names.iter().any(|name| custom::is_atomic(name)))
+}
+
+/// What a function that is written in C may do, and its name.
+pub fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<(Builtin, String)> {
+    let py = function.py();
+    let name = text(function.getattr(intern!(py, "__name__")));
+    let mut module = text(function.getattr(intern!(py, "__module__")));
+    if module.is_empty() {
+        // A method belongs to the last class that has it: any before that are written in Python.
+        let owner = function.getattr(intern!(py, "__self__"))?;
+        let as_class = owner.cast::<PyType>().ok().map(|class| class.mro());
+        for class in owner.get_type().mro().into_iter().chain(as_class.into_iter().flatten()) {
+            let class = class.cast::<PyType>()?;
+            if own_names(class)?.contains(&name)? {
+                module = module_of_class(class);
+            }
+        }
+    }
+    Ok((Builtin::of(&module, &name, is_standard(py, &module)?), name))
 }

@@ -1,6 +1,6 @@
 //! The second run that proves a custom call. Its `Rehearsal` mode is in `lowtide._torch.rehearsal`.
 
-use lowtide_ops::{Kernels, custom};
+use lowtide_ops::{Kernels, OpClass, custom};
 use lowtide_tape::Backend;
 use pyo3::exceptions::PyException;
 use pyo3::intern;
@@ -25,12 +25,18 @@ pub fn rehearse(
         Err(error) if error.is_instance_of::<PyException>(py) => return Ok(None),
         results => results?,
     };
+    // A replay does not have the user's `with torch.device(...)`.
+    if !results.iter().all(|it| it.is_on_its_device(py)) {
+        return Ok(None);
+    }
     let is_cpu = inputs.iter().copied().chain(&results).all(Buffer::is_on_cpu);
     for op in mode.getattr(intern!(py, "ops"))?.try_iter()? {
         let operator = backend.operators.get(&op?)?;
         let repeats =
             operator.rule.repeats_on(Kernels { is_cpu, ..Kernels::default() }, || Ok(false));
-        if repeats != Ok::<_, ()>(true) || custom::reads_values(&operator.name) {
+        if (repeats != Ok::<_, ()>(true) && operator.rule.class != OpClass::View)
+            || custom::reads_values(&operator.name)
+        {
             return Ok(None);
         }
     }

@@ -1,9 +1,7 @@
 //! What earlier calls have shown of each kind of custom call.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Weak};
 
-use lowtide_budget::custom::Function;
 use lowtide_ops::custom::{Class, size_class};
 use lowtide_text::Hazard;
 use lowtide_units::Digest;
@@ -12,7 +10,6 @@ use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::reach::class_of;
-use super::state::State;
 use crate::tensors::{Kinds, is_tensor};
 use crate::torch::bindings;
 
@@ -21,37 +18,15 @@ const MOST_DOUBTS: u8 = 3;
 /// Standings are forgotten when there are this many.
 const MOST_STANDINGS: usize = 1 << 12;
 
-/// What a call that only computes depends on, besides its arguments.
-pub struct Conduct {
-    pub(super) state: State,
-    /// It draws from its device's default generator.
-    pub draws: bool,
-}
-
-impl Conduct {
-    /// Runs `work`, a replay, with the Python state of the first run.
-    pub fn reinstate<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        // A replay's inputs are leaves, whose casts autocast would keep as if they were weights.
-        let torch = bindings(py)?;
-        let caches = torch.is_autocast_caching.call0(py)?;
-        torch.set_autocast_caching.call1(py, (false,))?;
-        let result = self.state.reinstate(py, work);
-        torch.set_autocast_caching.call1(py, (caches,))?;
-        result
-    }
-}
-
 /// A kind of call that only computes.
 #[derive(Clone)]
 pub(super) struct Pure {
-    /// Only recorded calls hold it, since it refers to the user's objects.
-    pub conduct: Weak<Conduct>,
-    /// The same, if it refers to none.
-    pub _native: Option<Arc<Conduct>>,
-    /// See [`State::switches`].
+    /// See [`super::state::State::switches`].
     pub switches: Digest,
-    /// For each argument of a Function, whether it is written.
+    /// For each argument of a Function, whether its kernel writes to it.
     pub writes: Vec<bool>,
+    /// It is an op that runs no Python, so there is nothing to watch.
+    pub is_native: bool,
 }
 
 #[derive(Clone)]
@@ -61,8 +36,10 @@ pub(super) enum Standing {
     Pure(Pure),
     /// Its calls never run again.
     Kept(Hazard),
-    /// It is a Function whose ops are recorded one by one.
-    OpByOp(Function),
+    /// It is a Function whose last call launched no kernel.
+    Transparent,
+    /// It is a Function that calls compiled code.
+    Compiled,
 }
 
 #[derive(Default)]
@@ -85,15 +62,6 @@ impl Standings {
         let doubts = if let Standing::Doubted(doubts) = self.get(key) { doubts + 1 } else { 1 };
         let is_final = doubts >= MOST_DOUBTS;
         self.set(key, if is_final { Standing::Kept(hazard) } else { Standing::Doubted(doubts) });
-    }
-}
-
-impl Standing {
-    /// The conduct of an earlier call, if it holds for one that begins now.
-    pub(super) fn conduct(&self, py: Python<'_>) -> PyResult<Option<Arc<Conduct>>> {
-        let Standing::Pure(pure) = self else { return Ok(None) };
-        let Some(conduct) = pure.conduct.upgrade() else { return Ok(None) };
-        Ok(conduct.state.is_current(py)?.then_some(conduct))
     }
 }
 
@@ -137,7 +105,10 @@ impl Signer {
             self.has_object |= layout.is_none() || !may_be_tensor;
             if let Some(layout) = layout {
                 (layout.kind.dtype_address, layout.kind.device.tag).hash(&mut self.hasher);
-                (layout.shape.sizes.len(), layout.shape.is_dense()).hash(&mut self.hasher);
+                // Whether code copies a tensor or works on it in place goes by its strides.
+                let strides = &layout.shape.strides;
+                strides.windows(2).for_each(|it| it[0].cmp(&it[1]).hash(&mut self.hasher));
+                (strides.len(), layout.shape.is_dense()).hash(&mut self.hasher);
                 layout.shape.sizes.iter().for_each(|&it| size_class(it).hash(&mut self.hasher));
             }
         } else if let Some(switch) = switch_of(value) {
@@ -162,7 +133,7 @@ pub(super) fn switch_of(value: &Bound<'_, PyAny>) -> Option<i64> {
     } else if value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyBool>() {
         Some(size_class(value.extract().unwrap_or(i64::MAX)))
     } else if let Ok(number) = value.cast_exact::<PyFloat>() {
-        Some(i64::from(number.value() != 0.0))
+        Some([0.0, 1.0].iter().position(|&it| it == number.value()).unwrap_or(2) as i64)
     } else {
         value.cast_exact::<PyString>().ok()?.hash().ok().map(|hash| hash as i64)
     }

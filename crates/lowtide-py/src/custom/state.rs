@@ -4,11 +4,12 @@
 //! change it before a replay, the replay still finds it as the first run did.
 
 use lowtide_units::Digest;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyList, PyString, PyType};
+use pyo3::{IntoPyObjectExt, intern};
 
 use super::standing::switch_of;
+use crate::torch::bindings;
 
 /// Something that Python code can assign to.
 pub enum Place {
@@ -16,6 +17,8 @@ pub enum Place {
     Entry(Py<PyDict>, Py<PyString>),
     Attribute(Py<PyType>, Py<PyString>),
     Cell(Py<PyAny>),
+    /// One key of a dictionary, or one index of a list.
+    Item(Py<PyAny>, Py<PyAny>),
     /// All that a list, a set or a dictionary holds.
     Items(Py<PyAny>),
 }
@@ -30,6 +33,10 @@ impl Place {
             Place::Entry(names, name) => names.bind(py).get_item(name)?,
             Place::Attribute(class, name) => own_names(class.bind(py))?.get_item(name).ok(),
             Place::Cell(cell) => cell.bind(py).getattr(intern!(py, "cell_contents")).ok(),
+            Place::Item(items, key) => match items.bind(py).cast::<PyDict>() {
+                Ok(map) => map.get_item(key)?,
+                Err(_) => items.bind(py).get_item(key).ok(),
+            },
             Place::Items(items) => {
                 return match items.bind(py).cast::<PyDict>() {
                     Ok(map) => Ok(map.iter().flat_map(<[_; 2]>::from).map(Bound::unbind).collect()),
@@ -40,24 +47,32 @@ impl Place {
         Ok(single.into_iter().map(Bound::unbind).collect())
     }
 
-    fn write(&self, py: Python<'_>, contents: &Contents) -> PyResult<()> {
-        match (self, contents.first()) {
+    /// Binds a name or an item to `value`, or unbinds it.
+    fn write(&self, py: Python<'_>, value: Option<&Py<PyAny>>) -> PyResult<()> {
+        match (self, value) {
             (Place::Entry(names, name), Some(value)) => names.bind(py).set_item(name, value),
             (Place::Entry(names, name), None) => names.bind(py).del_item(name),
             (Place::Attribute(class, name), Some(value)) => class.bind(py).setattr(name, value),
             (Place::Attribute(class, name), None) => class.bind(py).delattr(name),
             (Place::Cell(cell), Some(value)) => cell.bind(py).setattr("cell_contents", value),
             (Place::Cell(cell), None) => cell.bind(py).delattr("cell_contents"),
-            (Place::Items(items), _) => {
-                let items = items.bind(py);
-                items.call_method0("clear")?;
-                if items.is_instance_of::<PyDict>() {
-                    return contents.chunks(2).try_for_each(|it| items.set_item(&it[0], &it[1]));
-                }
-                let add = if items.hasattr("extend")? { "extend" } else { "update" };
-                items.call_method1(add, (PyTuple::new(py, contents)?,)).map(drop)
-            }
+            (Place::Item(items, key), Some(value)) => items.bind(py).set_item(key, value),
+            (Place::Item(items, key), None) => items.bind(py).del_item(key),
+            (Place::Items(_), _) => Ok(()),
         }
+    }
+
+    /// The single places in a container that held `then`, with what each held. What has been added
+    /// since stays, for another thread may count on it.
+    fn parts(&self, py: Python<'_>, then: &Contents) -> PyResult<Vec<(Place, Py<PyAny>)>> {
+        let Place::Items(items) = self else { return Ok(Vec::new()) };
+        let part =
+            |key, value: &Py<PyAny>| (Place::Item(items.clone_ref(py), key), value.clone_ref(py));
+        if items.bind(py).is_instance_of::<PyDict>() {
+            return Ok(then.chunks(2).map(|it| part(it[0].clone_ref(py), &it[1])).collect());
+        }
+        let length = items.bind(py).cast::<PyList>().map_or(0, |list| list.len());
+        (0..length).zip(then).map(|(index, it)| Ok(part(index.into_py_any(py)?, it))).collect()
     }
 }
 
@@ -113,7 +128,7 @@ impl State {
                 Place::Entry(_, name) | Place::Attribute(_, name) => switch_of(name.bind(py)),
                 Place::Cell(_) => None,
                 // A cache grows.
-                Place::Items(_) => return 0,
+                Place::Item(..) | Place::Items(_) => return 0,
             };
             Digest::of((name, held.first().and_then(|it| switch_of(it.bind(py))))).0
         };
@@ -130,19 +145,55 @@ impl State {
         Ok(true)
     }
 
-    /// Runs `work` as things stood, and then puts everything back.
-    pub fn reinstate<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let mut changed = Vec::new();
-        let applied = self.bindings.iter().try_for_each(|(place, then)| {
-            let now = place.read(py)?;
-            if same(&now, then) {
-                return Ok(());
+    /// Runs `work` as things stood, and then puts back what nobody else has changed meanwhile.
+    fn reinstate<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let (mut parts, mut wanted) = (Vec::new(), Vec::new());
+        for (place, then) in &self.bindings {
+            match place {
+                _ if same(&place.read(py)?, then) => {}
+                Place::Items(_) => parts.extend(place.parts(py, then)?),
+                _ => wanted.push((place, then.first())),
             }
-            changed.push((place, now));
-            place.write(py, then)
+        }
+        wanted.extend(parts.iter().map(|(place, then)| (place, Some(then))));
+        let holds = |found: &Contents, value: Option<&Py<PyAny>>| {
+            found.first().map(Py::as_ptr) == value.map(Py::as_ptr)
+        };
+        let mut changed = Vec::new();
+        let applied = wanted.into_iter().try_for_each(|(place, then)| {
+            let now = place.read(py)?;
+            if !holds(&now, then) {
+                place.write(py, then)?;
+                changed.push((place, then, now));
+            }
+            Ok(())
         });
         let result = applied.and_then(|()| work());
-        changed.iter().rev().try_for_each(|(place, now)| place.write(py, now))?;
+        for (place, then, now) in changed.into_iter().rev() {
+            if holds(&place.read(py)?, then) {
+                place.write(py, now.first())?;
+            }
+        }
+        result
+    }
+}
+
+/// What a call that only computes depends on, besides its arguments.
+pub struct Conduct {
+    pub(super) state: State,
+    /// It draws from its device's default generator.
+    pub draws: bool,
+}
+
+impl Conduct {
+    /// Runs `work`, a replay, with the Python state of the first run.
+    pub fn reinstate<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        // A replay's inputs are leaves, whose casts autocast would keep as if they were weights.
+        let torch = bindings(py)?;
+        let caches = torch.is_autocast_caching.call0(py)?;
+        torch.set_autocast_caching.call1(py, (false,))?;
+        let result = self.state.reinstate(py, work);
+        torch.set_autocast_caching.call1(py, (caches,))?;
         result
     }
 }

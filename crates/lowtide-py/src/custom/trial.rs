@@ -7,10 +7,11 @@ use lowtide_budget::custom::{self, CustomCall};
 use lowtide_budget::forward::{self, Access};
 use lowtide_tape::{Backend, StorageKey, has_checksum};
 use lowtide_text::{Hazard, Note};
-use lowtide_units::Digest;
+use lowtide_units::{Digest, Nanos};
 use pyo3::prelude::*;
 
-use super::standing::{Conduct, Pure, Signer, Standing};
+use super::standing::{Pure, Signer, Standing};
+use super::state::{Conduct, State};
 use super::watch::{self, Watch};
 use crate::arguments::Arguments;
 use crate::backend::{Buffer, Checksum, Torch};
@@ -24,8 +25,8 @@ use crate::tensors::{Parts, bytes_of};
 /// What a call finds as it begins, to be compared with what it leaves.
 pub(super) struct Trial {
     key: Digest,
-    /// What earlier calls have shown, unless this one is to show it.
-    known: Option<Pure>,
+    /// What earlier calls have shown. While they are in doubt, this one's inputs are checksummed.
+    standing: Standing,
     checksums: Vec<(Buffer, Checksum)>,
     /// Its own device, and then the host if that is another.
     generators: Vec<(Arc<Device>, Randomness)>,
@@ -34,7 +35,7 @@ pub(super) struct Trial {
 /// What a trial has shown.
 pub(super) struct Outcome {
     /// An error unless the call has done nothing but compute.
-    pub conduct: Result<Arc<Conduct>, Hazard>,
+    pub conduct: Result<Conduct, Hazard>,
     /// Its generator as it was before.
     pub randomness: Option<Randomness>,
     /// For each argument, whether earlier calls wrote to it.
@@ -54,10 +55,10 @@ impl Trial {
         inputs: impl Iterator<Item = &'a Parts<'py>>,
     ) -> PyResult<Trial> {
         let backend = session.backend();
-        let known =
-            if let Standing::Pure(it) = backend.standings.get(key) { Some(it) } else { None };
+        let standing = backend.standings.get(key);
+        let is_doubted = matches!(standing, Standing::Doubted(_));
         let mut checksums = Vec::new();
-        for Parts { storage, layout } in inputs.filter(|_| known.is_none()) {
+        for Parts { storage, layout } in inputs.filter(|_| is_doubted) {
             let buffer = Buffer::new(storage.clone(), bytes_of(storage)?, layout.kind.clone())?;
             let checksum = backend.checksum(&buffer)?;
             checksums.push((buffer, checksum));
@@ -66,7 +67,12 @@ impl Trial {
         let capture =
             |it: Arc<Device>| Randomness::capture(py, &it, None, false).map(|own| (it, own));
         let generators = [device].into_iter().chain(host).map(capture).collect::<PyResult<_>>()?;
-        Ok(Trial { key, known, checksums, generators })
+        Ok(Trial { key, standing, checksums, generators })
+    }
+
+    /// Whether earlier calls have shown that there is no Python to watch.
+    fn is_native(&self) -> bool {
+        matches!(&self.standing, Standing::Pure(pure) if pure.is_native)
     }
 
     /// A replay's tensors will lack `attributes`.
@@ -74,10 +80,11 @@ impl Trial {
         self,
         py: Python<'_>,
         session: &mut Session<Torch>,
-        watch: Watch,
+        watch: Option<Watch>,
         attributes: &[String],
     ) -> PyResult<Outcome> {
-        let (mut changed, is_native) = (Vec::new(), !watch.has_user_code);
+        let (mut changed, is_native) =
+            (Vec::new(), watch.as_ref().is_none_or(|it| !it.has_user_code));
         for (buffer, before) in &self.checksums {
             if !has_checksum(session.backend(), buffer, before)? {
                 changed.push(session.backend().key(buffer));
@@ -85,20 +92,26 @@ impl Trial {
         }
         let has_drawn = |(device, it): &(Arc<Device>, Randomness)| it.has_moved(py, device);
         let draws = self.generators.iter().map(has_drawn).collect::<PyResult<Vec<_>>>()?;
-        let state = watch.into_state(py, attributes)?.and_then(|state| match &self.known {
+        let state = watch.map_or(Ok(Ok(State::default())), |it| it.into_state(py, attributes))?;
+        let state = state.and_then(|state| match &self.standing {
             // A replay rewinds only one generator.
             _ if draws.get(1) == Some(&true) => Err(Hazard::DrawsTwice),
-            // With other switches it may run other kernels, and a later call has to show what those do.
-            Some(known) if known.switches != state.switches(py) => Err(Hazard::ChangesState),
-            _ => Ok(state),
+            Standing::Doubted(_) => Ok(state),
+            Standing::Pure(known) if known.switches == state.switches(py) => Ok(state),
+            // It may have run other kernels than before, and a later call has to show what those do.
+            _ => Err(Hazard::IsUnclear),
         });
-        if self.known.is_none() {
-            custom::forget_proof(session, self.key);
-        }
+        let known_writes = match self.standing {
+            Standing::Pure(known) => known.writes,
+            _ => {
+                custom::forget_proof(session, self.key);
+                Vec::new()
+            }
+        };
         Ok(Outcome {
-            conduct: state.map(|state| Arc::new(Conduct { state, draws: draws[0] })),
+            conduct: state.map(|state| Conduct { state, draws: draws[0] }),
             randomness: self.generators.into_iter().next().map(|it| it.1).filter(|_| draws[0]),
-            known_writes: self.known.map(|it| it.writes).unwrap_or_default(),
+            known_writes,
             changed,
             is_native,
         })
@@ -113,27 +126,16 @@ impl Outcome {
         }
     }
 
-    /// Makes this the standing of calls with `key`. Returns the conduct, if it allows a replay.
-    pub fn settle(
-        &self,
-        py: Python<'_>,
-        backend: &mut Torch,
-        key: Digest,
-        writes: &[bool],
-    ) -> Option<Arc<Conduct>> {
+    /// Makes this the standing of calls with `key`.
+    pub fn settle(&self, py: Python<'_>, backend: &mut Torch, key: Digest, writes: &[bool]) {
         match &self.conduct {
             Err(hazard) => backend.standings.doubt(key, hazard.clone()),
-            Ok(conduct) => {
-                let pure = Pure {
-                    conduct: Arc::downgrade(conduct),
-                    _native: self.is_native.then(|| conduct.clone()),
-                    switches: conduct.state.switches(py),
-                    writes: writes.to_vec(),
-                };
+            Ok(Conduct { state, .. }) => {
+                let (switches, is_native) = (state.switches(py), self.is_native);
+                let pure = Pure { switches, writes: writes.to_vec(), is_native };
                 backend.standings.set(key, Standing::Pure(pure));
             }
         }
-        self.conduct.clone().ok()
     }
 }
 
@@ -150,10 +152,11 @@ pub(super) fn standing_of(session: &mut Session<Torch>, key: Digest) -> Standing
 /// A custom call that goes on record as one op, if all goes well.
 pub struct Attempt {
     pub call: CustomCall,
-    /// Unknown until the call has been watched, and gone if it does more than compute.
-    pub conduct: Option<Arc<Conduct>>,
-    /// If it [has run](CustomCall::has_run): its results, and its generator as it was before.
+    /// Present once the call has run, if it has done nothing but compute.
+    pub conduct: Option<Conduct>,
+    /// For a Function, which has run already: its results, its time, and its generator before.
     pub results: Option<Py<PyAny>>,
+    pub nanos: Option<Nanos>,
     pub randomness: Option<Randomness>,
 }
 
@@ -172,41 +175,13 @@ impl Attempt {
             session.note(Note::CustomKept(operator.name.clone(), hazard));
             return Ok(None);
         }
-        let conduct = standing.conduct(py)?;
-        let is_possible = !signer.has_object && (conduct.is_some() || watch::is_possible(py)?);
-        let call = CustomCall { key, ..CustomCall::default() };
-        Ok(is_possible.then_some(Attempt { call, conduct, results: None, randomness: None }))
+        let call = CustomCall { key, is_function: false };
+        let attempt = Attempt { call, conduct: None, results: None, nanos: None, randomness: None };
+        Ok((!signer.has_object && watch::is_possible(py)?).then_some(attempt))
     }
 
-    pub fn may_draw(&self) -> bool {
-        self.conduct.as_ref().is_none_or(|conduct| conduct.draws)
-    }
-
-    /// Runs the call, which is `work` on `device`, and settles its conduct.
+    /// Runs a custom op, which is `work` on `device`, and settles its conduct.
     pub fn run<'py>(
-        &mut self,
-        py: Python<'py>,
-        shared: &Arc<SharedSession>,
-        (arguments, device): (&Arguments, Arc<Device>),
-        work: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let key = self.call.key;
-        let Some(conduct) = self.conduct.take() else {
-            return self.run_watched(py, shared, (arguments, device), work);
-        };
-        let names = conduct.state.name_count(py)?;
-        let results = work()?;
-        if conduct.state.name_count(py)? == names && conduct.state.is_current(py)? {
-            self.conduct = Some(conduct);
-        } else {
-            shared.with(py, |session| {
-                Ok(session.backend().standings.doubt(key, Hazard::ChangesState))
-            })?;
-        }
-        Ok(results)
-    }
-
-    fn run_watched<'py>(
         &mut self,
         py: Python<'py>,
         shared: &Arc<SharedSession>,
@@ -221,14 +196,21 @@ impl Attempt {
             }
             Ok(Trial::begin(py, session, key, device, inputs.iter())?)
         })?;
-        let (results, watch) = Watch::new(shared.clone(), Vec::new()).run(py, work);
+        let (results, watch) = match trial.is_native() {
+            true => (work(), None),
+            false => {
+                let (results, watch) = Watch::new(shared.clone(), Vec::new()).run(py, work);
+                (results, Some(watch))
+            }
+        };
         let results = results?;
         shared.with(py, |session| {
             let mut outcome = trial.end(py, session, watch, &[])?;
             outcome.forbid(outcome.changed.first().map(|_| Hazard::Writes));
             let draws_twice = outcome.randomness.is_some() && arguments.generator.is_some();
             outcome.forbid(draws_twice.then_some(Hazard::DrawsTwice));
-            self.conduct = outcome.settle(py, session.backend(), key, &[]);
+            outcome.settle(py, session.backend(), key, &[]);
+            self.conduct = outcome.conduct.ok();
             for key in outcome.changed {
                 watch::note_kernel();
                 forward::expose(session, key);

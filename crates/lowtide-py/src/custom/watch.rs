@@ -11,11 +11,10 @@ use lowtide_tape::StorageKey;
 use lowtide_text::Hazard;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
 use rustc_hash::FxHashSet;
 
-use super::reach::{Reach, code_of, is_standard, module_of, module_of_class, text};
-use super::state::{State, own_names};
+use super::reach::{Reach, builtin_of, code_of, module_of, text};
+use super::state::State;
 use crate::arguments::Arguments;
 use crate::operators::Operator;
 use crate::shared::SharedSession;
@@ -199,22 +198,25 @@ impl Watch {
     ) -> PyResult<()> {
         self.is_working = true;
         match (event, self.frames.last().copied()) {
-            ("call", Some(Code::Launcher)) => self.frames.push(Code::Launcher),
+            ("call", Some(caller @ (Code::Launcher | Code::Query))) => self.frames.push(caller),
             ("call", caller) => {
                 let globals = frame.getattr(intern!(frame.py(), "f_globals"))?;
                 let module = module_of(&globals);
-                let code = match code_of(frame.py(), &module)? {
-                    Code::Standard => caller.unwrap_or(Code::User),
-                    code => code,
+                let code = frame.getattr(intern!(frame.py(), "f_code"))?;
+                let name = text(code.getattr(intern!(frame.py(), "co_name")));
+                let code = match (Code::of_function(&module, &name), code_of(frame.py(), &module)?)
+                {
+                    (None, Code::Standard) => caller.unwrap_or(Code::User),
+                    (own, code) => own.unwrap_or(code),
                 };
                 self.frames.push(code);
                 self.calls_kernel |= code == Code::Launcher;
                 self.has_compiled_code |= code == Code::Compiler;
                 self.has_user_code |= code == Code::User;
-                if module == "torch._ops" && calls_custom_op(frame)? {
+                if module == "torch._ops" && name == "__call__" && calls_custom_op(frame)? {
                     self.awaits_op.get_or_insert(self.frames.len());
                 } else if code == Code::Effect {
-                    self.reach.note(Hazard::Calls(module));
+                    self.reach.note(Hazard::Calls(format!("{module}.{name}")));
                 } else if code == Code::User && !self.has_compiled_code {
                     self.reach.add_frame(frame)?;
                 }
@@ -259,30 +261,9 @@ fn observe(frame: &Bound<'_, PyAny>, event: &str, called: &Bound<'_, PyAny>) {
     })
 }
 
-/// For a frame in `torch._ops`.
+/// For the frame of an operator's `__call__`.
 fn calls_custom_op(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = frame.py();
-    if frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?.ne("__call__")? {
-        return Ok(false);
-    }
     let op = frame.getattr(intern!(py, "f_locals"))?.get_item(intern!(py, "self"));
     op.map_or(Ok(false), |op| Ok(!custom::is_torchs(op.str()?.to_str()?)))
-}
-
-fn builtin_of(function: &Bound<'_, PyAny>) -> PyResult<(Builtin, String)> {
-    let py = function.py();
-    let name = text(function.getattr(intern!(py, "__name__")));
-    let mut module = text(function.getattr(intern!(py, "__module__")));
-    if module.is_empty() {
-        // A method belongs to the last class that has it: any before that are written in Python.
-        let owner = function.getattr(intern!(py, "__self__"))?;
-        let as_class = owner.cast::<PyType>().ok().map(|class| class.mro());
-        for class in owner.get_type().mro().into_iter().chain(as_class.into_iter().flatten()) {
-            let class = class.cast::<PyType>()?;
-            if own_names(class)?.contains(&name)? {
-                module = module_of_class(class);
-            }
-        }
-    }
-    Ok((Builtin::of(&module, &name, is_standard(py, &module)?), name))
 }
