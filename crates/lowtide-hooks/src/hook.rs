@@ -16,6 +16,7 @@ use crate::gauge::{Device, GAUGES, Totals};
 use crate::journal::{self, Change};
 use crate::pages::{self, System};
 use crate::pool::Answer;
+use crate::spares::{ALIGNMENT, Block, SPARE_SIZES};
 use crate::switches::{is_uncounted, poison};
 
 // `C-unwind`, because a failed allocation throws a C++ exception through the hook.
@@ -103,9 +104,16 @@ unsafe extern "C" fn pool_free(block: *mut c_void) {
         let in_use = gauges.host_in_use();
         gauges.pool.give_back(block as usize, in_use);
         gauges.note_host_reserve();
-    } else {
-        // SAFETY: as in `allocate`.
-        unsafe { libc::free(block) }
+        return;
+    }
+    // SAFETY: the caller gives up a block of `malloc`'s, or passes null, whose size is 0.
+    let len = unsafe { libc::malloc_usable_size(block) };
+    // SAFETY: as above. Dropping it frees it.
+    let spare = unsafe { Block::new(block as usize, len) };
+    if SPARE_SIZES.contains(&len) && (block as usize).is_multiple_of(ALIGNMENT) {
+        let mut gauges = GAUGES.lock();
+        let in_use = gauges.host_in_use();
+        gauges.pool.keep_spare(spare, in_use);
     }
 }
 

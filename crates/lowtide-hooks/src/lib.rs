@@ -25,6 +25,7 @@ mod pages;
 mod pool;
 mod requests;
 mod signals;
+mod spares;
 mod switches;
 mod system;
 mod threads;

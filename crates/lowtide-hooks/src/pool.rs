@@ -4,9 +4,10 @@
 //! stay under that budget's limit, so the cache gives way before any tensor has to.
 
 use crate::arena::{Arena, Pages};
+use crate::spares::{Block, Spares};
 
-/// `malloc` reuses smaller blocks well enough.
-const SMALLEST_BLOCK: usize = 64 << 10;
+/// Smaller blocks come from `malloc`.
+pub(crate) const SMALLEST_BLOCK: usize = 64 << 10;
 /// Shedding this much at least spares a system call for each small allocation.
 const SHED_GRAIN: usize = 256 << 10;
 
@@ -41,6 +42,7 @@ pub(crate) enum Answer {
 
 pub(crate) struct Pool<P> {
     arena: Option<Arena<P>>,
+    spares: Spares,
     page: usize,
     handles: Vec<Option<HandleState>>,
     turns: u64,
@@ -48,7 +50,7 @@ pub(crate) struct Pool<P> {
 
 impl<P: Pages> Pool<P> {
     pub const fn new() -> Self {
-        Pool { arena: None, page: 1, handles: Vec::new(), turns: 0 }
+        Pool { arena: None, spares: Spares::new(), page: 1, handles: Vec::new(), turns: 0 }
     }
 
     pub fn provide(&mut self, arena: Arena<P>, page: usize) {
@@ -118,6 +120,7 @@ impl<P: Pages> Pool<P> {
         let len = bytes.checked_next_multiple_of(self.page).filter(|_| suits);
         let len = len.filter(|&len| isize::try_from(len).is_ok());
         let block = len.and_then(|len| self.arena.as_mut()?.take(len));
+        let block = block.or_else(|| self.spares.take(bytes, alignment));
         // If the system has just refused the pool, the cache must not be why `malloc` fails too.
         self.trim(if suits && block.is_none() { u64::MAX } else { after });
         block.map_or(Answer::AskTheSystem, Answer::Block)
@@ -125,6 +128,12 @@ impl<P: Pages> Pool<P> {
 
     pub fn give_back(&mut self, address: usize, in_use: u64) {
         self.arena.iter_mut().for_each(|arena| arena.give_back(address));
+        self.trim(in_use);
+    }
+
+    /// Takes a small block in place of `free`.
+    pub fn keep_spare(&mut self, block: Block, in_use: u64) {
+        self.spares.put(block);
         self.trim(in_use);
     }
 
@@ -137,6 +146,8 @@ impl<P: Pages> Pool<P> {
 
     fn trim(&mut self, in_use: u64) {
         let room = self.allowance().unwrap_or(0).saturating_sub(in_use);
+        self.spares.trim(room);
+        let room = room - self.spares.bytes() as u64;
         let excess = self.cached().saturating_sub(room) as usize;
         if let Some(arena) = self.arena.as_mut().filter(|_| excess > 0) {
             arena.shed(excess.max(SHED_GRAIN).next_multiple_of(self.page));
