@@ -181,6 +181,10 @@ impl<B: Backend> Step<B> {
 
     pub fn note_eviction(&mut self) {
         self.recorded_mut().into_iter().for_each(|it| it.has_evicted = true);
+        let (now, is_on_host) = (self.meter.now(), self.device.is_synchronous());
+        if let Some(tracer) = self.tracer_mut().filter(|_| is_on_host) {
+            tracer.give_up_if_large(now);
+        }
     }
 
     pub fn note_release(&mut self, bytes: Bytes) {

@@ -81,7 +81,7 @@ impl Totals {
         self.is_planned = Some(is_planned && self.is_planned != Some(false));
         self.costs.forward += trace.forward_cost;
         if device.is_synchronous() {
-            self.costs.recording += EVENT_COST * trace.fixed.len() as u64;
+            self.costs.recording += EVENT_COST * trace.fixed_count;
         }
     }
 

@@ -21,6 +21,9 @@ const LONGEST_RUN: u32 = 1 << 14;
 /// A smaller root is not worth a place in the problem.
 const SMALLEST_ROOT: Bytes = Bytes(64 << 10);
 
+/// What one event adds to a trace, roughly, with its op and its value.
+const EVENT_BYTES: Bytes = Bytes(400);
+
 /// What tells a fixed event from others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Signature {
@@ -51,6 +54,8 @@ pub(crate) struct FixedEvent {
 pub(crate) struct Trace {
     pub problem: Problem,
     pub fixed: Vec<FixedEvent>,
+    /// How many there were, even if the tracer has [given up](Tracer::give_up_if_large).
+    pub fixed_count: u64,
     /// Of all the fixed events.
     pub digest: Digest,
     /// What its recorded ops took.
@@ -106,6 +111,7 @@ pub(crate) struct Tracer {
     root_uses: Vec<(ValueId, Bytes, bool, usize, RootUse)>,
     /// The fixed events since a tensor was last saved or unpacked.
     run: u32,
+    has_given_up: bool,
 }
 
 impl Tracer {
@@ -152,6 +158,10 @@ impl Tracer {
             return;
         }
         let trace = &mut self.trace;
+        trace.fixed_count += u64::from(signature.is_some());
+        if self.has_given_up {
+            return;
+        }
         if let Some(signature) = signature {
             let (index, event) = (trace.fixed.len(), trace.problem.events.len());
             self.cached.take_if(|cached| {
@@ -162,6 +172,24 @@ impl Tracer {
         }
         let event = Event { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
         trace.problem.events.push(event);
+    }
+
+    /// Memory is short at `now` bytes, and the trace lives in that same memory. If it is very long
+    /// and its tensors are tiny, it would take more than its plan could save. Then all of the
+    /// iteration becomes one event, and is never planned.
+    pub fn give_up_if_large(&mut self, now: Bytes) {
+        let Trace { problem, fixed, traits, start, .. } = &mut self.trace;
+        let bytes = EVENT_BYTES * problem.events.len() as u64;
+        if !problem.is_too_long_to_search() || bytes < now.above(*start) / 4 {
+            return;
+        }
+        let (idle, busy) = (problem.events[0].idle, problem.lower_bound());
+        let events = vec![Event { idle, busy, ..Event::default() }];
+        *problem = Problem { events, ..Problem::default() };
+        *fixed = fixed.first().map(|&it| FixedEvent { event: 0, ..it }).into_iter().collect();
+        traits.is_partial = true;
+        let trace = std::mem::take(&mut self.trace);
+        *self = Tracer { trace, run: self.run, has_given_up: true, ..Tracer::default() };
     }
 
     /// The present event has had `busy` bytes in use. Its own work began at `base`, if it has any.
@@ -182,6 +210,10 @@ impl Tracer {
 
     pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId) {
         let (op, graph) = (&store.graph()[id], &mut self.trace.problem.graph);
+        self.trace.forward_cost += op.cost;
+        if self.has_given_up {
+            return;
+        }
         let mut new = NewOp { cost: op.cost + REPLAY_COST, growth: op.growth, ..NewOp::default() };
         for input in &op.inputs {
             match self.traced.get(&input.value) {
@@ -200,7 +232,6 @@ impl Tracer {
             event.makes.extend(new.outputs.iter().flatten());
             event.duration += op.cost;
         }
-        self.trace.forward_cost += op.cost;
         let traced = graph.add_op(new);
         op.operands().for_each(|input| self.note_root(store, input, RootUse::Read(traced)));
     }
@@ -208,7 +239,7 @@ impl Tracer {
     /// Does nothing unless `id` is a root.
     pub fn note_root<B: Backend>(&mut self, store: &Store<B>, id: ValueId, usage: RootUse) {
         let (bytes, events) = (store.graph()[id].bytes(), self.trace.problem.events.len());
-        if store.is_root(id) && bytes >= SMALLEST_ROOT && events > 0 {
+        if store.is_root(id) && bytes >= SMALLEST_ROOT && events > 0 && !self.has_given_up {
             let is_outside = store.origin(id) == Origin::Borrowed;
             self.root_uses.push((id, bytes, is_outside, events - 1, usage));
         }

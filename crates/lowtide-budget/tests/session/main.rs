@@ -130,6 +130,17 @@ fn the_limit_holds_and_the_second_step_is_planned() {
 }
 
 #[test]
+fn a_trace_that_would_outweigh_the_tensors_is_given_up() {
+    let mut driver = Driver::new(Limit::Bytes(1_000_000), false);
+    driver.is_host = true;
+    for _ in 0..2 {
+        let summary = chain(&mut driver, 45_000, None).unwrap().summary;
+        assert!(summary.peak.0 <= 1_000_000 && summary.recomputed_ops < 45_000, "{summary:?}");
+        assert_eq!((summary.planned, summary.plain_peak.0), (false, 4_500_000));
+    }
+}
+
+#[test]
 fn an_impossible_limit_names_a_floor_that_works() {
     let Err(Error::Budget(failure)) = chain(&mut Driver::new(Limit::Bytes(150), false), 200, None)
     else {

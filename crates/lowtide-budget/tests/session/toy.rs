@@ -246,6 +246,7 @@ pub struct Driver {
     pub heap: Arc<Heap>,
     /// The results of the ops on these lines are masks.
     pub makes_mask: fn(u32) -> bool,
+    pub is_host: bool,
     rule: Rule,
     budget: Option<Budget>,
     /// Each handle, with the tensor if the tape left it to us.
@@ -265,6 +266,7 @@ impl Driver {
         Driver {
             session,
             heap,
+            is_host: false,
             makes_mask: |_| false,
             rule,
             budget: Some(budget),
@@ -282,7 +284,7 @@ impl Driver {
             name: "toy".into(),
             tag: DeviceTag(0),
             counting: Counting::Exact,
-            speeds: Some(Speeds::default()),
+            speeds: (!self.is_host).then(Speeds::default),
             checksum_share: None,
             jitter: Bytes::ZERO,
             workspace: Bytes::ZERO,
