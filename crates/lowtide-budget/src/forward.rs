@@ -62,6 +62,8 @@ pub struct Fresh<B: Backend> {
     pub repeatable: bool,
     /// Its type has only two values.
     pub is_boolean: bool,
+    /// Only the op's derivative will read it.
+    pub is_workspace: bool,
 }
 
 /// An op that has run.
@@ -224,9 +226,9 @@ impl PendingOp {
                 false => session.tape.add_result(fresh.buffer, bytes, intent.site.module),
             };
             let (is_two_valued, is_cast) = (fresh.is_boolean, intent.casts_weight);
-            id.map(|id| {
-                session.facts.insert(id, Facts { is_two_valued, is_cast, ..Facts::default() })
-            });
+            let is_workspace = fresh.is_workspace;
+            let facts = Facts { is_two_valued, is_cast, is_workspace, ..Facts::default() };
+            id.map(|id| session.facts.insert(id, facts));
             op.outputs.push(id.filter(|_| fresh.repeatable));
         }
         let recorded = match (ran.call, &self.inputs) {
@@ -388,7 +390,7 @@ pub fn pack<B: Backend>(
         session.apply_barrier(*id);
         *id = offer_bits(session, *id);
         let store = session.tape.store();
-        if !store.is_saved(*id) && !store.is_root(*id) {
+        if !store.is_saved(*id) && !store.is_root(*id) && !session.facts(*id).is_workspace {
             session.preferences.note_saved(store.graph()[*id].bytes());
         }
         session.regions.claim(store.graph(), *id, false);

@@ -30,6 +30,8 @@ pub(crate) struct Facts {
     pub is_two_valued: bool,
     /// It is the cast of a weight, as autocast makes for its cache.
     pub is_cast: bool,
+    /// No op reads it, so it is of no use as a checkpoint, however large.
+    pub is_workspace: bool,
 }
 
 /// How many of the user's `keep()` blocks and chunked calls are open.

@@ -19,6 +19,8 @@ pub enum OpClass {
     Convolution,
     /// Fused attention.
     Attention,
+    /// One or more layers of a fused RNN, over a whole sequence.
+    Recurrent,
     /// Anything else.
     Other,
 }
@@ -68,10 +70,24 @@ impl OpClass {
                     if widest == 8 || !is_tuned { inputs[0].bytes() * taps as u64 } else { 0 };
                 2 * widening * (sum(&|_| true) + results) + unfolded + workspace
             }
+            // Its workspace has each step's gates and states, which the meta device leaves out.
+            OpClass::Recurrent => {
+                let rows = inputs[0].elements() / inputs[0].size_from_end(0).max(1);
+                let sides = recurrent_weights(inputs).flat_map(|weight| &weight.sizes);
+                let per_row = sides.sum::<i64>() as u64;
+                2 * (4 * rows * per_row + sum(&|_| true)) + workspace
+            }
             OpClass::Attention | OpClass::Other => widening * (sum(&|_| true) + results),
         };
         results.saturating_add(scratch)
     }
+}
+
+/// The matrices among a fused RNN's arguments after the input. A single layer's states count too.
+pub(crate) fn recurrent_weights<'a>(
+    inputs: &[&'a TensorShape],
+) -> impl Iterator<Item = &'a TensorShape> {
+    inputs.iter().skip(1).copied().filter(|input| input.sizes.len() == 2)
 }
 
 #[cfg(test)]

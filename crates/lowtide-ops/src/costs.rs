@@ -2,7 +2,7 @@
 
 use lowtide_units::{Bytes, Nanos};
 
-use crate::class::OpClass;
+use crate::class::{OpClass, recurrent_weights};
 use crate::rules::Rule;
 use crate::shapes::TensorShape;
 
@@ -152,6 +152,10 @@ fn multiply_adds(rule: &Rule, call: OpShapes<'_>) -> f64 {
             (if call.is_transposed { input.elements() } else { result.elements() }, filter)
         }
         (OpClass::Attention, [_, key, ..]) => (result.elements(), 2 * key.size_from_end(1)),
+        (OpClass::Recurrent, [input, ..]) => {
+            let weights = recurrent_weights(call.inputs).map(TensorShape::elements).sum();
+            (input.elements() / input.size_from_end(0).max(1), weights)
+        }
         _ => (0, 0),
     };
     count as f64 * each as f64

@@ -88,12 +88,15 @@ pub struct Rule {
     pub writes: Vec<bool>,
     /// For each argument, whether the op sets every element without reading any.
     pub overwrites: Vec<bool>,
-    /// An argument that, when true, makes even the CPU kernel add atomically.
+    /// An argument that, when true, keeps it from repeating: even the CPU kernel adds atomically,
+    /// or cuDNN draws dropout masks from a state that it changes unseen.
     pub racy_switch: Option<usize>,
     /// It is a convolution, which is transposed if the argument with this index is true.
     pub transposed_switch: Option<usize>,
     /// It is a grouped product, which leaves unwritten what lies past the last of these offsets.
     pub group_offsets: Option<usize>,
+    /// Which result is a workspace for backward. Only a part of it is the same in each run.
+    pub workspace: Option<usize>,
     /// Which of its tensor arguments is the left factor of its product. A bias may come before.
     pub left_factor: usize,
     /// Its kernel is made of other ops, and may choose among them by `requires_grad`.
@@ -161,11 +164,14 @@ impl Rule {
             _ if is_fp8_linear => OpClass::Fp8Matmul,
             "convolution" | "_convolution" => OpClass::Convolution,
             _ if tables::is_attention(name) => OpClass::Attention,
+            _ if is_in(tables::RECURRENT.0) => OpClass::Recurrent,
             _ => OpClass::Other,
         };
+        let is_recurrent = class == OpClass::Recurrent;
         let needs_proof = class != OpClass::View && custom::may_be_proven(schema);
         let replay = match name {
             _ if !is_aten && !schema.trusted && !needs_proof => Replay::Never,
+            _ if is_recurrent && schema.returns_fresh => Replay::Always,
             _ if is_in(tables::RETURNS_WORKSPACE) || is_in(tables::STATEFUL) => Replay::Never,
             _ if is_in(tables::RESIZING) || name == "record_stream" => Replay::Never,
             _ if tagged("nondeterministic_bitwise") => Replay::Never,
@@ -199,11 +205,13 @@ impl Rule {
             data_dependent: tagged("dynamic_output_shape"),
             writes: schema.arguments.iter().map(writes).collect(),
             overwrites: schema.arguments.iter().map(overwrites).collect(),
-            racy_switch: position("accumulate"),
+            racy_switch: position(if is_recurrent { "dropout" } else { "accumulate" }),
             transposed_switch: position("transposed"),
             group_offsets: position("offs").filter(|_| is_grouped),
+            workspace: is_recurrent.then_some(tables::RECURRENT.1),
             left_factor: usize::from(has_bias),
-            is_compound: matches!(class, OpClass::Other | OpClass::Attention) || name == "linear",
+            is_compound: matches!(class, OpClass::Other | OpClass::Attention | OpClass::Recurrent)
+                || name == "linear",
             convolves,
             // Nothing is known of what another library's op calls.
             is_thread_bound: convolves
@@ -226,6 +234,8 @@ impl Rule {
             Replay::Never => Ok(false),
             _ if kernels.is_cpu => Ok(true),
             Replay::OnHost => Ok(false),
+            // PyTorch warns that on some versions of cuDNN, RNNs are not deterministic otherwise.
+            _ if self.class == OpClass::Recurrent => is_deterministic(),
             _ if kernels.is_transposed || (kernels.is_rocm && is_product) => is_deterministic(),
             _ => Ok(true),
         }
@@ -244,6 +254,7 @@ mod tests {
             name: name.into(),
             arguments: arguments.iter().map(argument).collect(),
             tags: tags.iter().map(|&tag| tag.into()).collect(),
+            returns_fresh: true,
             ..Schema::default()
         })
     }
@@ -278,10 +289,20 @@ mod tests {
             ("aten::cumprod_", cuda, false, false),
             ("aten::_logcumsumexp", cuda, false, false),
             ("aten::_grouped_mm", cuda, false, false),
+            ("aten::mkldnn_rnn_layer", cpu, true, true),
+            ("aten::_cudnn_rnn", cuda, false, true),
+            ("aten::miopen_rnn", rocm, false, false),
+            ("aten::_lstm_mps", cuda, false, false),
         ] {
             let repeats = |is_on| rule(op, &[], &[]).repeats_on(kernels, || Ok::<_, ()>(is_on));
             assert_eq!((repeats(false), repeats(true)), (Ok(by_default), Ok(when_deterministic)));
         }
+    }
+
+    #[test]
+    fn cudnns_dropout_does_not_repeat() {
+        let cudnn = rule("aten::_cudnn_rnn", &["input", "dropout", "dropout_state"], &[]);
+        assert_eq!((cudnn.racy_switch, cudnn.workspace), (Some(1), Some(3)));
     }
 
     #[test]

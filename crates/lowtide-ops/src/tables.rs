@@ -28,6 +28,8 @@ pub(crate) const RETURNS_WORKSPACE: OpSet = OpSet(
     "_ctc_loss _cudnn_ctc_loss miopen_ctc_loss _embedding_bag _embedding_bag_forward_only \
      mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps",
 );
+/// The fused RNNs whose workspace is the result with this index, and is made again with the others.
+pub(crate) const RECURRENT: (OpSet, usize) = (OpSet("mkldnn_rnn_layer _cudnn_rnn"), 3);
 /// Scatters and scans. They add one term at a time, and on an accelerator in any order.
 pub(crate) const ACCUMULATING: OpSet = OpSet(
     "index_add index_reduce index_put _index_put_impl _unsafe_index_put put scatter scatter_add \

@@ -55,6 +55,8 @@ pub struct Arguments {
     /// The address and operand of each distinct tensor so far.
     seen: SmallVec<[(usize, usize); 4]>,
     signature: FxHasher,
+    /// Of what `signature` leaves out.
+    details: FxHasher,
 }
 
 impl Arguments {
@@ -66,7 +68,7 @@ impl Arguments {
         is_opening: bool,
     ) -> PyResult<Arguments> {
         let mut this = Arguments {
-            template: Template::default(),
+            template: Template { positional: Vec::with_capacity(args.len()), keywords: Vec::new() },
             operands: SmallVec::new(),
             has_opaque: false,
             is_racy: false,
@@ -78,6 +80,7 @@ impl Arguments {
             names_dtype: false,
             seen: SmallVec::new(),
             signature: FxHasher::with_seed(operator.signature as usize),
+            details: FxHasher::default(),
         };
         let torch = bindings(args.py())?;
         let rule = &operator.rule;
@@ -112,6 +115,11 @@ impl Arguments {
         Digest(self.signature.finish())
     }
 
+    /// Seldom equal for calls with different templates.
+    pub fn digest(&self) -> Digest {
+        Digest::of((self.work(), self.details.finish()))
+    }
+
     /// Whether they leave the default dtype no say. Integers and booleans are promoted to it.
     pub fn decide_dtype(&self) -> bool {
         let kinds = || self.operands.iter().map(|operand| &operand.tensor.kind);
@@ -130,6 +138,11 @@ impl Arguments {
             value.extract::<i64>().unwrap_or(i64::MAX).hash(&mut self.signature);
         } else if value.is_none() || value.is_exact_instance_of::<PyFloat>() {
             value.is_none().hash(&mut self.signature);
+            value
+                .cast_exact::<PyFloat>()
+                .ok()
+                .map(|it| it.value().to_bits())
+                .hash(&mut self.details);
         } else if is_tensor(torch, value)? {
             return self.split_tensor(kinds, value, access);
         } else if let Ok(list) = value.cast::<PyList>() {
@@ -177,6 +190,7 @@ impl Arguments {
         let known = self.operands.iter().position(|operand| operand.key == key);
         let operand = known.unwrap_or(self.operands.len());
         self.seen.push((address, operand));
+        (operand, layout.offset, needs_grad).hash(&mut self.details);
         if known.is_some() {
             self.also_access(operand, access);
         } else {
@@ -212,9 +226,22 @@ impl Template {
             }
         }
         let (mut distinct, mut all) = Default::default();
-        let slots = self.positional.iter().chain(self.keywords.iter().map(|(_, slot)| slot));
-        slots.for_each(|slot| collect(slot, &mut distinct, &mut all));
+        self.slots().for_each(|slot| collect(slot, &mut distinct, &mut all));
         all
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.positional.iter().chain(self.keywords.iter().map(|(_, slot)| slot))
+    }
+
+    /// Whether both [fill](Template::fill) alike.
+    pub fn is_same(&self, py: Python<'_>, other: &Template) -> bool {
+        let mut keywords = self.keywords.iter().zip(&other.keywords);
+        are_same(py, &self.positional, &other.positional)
+            && self.keywords.len() == other.keywords.len()
+            && keywords.all(|((name, slot), (other_name, other_slot))| {
+                is_same_constant(name.bind(py), other_name.bind(py)) && slot.is_same(py, other_slot)
+            })
     }
 
     /// The arguments again, on `storages`. Call it [unseen](Bindings::unseen). Kernels that are
@@ -235,6 +262,49 @@ impl Template {
         }
         Ok((args, kwargs))
     }
+}
+
+impl Slot {
+    fn is_same(&self, py: Python<'_>, other: &Slot) -> bool {
+        match (self, other) {
+            (
+                Slot::Tensor { operand, layout, needs_grad },
+                Slot::Tensor { operand: index, layout: other, needs_grad: needs },
+            ) => (operand, layout, needs_grad) == (index, other, needs),
+            (Slot::Again(index), Slot::Again(other)) => index == other,
+            (Slot::List(items), Slot::List(others)) => are_same(py, items, others),
+            (Slot::Generator, Slot::Generator) => true,
+            (Slot::Constant(it), Slot::Constant(other)) => {
+                is_same_constant(it.bind(py), other.bind(py))
+            }
+            _ => false,
+        }
+    }
+}
+
+fn are_same(py: Python<'_>, slots: &[Slot], others: &[Slot]) -> bool {
+    slots.len() == others.len() && slots.iter().zip(others).all(|(it, other)| it.is_same(py, other))
+}
+
+/// Stricter than `==`, to which 1, 1.0 and `True` are one, and so are both zeros.
+fn is_same_constant(value: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
+    if value.is(other) {
+        return true;
+    } else if !value.get_type().is(other.get_type()) {
+        return false;
+    }
+    if let (Ok(value), Ok(other)) = (value.cast_exact::<PyFloat>(), other.cast::<PyFloat>()) {
+        return value.value().to_bits() == other.value().to_bits();
+    }
+    if let (Ok(items), Ok(others)) = (value.cast_exact::<PyList>(), other.cast::<PyList>()) {
+        return items.len() == others.len()
+            && items.iter().zip(others).all(|(item, other)| is_same_constant(&item, &other));
+    }
+    let is_option = |torch: &Bindings| torch.option_types.iter().any(|it| value.get_type().is(it));
+    let is_simple = value.is_exact_instance_of::<PyInt>()
+        || value.is_exact_instance_of::<PyString>()
+        || bindings(value.py()).is_ok_and(is_option);
+    is_simple && value.eq(other).unwrap_or(false)
 }
 
 struct Filler<'a, 'py> {

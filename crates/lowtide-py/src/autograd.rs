@@ -11,6 +11,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rustc_hash::FxHashMap;
 
+use crate::tensors::attribute_of;
+
 /// Reading a node gives it a Python object for life, and PyTorch frees a chain of such nodes by
 /// recursion, which a small stack cannot hold. So the chain is broken at every so many nodes.
 const LONGEST_RUN: u32 = 64;
@@ -124,7 +126,8 @@ pub fn read_graph<'py>(
         let node = &mut walk.nodes[index];
         if node.name.ends_with("AccumulateGrad") {
             let leaf = object.getattr(intern!(py, "variable"))?;
-            node.keeps_gradient = !accumulates || leaf.getattr(intern!(py, "grad"))?.is_none();
+            node.keeps_gradient =
+                !accumulates || attribute_of(&leaf, intern!(py, "grad"))?.is_none();
             leaves.push(leaf);
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_fp8::Blocks;
-use lowtide_ops::Speeds;
+use lowtide_ops::{Rule, Speeds};
 use lowtide_plan::Form;
 use lowtide_tape::{Backend, Borrowed, Codec, Comparison, Site, StorageKey};
 use lowtide_text::{OpSite, ReplayCause};
@@ -17,13 +17,16 @@ use crate::backend_state::{BackendState, LastSettings};
 use crate::bytes;
 use crate::checksums::{self, Digest, Pages};
 use crate::custom::{Standings, rehearsal};
+use crate::devices::Device;
 use crate::dispatch::Invocation;
+use crate::interner::Interner;
 use crate::operators::{Operator, Operators};
 use crate::originals::Originals;
 use crate::sites::Sites;
 use crate::streams::Streams;
 use crate::tensors::{
-    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_sole_reference, storage_of, version_of,
+    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
+    version_of,
 };
 use crate::torch::bindings;
 use crate::updates::UpdateHooks;
@@ -44,6 +47,8 @@ pub struct Buffer {
     /// If it is borrowed: a [`Kind::version_probe`] of its tensor, and the version then.
     version: Option<(Py<PyAny>, u64)>,
     streams: Streams,
+    /// What passes for its checksum, if it is an op's workspace.
+    stand_in: Option<Box<Checksum>>,
     pub originals: Originals,
 }
 
@@ -52,7 +57,7 @@ impl Buffer {
     pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
         let streams = Streams::fresh(storage.py(), &kind.device)?;
         let (storage, originals) = (storage.unbind(), Originals::default());
-        Ok(Buffer { storage, bytes, kind, version: None, streams, originals })
+        Ok(Buffer { storage, bytes, kind, version: None, streams, stand_in: None, originals })
     }
 
     /// The storage, once the current stream may read it or, if it `writes`, change it.
@@ -117,16 +122,32 @@ pub enum Call {
     Bits { packs: bool, bytes: u64, kind: Arc<Kind> },
     /// Stores floats of this kind as FP8 in `bytes` bytes, or the reverse.
     Quantize { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
-    /// `writes` says, for each input, whether the op changes it.
-    Run {
-        operator: Arc<Operator>,
-        template: Template,
-        state: BackendState,
-        made: SmallVec<[Made; 2]>,
-        writes: SmallVec<[bool; 8]>,
-    },
+    /// Any other op. Calls that are alike share one record.
+    Run(Arc<Run>),
 }
 
+/// A call of an operator, without its storages.
+pub struct Run {
+    pub operator: Arc<Operator>,
+    pub template: Template,
+    pub state: BackendState,
+    pub made: SmallVec<[Made; 2]>,
+    /// For each input, whether the op changes it.
+    pub writes: SmallVec<[bool; 8]>,
+}
+
+impl Run {
+    fn is_same(&self, py: Python<'_>, other: &Run) -> bool {
+        let facts = |made: &Made| (made.index, made.bytes, Arc::as_ptr(&made.kind));
+        Arc::ptr_eq(&self.operator, &other.operator)
+            && self.state.is_same(&other.state)
+            && self.made.iter().map(facts).eq(other.made.iter().map(facts))
+            && self.writes == other.writes
+            && self.template.is_same(py, &other.template)
+    }
+}
+
+#[derive(Clone)]
 pub enum Checksum {
     Host(u64),
     Device(Digest),
@@ -140,6 +161,7 @@ pub struct Torch {
     pub sites: Sites,
     pub settings: LastSettings,
     pages: Pages,
+    runs: Interner<Run>,
     /// There is no allocator hook, so every new storage has to be reported to the gauge.
     pub counts_results: bool,
     /// The limit is a total, so NumPy and shared memory count although no allocator made them.
@@ -177,6 +199,86 @@ impl Torch {
         self.gradient_storages(leaves)?.iter().try_for_each(count_storage)
     }
 
+    /// `digest` is that of its arguments.
+    pub fn call(&mut self, py: Python<'_>, digest: lowtide_units::Digest, run: Run) -> Call {
+        Call::Run(self.runs.intern(digest, run, |known, run| known.is_same(py, run)))
+    }
+
+    fn run_again(
+        &mut self,
+        py: Python<'_>,
+        run: &Run,
+        inputs: &[&Buffer],
+    ) -> PyResult<Vec<Buffer>> {
+        let (torch, Run { operator, template, state, made, writes }) = (bindings(py)?, run);
+        state.reinstate(py, |generator| {
+            let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
+            let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
+            let (args, kwargs) =
+                template.fill(py, &storages, generator, operator.rule.is_compound)?;
+            let func = operator.object.bind(py);
+            let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
+            let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
+            let result = match &self.rehearsal {
+                Some(mode) => mode.bind(py).call_method1("run", (func, &args, &kwargs)),
+                None => crate::audit::replay(call, plainly),
+            }?;
+            let mut tensors = SmallVec::<[_; 4]>::new();
+            each_tensor(torch, &result, &mut |tensor| {
+                tensors.push(tensor.clone());
+                Ok(())
+            })?;
+            let take = |made: &Made| match tensors.get(made.index).map(storage_of) {
+                Some(Ok(storage)) if bytes_of(&storage)? == made.bytes => {
+                    self.made(storage, made.bytes, &made.kind).map(Some)
+                }
+                _ => Ok(None),
+            };
+            // The tape notices that a result is missing, and says whose it is.
+            let buffers = made.iter().map(take).map_while(Result::transpose);
+            let mut buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+            self.vouch_for_workspace(py, &operator.rule, made, &mut buffers)?;
+            Ok(buffers)
+        })
+    }
+
+    /// A workspace has bytes that are never written, and backward may write to it. So it takes for
+    /// its checksum that of the results before it, now that the op has just `made` the `buffers`.
+    pub fn vouch_for_workspace<'a>(
+        &mut self,
+        py: Python<'_>,
+        rule: &Rule,
+        made: &[Made],
+        buffers: impl IntoIterator<Item = &'a mut Buffer>,
+    ) -> PyResult<()> {
+        let Some(index) = rule.workspace else { return Ok(()) };
+        let mut results = Vec::new();
+        for (made, buffer) in made.iter().zip(buffers) {
+            if made.index == index {
+                let checksum = self.joint_checksum(py, &results, &buffer.kind.device)?;
+                buffer.stand_in = Some(Box::new(checksum));
+            }
+            results.push(buffer.storage.bind(py).clone());
+        }
+        Ok(())
+    }
+
+    /// Of storages that have just been written on the current stream.
+    fn joint_checksum(
+        &mut self,
+        py: Python<'_>,
+        storages: &[Bound<'_, PyAny>],
+        device: &Arc<Device>,
+    ) -> PyResult<Checksum> {
+        if device.is_cpu {
+            let each = storages.iter().map(bytes::checksum).collect::<PyResult<Vec<_>>>()?;
+            return Ok(Checksum::Host(lowtide_units::Digest::of(each).0));
+        }
+        let torch = bindings(py)?;
+        let joined = torch.helper(py, &torch.join_checksums, (storages,))?;
+        self.pages.digest(&joined, bytes_of(&joined)?, device).map(Checksum::Device)
+    }
+
     fn made(&self, storage: Bound<'_, PyAny>, bytes: u64, kind: &Arc<Kind>) -> PyResult<Buffer> {
         if self.counts_results {
             count_storage(&storage)?;
@@ -211,13 +313,14 @@ impl Backend for Torch {
                 Ok(version) => Ok(Some((source.kind.version_probe(tensor)?.unbind(), version))),
                 Err(_) => Ok(None),
             })?;
-            let is_weight = base.get_type().is(&torch.parameter_type);
+            let is_weight = is_parameter(torch, base)?;
             let buffer = Buffer {
                 storage: storage.clone().unbind(),
                 bytes: source.bytes,
                 kind: source.kind.clone(),
                 version,
                 streams: Streams::default(),
+                stand_in: None,
                 originals: Originals::default(),
             };
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
@@ -270,7 +373,8 @@ impl Backend for Torch {
                 buffer.acquire(py, false)?;
             }
             let copy = torch.helper(py, &torch.copy_storage, (&buffer.storage,))?;
-            self.made(copy, buffer.bytes, &buffer.kind)
+            let copy = self.made(copy, buffer.bytes, &buffer.kind)?;
+            Ok(Buffer { stand_in: buffer.stand_in.clone(), ..copy })
         })
     }
 
@@ -306,34 +410,7 @@ impl Backend for Torch {
                         Ok(vec![self.made(storage, *bytes, kind)?])
                     })
                 }
-                Call::Run { operator, template, state, made, writes } => {
-                    state.reinstate(py, |generator| {
-                        let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
-                        let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
-                        let (args, kwargs) =
-                            template.fill(py, &storages, generator, operator.rule.is_compound)?;
-                        let func = operator.object.bind(py);
-                        let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
-                        let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
-                        let result = match &self.rehearsal {
-                            Some(mode) => mode.bind(py).call_method1("run", (func, &args, &kwargs)),
-                            None => crate::audit::replay(call, plainly),
-                        }?;
-                        let mut tensors = SmallVec::<[_; 4]>::new();
-                        each_tensor(torch, &result, &mut |tensor| {
-                            tensors.push(tensor.clone());
-                            Ok(())
-                        })?;
-                        let take = |made: &Made| match tensors.get(made.index).map(storage_of) {
-                            Some(Ok(storage)) if bytes_of(&storage)? == made.bytes => {
-                                self.made(storage, made.bytes, &made.kind).map(Some)
-                            }
-                            _ => Ok(None),
-                        };
-                        // The tape notices that a result is missing, and says whose it is.
-                        made.iter().map(take).map_while(Result::transpose).collect()
-                    })
-                }
+                Call::Run(run) => self.run_again(py, run, inputs),
             })
         })
     }
@@ -359,6 +436,9 @@ impl Backend for Torch {
     }
 
     fn checksum(&mut self, buffer: &Buffer) -> PyResult<Checksum> {
+        if let Some(checksum) = &buffer.stand_in {
+            return Ok(Checksum::clone(checksum));
+        }
         Python::attach(|py| {
             let (storage, device) = (buffer.storage.bind(py), &buffer.kind.device);
             if device.is_cpu {

@@ -81,6 +81,16 @@ impl BackendState {
         BackendState { conduct: Some(conduct), ..self }
     }
 
+    /// Whether one could stand for the other. No two ops draw the same numbers.
+    pub fn is_same(&self, other: &BackendState) -> bool {
+        Arc::ptr_eq(&self.device, &other.device)
+            && Arc::ptr_eq(&self.settings, &other.settings)
+            && (self.is_typed, self.stream) == (other.is_typed, other.stream)
+            && self.randomness.is_none()
+            && other.randomness.is_none()
+            && self.conduct.as_ref().map(Arc::as_ptr) == other.conduct.as_ref().map(Arc::as_ptr)
+    }
+
     /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.
     pub fn after_run(mut self, py: Python<'_>) -> PyResult<Option<BackendState>> {
         if let Some(randomness) = &self.randomness {

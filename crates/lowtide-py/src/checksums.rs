@@ -46,7 +46,7 @@ impl Page {
 #[derive(Clone)]
 pub struct Digest {
     page: Arc<Page>,
-    bytes: Range<u64>,
+    bytes: Range<u32>,
 }
 
 /// The page that each stream is filling, and how many of its rows are taken. A page lives only as
@@ -69,7 +69,7 @@ impl Pages {
         let Some(size) = DigestPlan::small_digest(bytes, result) else {
             let (tensor, closed) =
                 (torch.helper(py, &torch.device_checksum, (storage,))?, PyOnceLock::new());
-            let bytes = 0..tensor.len()? as u64;
+            let bytes = 0..tensor.len()? as u32;
             closed.get_or_init(py, || tensor.unbind());
             return Ok(Digest { page: page(None.into(), closed), bytes });
         };
@@ -85,7 +85,7 @@ impl Pages {
             }
         };
         torch.helper(py, &torch.device_checksum, (storage, page.rows(py), first * ROW_BYTES))?;
-        Ok(Digest { page, bytes: first * result..(first + count) * result })
+        Ok(Digest { page, bytes: (first * result) as u32..((first + count) * result) as u32 })
     }
 
     /// The stream's open page and the first of `count` free rows. A page without them is closed.

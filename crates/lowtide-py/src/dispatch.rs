@@ -16,7 +16,7 @@ use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arguments::Arguments;
-use crate::backend::{Buffer, Call, Made, Torch, count_storage};
+use crate::backend::{Buffer, Call, Made, Run, Torch, count_storage};
 use crate::backend_state::BackendState;
 use crate::custom::{Attempt, watch};
 use crate::devices::Device;
@@ -24,7 +24,7 @@ use crate::errors::SessionResult;
 use crate::operators::Operator;
 use crate::randomness::Randomness;
 use crate::recorder::Recorder;
-use crate::tensors::{Kind, bytes_of, each_tensor, key_of};
+use crate::tensors::{Kind, bytes_of, each_tensor, is_parameter, key_of};
 use crate::torch::{Bindings, bindings};
 
 /// A host scalar that a device op reads is a constant, not a transfer.
@@ -233,7 +233,7 @@ impl intent::Call<Torch> for ReadCall<'_, '_> {
             Question::InCustomFunction => Ok(!asks(&torch.is_outside_function)?),
             Question::HooksAreOurs => Recorder::hooks_are_on_top(py),
             Question::ReadsParameter => {
-                Ok(first.is_some_and(|it| it.tensor.bind(py).get_type().is(&torch.parameter_type)))
+                first.map_or(Ok(false), |it| is_parameter(torch, it.tensor.bind(py)))
             }
             Question::ReadsForeignMemory => first.map_or(Ok(false), |it| {
                 Ok(!it.storage.call_method0(py, intern!(py, "resizable"))?.is_truthy(py)?)
@@ -381,6 +381,7 @@ fn describe_run(
                 device: kind.device.tag,
                 repeatable,
                 is_boolean: kind.is_boolean,
+                is_workspace: operator.rule.workspace == Some(index),
             });
         }
         first.get_or_insert(parts.layout);
@@ -416,11 +417,20 @@ fn describe_run(
     watch::note_op(&operator, &arguments, keys, state.is_some());
     let writes = arguments.operands.iter().map(|it| it.access != Access::Read).collect();
     let state = state.map(|it| it.after_run(py)).transpose()?.flatten();
+    if state.is_some() {
+        let buffers = fresh.iter_mut().map(|it| &mut it.buffer);
+        backend.vouch_for_workspace(py, &operator.rule, &made, buffers)?;
+    }
+    let digest = arguments.digest();
     let call = state.zip(kind).filter(|_| !resized).map(|(state, kind)| match made.first() {
         Some(made) if operator.rule.replay == Replay::Uninitialized => {
             Call::Allocate { bytes: made.bytes, kind }
         }
-        _ => Call::Run { operator, template: arguments.template, state, made, writes },
+        _ => backend.call(
+            py,
+            digest,
+            Run { operator, template: arguments.template, state, made, writes },
+        ),
     });
     Ok(Ran { call, fresh, cost })
 }

@@ -14,7 +14,10 @@ use crate::backend::Torch;
 use crate::errors::SessionResult;
 use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedSession, in_destructor};
-use crate::tensors::{Layout, attribute_of, is_plain_type, key_of, storage_of, version_of};
+use crate::tensors::{
+    Layout, attribute_of, detached, detached_in_sight, is_plain_type, key_of, storage_of,
+    version_of,
+};
 use crate::torch::{Bindings, bindings};
 
 /// What lowtide's saved-tensor hooks pass between them.
@@ -78,11 +81,9 @@ struct SavedTensor {
     /// `None` where `original` always serves.
     tensor: Option<Py<PyAny>>,
     /// Present if the tape has the storage.
-    layout: Option<Layout>,
+    layout: Option<Arc<Layout>>,
     /// Present if autograd would have held the tensor itself.
     original: Option<Arc<Original>>,
-    /// The `__dict__` of a custom Function's input, which may outlast the original.
-    attributes: Option<Py<PyAny>>,
     /// A leaf's `requires_grad` when it was saved.
     needed_grad: Option<bool>,
     version: u64,
@@ -100,7 +101,6 @@ impl SavedTensor {
             tensor: None,
             layout: None,
             original: None,
-            attributes: None,
             needed_grad: None,
             version,
             registration: None,
@@ -117,16 +117,17 @@ impl SavedTensor {
                     is_ordinary = true;
                     return Ok(());
                 }
-                let parts =
-                    if is_plain { session.backend().kinds.take_apart(tensor)? } else { None };
+                let parts = session.backend().kinds.take_apart(tensor)?;
                 is_ordinary = parts.is_some();
                 let key = parts.as_ref().map(|parts| key_of(&parts.storage));
                 let unknown = TensorShape::default();
                 let shape = parts.as_ref().map_or(&unknown, |parts| &parts.layout.shape);
                 let packed = forward::pack(session, key, shape, || torch.newest_node(py))?;
                 handle.registration = packed.map(|(id, _)| (shared.clone(), id));
-                let buffer = packed.and_then(|(_, value)| session.tape().store().buffer(value?));
-                handle.layout = buffer.and(parts).map(|parts| parts.layout);
+                let value = packed.and_then(|(_, value)| value);
+                let parts = value.and_then(|id| session.tape().store().buffer(id)).and(parts);
+                handle.layout = parts.map(|parts| session.backend().kinds.share(parts.layout));
+                let buffer = value.and_then(|id| session.tape().store().buffer(id));
                 if let (Some(layout), Some(buffer), false) = (&handle.layout, buffer, is_own_result)
                 {
                     handle.original = Some(buffer.originals.share(tensor, layout));
@@ -134,21 +135,18 @@ impl SavedTensor {
                 Ok(())
             })?;
         }
-        let detach = || tensor.call_method0(intern!(py, "detach"));
         handle.tensor = match &handle.layout {
             Some(layout) => Some(torch.without_modes(py, || layout.kind.version_probe(tensor))?),
             None if !is_own_result => {
                 handle.original = Some(Original::new(tensor, None));
                 None
             }
-            None if is_ordinary => Some(torch.without_modes(py, detach)?),
-            None => Some(torch.without_overrides(py, detach)?),
+            None if is_ordinary => Some(detached(tensor)?),
+            None => Some(detached_in_sight(tensor)?),
         }
         .map(Bound::unbind);
         match (role, &handle.original) {
-            (Role::Announced, _) if handle.layout.is_some() => {
-                handle.attributes = Some(tensor.getattr(intern!(py, "__dict__"))?.unbind());
-            }
+            (Role::Announced, Some(original)) => original.announce(),
             (Role::Leaf, _) => handle.needed_grad = Some(needs_grad(tensor)?),
             (Role::Input, Some(original)) if is_ours => original.suspect(py),
             _ => {}
@@ -199,8 +197,9 @@ impl SavedTensor {
         if let Some(tensor) = original.tensor(py).filter(|_| original.is_intact()) {
             return Ok(tensor);
         }
-        if let (Some(attributes), Some((shared, _))) = (&self.attributes, &self.registration) {
-            unpacked.setattr(intern!(py, "__dict__"), attributes)?;
+        if let (Some(identity), Some((shared, _))) = (original.take_identity(), &self.registration)
+        {
+            identity.give_to(&unpacked)?;
             let storage = bindings(py)?.without_overrides(py, || storage_of(&unpacked))?;
             shared.with(py, |session| {
                 let store = session.tape().store();
@@ -226,7 +225,7 @@ impl SavedTensor {
             "requires_grad of a tensor of shape {:?} was changed between the forward that saved it \
              and a backward with create_graph=True, which lowtide cannot follow\nhelp: set \
              requires_grad before the forward, or after that backward",
-            leaf.getattr("shape")?.extract::<Vec<i64>>()?
+            attribute_of(&leaf, intern!(py, "shape"))?.extract::<Vec<i64>>()?
         )))
     }
 
@@ -241,16 +240,19 @@ impl SavedTensor {
         if now == self.version {
             return Ok(());
         }
+        let py = tensor.py();
         let shape = match &self.layout {
             Some(layout) => format!("{:?}", layout.shape.sizes),
-            None => format!("{:?}", tensor.getattr("shape")?.extract::<Vec<i64>>()?),
+            None => {
+                format!("{:?}", attribute_of(tensor, intern!(py, "shape"))?.extract::<Vec<i64>>()?)
+            }
         };
         // The first words are autograd's own, which users search for and tests match.
         Err(PyRuntimeError::new_err(format!(
             "one of the variables needed for gradient computation has been modified by an inplace \
              operation: [{} {shape}] is at version {now}; expected version {} instead.\nhelp: \
              torch.autograd.set_detect_anomaly(True) shows the op that saved it",
-            tensor.getattr("dtype")?,
+            attribute_of(tensor, intern!(py, "dtype"))?,
             self.version
         )))
     }
@@ -263,7 +265,7 @@ impl Drop for SavedTensor {
             let written = *self.was_unpacked.get_mut()
                 && version_of(&self.versioned(py)).is_ok_and(|now| now != self.version);
             // Let go first, so that the tape finds the storage free.
-            (self.tensor, self.original, self.attributes) = (None, None, None);
+            (self.tensor, self.original) = (None, None);
             shared.request(py, Chore::Release { handle, written });
         });
     }

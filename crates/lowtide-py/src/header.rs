@@ -5,7 +5,6 @@ use lowtide_ops::TensorShape;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::tensors::is_plain_type;
 use crate::torch::Bindings;
 
 /// With more dimensions, sizes and strides are stored elsewhere.
@@ -26,14 +25,14 @@ pub struct Header {
 }
 
 /// Equal only for tensors of one dtype and device that the dispatcher treats alike. Layouts, lazy
-/// bits and the wrappers of `torch.func` all have dispatch keys.
+/// bits, dispatch handlers and the wrappers of `torch.func` all have dispatch keys.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fingerprint(u32, u64);
 
 impl Header {
-    /// `None` if it cannot be read, or if the tensor is of a subclass, which may have other answers.
+    /// `None` if it cannot be read.
     pub fn of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> Option<Header> {
-        let offset = torch.header_offset.filter(|_| is_plain_type(torch, tensor))?;
+        let offset = torch.header_offset?;
         // SAFETY: the object is a tensor, which keeps its `TensorImpl` alive. The self-test has found
         // the pointer and the fields in these places, and any bits are a valid header.
         let header = unsafe {

@@ -11,8 +11,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use smallvec::SmallVec;
 
-use crate::tensors::{Kinds, Layout, attribute_of, is_plain_type, is_sole_reference};
-use crate::torch::{Bindings, bindings};
+use crate::subclasses::Identity;
+use crate::tensors::{Kinds, Layout, attribute_of, detached, has_handler, is_sole_reference};
+use crate::torch::Bindings;
 
 /// What the mode has last seen on this thread. Nodes are numbered for each thread too.
 #[derive(Clone, Copy, Default)]
@@ -94,7 +95,8 @@ pub fn role_of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<Role> {
     }
     // An op's node is made first. Then its inputs are saved, it runs, and its results are saved.
     let newest = torch.newest_node(py)?;
-    let is_own_result = match LAST_OP.get().filter(|_| is_plain_type(torch, tensor)) {
+    let last = if has_handler(torch, tensor)? { None } else { LAST_OP.get() };
+    let is_own_result = match last {
         Some(last) if last.result == (address, newest) => true,
         Some(last) if last.node + 1 == newest => false,
         // A view gets a newer node than its reader's if its base has been written.
@@ -146,14 +148,39 @@ pub fn break_cycles(py: Python<'_>) {
 pub struct Original {
     tensor: Mutex<Option<Py<PyAny>>>,
     /// Present on one of the tape's storages.
-    layout: Option<Layout>,
+    layout: Option<Arc<Layout>>,
     is_detached: AtomicBool,
+    /// A custom Function will ask for the object.
+    is_announced: AtomicBool,
+    /// What that object was when it was let go.
+    identity: Mutex<Option<Box<Identity>>>,
 }
 
 impl Original {
-    pub fn new(tensor: &Bound<'_, PyAny>, layout: Option<Layout>) -> Arc<Original> {
+    pub fn new(tensor: &Bound<'_, PyAny>, layout: Option<Arc<Layout>>) -> Arc<Original> {
         let tensor = Mutex::new(Some(tensor.clone().unbind()));
-        Arc::new(Original { tensor, layout, is_detached: AtomicBool::new(false) })
+        let (is_detached, is_announced, identity) = Default::default();
+        Arc::new(Original { tensor, layout, is_detached, is_announced, identity })
+    }
+
+    /// Has the object's class and attributes outlast it.
+    pub fn announce(&self) {
+        self.is_announced.store(true, Relaxed);
+    }
+
+    /// Those of an announced object that has been let go.
+    pub fn take_identity(&self) -> Option<Box<Identity>> {
+        self.identity.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    /// Comes before it lets go of `tensor`. False if that must not be.
+    fn may_let_go(&self, tensor: &Bound<'_, PyAny>) -> bool {
+        if !self.is_announced.load(Relaxed) || self.is_detached.load(Relaxed) {
+            return true;
+        }
+        let Ok(Some(identity)) = Identity::of(tensor) else { return false };
+        *self.identity.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(identity));
+        true
     }
 
     /// Has [`break_cycles`] look at it.
@@ -173,12 +200,8 @@ impl Original {
     }
 
     fn detach(&self, py: Python<'_>) -> PyResult<()> {
-        let (torch, Some(tensor)) = (bindings(py)?, self.tensor(py)) else { return Ok(()) };
-        let detach = || tensor.call_method0(intern!(py, "detach"));
-        let detached = match is_plain_type(torch, &tensor) {
-            true => torch.without_modes(py, detach)?,
-            false => torch.without_overrides(py, detach)?,
-        };
+        let Some(tensor) = self.tensor(py).filter(|it| self.may_let_go(it)) else { return Ok(()) };
+        let detached = detached(&tensor)?;
         self.is_detached.store(true, Relaxed);
         self.lock().replace(detached.unbind());
         Ok(())
@@ -203,7 +226,9 @@ impl Original {
         let Some(tensor) = self.tensor(storage.py()) else { return };
         let parts = kinds.take_apart(&tensor).ok().flatten();
         let both = parts.zip(self.layout.as_ref());
-        if both.is_some_and(|(now, then)| now.storage.is(storage) && now.layout.is_like(then)) {
+        if both.is_some_and(|(now, then)| now.storage.is(storage) && now.layout.is_like(then))
+            && self.may_let_go(&tensor)
+        {
             self.lock().take();
         }
     }
@@ -214,7 +239,7 @@ impl Original {
 pub struct Originals(RefCell<SmallVec<[Weak<Original>; 1]>>);
 
 impl Originals {
-    pub fn share(&self, tensor: &Bound<'_, PyAny>, layout: &Layout) -> Arc<Original> {
+    pub fn share(&self, tensor: &Bound<'_, PyAny>, layout: &Arc<Layout>) -> Arc<Original> {
         let mut all = self.0.borrow_mut();
         let is_it = |known: &Arc<Original>| known.lock().as_ref().is_some_and(|it| it.is(tensor));
         all.iter().rev().filter_map(Weak::upgrade).find(is_it).unwrap_or_else(|| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lowtide_ops::TensorShape;
 use lowtide_tape::StorageKey;
-use pyo3::exceptions::PyRuntimeError;
+use lowtide_units::Digest;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PySlice, PyString, PyTuple};
@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use crate::devices::Device;
 use crate::header::{Fingerprint, Header};
+use crate::interner::Interner;
 use crate::torch::{Bindings, bindings};
 
 /// What ordinary tensors with the same device, dtype and lazy bits have in common.
@@ -55,23 +56,59 @@ pub fn bytes_of(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
 }
 
 pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    tensor.call_method0(intern!(tensor.py(), "untyped_storage"))
+    call_on(tensor, intern!(tensor.py(), "untyped_storage"))
 }
 
 pub fn version_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
     attribute_of(tensor, intern!(tensor.py(), "_version"))?.extract()
 }
 
-/// Reads an attribute without asking a subclass's `__torch_function__`, which may refuse.
+/// Reads one of `Tensor`'s properties, without running any code of a subclass.
 pub fn attribute_of<'py>(
     tensor: &Bound<'py, PyAny>,
     name: &Bound<'py, PyString>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let torch = bindings(tensor.py())?;
-    match is_plain_type(torch, tensor) {
-        true => tensor.getattr(name),
-        false => torch.without_overrides(tensor.py(), || tensor.getattr(name)),
+    let (py, torch) = (tensor.py(), bindings(tensor.py())?);
+    if is_plain_type(torch, tensor) {
+        return tensor.getattr(name);
     }
+    let property = torch.tensor_type.bind(py).getattr(name)?;
+    let Some(get) = property.getattr_opt(intern!(py, "__get__"))? else {
+        // On a class, `__dict__` is the class's own.
+        return py
+            .get_type::<PyAny>()
+            .call_method1(intern!(py, "__getattribute__"), (tensor, name));
+    };
+    torch.without_overrides(py, || get.call1((tensor,)))
+}
+
+/// The same for a method.
+fn call_on<'py>(
+    tensor: &Bound<'py, PyAny>,
+    name: &Bound<'py, PyString>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, torch) = (tensor.py(), bindings(tensor.py())?);
+    match is_plain_type(torch, tensor) {
+        true => tensor.call_method0(name),
+        false => {
+            torch.without_overrides(py, || torch.tensor_type.bind(py).call_method1(name, (tensor,)))
+        }
+    }
+}
+
+/// `tensor.detach()`, as a plain tensor unless its class has a dispatch handler.
+pub fn detached<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, torch) = (tensor.py(), bindings(tensor.py())?);
+    match has_handler(torch, tensor)? {
+        true => detached_in_sight(tensor),
+        false => torch.without_modes(py, || call_on(tensor, intern!(py, "detach"))),
+    }
+}
+
+/// The same, where dispatch modes and handlers have to see it.
+pub fn detached_in_sight<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = tensor.py();
+    bindings(py)?.without_overrides(py, || call_on(tensor, intern!(py, "detach")))
 }
 
 /// Whether nothing else refers to the object.
@@ -90,6 +127,18 @@ pub fn is_tensor(torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<bool> 
 pub fn is_plain_type(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> bool {
     let class = tensor.get_type();
     class.is(&torch.tensor_type) || class.is(&torch.parameter_type)
+}
+
+/// Whether its class has a `__torch_dispatch__`. To the dispatcher, any other is a plain tensor.
+pub fn has_handler(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let handler = || tensor.get_type().getattr(intern!(tensor.py(), "__torch_dispatch__"));
+    Ok(!is_plain_type(torch, tensor) && !handler()?.is(&torch.no_dispatch))
+}
+
+/// Whether it is a weight, of any class.
+pub fn is_parameter(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(!tensor.get_type().is(&torch.tensor_type)
+        && tensor.is_instance(torch.parameter_type.bind(tensor.py()))?)
 }
 
 /// Calls `visit` on each tensor in a result, which may be nested lists and tuples.
@@ -122,7 +171,6 @@ fn numbers(tuple: &Bound<'_, PyAny>) -> PyResult<SmallVec<[i64; 4]>> {
 /// What decides a tensor's [`Kind`].
 #[derive(PartialEq, Eq, Hash)]
 struct Traits {
-    is_plain: bool,
     dtype: usize,
     layout: usize,
     device: Option<isize>,
@@ -137,9 +185,16 @@ pub struct Kinds {
     by_fingerprint: FxHashMap<Fingerprint, Arc<Kind>>,
     /// By the hashes of `torch.device` objects that name exactly one device.
     devices: FxHashMap<isize, Arc<Device>>,
+    layouts: Interner<Layout>,
 }
 
 impl Kinds {
+    /// One copy of `layout` for all the saved tensors that have it.
+    pub fn share(&mut self, layout: Layout) -> Arc<Layout> {
+        let digest = Digest::of((&layout.shape, layout.offset, Arc::as_ptr(&layout.kind)));
+        self.layouts.intern(digest, layout, Layout::eq)
+    }
+
     /// The device that a `device=` argument names, if lowtide knows its type.
     pub fn device(
         &mut self,
@@ -163,7 +218,7 @@ impl Kinds {
         Ok(Some(device))
     }
 
-    pub fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
+    fn of(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Kind>>> {
         let py = tensor.py();
         let torch = bindings(py)?;
         // Asking for the dispatch keys would be shorter, and takes three times as long.
@@ -173,7 +228,6 @@ impl Kinds {
         // Dtypes and layouts are singletons that are never freed.
         let dtype_address = field(intern!(py, "dtype"))?.as_ptr() as usize;
         let traits = Traits {
-            is_plain: is_plain_type(torch, tensor),
             dtype: dtype_address,
             layout: field(intern!(py, "layout"))?.as_ptr() as usize,
             device: if is_cpu { None } else { Some(field(intern!(py, "device"))?.hash()?) },
@@ -203,8 +257,7 @@ impl Kinds {
             })),
         };
         // A wrapper from `torch.func` passes for an ordinary tensor, so only a yes is remembered.
-        // A subclass is looked at each time, since its address may become another's.
-        if let Some(kind) = kind.clone().filter(|_| traits.is_plain) {
+        if let Some(kind) = kind.clone() {
             self.kinds.insert(traits, kind);
         }
         Ok(kind)
@@ -224,12 +277,9 @@ impl Kinds {
         }
         let parts = match is_plain_type(torch, tensor) {
             true => self.ask(tensor)?,
+            false if has_handler(torch, tensor)? => None,
             // A subclass may answer these questions with code of its own.
-            false => match torch.unseen(py, || self.ask(tensor)) {
-                // A lazy module's weight has no shape yet, and says so.
-                Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
-                parts => parts?,
-            },
+            false => torch.unseen(py, || self.ask(&detached(tensor)?))?,
         };
         if let (Some(header), Some(Parts { layout, .. })) = (header, &parts)
             && header.shape(layout.kind.item_bytes) == layout.shape
@@ -268,7 +318,7 @@ impl Kind {
     /// [unseen](Bindings::unseen).
     pub fn version_probe<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = tensor.py();
-        let probe = tensor.call_method0(intern!(py, "detach"))?;
+        let probe = call_on(tensor, intern!(py, "detach"))?;
         probe.setattr(intern!(py, "data"), self.empty(py))?;
         Ok(probe)
     }
@@ -280,6 +330,12 @@ impl Kind {
         options.set_item(intern!(py, "dtype"), &torch.byte)?;
         options.set_item(intern!(py, "device"), &self.device.torch_device)?;
         storage_of(&torch.empty.bind(py).call((bytes,), Some(&options))?)
+    }
+}
+
+impl PartialEq for Layout {
+    fn eq(&self, other: &Layout) -> bool {
+        Arc::ptr_eq(&self.kind, &other.kind) && self.is_like(other)
     }
 }
 

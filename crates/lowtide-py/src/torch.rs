@@ -64,6 +64,7 @@ pub struct Bindings {
     pub fills_its_result: Py<PyAny>,
     pub copy_storage: Py<PyAny>,
     pub device_checksum: Py<PyAny>,
+    pub join_checksums: Py<PyAny>,
     pub open_page: Py<PyAny>,
     pub close_page: Py<PyAny>,
     pub checksum_result_bytes: u64,

@@ -54,10 +54,11 @@ pub struct Recipe<B: Backend> {
 
 struct Slot<B: Backend> {
     origin: Origin,
-    buffer: Option<B::Buffer>,
+    /// Boxed, since most values on a long tape are absent.
+    buffer: Option<Box<B::Buffer>>,
     key: Option<StorageKey>,
     /// For a linked copy: keeps the original's key from being used again.
-    original: Option<B::Buffer>,
+    original: Option<Box<B::Buffer>>,
     /// The store's epoch when an outside value was last known to be current.
     epoch: u64,
     module: u32,
@@ -74,7 +75,8 @@ struct Slot<B: Backend> {
 pub struct Store<B: Backend> {
     graph: Graph,
     slots: SecondaryMap<ValueId, Slot<B>>,
-    recipes: FxHashMap<OpId, Recipe<B>>,
+    /// By [`OpId::index`].
+    recipes: Vec<Option<Recipe<B>>>,
     /// The value that each storage in the store's hands holds now.
     links: FxHashMap<StorageKey, ValueId>,
     /// Values that were made here and that somebody else still holds, oldest first.
@@ -94,7 +96,7 @@ impl<B: Backend> Store<B> {
         Store {
             graph: Graph::default(),
             slots: SecondaryMap::new(),
-            recipes: FxHashMap::default(),
+            recipes: Vec::new(),
             links: FxHashMap::default(),
             shared: Vec::new(),
             polls_since_full: 0,
@@ -128,7 +130,7 @@ impl<B: Backend> Store<B> {
 
     /// How `op` runs again.
     pub fn recipe(&self, op: OpId) -> &Recipe<B> {
-        &self.recipes[&op]
+        self.recipes[op.index()].as_ref().expect("each op on record has a recipe")
     }
 
     /// Where the op that makes `id` first ran, unless it is a root.
@@ -138,7 +140,7 @@ impl<B: Backend> Store<B> {
 
     /// Its buffer, if it is resident.
     pub fn buffer(&self, id: ValueId) -> Option<&B::Buffer> {
-        self.slots[id].buffer.as_ref()
+        self.slots[id].buffer.as_deref()
     }
 
     /// Where its storage came from.
@@ -224,7 +226,7 @@ impl<B: Backend> Store<B> {
         let id = self.graph.add_value(bytes, residence);
         let slot = Slot {
             origin,
-            buffer,
+            buffer: buffer.map(Box::new),
             key,
             original: None,
             epoch: self.epoch,
@@ -245,7 +247,7 @@ impl<B: Backend> Store<B> {
 
     /// Lets the copy `id` stand for `original` until either is written.
     pub(crate) fn link_copy(&mut self, id: ValueId, original: B::Buffer) {
-        self.slots[id].original = Some(original);
+        self.slots[id].original = Some(Box::new(original));
         self.linked_copies.push(id);
     }
 
@@ -254,7 +256,7 @@ impl<B: Backend> Store<B> {
         let results: ValueIds = op.outputs.iter().flatten().copied().collect();
         results.iter().for_each(|&id| self.count(id, false));
         let op = self.graph.add_op(op);
-        self.recipes.insert(op, recipe);
+        self.put_recipe(op, recipe);
         for id in results {
             self.slots[id].is_uninitialized = is_uninitialized;
             self.count(id, true);
@@ -272,8 +274,14 @@ impl<B: Backend> Store<B> {
         let Some(earlier) = self.graph[from].producer() else { return };
         let op = NewOp::converting(from, to, cost, self.graph[to].bytes());
         let op = self.edit(to, |store| store.graph.insert_op(op, earlier));
-        self.recipes
-            .insert(op, Recipe { call, site: self.recipe(earlier).site, is_autotuned: false });
+        self.put_recipe(op, Recipe { call, site: self.recipe(earlier).site, is_autotuned: false });
+    }
+
+    fn put_recipe(&mut self, op: OpId, recipe: Recipe<B>) {
+        if op.index() >= self.recipes.len() {
+            self.recipes.resize_with(op.index() + 1, || None);
+        }
+        self.recipes[op.index()] = Some(recipe);
     }
 
     pub(crate) fn move_readers(&mut self, old: ValueId, new: ValueId) {
@@ -304,7 +312,7 @@ impl<B: Backend> Store<B> {
     pub(crate) fn put_buffer(&mut self, id: ValueId, buffer: B::Buffer, key: Option<StorageKey>) {
         self.links.extend(key.map(|key| (key, id)));
         let slot = &mut self.slots[id];
-        (slot.buffer, slot.key, slot.is_replayed) = (Some(buffer), key, key.is_some());
+        (slot.buffer, slot.key, slot.is_replayed) = (Some(Box::new(buffer)), key, key.is_some());
         self.set_residence(id, Residence::Private);
     }
 
@@ -315,7 +323,7 @@ impl<B: Backend> Store<B> {
         }
         self.unlink(id);
         self.set_residence(id, Residence::Absent);
-        self.slots[id].buffer.take()
+        self.slots[id].buffer.take().map(|buffer| *buffer)
     }
 
     /// Hands the storage of `old` to a new root, and leaves `old` absent.
@@ -333,7 +341,8 @@ impl<B: Backend> Store<B> {
     pub(crate) fn replace_with_copy(&mut self, id: ValueId, copy: B::Buffer) {
         self.unlink(id);
         self.edit(id, |store| {
-            (store.slots[id].buffer, store.slots[id].origin) = (Some(copy), Origin::Copied);
+            (store.slots[id].buffer, store.slots[id].origin) =
+                (Some(Box::new(copy)), Origin::Copied);
             store.graph.set_residence(id, Residence::Private);
         });
     }
@@ -368,7 +377,7 @@ impl<B: Backend> Store<B> {
 
     fn cut(&mut self, id: ValueId) -> ValueIds {
         let Some((op, removed)) = self.graph.cut(id) else { return ValueIds::new() };
-        self.recipes.remove(&op);
+        self.recipes[op.index()] = None;
         removed.operands().collect()
     }
 

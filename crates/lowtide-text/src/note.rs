@@ -41,9 +41,9 @@ impl fmt::Display for Note {
                  are kept",
             ),
             Note::AtomicKernels => f.write_str(
-                "transposed convolutions, and on ROCm all convolutions and matrix products, may add \
-                 atomically, so their results are kept; to have them recomputed, call \
-                 torch.use_deterministic_algorithms(True)",
+                "transposed convolutions, cuDNN's RNNs, and on ROCm all convolutions and matrix \
+                 products, may give other bits each time, so their results are kept; to have them \
+                 recomputed, call torch.use_deterministic_algorithms(True)",
             ),
             Note::CompiledKept(cause) => write!(
                 f,

@@ -93,6 +93,7 @@ class Bindings:
         self.device_of = devices.find
         self.copy_storage = storages.copy
         self.device_checksum = storages.checksum
+        self.join_checksums = storages.join_checksums
         self.open_page = storages.open_page
         self.close_page = storages.close_page
         self.checksum_result_bytes = storages.RESULT_BYTES

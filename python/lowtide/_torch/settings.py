@@ -57,9 +57,9 @@ def _switches(names: tuple[str, ...]) -> list[Setting]:
     return [Setting(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}")) for it in present]
 
 
-def _precisions(backend: str) -> list[Setting]:
+def _precisions(backend: str, *ops: str) -> list[Setting]:
     """Parents come first, so that a precision that was inherited is inherited again."""
-    places = [("generic", "all"), *((backend, op) for op in ("all", "matmul", "conv"))]
+    places = [("generic", "all"), *((backend, op) for op in ("all", "matmul", "conv", *ops))]
     return [
         Setting(
             functools.partial(C._get_fp32_precision_getter, *place),
@@ -118,7 +118,7 @@ def of_cpu() -> list[Setting]:
 
 
 def of_cuda() -> list[Setting]:
-    settings = [*of_any_device("cuda"), *_switches(_CUDA_SWITCHES), *_precisions("cuda")]
+    settings = [*of_any_device("cuda"), *_switches(_CUDA_SWITCHES), *_precisions("cuda", "rnn")]
     for switch in _switches(_CUDA_REDUCTIONS):
         settings.append(dataclasses.replace(switch, set=functools.partial(_set_pair, switch.set)))
     settings.append(Setting(C._cuda_tunableop_is_enabled, C._cuda_tunableop_enable))

@@ -145,6 +145,10 @@ def checksum(
     return result
 
 
+def join_checksums(storages: list[torch.UntypedStorage]) -> torch.UntypedStorage:
+    return torch.cat([checksum(it) for it in storages]).untyped_storage()
+
+
 def open_page(device: torch.device, rows: int, width: int) -> torch.Tensor:
     return torch.zeros(rows, width // _FACTOR.itemsize, dtype=_FACTOR, device=device)
 

@@ -342,6 +342,7 @@ impl Driver {
             device: DeviceTag(0),
             repeatable: true,
             is_boolean: (self.makes_mask)(line),
+            is_workspace: false,
         });
         let ran = Ran {
             call: Some(Call::Mix(mix)),

@@ -133,6 +133,8 @@ impl Signer {
     ) -> PyResult<()> {
         let torch = bindings(value.py())?;
         if is_tensor(torch, value)? {
+            // A subclass may lead the code another way.
+            value.get_type().as_ptr().hash(&mut self.hasher);
             let layout = kinds.take_apart(value)?.map(|parts| parts.layout);
             self.has_object |= layout.is_none() || !may_be_tensor;
             if let Some(layout) = layout {
