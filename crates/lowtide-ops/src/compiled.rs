@@ -84,7 +84,8 @@ impl CompiledGraph<'_> {
             is_transposed: has_switch_on("convolution"),
         };
         let Ok(repeats) = rule.repeats_on(kernels, || Ok::<_, Infallible>(self.is_deterministic));
-        (!repeats || rule.workspace.is_some() || has_switch_on("index_put")).then_some(qualified)
+        (!repeats || rule.needs_proof || rule.workspace.is_some() || has_switch_on("index_put"))
+            .then_some(qualified)
     }
 }
 
