@@ -72,6 +72,8 @@ bench: $(VENV)/built $(VENV)/tools
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	for part in codec layers compiled flux; do \
 		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
+	tests/mockgpu/run $(BIN)/python benchmarks/fits.py
+	tests/mockgpu/run $(BIN)/python benchmarks/fits.py --expandable
 
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -15,7 +15,7 @@ CORE = [
     )
 ]
 # These need the mock GPU with values, and join the core suite there.
-MOCK_ONLY = [f"mockgpu/{name}.py" for name in ("computing", "faults", "stream_order")]
+MOCK_ONLY = [f"mockgpu/{name}.py" for name in ("computing", "faults", "refusals", "stream_order")]
 
 
 def pytest_addoption(parser):

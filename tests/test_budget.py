@@ -427,6 +427,39 @@ def test_unforeseen_backward_workspace_overshoots_once():
     assert peak_of(step) <= 24 * MIB
 
 
+def hungry_step(tower, budget, rows, workspace):
+    """Its backward takes `workspace` bytes that no estimate foresees."""
+
+    class Hungry(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * grad.new_ones(workspace // 4)[0] * ctx.saved_tensors[0].cos()
+
+    x, blocks = torch.randn(rows, 64), nn.Sequential(*tower.blocks)
+    return inside(budget, lambda: Hungry.apply(blocks(x)).sum().backward())
+
+
+def test_a_workspace_that_was_unforeseen_is_foreseen_at_the_next_shape():
+    tower, budget = Tower(), lowtide.Budget(extra=28 * MIB)
+    with pytest.warns(RuntimeWarning, match="passed its limit"):
+        hungry_step(tower, budget, ROWS, 14 * MIB)()
+    assert peak_of(hungry_step(tower, budget, ROWS * 8 // 7, 16 * MIB)) <= 28 * MIB
+
+
+def test_overshoots_at_two_new_shapes_in_a_row_are_no_reason_to_refuse():
+    tower, budget = Tower(), lowtide.Budget(extra=28 * MIB)
+    for rows, workspace in [(ROWS, 12 * MIB), (ROWS + 8, 18 * MIB)]:
+        step = hungry_step(tower, budget, rows, workspace)
+        with pytest.warns(RuntimeWarning, match="passed its limit"):
+            step()
+    assert peak_of(step) <= 28 * MIB
+
+
 @pytest.mark.parametrize("where", ["op", "forward", "backward"])
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
 def test_exceptions_pass_through_and_the_next_step_works(where, kind):

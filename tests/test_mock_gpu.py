@@ -21,7 +21,13 @@ MOCK = Path(__file__).parent / "mockgpu"
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="the mock GPU imitates what 2.16 calls")
 @pytest.mark.parametrize(
     ("scenarios", "capability"),
-    [("scenarios", "80"), ("profiles", "80"), ("fp8_scenarios", "80"), ("fp8_scenarios", "90")],
+    [
+        ("scenarios", "80"),
+        ("fitting", "80"),
+        ("profiles", "80"),
+        ("fp8_scenarios", "80"),
+        ("fp8_scenarios", "90"),
+    ],
 )
 def test_scenarios_on_the_mock_gpu(scenarios, capability):
     env = os.environ | {"MOCK_CUDA_CC": capability}

@@ -1,4 +1,4 @@
-"""Profiles, estimates and `Budget("auto")` against PyTorch's real allocator, on the mock GPU."""
+"""Profiles and estimates against PyTorch's real allocator, on the mock GPU."""
 
 import contextlib
 import functools
@@ -108,28 +108,3 @@ def test_an_estimates_smallest_card_and_lowest_budget_hold():
     set_capacity(estimate.smallest_capacity * 98 // 100)
     with pytest.raises(torch.OutOfMemoryError):
         peaks_of(training(Encoder))
-
-
-def limits_under_auto(build, capacity):
-    set_capacity(capacity)
-    budget, limits = lowtide.Budget("auto"), []
-
-    @contextlib.contextmanager
-    def around():
-        with budget:
-            yield
-        limits.append(budget.last.limit_bytes / capacity)
-
-    training(build, (16, 512), steps=5, around=around)(CUDA)
-    return limits
-
-
-def test_auto_leaves_more_room_where_the_cache_fragments():
-    llama = functools.partial(Pretrained, "llama", num_hidden_layers=8, **LLAMA)
-    limits = limits_under_auto(llama, 1800 * MIB)
-    assert limits[-1] < limits[0] - 0.05
-
-
-def test_auto_takes_more_of_the_card_where_it_does_not():
-    limits = limits_under_auto(functools.partial(Encoder, depth=8, words=2048), 4000 * MIB)
-    assert limits[-1] > limits[0] + 0.05

@@ -191,15 +191,14 @@ fn bring_in<B: Backend>(
     let forms = session.tape.forms();
     let is_lossy =
         |&id: &ValueId| forms.lossy_copy_of(id).is_some() || forms.approximation(id).is_some();
-    let (mut lossy, mut exact): (ValueIds, ValueIds) = needs.iter().copied().partition(is_lossy);
+    let (mut lossy, exact): (ValueIds, ValueIds) = needs.iter().copied().partition(is_lossy);
     // Making room to load a copy must not evict what has just been restored.
     let mut locked: ValueIds = lossy.iter().filter_map(|&id| forms.lossy_copy_of(id)).collect();
     if !lossy.is_empty() {
         locked.extend_from_slice(&exact);
     }
     locked.iter().for_each(|&id| session.tape.locks().lock(id));
-    exact.extend(early);
-    let mut done = session.restore(&exact);
+    let mut done = session.restore_with(&exact, &early);
     for &id in &lossy {
         if session.tape.graph()[id].is_resident() {
             session.tape.locks().lock(id);

@@ -60,6 +60,7 @@ pub fn exit<B: Backend>(
         session.units.leave_all();
         so_far = so_far.and(session.stop_recording());
     }
+    so_far = so_far.and(session.leave_allocator());
     let (step, tape) = (session.step.take()?, &mut session.tape);
     let (budget, report, verdict) =
         step.close(tape, so_far, is_complete, ending == Ending::OutOfMemory);

@@ -6,8 +6,9 @@ use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashSet;
 
 use crate::autotuning::Autotuning;
-use crate::meter::Measurements;
+use crate::meter::{Measurements, Underestimates};
 use crate::passthrough::Slack;
+use crate::pinning::Pinning;
 use crate::plans::Plans;
 use crate::verdict::Judge;
 
@@ -21,8 +22,12 @@ pub struct Budget {
 #[derive(Default)]
 pub(crate) struct Learned {
     pub growths: Measurements<Bytes>,
+    pub underestimates: Underestimates,
+    /// For each event at which the device has refused a request, what could be kept through it.
+    pub squeezes: Measurements<Bytes>,
     pub costs: Measurements<Nanos>,
     pub plans: Plans,
+    pub pinning: Pinning,
     pub slack: Slack,
     pub autotuning: Autotuning,
     /// Sites that failed to replay.
@@ -44,10 +49,5 @@ impl Budget {
     /// A budget that has seen no step. If it `is_lossy`, saved values may be stored as FP8.
     pub fn new(limit: Limit, kind: LimitKind, is_lossy: bool) -> Budget {
         Budget { judge: Judge::new(limit, kind), is_lossy, learned: Learned::default() }
-    }
-
-    /// Changes the [margin](crate::DeviceProfile::margin) that `"auto"` has come to use.
-    pub fn revise_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
-        self.judge.revise_auto_margin(revise);
     }
 }

@@ -27,8 +27,10 @@ pub struct DeviceProfile {
     pub checksum_share: Option<u64>,
     /// Smaller values are not worth a checksum.
     pub smallest_freed: Bytes,
-    /// The hundredths of its free memory that `"auto"` leaves for fragmentation, to begin with.
+    /// The hundredths of its free memory that `"auto"` leaves for fragmentation.
     pub margin: u64,
+    /// Any op can go on after a refusal, if something is freed.
+    pub survives_refusals: bool,
 }
 
 impl DeviceProfile {

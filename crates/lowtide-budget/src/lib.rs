@@ -5,6 +5,7 @@
 //! PyTorch's events come. Each *iteration*, a forward and its backward, is measured as a problem for
 //! the planner, and the plan is followed when the same iteration comes again.
 
+mod aim;
 mod autotuning;
 pub mod backward;
 pub mod blocks;
@@ -20,15 +21,18 @@ pub mod intent;
 mod meter;
 mod passthrough;
 mod phase;
+mod pinning;
 mod plans;
 mod policy;
 mod quantizer;
+pub mod refusals;
 mod regions;
 mod report;
 pub mod scopes;
 mod session;
 mod step;
 mod stopwatch;
+mod storing;
 mod totals;
 mod trace;
 mod verdict;

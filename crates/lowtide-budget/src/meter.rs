@@ -3,6 +3,8 @@
 use lowtide_units::{Bytes, Digest};
 use rustc_hash::FxHashMap;
 
+use crate::trace::Signature;
+
 /// Measurements are forgotten when there are this many, as with ever new shapes.
 const MOST_MEASUREMENTS: usize = 1 << 16;
 
@@ -67,5 +69,24 @@ impl<T: Copy> Measurements<T> {
             self.0.clear();
         }
         *self.0.entry(work).and_modify(|old| *old = combine(*old, new)).or_insert(new)
+    }
+}
+
+/// The work that took more than was expected, with its size and its growth the last time it did.
+/// The estimate would be as wrong at a shape that has not been measured.
+#[derive(Default)]
+pub(crate) struct Underestimates(Measurements<(Bytes, Bytes)>);
+
+impl Underestimates {
+    pub fn note(&mut self, work: Signature, growth: Bytes) {
+        self.0.merge(work.structure, (work.size, growth), |_, new| new);
+    }
+
+    /// What `work` takes if it grows in proportion to its size.
+    pub fn scaled(&self, work: Signature) -> Bytes {
+        let known = self.0.get(work.structure).filter(|&(size, _)| size > Bytes::ZERO);
+        known.map_or(Bytes::ZERO, |(size, growth)| {
+            Bytes((growth.0 as f64 * work.size.share_of(size)).ceil() as u64)
+        })
     }
 }

@@ -103,16 +103,26 @@ impl<'a, B: Backend> Policy<'a, B> {
             step.quantizer.as_ref().filter(|_| self.backward.is_none() && step.tracer().is_some());
         let wanted = step.meter().now() + need + quantizer.map_or(Bytes::ZERO, |it| it.room());
         // Below a peak that has been reached anyway, keeping more costs nothing.
-        let least = || {
-            let allowance = self.preferences.least_allowance(self.tape.store().plain_saved_bytes());
-            wanted.above(step.meter().peak()).min(evictable.above(allowance))
-        };
-        match step.judge().target() {
-            Some(target) if step.is_over_budget() => wanted.above(target).min(least()),
-            Some(target) => wanted.above(target),
+        let least = || wanted.above(step.meter().peak()).min(self.surplus());
+        match step.judge().target().zip(step.judge().utmost()) {
+            Some((target, _)) if step.is_over_budget() => wanted.above(target).min(least()),
+            Some((target, utmost)) if target < utmost && wanted > target => {
+                wanted.above(target).min(self.surplus()).max(wanted.above(utmost))
+            }
+            Some((target, _)) => wanted.above(target),
             None if self.is_planned() => Bytes::ZERO,
             None => least(),
         }
+    }
+
+    /// What to keep of the saved values so as not to thrash.
+    pub fn allowance(&self) -> Bytes {
+        self.preferences.least_allowance(self.tape.store().plain_saved_bytes())
+    }
+
+    /// What is kept beyond the [allowance](Policy::allowance).
+    pub fn surplus(&self) -> Bytes {
+        self.tape.graph().evictable_bytes().above(self.allowance())
     }
 
     /// Roughly how many ops away the next unpack of `id` is.
@@ -138,7 +148,7 @@ impl<'a, B: Backend> Policy<'a, B> {
     pub fn keeps_when_idle(&self, id: ValueId) -> bool {
         let (store, forms) = (self.tape.store(), self.tape.forms());
         let was_just_used = store.is_saved(id) && self.tape.saved().waiting(id).is_empty();
-        let has_exact_form = || forms.copy_of(id).is_some_and(|(_, form)| form.is_exact());
+        let has_exact_form = || forms.exact_copy_of(id).is_some();
         match self.backward {
             // Its last handle is about to go, so a checksum would be wasted.
             Some(backward) if was_just_used && !backward.request.retains_graph => true,

@@ -117,7 +117,7 @@ pub fn footprint<B: Backend>(session: &mut Session<B>) -> Done<Footprint, B> {
     let lasting = step.map_or(Bytes::ZERO, |step| step.lasting(store.graph()));
     Ok(Footprint {
         plain: lasting + store.plain_saved_bytes(),
-        room: step.and_then(|step| step.judge().ceiling()).map(|ceiling| ceiling.above(lasting)),
+        room: step.and_then(|step| step.judge().level()).map(|level| level.above(lasting)),
         roots: store.holdings().roots(),
         spare: store.graph().private_bytes(),
         records: session.tape.record_count() as u64,

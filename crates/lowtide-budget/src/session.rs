@@ -1,8 +1,8 @@
 //! The owner of a thread's tape, phase, policy and step. All freeing, storing and replaying goes
 //! through here, in order with the readings of the meter.
 
-use lowtide_plan::{Form, Graph, Locks, Machine, OpId, Replayer, Storable, ValueId};
-use lowtide_tape::{Backend, Change, Codec, HandleId, ReplayError, Site, Tape};
+use lowtide_plan::{Form, Graph, Locks, Machine, OpId, Replayer, ValueId};
+use lowtide_tape::{Backend, Change, HandleId, ReplayError, Site, Tape};
 use lowtide_text::Note;
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::FxHashSet;
@@ -12,7 +12,7 @@ use crate::error::{Done, Error};
 use crate::fsdp::Units;
 use crate::phase::{Backward, Phase};
 use crate::policy::{Policy, Preferences};
-use crate::quantizer::{SMALLEST_QUANTIZED, recompute_cost};
+use crate::refusals::{Refusals, relieve};
 use crate::regions::Regions;
 use crate::step::Step;
 use crate::trace::{REPLAY_COST, Signature, Tracer};
@@ -49,6 +49,7 @@ pub struct Session<B: Backend> {
     pub(crate) preferences: Preferences,
     pub(crate) customs: crate::custom::Customs,
     pub(crate) facts: SecondaryMap<ValueId, Facts>,
+    pub(crate) refusals: Refusals<B::Error>,
     phase: Phase,
     replayer: Replayer,
     writes: Writes,
@@ -71,6 +72,7 @@ impl<B: Backend> Session<B> {
             preferences,
             customs: Default::default(),
             facts,
+            refusals: Refusals::new(None),
             phase,
             replayer,
             writes,
@@ -244,7 +246,8 @@ impl<B: Backend> Session<B> {
     /// Finishes measuring the present event, and takes over what its user has let go. That is all
     /// of it only if it `is_thorough`.
     pub(crate) fn end_event(&mut self, is_thorough: bool) -> Done<(), B> {
-        self.step.as_mut().map_or(Ok(()), |step| step.end_event(&mut self.tape))?;
+        let allowance = self.policy().allowance();
+        self.step.as_mut().map_or(Ok(()), |step| step.end_event(&mut self.tape, allowance))?;
         self.poll(is_thorough)
     }
 
@@ -270,7 +273,9 @@ impl<B: Backend> Session<B> {
 
     /// Makes room for the present event's own work, and starts to measure it.
     pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
+        let growth = growth.max(self.step.as_ref().map_or(growth, |it| it.scaled_growth(work)));
         self.make_room(growth)?;
+        self.forestall_refusals()?;
         if let Some(step) = self.step.as_mut() {
             step.begin_work(self.tape.graph(), work, growth, is_trial)
         }
@@ -283,7 +288,26 @@ impl<B: Backend> Session<B> {
     }
 
     pub(crate) fn restore(&mut self, values: &[ValueId]) -> Done<(), B> {
-        self.with_replayer(|replayer, session| replayer.restore(session, values))
+        self.restore_with(values, &[])
+    }
+
+    /// Restores `needs` and, unless the device refuses, the values that are wanted `early`. A replay
+    /// cannot free what it has made or has yet to read, so after a refusal it starts again.
+    pub(crate) fn restore_with(&mut self, needs: &[ValueId], early: &[ValueId]) -> Done<(), B> {
+        let restore = |it: &mut Self, values: &[ValueId]| {
+            it.with_replayer(|replayer, session| replayer.restore(session, values))
+        };
+        let mut done = match early {
+            [] => restore(self, needs),
+            _ => restore(self, &[needs, early].concat()),
+        };
+        // First with a lower aim, and then with nothing kept.
+        for attempts in [0, u32::MAX] {
+            if done.as_ref().is_err_and(|error| self.is_refused(error)) {
+                done = relieve(self, Bytes::ZERO, attempts).and_then(|_| restore(self, needs));
+            }
+        }
+        done
     }
 
     /// The replayer cannot be borrowed from the session that it drives.
@@ -319,12 +343,14 @@ impl<B: Backend> Session<B> {
         match self.writes.descendants_to_keep(self.tape.store(), &self.units, root, is_recording) {
             Some(descendants) => self.restore_as_roots(&descendants).map(|()| true),
             None => {
-                self.make_room(self.tape.graph()[root].bytes())?;
+                let bytes = self.tape.graph()[root].bytes();
+                self.make_room(bytes)?;
                 // Making room may have made roots of all that read it.
-                if self.tape.graph().contains(root) {
-                    self.tape.copy_root(root)?;
-                }
-                Ok(false)
+                let copy = |it: &mut Self| match it.tape.graph().contains(root) {
+                    true => Ok(it.tape.copy_root(root)?),
+                    false => Ok(()),
+                };
+                self.insist(bytes, copy, |_| true).map(|()| false)
             }
         }
     }
@@ -383,19 +409,19 @@ impl<B: Backend> Session<B> {
 
     /// Frees a value that can be made again. If it has an exact form and there is room, that is
     /// stored first.
-    pub(crate) fn free(&mut self, id: ValueId) -> Done<(), B> {
+    pub(crate) fn try_free(&mut self, id: ValueId) -> Done<(), B> {
         let forms = self.tape.forms();
-        let copy = forms.copy_of(id).filter(|it| it.1.is_exact()).map(|(copy, _)| copy);
+        let copy = forms.exact_copy_of(id).map(|(copy, _)| copy);
         if let Some((tensor, Form::Fp8)) = forms.tensor_of(id)
             && let Some(quantizer) = self.step.as_mut().and_then(|step| step.quantizer.as_mut())
             && !forms.was_approximated(tensor)
         {
             quantizer.count(&self.tape, tensor, false);
         }
-        if copy.is_some_and(|it| self.has_room(self.tape.graph()[it].bytes()))
+        if let Some(copy) = copy
             && !self.tape.is_capturing(id)?
         {
-            self.tape.store_exact(id)?;
+            self.if_room(self.tape.graph()[copy].bytes(), |tape| tape.store_exact(id))?;
             self.observe()?;
         }
         if !self.tape.store().is_root(id) {
@@ -405,71 +431,20 @@ impl<B: Backend> Session<B> {
             .map_or(Ok(()), |copy| self.review(copy))
     }
 
-    fn has_room(&self, bytes: Bytes) -> bool {
-        self.step
-            .as_ref()
-            .is_some_and(|step| !step.judge().is_passed_by(step.meter().now() + bytes))
-    }
-
-    /// `id` has been released. Tells the planner how it could be stored, and follows its plan.
-    fn offer_forms(&mut self, id: ValueId) -> Done<(), B> {
-        let (exact, checksums) = (self.tape.forms().copy_of(id), self.checksum_cost(id));
-        let graph = self.tape.graph();
-        let offer = |form, bytes, store_cost, load_cost| Storable {
-            value: id,
-            form,
-            event: 0,
-            bytes,
-            store_cost,
-            load_cost,
-        };
-        if let Some((copy, form)) = exact.filter(|it| it.1.is_exact() && !self.in_backward()) {
-            let cost =
-                graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost) + REPLAY_COST;
-            let storable = offer(form, graph[copy].bytes(), cost, cost + checksums);
-            if let Some(tracer) = self.tracer_mut() {
-                tracer.offer(storable)
-            }
-        } else if let Some(codec) = self.lossy_codec(id) {
-            let cost = codec.cost + checksums / 4;
-            if self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED
-                && let Some(it) = self.tracer_mut()
-            {
-                it.offer(offer(Form::Fp8, codec.bytes, cost, cost))
-            }
-            if self.policy().plans_to_store(id, Form::Fp8) {
-                self.quantize(id, codec)?;
-            }
+    /// Does `work`, which takes `bytes` and is not needed, if the limit and the device have room.
+    pub(crate) fn if_room<T>(
+        &mut self,
+        bytes: Bytes,
+        work: impl FnOnce(&mut Tape<B>) -> Result<T, B::Error>,
+    ) -> Done<Option<T>, B> {
+        let fits = |step: &Step<B>| !step.judge().is_passed_by(step.meter().now() + bytes);
+        if self.refusals.is_relieving() || !self.step.as_deref().is_some_and(fits) {
+            return Ok(None);
         }
-        Ok(())
-    }
-
-    /// How to quantize a private value, if that is allowed.
-    fn lossy_codec(&mut self, id: ValueId) -> Option<Codec<B::Call>> {
-        let step = self.step.as_ref().filter(|step| step.tracer().is_some())?;
-        let is_allowed = step.quantizer.as_ref()?.allows(&self.tape, id)
-            && !(self.in_backward() || self.preferences.forces_replay())
-            && !(self.facts(id).is_cast || self.policy().must_free(id));
-        is_allowed.then(|| self.tape.codec(id, Form::Fp8))?
-    }
-
-    fn quantize(&mut self, id: ValueId, codec: Codec<B::Call>) -> Done<(), B> {
-        if self.tape.is_capturing(id)? {
-            return Ok(());
+        match work(&mut self.tape).map_err(Error::Backend) {
+            Err(error) if self.is_refused(&error) => Ok(None),
+            done => done.map(Some),
         }
-        self.observe()?;
-        let (bytes, cost, is_planned) = (codec.bytes, codec.cost, self.policy().is_planned());
-        let is_stored = self.has_room(bytes) && self.tape.store_lossy(id, Form::Fp8, codec)?;
-        let Some(step) = &mut self.step else { return Ok(()) };
-        match &mut step.quantizer {
-            Some(quantizer) if is_stored => {
-                quantizer.count(&self.tape, id, true);
-                step.note_overhead(cost * 2);
-            }
-            Some(quantizer) if !is_planned => quantizer.lacked_room(bytes),
-            _ => {}
-        }
-        self.observe()
     }
 }
 
@@ -486,7 +461,8 @@ impl<B: Backend> Machine for Session<B> {
 
     fn excess(&mut self, need: Bytes) -> Done<Bytes, B> {
         self.observe()?;
-        Ok(self.policy().excess(need))
+        let relief = self.step.as_ref().and_then(|step| self.refusals.excess(step.meter().now()));
+        Ok(relief.unwrap_or_else(|| self.policy().excess(need)))
     }
 
     fn distance(&self, id: ValueId) -> Option<u64> {
@@ -497,19 +473,12 @@ impl<B: Backend> Machine for Session<B> {
         self.policy().worth_keeping(id)
     }
 
-    /// With a limit and no plan, an evicted value is quantized if that looks the cheaper.
     fn evict(&mut self, id: ValueId) -> Done<(), B> {
         if self.worth_keeping(id)
             && let Some(step) = &mut self.step
         {
             step.note_eviction();
-            let is_online = step.judge().ceiling().is_some() && step.cursor().is_none();
-            let is_large = self.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED;
-            if let Some(codec) = (is_online && is_large).then(|| self.lossy_codec(id)).flatten()
-                && recompute_cost(self.tape.graph(), id) > codec.cost * 2
-            {
-                self.quantize(id, codec)?;
-            }
+            self.quantize_if_cheaper(id)?;
         }
         self.free(id)
     }
@@ -524,7 +493,10 @@ impl<B: Backend> Machine for Session<B> {
         if let Some(backward) = self.phase.backward_mut() {
             backward.replayed.extend(graph[op].results().filter(|&id| !graph[id].is_resident()));
         }
-        self.tape.replay(op, consumed).map_err(|error| self.distrust(error))?;
+        let replay =
+            |it: &mut Self| it.tape.replay(op, consumed).map_err(|error| it.distrust(error));
+        let has_inputs = |it: &Self| consumed.iter().all(|&id| it.tape.graph()[id].is_resident());
+        self.insist(graph[op].growth, replay, has_inputs)?;
         self.observe()?;
         // Outside a backward, no later moment is sure to come.
         if self.in_backward() || self.tape.is_settled() { Ok(()) } else { self.settle_checksums() }

@@ -7,6 +7,7 @@ use lowtide_tape::{Backend, Tape};
 use lowtide_text::{BudgetFailure, Counting, Note};
 use lowtide_units::{Bytes, Digest, Nanos};
 
+use crate::aim::unless_thrashing;
 use crate::budget::{Budget, Learned};
 use crate::calls::{Calls, Progress};
 use crate::device::DeviceProfile;
@@ -81,7 +82,7 @@ impl<B: Backend> Step<B> {
         free: Bytes,
         calls: Calls,
     ) -> Self {
-        budget.judge.open(meter.now(), free, device.margin);
+        budget.judge.open(meter.now(), free, &device);
         let mut step = Step {
             calls,
             quantizer: budget.is_lossy.then(Quantizer::default),
@@ -106,6 +107,10 @@ impl<B: Backend> Step<B> {
 
     pub fn judge(&self) -> &Judge {
         &self.budget.judge
+    }
+
+    pub fn judge_mut(&mut self) -> &mut Judge {
+        &mut self.budget.judge
     }
 
     pub fn learned(&self) -> &Learned {
@@ -159,6 +164,11 @@ impl<B: Backend> Step<B> {
 
     pub fn is_in_iteration(&self) -> bool {
         self.is_passing_through() || self.recorded().is_some()
+    }
+
+    /// Whether an event's own work has begun, and the replays before it are over.
+    pub fn is_at_work(&self) -> bool {
+        self.probe.is_some()
     }
 
     pub fn is_over_budget(&self) -> bool {
@@ -275,11 +285,32 @@ impl<B: Backend> Step<B> {
         Ok(self.device.counts_exactly().then_some(probe.growth))
     }
 
-    pub fn end_event(&mut self, tape: &mut Tape<B>) -> Done<(), B> {
+    /// `allowance`: what the event should have room to keep, so as not to thrash.
+    pub fn end_event(&mut self, tape: &mut Tape<B>, allowance: Bytes) -> Done<(), B> {
         if let (Some(growth), Some(probe)) = (self.sample(tape)?, self.probe.take()) {
             self.budget.learned.growths.merge(probe.work, growth, Bytes::max);
+            self.budget.judge.aim().note_need(probe.base + growth + allowance);
+            let is_surprise = probe.reserved > Bytes::ZERO && growth > probe.reserved;
+            if let Some(signature) = self.signature().filter(|_| is_surprise) {
+                self.budget.learned.underestimates.note(signature, growth);
+            }
         }
         Ok(())
+    }
+
+    /// The present event's. One without a size of its own, as at the start of backward, gets the
+    /// first op's.
+    fn signature(&self) -> Option<Signature> {
+        let fixed = &self.tracer()?.trace().fixed;
+        let (first, last) = (fixed.first()?.signature, fixed.last()?.signature);
+        Some(if last.size == Bytes::ZERO { Signature { size: first.size, ..last } } else { last })
+    }
+
+    /// What the present event's `work` takes if it is new, and was underestimated at other shapes.
+    pub fn scaled_growth(&self, work: Digest) -> Bytes {
+        let is_new = self.cursor().is_none() && self.learned().growths.get(work).is_none();
+        let signature = self.signature().filter(|_| is_new);
+        signature.map_or(Bytes::ZERO, |it| self.learned().underestimates.scaled(it))
     }
 
     /// The first fixed event picks the plan.
@@ -296,7 +327,9 @@ impl<B: Backend> Step<B> {
         if let Some(opening) = signature.filter(|_| trace.fixed.is_empty() && !recorded.is_forced) {
             let room = self.budget.judge.target().map(|target| target.above(trace.start));
             let cached = self.budget.learned.plans.find(opening, trace.start, room);
-            recorded.tracer.follow(cached.map_err(Error::Plan)?);
+            let cached = cached.map_err(Error::Plan)?;
+            let has_leeway = self.budget.judge.has_leeway();
+            recorded.tracer.follow(if has_leeway { cached.map(unless_thrashing) } else { cached });
         }
         recorded.tracer.begin_event(signature, may_replay, idle);
         Ok(())

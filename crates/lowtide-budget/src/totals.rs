@@ -135,7 +135,7 @@ impl Totals {
         let summary = StepSummary {
             device: device.name.clone(),
             kind: judge.kind(),
-            limit: judge.ceiling().map(|ceiling| judge.shown(ceiling)),
+            limit: judge.reported_limit(peak),
             peak: judge.shown(peak),
             plain_peak: judge.shown(self.plain_peak),
             recomputed_ops: self.recomputed_ops,

@@ -7,8 +7,11 @@ use std::sync::Arc;
 
 use lowtide_plan::{Effort, Planner, Violation};
 use lowtide_text::{Floor, Limit, LimitKind, Shortfall};
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Digest};
+use rustc_hash::FxHashSet;
 
+use crate::aim::Aim;
+use crate::device::DeviceProfile;
 use crate::plans::MOST_FORWARDS;
 use crate::report::FloorEvidence;
 use crate::trace::Trace;
@@ -23,10 +26,15 @@ pub(crate) type Verdict = Result<Option<(Shortfall, Floor)>, Violation>;
 #[derive(Default)]
 struct Case {
     ceiling: Option<Bytes>,
+    /// The bytes in use when it began.
+    start: Bytes,
+    /// Under `"auto"`, all that the device had free then.
+    room: Option<Bytes>,
+    survives_refusals: bool,
     /// The peak since the last verdict.
     unjudged_peak: Bytes,
-    /// It passed the limit in forward or backward, and only warned.
-    has_overshot: bool,
+    /// The iterations that passed the limit, and only warned.
+    overshot: Vec<Digest>,
     evidence: FloorEvidence,
     /// The floor that an error has named.
     floor: Option<Floor>,
@@ -36,10 +44,9 @@ struct Case {
 pub(crate) struct Judge {
     limit: Limit,
     kind: LimitKind,
-    /// The hundredths of the free memory that `"auto"` leaves. It grows when the device runs out,
-    /// and shrinks when a step runs well inside it.
-    auto_margin: Option<u64>,
-    overshot_before: bool,
+    aim: Aim,
+    /// The iterations that have overshot since the last step in which none did.
+    overshot_before: FxHashSet<Digest>,
     /// The work after the last backward passed the limit, with temporaries of this size.
     update_temporaries: Option<Bytes>,
     case: Case,
@@ -47,28 +54,44 @@ pub(crate) struct Judge {
 
 impl Judge {
     pub fn new(limit: Limit, kind: LimitKind) -> Judge {
-        let (auto_margin, overshot_before, update_temporaries, case) = Default::default();
-        Judge { limit, kind, auto_margin, overshot_before, update_temporaries, case }
+        let (aim, overshot_before, update_temporaries, case) = Default::default();
+        Judge { limit, kind, aim, overshot_before, update_temporaries, case }
     }
 
     /// A step begins with `now` bytes in use, and `free` more.
-    pub fn open(&mut self, now: Bytes, free: Bytes, first_margin: u64) {
+    pub fn open(&mut self, now: Bytes, free: Bytes, device: &DeviceProfile) {
         let offset = if self.kind == LimitKind::Extra { now } else { Bytes::ZERO };
-        let ceiling = match self.limit {
-            Limit::Bytes(bytes) => Some(offset + Bytes(bytes)),
-            Limit::Auto => {
-                Some(now + free / 100 * (100 - *self.auto_margin.get_or_insert(first_margin)))
-            }
-            Limit::Min => None,
+        let less = |margin: u64| Some(now + free - free / 100 * margin);
+        let (usual, most) = match self.limit {
+            Limit::Bytes(bytes) => (Some(offset + Bytes(bytes)), Some(offset + Bytes(bytes))),
+            Limit::Auto => (less(device.margin), less(device.margin / 2)),
+            Limit::Min => (None, None),
         };
+        self.aim.open(now, usual, most);
+        // The rest of the margin is used only where a refusal cannot end the step.
+        let takes_all = self.limit == Limit::Auto && device.survives_refusals;
+        let ceiling = if takes_all { less(0) } else { most };
+        let room = (self.limit == Limit::Auto).then_some(free);
         let evidence = FloorEvidence { unfreeable: now, offset, ..FloorEvidence::default() };
-        self.case = Case { ceiling, unjudged_peak: now, evidence, ..Case::default() };
+        self.case = Case {
+            ceiling,
+            start: now,
+            room,
+            survives_refusals: device.survives_refusals,
+            unjudged_peak: now,
+            evidence,
+            ..Case::default()
+        };
     }
 
     /// Returns the evidence for the step's floor, and the floor itself if an error has named it.
     pub fn close(&mut self, has_succeeded: bool) -> (FloorEvidence, Option<Floor>) {
         let case = std::mem::take(&mut self.case);
-        self.overshot_before = case.has_overshot && has_succeeded;
+        if case.overshot.is_empty() || !has_succeeded {
+            self.overshot_before.clear();
+        } else {
+            self.overshot_before.extend(case.overshot);
+        }
         (case.evidence, case.floor)
     }
 
@@ -85,9 +108,63 @@ impl Judge {
         self.ceiling().is_some_and(|ceiling| bytes > ceiling)
     }
 
-    /// The ceiling, less what is left free for a checksum and for what differs from run to run.
+    /// The most bytes that the step means to use. It passes that rather than thrash.
+    pub fn level(&self) -> Option<Bytes> {
+        self.aim.level()
+    }
+
+    pub fn aim(&mut self) -> &mut Aim {
+        &mut self.aim
+    }
+
+    /// Whether the step may go above its [level](Judge::level).
+    pub fn has_leeway(&self) -> bool {
+        self.level() < self.ceiling()
+    }
+
+    /// The level, less what is left free for a checksum and for what differs from run to run.
     pub fn target(&self) -> Option<Bytes> {
+        self.level().map(|level| level.above(self.case.evidence.reserve))
+    }
+
+    /// The ceiling, less the same.
+    pub fn utmost(&self) -> Option<Bytes> {
         self.ceiling().map(|ceiling| ceiling.above(self.case.evidence.reserve))
+    }
+
+    /// The most that the device could ever serve, as far as is known.
+    pub fn capacity(&self) -> Bytes {
+        self.case.room.map_or(Bytes::MAX, |room| self.case.start + room)
+    }
+
+    /// Under `"auto"`, all that the device had free when the step began.
+    pub fn room(&self) -> Option<Bytes> {
+        self.case.room
+    }
+
+    /// Whether what cannot be freed has taken so much that the device could not hold it twice.
+    pub fn is_tight(&self) -> bool {
+        self.is_past_halfway(self.case.evidence.unfreeable)
+    }
+
+    fn is_past_halfway(&self, bytes: Bytes) -> bool {
+        self.case.room.is_some_and(|room| bytes > self.case.start + room / 2)
+    }
+
+    /// With `now` bytes in use, the room to set aside for checksums, if any. Under a limit of the
+    /// user's it would count as part of the step.
+    pub fn spare(&self, now: Bytes) -> Option<Bytes> {
+        self.is_past_halfway(now).then_some(self.case.evidence.reserve)
+    }
+
+    /// The limit to report for a step with this `peak`. That of `"auto"` is never passed: whatever
+    /// the device has served was within it.
+    pub fn reported_limit(&self, peak: Bytes) -> Option<Bytes> {
+        let limit = match self.limit {
+            Limit::Auto => self.level().map(|level| level.max(peak)),
+            _ => self.ceiling(),
+        };
+        limit.map(|limit| self.shown(limit))
     }
 
     /// `bytes` as a size of the limit's kind.
@@ -96,11 +173,7 @@ impl Judge {
     }
 
     pub fn has_overshot(&self) -> bool {
-        self.case.has_overshot
-    }
-
-    pub fn revise_auto_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
-        self.auto_margin = self.auto_margin.map(revise);
+        !self.case.overshot.is_empty()
     }
 
     /// See [`Judge::target`].
@@ -158,15 +231,19 @@ impl Judge {
 
     /// The device itself has run out of memory.
     pub fn judge_out_of_memory(&mut self) -> Verdict {
-        self.revise_auto_margin(|margin| margin + (100 - margin) / 5);
+        self.aim.note_failure(self.limit == Limit::Auto && !self.case.survives_refusals);
         self.note_incomplete();
         self.fail(Shortfall::Device, self.case.evidence.floor()?)
     }
 
-    /// An overshoot is forgiven if a plan can avoid it next time, but not twice in a row. `trace` is
-    /// of the iteration in progress; if it `is_in_doubt`, the next one may need less.
+    /// An overshoot is forgiven if a plan can avoid it next time, but not twice in a row at the same
+    /// shapes. `trace` is of the iteration in progress; if it `is_in_doubt`, the next may need less.
     pub fn judge(&mut self, trace: Option<&Trace>, is_in_doubt: bool, is_whole: bool) -> Verdict {
         let Some((peak, ceiling)) = self.take_overshoot() else { return Ok(None) };
+        // Under "auto", a step that the device could run is no failure.
+        if self.limit == Limit::Auto {
+            return Ok(None);
+        }
         let can_hold = match trace.filter(|trace| !trace.traits.is_partial && !is_in_doubt) {
             _ if self.case.evidence.unfreeable > ceiling => false,
             Some(Trace { problem, .. }) => {
@@ -174,14 +251,9 @@ impl Judge {
             }
             None => true,
         };
-        let is_repeated = std::mem::take(&mut self.overshot_before);
-        if can_hold && !is_repeated {
-            self.case.has_overshot = true;
-            return Ok(None);
-        }
-        // Under "auto", a step that the device could run is no failure.
-        if self.limit == Limit::Auto {
-            self.revise_auto_margin(|margin| margin / 2);
+        let shapes = trace.map_or_else(Digest::default, |trace| trace.digest);
+        if can_hold && !self.overshot_before.remove(&shapes) {
+            self.case.overshot.push(shapes);
             return Ok(None);
         }
         let mut evidence = self.case.evidence.clone();

@@ -4,8 +4,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use spin::mutex::SpinMutex;
 
 use crate::journal::{self, Change, Entry, new_serial};
+use crate::outsize::Outsize;
 use crate::pool::Pool;
-use crate::requests::List;
 use crate::switches::is_uncounted;
 use crate::{System, vacancy};
 
@@ -49,7 +49,7 @@ pub(crate) struct Gauges {
     hidden_bytes: [u64; 257],
     pub pool: Pool<System>,
     pub journal: Vec<Entry>,
-    pub lists: Vec<Option<List>>,
+    pub outsize: Vec<Option<Outsize>>,
 }
 
 /// A spin lock, because it can be unlocked after a fork and is seldom held for long.
@@ -61,7 +61,7 @@ pub(crate) static GAUGES: SpinMutex<Gauges, spin::Yield> = SpinMutex::new(Gauges
     hidden_bytes: [0; 257],
     pool: Pool::new(),
     journal: Vec::new(),
-    lists: Vec::new(),
+    outsize: Vec::new(),
 });
 
 impl Device {
@@ -93,10 +93,7 @@ impl Gauges {
     pub(crate) fn reported(&mut self, index: u8, address: usize, change: i64, totals: Totals) {
         let device = Device::Cuda(index);
         self.note(device, || Change::Reserved(totals.reserved));
-        self.lists
-            .iter_mut()
-            .flatten()
-            .for_each(|list| list.note(device, (address as u64, change)));
+        self.outsize.iter_mut().flatten().for_each(|it| it.note(index, address, change));
         if change <= 0 {
             self.unhide(address);
             self.note(device, || Change::Free { address: address as u64 });

@@ -139,6 +139,7 @@ unsafe extern "C-unwind" fn report_refusal(
     gauges.note(Device::Cuda(device.index as u8), || Change::Reserved(reserved as u64));
     gauges.note_refusal(Device::Cuda(device.index as u8), bytes as u64);
     drop(gauges);
+    crate::retry::note_refusal(device.index as u8);
     // SAFETY: as in `allocate`.
     unsafe { REAL_REPORT_REFUSAL.wait()(bytes, allocated, reserved, device) }
 }

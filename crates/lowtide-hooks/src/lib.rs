@@ -20,10 +20,12 @@ mod huge;
 pub mod journal;
 mod nesting;
 mod openmp;
+mod outsize;
 #[cfg(target_os = "linux")]
 mod pages;
 mod pool;
-mod requests;
+#[cfg(target_os = "linux")]
+mod retry;
 mod signals;
 mod switches;
 mod system;
@@ -38,9 +40,11 @@ pub use handle::{PoolHandle, cached_bytes};
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
 pub use huge::prefer_huge_pages;
 pub use openmp::openmp_team;
+pub use outsize::SegmentGuard;
 #[cfg(target_os = "linux")]
 use pages::System;
-pub use requests::{Request, RequestLog};
+#[cfg(target_os = "linux")]
+pub use retry::{hook_refusals, last_request};
 pub use signals::keeping_action;
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
@@ -55,6 +59,26 @@ pub enum HookError {
     /// The library or one of its symbols is not as expected.
     #[error("this build of PyTorch cannot be hooked: {0}")]
     Unrecognised(String),
+}
+
+/// A request that a CUDA device's allocator could not serve.
+#[derive(Clone, Copy, Debug)]
+pub struct Refusal {
+    /// The device's index.
+    pub device: u8,
+    /// The size asked for.
+    pub bytes: u64,
+    /// How often this request has been refused before.
+    pub attempt: u32,
+}
+
+/// What the hook on the CUDA allocator calls, from inside a request and outside the allocator's lock.
+#[derive(Clone, Copy, Debug)]
+pub struct Remedies {
+    /// Frees memory, and returns whether to ask again.
+    pub relieve: fn(Refusal) -> bool,
+    /// Empties the cache of the device with this index, for a [`SegmentGuard`].
+    pub release_cache: fn(u8),
 }
 
 /// Sets of dispatch keys, as the bits of a `c10::DispatchKeySet`.
@@ -76,6 +100,18 @@ pub fn hook_dispatcher(_: DispatchKeys) -> Result<(), HookError> {
 #[cfg(not(target_os = "linux"))]
 pub fn hide_modes(_: usize) -> bool {
     false
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hook_refusals(_: Remedies) -> Result<(), HookError> {
+    Err(HookError::Unsupported)
+}
+
+/// No request is seen on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn last_request() -> u64 {
+    0
 }
 
 /// Runs `work` as things are.

@@ -4,7 +4,6 @@ mod calls;
 pub mod emulate;
 mod estimate;
 mod events;
-mod headroom;
 mod history;
 mod ledger;
 mod profile;
@@ -12,7 +11,6 @@ mod text;
 
 pub use calls::{Calls, Code};
 pub use estimate::Estimate;
-pub use headroom::Headroom;
 pub use history::{HISTORY_EVENTS, refine};
 pub use profile::{Entry, Owner, Phase, Profile, Site};
 pub use text::usage_table;

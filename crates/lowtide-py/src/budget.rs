@@ -78,12 +78,6 @@ impl BudgetState {
         })
     }
 
-    pub fn revise_margin(&mut self, revise: impl FnOnce(u64) -> u64) {
-        if let Some(budget) = &mut self.budget {
-            budget.revise_margin(revise);
-        }
-    }
-
     pub fn give_back(&mut self, budget: Budget) {
         self.budget = Some(budget);
     }
@@ -105,7 +99,8 @@ pub fn device_profile(device: &Bound<'_, PyAny>) -> PyResult<DeviceProfile> {
         checksum_share: speeds.map(|_| share),
         jitter: Bytes(device.getattr("jitter")?.extract()?),
         workspace: Bytes(device.call_method0("workspace")?.extract()?),
-        margin: device.getattr("margin")?.extract()?,
+        margin: device.call_method0("margin")?.extract()?,
+        survives_refusals: device.getattr("survives_refusals")?.extract()?,
         smallest_freed: Bytes(device.getattr("smallest_drop")?.extract()?),
     })
 }

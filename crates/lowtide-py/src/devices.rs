@@ -1,5 +1,7 @@
 //! A device, and the questions that are put to it for each op.
 
+use std::cell::Cell;
+
 use lowtide_budget::DeviceTag;
 use lowtide_hooks::Generator;
 use lowtide_ops::{Hardware, OpClass, Speeds};
@@ -13,6 +15,13 @@ use crate::torch::bindings;
 /// One of a device's streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoPyObject, IntoPyObjectRef)]
 pub struct StreamId(i64);
+
+thread_local!(static HAS_SWITCHED_STREAM: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread has worked on another stream since the last call.
+pub fn take_stream_switch() -> bool {
+    HAS_SWITCHED_STREAM.take()
+}
 
 /// Mirrors `lowtide._torch.settings.Setting`.
 #[derive(FromPyObject)]
@@ -103,6 +112,7 @@ impl Device {
         if stream.is_none() || stream == self.current_stream(py)? {
             return work();
         }
+        HAS_SWITCHED_STREAM.set(true);
         within(self.call(py, "stream", (stream,))?, work)
     }
 
@@ -133,7 +143,8 @@ impl Device {
         precision.bind(py).eq(intern!(py, "tf32"))
     }
 
-    fn call<'py>(
+    /// Calls a method of the Python object, unseen.
+    pub fn call<'py>(
         &self,
         py: Python<'py>,
         method: &str,

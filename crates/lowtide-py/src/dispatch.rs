@@ -24,6 +24,7 @@ use crate::errors::SessionResult;
 use crate::operators::Operator;
 use crate::randomness::Randomness;
 use crate::recorder::Recorder;
+use crate::refusals;
 use crate::tensors::{Kind, bytes_of, each_tensor, key_of};
 use crate::torch::{Bindings, bindings};
 
@@ -86,8 +87,8 @@ impl<'py> Invocation<'_, 'py> {
             return self.dispatch(recorder, operator, has_own_keys, attempt);
         }
         let first_results = attempt.as_mut().and_then(|it| it.results.take());
-        let run = |is_simple| match first_results {
-            Some(results) => Ok(results.into_bound(py)),
+        let run = |is_simple| match &first_results {
+            Some(results) => Ok(results.bind(py).clone()),
             None => self.run(torch, &operator, is_simple),
         };
         let recording = match course {
@@ -107,9 +108,14 @@ impl<'py> Invocation<'_, 'py> {
             && !recording.arguments.has_opaque
             && recording.arguments.operands.iter().all(|operand| is_real(&operand.tensor.kind));
         let started = Instant::now();
+        let is_repeatable = || {
+            let reads = |operand: &Operand<Torch>| operand.access == Access::Read;
+            let Arguments { has_opaque, operands, .. } = &recording.arguments;
+            !operator.rule.random && !has_opaque && operands.iter().all(reads)
+        };
         let run = || run(has_own_keys || is_simple);
         let result = match attempt.as_mut().zip(recording.attempted_on.clone()) {
-            _ if operator.is_aten => run(),
+            _ if operator.is_aten => refusals::insist(py, &recorder.session, is_repeatable, run),
             None => watch::paused(run),
             Some((attempt, device)) => watch::paused(|| {
                 attempt.run(py, &recorder.session, (&recording.arguments, device), run)

@@ -30,6 +30,7 @@ mod originals;
 mod profile;
 mod randomness;
 mod recorder;
+mod refusals;
 mod shared;
 mod sites;
 mod streams;
@@ -82,6 +83,8 @@ mod _native {
     use crate::profile::exports as profile;
     #[pymodule_export]
     use crate::recorder::Recorder;
+    #[pymodule_export]
+    use crate::refusals::hook_refusals;
     #[pymodule_export]
     use crate::torch::bind;
 

@@ -20,6 +20,7 @@ use crate::dispatch::Invocation;
 use crate::handle::Handle;
 use crate::hooks::gauge_of;
 use crate::originals;
+use crate::refusals::allocator_of;
 use crate::shared::SharedSession;
 use crate::tensors::key_of;
 use crate::torch::bindings;
@@ -122,13 +123,14 @@ impl Recorder {
         relocate: Option<Py<PyAny>>,
     ) -> PyResult<Option<u64>> {
         let (profile, gauge) = (device_profile(device)?, gauge_of(meter));
-        let tag = profile.tag;
+        let (tag, allocator) = (profile.tag, allocator_of(device, &self.session)?);
         let ceiling = self.session.with(state.py(), |session| {
             forget_update_hooks(session);
             let counts_results = profile.counting == Counting::OpOutputs;
             let counts_foreign = state.borrow().is_total() && profile.is_synchronous();
             let ceiling =
                 blocks::enter(session, || state.borrow_mut().lend(), profile, gauge, Bytes(free))?;
+            lowtide_budget::refusals::set_allocator(session, allocator);
             let backend = session.backend();
             (backend.counts_results, backend.counts_foreign) = (counts_results, counts_foreign);
             Ok(ceiling.map(|ceiling| ceiling.0))

@@ -39,6 +39,11 @@ impl<B: Backend> Forms<B> {
         self.links.get(tensor).map(|link| (link.copy, link.form))
     }
 
+    /// The same, if that form loses nothing.
+    pub fn exact_copy_of(&self, tensor: ValueId) -> Option<(ValueId, Form)> {
+        self.copy_of(tensor).filter(|(_, form)| form.is_exact())
+    }
+
     /// The copy from which backward is served in place of `tensor`.
     pub fn lossy_copy_of(&self, tensor: ValueId) -> Option<ValueId> {
         self.copy_of(tensor).filter(|(_, form)| !form.is_exact()).map(|(copy, _)| copy)

@@ -167,6 +167,7 @@ FSDP = Feature(
 CUDA = Feature(
     "CUDA",
     names="""
+        _C._accelerator_setAllocatorSettings cuda.memory._snapshot
         _C._cuda_getCurrentStream _C._cuda_isCurrentStreamCapturing _C._cuda_isHistoryEnabled
         _C._cuda_tunableop_enable _C._cuda_tunableop_is_enabled cuda._sleep
     """,

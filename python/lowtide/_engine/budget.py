@@ -166,7 +166,7 @@ class Budget:
         self, recorder: session.Recorder, device: devices.Device, is_guess: bool = False
     ) -> None:
         meter = device.meter()
-        self._pool.prepare(device, self._state)
+        self._pool.prepare(device)
         if self._state.is_total and device not in self._counted:
             device.scan_heap()
             self._counted.add(device)

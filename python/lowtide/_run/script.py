@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from lowtide._engine.session import Recorder
 
 VARIABLE = "LOWTIDE_RUN"
+_EXPANDED = (
+    "lowtide: turned on CUDA's expandable segments, so that more fits; "
+    "set PYTORCH_ALLOC_CONF=expandable_segments:False to keep them off\n"
+)
 
 
 @dataclass
@@ -59,6 +63,7 @@ class Run:
         self._profile: Any = None
         self._tools = contextlib.ExitStack()
         self._floor: int | None = None
+        self._has_chosen_segments = False
         # The process in which a step has run, or which has to speak even if none does.
         self._speaker = None if options.is_child else os.getpid()
 
@@ -99,7 +104,20 @@ class Run:
         if self._budget is None:
             self._attachment.remove()
             return None
+        self._choose_segments()
         return self._budget._begin(recorder, self._floor)
+
+    def _choose_segments(self) -> None:
+        """This waits for the first step on CUDA. Weights and data loaders' tensors are then in
+        ordinary segments, which can be shared between processes wherever CUDA allows that."""
+        from lowtide._torch import devices, segments
+
+        if self._has_chosen_segments or not isinstance(device := devices.likely(), devices.Cuda):
+            return
+        self._has_chosen_segments = True
+        if segments.expand_by_default(device.torch_device) and not self._rank:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write(_EXPANDED)
 
     def finish(self) -> None:
         if self._speaker != os.getpid():

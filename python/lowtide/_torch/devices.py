@@ -10,7 +10,8 @@ import torch
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, may_hook, table
-from lowtide._torch import heap_scan, settings, storages
+from lowtide._errors import BudgetError
+from lowtide._torch import heap_scan, segments, settings, storages
 
 KIB, MIB = 2**10, 2**20
 # Returns the bytes in use now, and the most since the last call.
@@ -23,7 +24,7 @@ class Device:
     counting: Literal["exact", "sampled", "outputs"] = "sampled"
     jitter = 4 * MIB
     smallest_drop = 16 * KIB
-    margin = 28
+    survives_refusals = False
     # The figures of the crate's `Hardware`. Where there are none, ops are timed.
     hardware: tuple[int, ...] = ()
     is_rocm = False
@@ -46,6 +47,17 @@ class Device:
 
     def workspace(self) -> int:
         return 0
+
+    def margin(self) -> int:
+        return 28
+
+    @staticmethod
+    def is_refusal(error: BaseException | None) -> bool:
+        """Whether `error` is an allocator's own word that it has run out of memory."""
+        if isinstance(error, torch.OutOfMemoryError):
+            return not isinstance(error, BudgetError)
+        # MPS has no type for it.
+        return type(error) is RuntimeError and str(error).startswith("MPS backend out of memory")
 
     def meter(self) -> Meter:
         """Starts measuring, and sets `counting` to say how well."""
@@ -77,6 +89,19 @@ class Accelerator(Device):
         if not (self.is_capturing and self.is_capturing()):
             storages.warm_up(self.torch_device)
 
+    def spare_room(self, size: int) -> list[torch.UntypedStorage]:
+        """Small blocks and large ones come from different segments, so there is one of each."""
+        return [self._allocate(it) for it in (MIB // 2, size)]
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        return torch.UntypedStorage(size, device=self.torch_device)
+
+    def release_segments(self) -> None:
+        """Empties the allocator's cache, if a small block could pin a large part of it."""
+
+    def resume_products(self) -> None:
+        """Checksums have run on another stream, in the middle of an op."""
+
     def stream(self, stream_id: int) -> torch.Stream:
         current = torch.accelerator.current_stream(self.torch_device)
         return torch.Stream(stream_id, current.device_index, current.device_type)
@@ -105,11 +130,13 @@ class Cpu(Device):
     # Without the hook, replaying a random op holds a generator state of 5 KiB for a moment.
     jitter = 6 * KIB
     smallest_drop = 256
-    margin = 10
     generator = torch.default_generator
 
     def _settings(self) -> list[settings.Setting]:
         return settings.of_cpu()
+
+    def margin(self) -> int:
+        return 10
 
     def meter(self) -> Meter:
         if self.counting != "exact":
@@ -151,6 +178,19 @@ class Cuda(Accelerator):
     def _settings(self) -> list[settings.Setting]:
         return settings.of_cuda()
 
+    def margin(self) -> int:
+        if not self.survives_refusals:
+            return super().margin()
+        return 15 if segments.are_expandable() else 20
+
+    def release_segments(self) -> None:
+        if not (segments.are_expandable() or C._cuda_isCurrentStreamCapturing()):
+            torch.cuda.empty_cache()
+
+    def resume_products(self) -> None:
+        # The op may hold the thread's cuBLAS handle, and asking for it points it at this stream.
+        torch.cuda.current_blas_handle()
+
     def workspace(self) -> int:
         if hasattr(C, "_cuda_getCublasWorkspaceSize"):
             size = C._cuda_getCublasWorkspaceSize() + C._cuda_getCublasLtWorkspaceSize()
@@ -167,6 +207,7 @@ class Cuda(Accelerator):
                 watch = _native.Watch(self.index)
                 if _sees_allocations(watch, self.torch_device) and watch()[0] == allocated():
                     self.counting = "exact"
+                    self.survives_refusals = _native.hook_refusals(self._allocate)
         return _native.Watch(self.index) if self.counting == "exact" else _sampling(allocated)
 
     def free_bytes(self) -> int:

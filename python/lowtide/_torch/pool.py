@@ -1,28 +1,21 @@
 """A budget's dealings with its device's allocator, and the allocator's switches for audits."""
 
-import functools
-import os
-import pickle
 from collections.abc import Iterator
 
-import torch
-
 from lowtide import _native
-from lowtide._compat import C, interrupts
+from lowtide._compat import interrupts
 from lowtide._errors import BudgetError
 from lowtide._torch import devices
 
 
 class PoolHandle:
-    """On CPU, keeps the pool caching within a budget's limit for as long as that budget lives.
-    On CUDA, fits the margin of "auto" to the fragmentation of its steps."""
+    """On CPU, keeps the pool caching within a budget's limit for as long as that budget lives."""
 
     def __init__(self, simulate_oom: bool) -> None:
         self.simulate_oom = simulate_oom
         self._handle = _native.PoolHandle()
-        self._headroom = _native.profile.Headroom()
 
-    def prepare(self, device: devices.Device, state: _native.BudgetState) -> None:
+    def prepare(self, device: devices.Device) -> None:
         """Comes before the block's limit is worked out."""
         if self.simulate_oom and not device.has_pool():
             raise RuntimeError(
@@ -30,8 +23,6 @@ class PoolHandle:
                 "not have here\nhelp: it works on CPU under Linux, without LOWTIDE_NO_HOOK; on "
                 'CUDA use torch.cuda.set_per_process_memory_fraction and Budget("auto")'
             )
-        if state.is_auto and isinstance(device, devices.Cuda) and device.counting == "exact":
-            self._headroom.begin(state, device.index, functools.partial(_survey, device))
 
     def open(self, device: devices.Device, ceiling: int | None) -> None:
         if device.has_pool():
@@ -51,8 +42,7 @@ class PoolHandle:
         """Lifts the limit, and tells whether `error` means that the allocator ran out of memory."""
         size = self._handle.close()
         is_simulated = size is not None and type(error) is RuntimeError
-        is_real = _is_out_of_memory(error)
-        self._headroom.end(is_real)
+        is_real = devices.Device.is_refusal(error)
         try:
             yield is_simulated or is_real
         except BudgetError as verdict:
@@ -61,27 +51,6 @@ class PoolHandle:
                 cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
                 verdict.args = (f"{cause}\n{verdict}",)
             raise
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, torch.OutOfMemoryError):
-        return not isinstance(error, BudgetError)
-    # MPS has no type for it.
-    return type(error) is RuntimeError and str(error).startswith("MPS backend out of memory")
-
-
-def _survey(device: devices.Device) -> tuple[bytes, int]:
-    """A snapshot of the present segments and blocks, with no history, and the free bytes."""
-    segments = torch.cuda.memory_snapshot(include_traces=False)
-    for segment in segments:
-        for entry in (segment, *segment["blocks"]):
-            entry["frames"] = []
-    variables = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
-    # Older PyTorch cannot tell of settings that were changed at run time.
-    text = getattr(C, "_accelerator_getAllocatorSettings", lambda: variables)()
-    settings = {"PYTORCH_CUDA_ALLOC_CONF": text}
-    snapshot = {"segments": segments, "device_traces": [], "allocator_settings": settings}
-    return pickle.dumps(snapshot), device.free_bytes()
 
 
 def can_poison() -> bool:

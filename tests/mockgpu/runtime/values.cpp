@@ -28,8 +28,12 @@ using c10::DispatchKey, c10::DispatchKeySet, c10::IValue, c10::OperatorHandle, c
 // Python registers its references, and planted faults, under this key, which no tensor has.
 constexpr DispatchKey REFERENCE = DispatchKey::PrivateUse3;
 
+// No tensor has this key. It is excluded for as long as host code is in charge of the thread.
+constexpr DispatchKey IN_HOST_CODE = DispatchKey::Vulkan;
+
 // While this lives, what the thread launches and copies moves nothing.
 struct Dry {
+  c10::impl::ExcludeDispatchKeyGuard mark{IN_HOST_CODE};
   Dry() { mock_dry(true); }
   ~Dry() { mock_dry(false); }
 };
@@ -95,6 +99,10 @@ class Kernel : public c10::OperatorKernel {
         widens_(widens) {}
 
   void operator()(const OperatorHandle&, DispatchKeySet keys, Stack* stack) {
+    // An op that a hook runs in the middle of host code, under keys of its own, needs values too.
+    bool was_dry = mock_is_dry();
+    mock_dry(was_dry && c10::impl::tls_is_dispatch_key_excluded(IN_HOST_CODE));
+    auto resume = c10::make_scope_exit([&] { mock_dry(was_dry); });
     Stack arguments = torch::jit::pop(*stack, declared().size());
     Stack results = mock_is_dry() ? run_host_code(keys, arguments) : run(keys, arguments);
     // This covers the temporaries of host code too, whose blocks another stream may still be using.

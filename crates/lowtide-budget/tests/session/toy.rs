@@ -288,6 +288,7 @@ impl Driver {
             workspace: Bytes::ZERO,
             smallest_freed: Bytes(1),
             margin: 0,
+            survives_refusals: false,
         };
         let heap = self.heap.clone();
         heap.peak.store(heap.now(), Relaxed);

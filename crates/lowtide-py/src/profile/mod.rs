@@ -1,7 +1,6 @@
 //! The bindings of `lowtide._native.profile`.
 
 mod emulator;
-mod headroom;
 mod observer;
 mod profiler;
 mod recording;
@@ -11,8 +10,6 @@ mod stack;
 pub mod exports {
     #[pymodule_export]
     use super::emulator::{Emulator, autocast_rule};
-    #[pymodule_export]
-    use super::headroom::Headroom;
     #[pymodule_export]
     use super::profiler::{Profiler, hook_ops};
     #[pymodule_export]

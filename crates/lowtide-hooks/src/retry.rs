@@ -1,0 +1,113 @@
+//! Asks the CUDA allocator again after a refusal, once memory has been freed.
+//!
+//! A node of backward cannot be run twice, so this happens inside the allocation: `retry.cpp` takes
+//! the place of the allocator's virtual `allocate`. By then the allocator has let go of its lock.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_uint, c_void};
+use std::sync::OnceLock;
+
+use crate::hook::Library;
+use crate::{HookError, Refusal, Remedies};
+
+const GET_ALLOCATOR: &CStr = c"_ZN3c1012GetAllocatorERKNS_10DeviceTypeE";
+/// `c10::DeviceType::CUDA`.
+const CUDA: i8 = 1;
+/// In the table of `c10::Allocator`, it follows the two destructors.
+const ALLOCATE_SLOT: usize = 2;
+
+struct Hook {
+    /// The address of the real `allocate`.
+    allocate: usize,
+    remedies: Remedies,
+}
+
+static HOOK: OnceLock<Hook> = OnceLock::new();
+
+thread_local! {
+    /// The device that has refused this thread's present request.
+    static REFUSED: Cell<Option<u8>> = const { Cell::new(None) };
+    static LAST_REQUEST: Cell<usize> = const { Cell::new(0) };
+}
+
+unsafe extern "C-unwind" {
+    /// Only its address is used.
+    fn lowtide_allocate();
+}
+
+pub(crate) fn note_refusal(device: u8) {
+    REFUSED.set(Some(device));
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn lowtide_before_allocate(bytes: usize) -> usize {
+    if let Some(device) = crate::outsize::release_before(bytes as u64) {
+        (HOOK.wait().remedies.release_cache)(device);
+    }
+    REFUSED.set(None);
+    LAST_REQUEST.set(bytes);
+    HOOK.wait().allocate
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn lowtide_after_failure(bytes: usize, attempt: c_uint) -> bool {
+    let refusal = |device| Refusal { device, bytes: bytes as u64, attempt };
+    REFUSED.take().map(refusal).is_some_and(HOOK.wait().remedies.relieve)
+}
+
+/// The size that this thread last asked the hooked allocator for, which proves that the hook works.
+pub fn last_request() -> u64 {
+    LAST_REQUEST.get() as u64
+}
+
+/// From now on, a refused request is made again for as long as `remedies` say so. Only the
+/// first call counts. CUDA must have started, with its native allocator.
+pub fn hook_refusals(remedies: Remedies) -> Result<(), HookError> {
+    static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
+    let install = || {
+        crate::hook_cuda_allocator()?;
+        let get = Library::loaded("libc10.so")?.find(GET_ALLOCATOR)?;
+        // SAFETY: the mangled name spells out this signature, and an allocator is never freed.
+        let slot = unsafe {
+            type Get = unsafe extern "C-unwind" fn(*const i8) -> *const *mut usize;
+            (*std::mem::transmute::<*mut c_void, Get>(get)(&CUDA)).add(ALLOCATE_SLOT)
+        };
+        // SAFETY: every allocator's table has that slot, and `retry.cpp` has its signature.
+        unsafe {
+            HOOK.get_or_init(|| Hook { allocate: *slot, remedies });
+            overwrite(slot, lowtide_allocate as *const c_void as usize)
+        }
+    };
+    DONE.get_or_init(install).clone()
+}
+
+/// # Safety
+/// `slot` must be a word of a loaded library's data that may take `value`.
+unsafe fn overwrite(slot: *mut usize, value: usize) -> Result<(), HookError> {
+    let failure = || HookError::Unrecognised("its allocator's table cannot be written".into());
+    let is_writable = is_writable(slot as usize).ok_or_else(failure)?;
+    let size = crate::pages::page_size();
+    let page = slot.map_addr(|address| address / size * size).cast();
+    // SAFETY: the page holds data, and is left as it was. The slot changes by one aligned store.
+    unsafe {
+        if libc::mprotect(page, size, libc::PROT_READ | libc::PROT_WRITE) != 0 {
+            return Err(failure());
+        }
+        slot.write_volatile(value);
+        if !is_writable {
+            libc::mprotect(page, size, libc::PROT_READ);
+        }
+    }
+    Ok(())
+}
+
+/// `None` unless `address` is in a page of data.
+fn is_writable(address: usize) -> Option<bool> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let mut words = line.split([' ', '-']).map(|word| usize::from_str_radix(word, 16).ok());
+        let (range, rights) = (words.next()??..words.next()??, line.split(' ').nth(1)?);
+        (range.contains(&address) && !rights.contains('x')).then(|| rights.contains('w'))
+    })
+}
