@@ -82,6 +82,20 @@ def test_the_report_is_written_after_running_out_of_memory(run, tmp_path):
     assert "BudgetError" in (tmp_path / "out.html").read_text()
 
 
+def test_the_summary_explains_an_optimizer_that_ran_out_of_memory(run):
+    source = """if True:
+    import torch
+    class Greedy(torch.optim.SGD):
+        def step(self):
+            torch.empty(2**46)
+    layer = torch.nn.Linear(4, 4)
+    layer(torch.ones(4)).sum().backward()
+    Greedy(layer.parameters()).step()"""
+    summary = run(source, "train.py").stderr.rpartition("lowtide: 1 step on cpu")[2]
+    assert "in the optimizer step (Greedy): cpu refused 256.00 TiB" in summary
+    assert "train.py:5\n" in summary
+
+
 def test_an_audit_names_a_wrong_formula(run):
     source = f"""{STEP}
     class Double(torch.autograd.Function):

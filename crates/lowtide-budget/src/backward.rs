@@ -1,7 +1,7 @@
 //! Serves saved tensors to a backward: [`prepare`], [`begin`], each [`unpack`], and [`end`].
 
 use lowtide_plan::{Machine, Residence, ValueId};
-use lowtide_tape::{Backend, Handle, HandleId, StorageKey};
+use lowtide_tape::{Backend, Handle, HandleId, StorageKey, Work};
 use lowtide_units::{Bytes, Digest};
 use smallvec::SmallVec;
 
@@ -71,6 +71,7 @@ pub fn begin<B: Backend>(
     request: Request,
 ) -> Done<(), B> {
     let ended = session.end_event(true);
+    session.makers().set_work(Work::Node(None));
     let workspace = session.step.as_ref().map_or(Bytes::ZERO, |step| step.device().workspace);
     let forecast =
         Forecast::new(nodes, request, |node| session.tape.saved().saves(node), workspace);
@@ -136,6 +137,7 @@ fn serve<B: Backend>(
     segment: Segment,
 ) -> Done<(), B> {
     session.end_event(false)?;
+    session.makers().set_work(Work::Node(node));
     let saved = session.tape.saved();
     let mut ids = SmallVec::<[HandleId; 8]>::from_slice(&[id]);
     ids.extend(node.iter().flat_map(|&node| saved.of_node(node)).copied().filter(|&it| it != id));

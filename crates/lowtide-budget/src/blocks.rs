@@ -4,7 +4,7 @@ use lowtide_tape::Backend;
 use lowtide_units::Bytes;
 
 use crate::budget::Budget;
-use crate::calls::{Calls, Progress};
+use crate::calls::Progress;
 use crate::device::DeviceProfile;
 use crate::error::Done;
 use crate::meter::{Gauge, Meter};
@@ -38,7 +38,7 @@ pub fn enter<B: Backend>(
         if session.preferences.forces_replay() { Bytes(1) } else { device.smallest_freed };
     session.tape.locks().set_smallest_candidate(smallest);
     session.tape.mark_peak();
-    let step = Step::new(budget, device, meter, free, Calls::new(session.tape.saved()));
+    let step = Step::new(budget, device, meter, free, &session.tape);
     Ok(session.step.insert(Box::new(step)).judge().ceiling())
 }
 

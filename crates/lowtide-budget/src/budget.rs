@@ -1,12 +1,13 @@
 //! What a budget carries from step to step.
 
 use lowtide_tape::Site;
-use lowtide_text::{Holder, Limit, LimitKind};
+use lowtide_text::{Limit, LimitKind};
 use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashSet;
 
 use crate::autotuning::Autotuning;
 use crate::meter::{Measurements, Underestimates};
+use crate::moment::Moment;
 use crate::passthrough::Slack;
 use crate::pinning::Pinning;
 use crate::plans::Plans;
@@ -41,8 +42,8 @@ pub(crate) struct Learned {
     pub keeps_autotuned: bool,
     /// The last iteration had to free something.
     pub was_under_pressure: bool,
-    /// What made up the peak of the last step that was recorded.
-    pub holders: Vec<Holder>,
+    /// The peak of the last step that was recorded.
+    pub peak: Moment,
 }
 
 impl Budget {

@@ -2,7 +2,9 @@
 
 use lowtide_plan::Violation;
 use lowtide_tape::Backend;
-use lowtide_text::{BudgetFailure, ReplayFailure};
+use lowtide_text::ReplayFailure;
+
+use crate::failures::Shortage;
 
 /// See the module's description.
 #[derive(Debug)]
@@ -10,7 +12,7 @@ pub enum Error<E> {
     /// The backend failed.
     Backend(E),
     /// The limit cannot be met.
-    Budget(Box<BudgetFailure>),
+    Budget(Box<Shortage>),
     /// A value could not be made again.
     Replay(Box<ReplayFailure>),
     /// The checker rejected a plan, which is a fault of the planner's.

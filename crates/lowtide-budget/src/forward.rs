@@ -148,12 +148,12 @@ impl PendingOp {
         operands: &[Operand<B>],
         estimate: impl FnOnce(Bytes) -> Result<Bytes, B::Error>,
     ) -> Done<(), B> {
-        let Intent { work, signature, search, site, .. } = self.intent;
+        let Intent { work, signature, search, .. } = self.intent;
         let mut structure =
             Digest::of((signature.structure, self.wants_call(), session.regions.depth()));
         if let Some(inputs) = self.inputs.as_mut().filter(|_| !self.intent.is_uninitialized) {
             for operand in operands {
-                let value = admit(session, operand, site.module)?;
+                let value = admit(session, operand, session.tape.makers().current())?;
                 session.tape.locks().lock(value);
                 // A kernel may write to a statistic only now and then, so its replay gets a copy.
                 let is_buffer = session.tape.store().origin(value) == Origin::Borrowed
@@ -227,9 +227,10 @@ impl PendingOp {
         }
         for fresh in ran.fresh.into_iter().take_while(|_| is_recording) {
             let bytes = charge(session, fresh.bytes, fresh.device);
+            let maker = session.tape.makers().current();
             let id = match intent.custom.is_some_and(|it| it.is_function) {
-                true => session.tape.adopt_result(fresh.buffer, bytes, intent.site.module),
-                false => session.tape.add_result(fresh.buffer, bytes, intent.site.module),
+                true => session.tape.adopt_result(fresh.buffer, bytes, maker),
+                false => session.tape.add_result(fresh.buffer, bytes, maker),
             };
             let (is_two_valued, is_cast) = (fresh.is_boolean, intent.casts_weight);
             let is_workspace = fresh.is_workspace;

@@ -119,6 +119,11 @@ pub struct Intent {
 }
 
 impl Intent {
+    /// Where it is called, if ops are being recorded.
+    pub fn site(&self) -> Option<Site> {
+        Some(self.site).filter(|&site| site != Site::default())
+    }
+
     /// Whether running it again would give the same bytes.
     pub fn is_replayable(&self) -> bool {
         self.is_replayable

@@ -6,6 +6,7 @@ use lowtide_plan::{Effort, Planner, Solution, Violation};
 use lowtide_text::{Choice, Floor, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
+use crate::moment::Moment;
 use crate::plans::MIN_FORWARDS;
 use crate::trace::Trace;
 
@@ -59,8 +60,10 @@ pub(crate) struct Costs {
 
 /// The outcome of one step.
 pub struct Report {
-    /// Everything but the floor.
+    /// Everything but the floor and the holders.
     pub summary: StepSummary,
+    /// What made up the peak.
+    pub peak: Moment,
     evidence: FloorEvidence,
     floor: OnceLock<Result<Floor, Violation>>,
     costs: Costs,
@@ -69,13 +72,13 @@ pub struct Report {
 impl Report {
     /// `floor`: the one that an error has named.
     pub(crate) fn new(
-        summary: StepSummary,
+        (summary, peak): (StepSummary, Moment),
         evidence: FloorEvidence,
         floor: Option<Floor>,
         costs: Costs,
     ) -> Report {
         let floor = floor.map(Ok).map_or_else(OnceLock::new, OnceLock::from);
-        Report { summary, evidence, floor, costs }
+        Report { summary, peak, evidence, floor, costs }
     }
 
     /// The predicted slowdown at limits from the plain peak down. Empty if no iteration was whole.

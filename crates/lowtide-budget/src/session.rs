@@ -2,7 +2,7 @@
 //! through here, in order with the readings of the meter.
 
 use lowtide_plan::{Form, Graph, Locks, Machine, OpId, Replayer, ValueId};
-use lowtide_tape::{Backend, Change, HandleId, ReplayError, Site, Tape};
+use lowtide_tape::{Backend, Change, HandleId, Makers, ReplayError, Site, Tape};
 use lowtide_text::Note;
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::FxHashSet;
@@ -90,6 +90,11 @@ impl<B: Backend> Session<B> {
     /// The tape, to look at.
     pub fn tape(&self) -> &Tape<B> {
         &self.tape
+    }
+
+    /// For noting which op runs.
+    pub fn makers(&mut self) -> &mut Makers {
+        self.tape.makers_mut()
     }
 
     /// Whether a budget's block is open.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lowtide_plan::Graph;
 use lowtide_tape::{Backend, Tape};
-use lowtide_text::{BudgetFailure, Counting, Note};
+use lowtide_text::{Counting, Note, Shortfall, Stage};
 use lowtide_units::{Bytes, Digest, Nanos};
 
 use crate::aim::unless_thrashing;
@@ -12,6 +12,7 @@ use crate::budget::{Budget, Learned};
 use crate::calls::{Calls, Progress};
 use crate::device::DeviceProfile;
 use crate::error::{Done, Error};
+use crate::failures::{Shortage, Terms};
 use crate::meter::{Meter, Reading};
 use crate::passthrough::Passthrough;
 use crate::plans::MOST_FORWARDS;
@@ -72,6 +73,8 @@ pub(crate) struct Step<B: Backend> {
     iteration: Iteration,
     probe: Option<Probe>,
     totals: Totals,
+    /// The device has refused an op of this unmarked step, which is waiting to be closed.
+    is_interrupted: bool,
 }
 
 impl<B: Backend> Step<B> {
@@ -80,17 +83,18 @@ impl<B: Backend> Step<B> {
         device: DeviceProfile,
         meter: Meter<B::Error>,
         free: Bytes,
-        calls: Calls,
+        tape: &Tape<B>,
     ) -> Self {
         budget.judge.open(meter.now(), free, &device);
         let mut step = Step {
-            calls,
+            calls: Calls::new(tape.saved()),
+            is_interrupted: false,
             quantizer: budget.is_lossy.then(Quantizer::default),
             budget,
             device,
             iteration: Iteration::NotBegun,
             probe: None,
-            totals: Totals::new(meter.now()),
+            totals: Totals::new(meter.now(), tape.makers().clock()),
             meter,
         };
         step.note_result(Bytes::ZERO, false);
@@ -182,7 +186,10 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn progress(&self, tape: &Tape<B>) -> Progress {
-        self.calls.progress(tape.saved(), self.is_in_iteration())
+        match self.is_interrupted {
+            true => Progress::Abandoned,
+            false => self.calls.progress(tape.saved(), self.is_in_iteration()),
+        }
     }
 
     pub fn note(&mut self, note: Note) {
@@ -240,10 +247,11 @@ impl<B: Backend> Step<B> {
 
     /// Reads the meter for the step's own totals. This comes after any change in what the tape holds.
     pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
-        let earlier_peak = self.meter.peak();
+        let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
         let reading = self.meter.read()?;
         if reading.peak > earlier_peak {
-            tape.mark_peak();
+            let is_updating = matches!(self.iteration, Iteration::Update(_));
+            self.totals.note_peak(tape, (settled, reading.peak), is_updating);
         }
         if !self.learned().autotuning.is_trial() {
             self.budget.judge.note_peak(reading.peak);
@@ -448,6 +456,7 @@ impl<B: Backend> Step<B> {
         retains_graph: bool,
     ) -> Done<(), B> {
         self.observe(tape)?;
+        self.is_interrupted = false;
         let verdict = if has_completed { self.judge_peak(tape, !retains_graph) } else { Ok(()) };
         if !has_completed {
             self.budget.judge.note_incomplete();
@@ -488,21 +497,42 @@ impl<B: Backend> Step<B> {
         self.raise(tape, verdict)
     }
 
-    fn raise(&self, tape: &mut Tape<B>, verdict: Verdict) -> Done<(), B> {
+    pub fn terms(&self) -> Terms {
+        let judge = self.judge();
+        let (limit, kind, ceiling) = (judge.limit(), judge.kind(), judge.ceiling());
+        Terms { device: self.device.name.clone(), limit, kind, ceiling, offset: judge.offset() }
+    }
+
+    /// See [`crate::failures::note_error`].
+    pub fn note_error(&mut self, tape: &Tape<B>, stage: Stage) {
+        self.totals.note_error(tape, self.meter.now(), stage);
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted
+    }
+
+    /// See [`crate::failures::interrupt`].
+    pub fn interrupt(&mut self, tape: &Tape<B>) -> Done<(), B> {
+        self.is_interrupted = true;
+        let verdict = self.budget.judge.judge_out_of_memory();
+        self.raise(tape, verdict)
+    }
+
+    fn raise(&self, tape: &Tape<B>, verdict: Verdict) -> Done<(), B> {
         let Some((shortfall, floor)) = verdict.map_err(Error::Plan)? else { return Ok(()) };
-        let (device, judge) = (self.device.name.clone(), self.judge());
-        let (kind, limit) = (judge.kind(), judge.ceiling().map(|it| judge.shown(it)));
-        let (holders, notes) =
-            (self.totals.holders(tape, judge, self.meter.peak()), self.totals.notes());
-        Err(Error::Budget(Box::new(BudgetFailure {
-            device,
-            kind,
-            limit,
-            floor,
-            shortfall,
-            holders,
-            notes,
-        })))
+        let now = |stage| self.totals.now(tape, self.meter.now(), stage);
+        let moment = match shortfall {
+            Shortfall::Step => self.totals.peak(tape),
+            Shortfall::Update => now(Stage::Update),
+            Shortfall::Device => self.totals.error(tape).unwrap_or_else(|| now(Stage::Forward)),
+        };
+        let stage = match moment.stage {
+            Stage::Update if shortfall == Shortfall::Step => Stage::Forward,
+            stage => stage,
+        };
+        let (terms, notes) = (self.terms(), self.totals.notes());
+        Err(Error::Budget(Box::new(Shortage { terms, floor, moment, stage, notes })))
     }
 
     /// Ends the step, which has gone as `so_far` says. Unless it `is_complete`, it was cut short.
@@ -532,12 +562,12 @@ impl<B: Backend> Step<B> {
         self.end_iteration(!is_complete || self.has_graph_left(tape));
         let (Budget { judge, learned, .. }, peak) = (&mut self.budget, self.meter.peak());
         if !self.totals.is_unrecorded() {
-            learned.holders = self.totals.holders(tape, judge, peak);
+            learned.peak = self.totals.peak(tape);
         }
         let quantized = self.quantizer.as_ref().map(|it| it.summary(tape.backend()));
-        let (summary, costs) =
-            self.totals.summary(&self.device, judge, peak, quantized, learned.holders.clone());
+        let (summary, costs) = self.totals.summary(&self.device, judge, peak, quantized);
+        let outcome = (summary, learned.peak.clone());
         let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);
-        (self.budget, Report::new(summary, evidence, floor, costs), verdict)
+        (self.budget, Report::new(outcome, evidence, floor, costs), verdict)
     }
 }

@@ -1,10 +1,11 @@
 //! What a step adds up for its report: peaks, costs, notes and what held the memory.
 
-use lowtide_tape::{Backend, Tape};
-use lowtide_text::{Holder, HolderKind, Note, Quantized, StepSummary};
+use lowtide_tape::{Backend, Tape, Work};
+use lowtide_text::{Note, Quantized, Stage, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
 use crate::device::DeviceProfile;
+use crate::moment::Moment;
 use crate::report::Costs;
 use crate::stopwatch::Stopwatch;
 use crate::trace::Trace;
@@ -14,8 +15,10 @@ use crate::verdict::Judge;
 const EVENT_COST: Nanos = Nanos(50_000);
 
 pub(crate) struct Totals {
-    /// The bytes in use on entry.
-    baseline: Bytes,
+    /// The peak so far, without its shares, which the tape has.
+    peak: Moment,
+    /// The last time that an op or a backward raised, with the makers' clock then.
+    error: Option<(Moment, u64)>,
     plain_peak: Bytes,
     recomputed_ops: u64,
     costs: Costs,
@@ -29,9 +32,10 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
-    pub fn new(baseline: Bytes) -> Self {
+    pub fn new(baseline: Bytes, since: u64) -> Self {
         Totals {
-            baseline,
+            peak: Moment { total: baseline, baseline, since, ..Moment::default() },
+            error: None,
             plain_peak: baseline,
             recomputed_ops: 0,
             costs: Costs::default(),
@@ -90,29 +94,45 @@ impl Totals {
         self.has_passed_through && self.is_planned.is_none()
     }
 
-    /// What held the memory at its `peak`.
-    pub fn holders<B: Backend>(
-        &self,
+    /// The running work has taken memory from `settled` to a new peak of `total`.
+    pub fn note_peak<B: Backend>(
+        &mut self,
         tape: &mut Tape<B>,
-        judge: &Judge,
-        peak: Bytes,
-    ) -> Vec<Holder> {
-        let shares: Vec<_> = tape.store().holdings().at_peak().collect();
-        let others = peak.above(shares.iter().map(|share| share.2).sum());
-        let earlier = others.min(self.baseline);
-        let unnamed =
-            [(HolderKind::Earlier, judge.shown(earlier)), (HolderKind::Working, others - earlier)];
-        let named = |(module, kind, bytes)| Holder {
-            kind,
-            module: tape.backend().module_name(module),
-            bytes,
+        (settled, total): (Bytes, Bytes),
+        is_updating: bool,
+    ) {
+        tape.mark_peak();
+        let stage = match tape.makers().work() {
+            _ if is_updating => Stage::Update,
+            Work::Op(_) => Stage::Forward,
+            Work::Node(_) => Stage::Backward,
         };
-        let unnamed = unnamed.map(|(kind, bytes)| Holder { kind, module: None, bytes });
-        shares.into_iter().map(named).chain(unnamed).collect()
+        (self.peak.settled, self.peak.total) = (settled, total);
+        (self.peak.stage, self.peak.maker) = (stage, tape.makers().current());
+    }
+
+    pub fn note_error<B: Backend>(&mut self, tape: &Tape<B>, total: Bytes, stage: Stage) {
+        let moment = Moment { maker: tape.makers().current(), ..self.now(tape, total, stage) };
+        self.error = Some((moment, tape.makers().clock()));
+    }
+
+    pub fn peak<B: Backend>(&self, tape: &Tape<B>) -> Moment {
+        Moment { shares: tape.store().holdings().at_peak(), ..self.peak }
+    }
+
+    /// With `total` bytes in use, and no work running.
+    pub fn now<B: Backend>(&self, tape: &Tape<B>, total: Bytes, stage: Stage) -> Moment {
+        let shares = tape.store().holdings().now();
+        Moment { shares, total, settled: total, stage, maker: 0, ..self.peak }
+    }
+
+    /// The moment of the last error, unless ops have run since.
+    pub fn error<B: Backend>(&self, tape: &Tape<B>) -> Option<Moment> {
+        self.error.clone().filter(|it| it.1 == tape.makers().clock()).map(|it| it.0)
     }
 
     pub fn notes(&self) -> Vec<Note> {
-        let is_whole = self.largest_compiled * 2 > self.plain_peak.above(self.baseline);
+        let is_whole = self.largest_compiled * 2 > self.plain_peak.above(self.peak.baseline);
         let whole = is_whole.then_some(Note::CompiledWhole(self.largest_compiled));
         self.notes.iter().cloned().chain(whole).collect()
     }
@@ -123,7 +143,6 @@ impl Totals {
         judge: &Judge,
         peak: Bytes,
         quantized: Option<Vec<Quantized>>,
-        holders: Vec<Holder>,
     ) -> (StepSummary, Costs) {
         let mut costs = self.costs;
         let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
@@ -143,7 +162,6 @@ impl Totals {
             planned: self.is_planned == Some(true),
             quantized,
             counting: device.counting,
-            holders,
             notes: self.notes(),
         };
         (summary, costs)

@@ -95,6 +95,15 @@ impl Judge {
         (case.evidence, case.floor)
     }
 
+    pub fn limit(&self) -> Limit {
+        self.limit
+    }
+
+    /// What the limit does not count.
+    pub fn offset(&self) -> Bytes {
+        self.case.evidence.offset
+    }
+
     pub fn kind(&self) -> LimitKind {
         self.kind
     }

@@ -12,6 +12,24 @@ pub fn is_cast(name: &str) -> bool {
     name == "aten._to_copy.default"
 }
 
+/// How an op turns scores into probabilities.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Normalizing {
+    /// As a cross entropy does, so that the scores are logits.
+    Loss,
+    /// As attention does too.
+    Softmax,
+}
+
+/// That of the op with this full name, if it does so.
+pub fn normalizing(name: &str) -> Option<Normalizing> {
+    match name.strip_prefix("aten.")?.split('.').next()? {
+        "_log_softmax" | "nll_loss_forward" | "nll_loss2d_forward" => Some(Normalizing::Loss),
+        "_softmax" | "logsumexp" => Some(Normalizing::Softmax),
+        _ => None,
+    }
+}
+
 /// Whether its derivative is still close if what it saves is quantized. That of a power below one
 /// divides by what was saved, so a power needs its `exponent`.
 pub fn tolerates_quantizing(

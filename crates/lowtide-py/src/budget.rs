@@ -1,5 +1,8 @@
 //! A budget's state between blocks, and its report, for Python.
 
+use std::sync::Arc;
+
+use lowtide_budget::failures::Terms;
 use lowtide_budget::{Budget, DeviceProfile, DeviceTag, Report};
 use lowtide_codec::DigestPlan;
 use lowtide_text::{Counting, Limit, LimitKind, Tally};
@@ -9,15 +12,19 @@ use pyo3::prelude::*;
 
 use crate::devices::speeds_of;
 use crate::errors::planner_error;
+use crate::failures::census;
+use crate::shared::SharedSession;
 use crate::torch::bindings;
 
 /// A limit and what has been learned under it. A session has it while a block is open.
-#[pyclass(module = "lowtide._native")]
+#[pyclass(weakref, module = "lowtide._native")]
 pub struct BudgetState {
     limit: Limit,
     kind: LimitKind,
     is_lossy: bool,
     budget: Option<Budget>,
+    /// Those of the latest block.
+    pub terms: Option<Terms>,
     pub tally: Tally,
     #[pyo3(get)]
     pub last: Option<Py<StepReport>>,
@@ -35,6 +42,7 @@ impl BudgetState {
             kind,
             is_lossy,
             budget: Some(Budget::new(limit, kind, is_lossy)),
+            terms: None,
             tally: Tally::default(),
             last: None,
         })
@@ -61,6 +69,11 @@ impl BudgetState {
     /// A few lines on all the steps so far.
     fn summary(&self, title: &str) -> String {
         self.tally.render(title)
+    }
+
+    /// Has the summary end with the gist of an out-of-memory error.
+    fn note_failure(&mut self, message: &str) {
+        self.tally.note_failure(message);
     }
 
     /// Starts afresh if a session still has the budget, after an internal error or on another thread.
@@ -128,7 +141,7 @@ impl Choice {
 
 /// What happened in one `with budget:` block. Sizes are bytes, total or extra as the limit is.
 #[pyclass(frozen, module = "lowtide")]
-pub struct StepReport(pub Report);
+pub struct StepReport(pub Report, pub Arc<SharedSession>);
 
 #[pymethods]
 impl StepReport {
@@ -181,6 +194,11 @@ impl StepReport {
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(self.0.summary.render(py.detach(|| self.0.floor()).map_err(planner_error)?))
+        let StepReport(Report { summary, peak, .. }, session) = self;
+        let census = census(py, &summary.device, None)?;
+        // A session that has had an internal error can name nothing.
+        let holders = session.with(py, |it| Ok(peak.holders(it.tape(), &census, summary.kind)));
+        let floor = py.detach(|| self.0.floor()).map_err(planner_error)?;
+        Ok(summary.render(floor, &holders.unwrap_or_default()))
     }
 }

@@ -187,6 +187,7 @@ impl<'py> Invocation<'_, 'py> {
             call.custom = attempt.as_ref().map(|it| it.call);
         }
         let intent = intent::decide(session, &mut call)?;
+        crate::makers::note_op(py, session, intent.site(), operator.rule.class, &call.arguments)?;
         if scopes::in_chunks(session) && call.mixes_rows()? {
             let site = session.backend().sites.here(py, operator.index)?.0;
             session.backend().batch_norm.get_or_insert(site);

@@ -14,14 +14,8 @@ pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
     let exception = match error {
         Error::Backend(error) => return error,
         Error::Plan(violation) => return planner_error(violation),
-        Error::Budget(failure) => bindings(py).and_then(|torch| {
-            let floor = failure.floor;
-            torch.budget_error.bind(py).call1((
-                failure.to_string(),
-                floor.bytes.0,
-                floor.is_lower_bound,
-            ))
-        }),
+        // `failures::explained` has seen to those that can come.
+        Error::Budget(shortage) => return internal_error(&format!("{shortage:?}")),
         Error::Replay(failure) => {
             bindings(py).and_then(|torch| torch.replay_error.bind(py).call1((failure.to_string(),)))
         }

@@ -3,10 +3,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use lowtide_budget::blocks::{self, Ending};
-use lowtide_budget::{DeviceTag, Progress, Request, Session, backward, forward, scopes};
+use lowtide_budget::failures::Shortage;
+use lowtide_budget::{DeviceTag, Progress, Request, Session, backward, failures, forward, scopes};
 use lowtide_ops::OpClass;
 use lowtide_text::{Counting, Note};
 use lowtide_units::{Bytes, Digest};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -17,6 +19,7 @@ use crate::budget::{BudgetState, StepReport, device_profile};
 use crate::custom::function::FunctionCall;
 use crate::custom::watch;
 use crate::dispatch::Invocation;
+use crate::failures::{Refused, explained, message};
 use crate::handle::Handle;
 use crate::hooks::gauge_of;
 use crate::originals;
@@ -38,13 +41,15 @@ struct Guess {
 pub struct Recorder {
     pub session: Arc<SharedSession>,
     guess: Mutex<Option<Guess>>,
+    /// Is given an op's exception, and may return another to raise in its place.
+    on_error: Py<PyAny>,
 }
 
 #[pymethods]
 impl Recorder {
     #[new]
-    fn new() -> Recorder {
-        Recorder { session: Arc::new(SharedSession::new()), guess: Mutex::new(None) }
+    fn new(on_error: Py<PyAny>) -> Recorder {
+        Recorder { session: Arc::new(SharedSession::new()), guess: Mutex::new(None), on_error }
     }
 
     #[pyo3(signature = (func, types, args, kwargs=None))]
@@ -67,13 +72,15 @@ impl Recorder {
         let operator =
             self.session.with(py, |session| Ok(session.backend().operators.get(func)?))?;
         let call = Invocation { func, args, kwargs };
+        let index = operator.index;
         let is_view = operator.rule.class == OpClass::View;
         let result = match operator.is_dispatched {
             true => lowtide_hooks::as_dispatched(|has_own_keys| {
                 call.dispatch(self, operator, has_own_keys, None)
             }),
             false => call.dispatch(self, operator, false, None),
-        }?;
+        }
+        .map_err(|error| self.op_failed(py, index, error))?;
         originals::note_op(torch, &result, is_view)?;
         Ok(result)
     }
@@ -131,6 +138,7 @@ impl Recorder {
             let ceiling =
                 blocks::enter(session, || state.borrow_mut().lend(), profile, gauge, Bytes(free))?;
             lowtide_budget::refusals::set_allocator(session, allocator);
+            state.borrow_mut().terms = failures::terms(session);
             let backend = session.backend();
             (backend.counts_results, backend.counts_foreign) = (counts_results, counts_foreign);
             Ok(ceiling.map(|ceiling| ceiling.0))
@@ -144,21 +152,23 @@ impl Recorder {
         &self,
         state: &Bound<'_, BudgetState>,
         raised: bool,
-        refused: bool,
+        refused: Option<Refused>,
         is_marked: bool,
     ) -> PyResult<Option<String>> {
         let py = state.py();
         self.replace_guess(None);
-        let ending = match (refused, raised) {
-            (true, _) => Ending::OutOfMemory,
-            (_, true) => Ending::Raised,
-            _ => Ending::Normal,
-        };
         self.session.with(py, |session| {
+            let raised = raised || failures::is_interrupted(session);
+            let ending = match (&refused, raised) {
+                (Some(_), _) => Ending::OutOfMemory,
+                (_, true) => Ending::Raised,
+                _ => Ending::Normal,
+            };
             (session.backend().counts_results, session.backend().counts_foreign) = (false, false);
             let Some((budget, report, verdict)) = blocks::exit(session, ending, is_marked) else {
                 return Ok(None);
             };
+            let verdict = explained(py, session, verdict, refused.as_ref());
             let mut state = state.borrow_mut();
             state.give_back(budget);
             let Some(report) = report else { return verdict.map(|()| None) };
@@ -166,9 +176,32 @@ impl Recorder {
             let warning =
                 (summary.overshoot() > Bytes::ZERO && !raised).then(|| summary.overshoot_warning());
             state.tally.add(summary, raised || verdict.is_err());
-            state.last = Some(Py::new(py, StepReport(report))?);
+            state.last = Some(Py::new(py, StepReport(report, self.session.clone()))?);
             verdict.map(|()| warning)
         })
+    }
+
+    /// Raises the `BudgetError` for an op that was `refused` between an unmarked step's calls.
+    fn interrupt(&self, py: Python<'_>, refused: Refused) -> PyResult<()> {
+        self.session.with(py, |session| {
+            let verdict = failures::interrupt(session);
+            explained(py, session, verdict, Some(&refused))
+        })
+    }
+
+    /// The message for what was `refused` after a backward of `state`'s. Of the bytes `in_use` now,
+    /// so many are the optimizer's `temporaries`.
+    fn explain_update(
+        &self,
+        state: &Bound<'_, BudgetState>,
+        refused: Refused,
+        in_use: u64,
+        temporaries: u64,
+    ) -> PyResult<Option<String>> {
+        let (py, terms) = (state.py(), state.borrow().terms.clone());
+        let shortage = terms.map(|it| Shortage::in_update(it, Bytes(in_use), Bytes(temporaries)));
+        let explain = |it| self.tell(py, |session| message(py, session, it, Some(&refused)))?;
+        shortage.map(explain).transpose()
     }
 
     fn may_save_in_backward(&self, py: Python<'_>) -> PyResult<bool> {
@@ -214,6 +247,9 @@ impl Recorder {
         drop(nodes);
         let result = begun.and_then(|()| engine.call0());
         let ended = self.session.with(py, |session| {
+            if result.is_err() {
+                failures::note_error(session);
+            }
             let counted = session.backend().count_gradients(&leaves);
             backward::end(session, result.is_ok()).and(counted.map_err(Into::into))
         });
@@ -299,6 +335,19 @@ impl Recorder {
     /// Runs `work`, which cannot fail, on the session.
     fn tell<T>(&self, py: Python<'_>, work: impl FnOnce(&mut Session<Torch>) -> T) -> PyResult<T> {
         self.session.with(py, |session| Ok(work(session)))
+    }
+
+    /// An op has raised `error`. Returns what to raise.
+    pub fn op_failed(&self, py: Python<'_>, op: u32, error: PyErr) -> PyErr {
+        if !error.is_instance_of::<PyRuntimeError>(py) {
+            return error;
+        }
+        let noted = self.session.with(py, |it| Ok(crate::makers::note_error(py, it, op)?));
+        let ask = |()| bindings(py)?.helper(py, &self.on_error, (error.value(py),));
+        match noted.and_then(ask) {
+            Ok(other) if !other.is_none() => PyErr::from_value(other),
+            _ => error,
+        }
     }
 
     fn progress(&self, py: Python<'_>) -> Progress {

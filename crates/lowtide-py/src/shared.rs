@@ -12,6 +12,7 @@ use pyo3::sync::MutexExt;
 
 use crate::backend::Torch;
 use crate::errors::{SessionResult, internal_error, to_python};
+use crate::failures::explained;
 
 /// Work that a destructor asks for. It can run at any moment, also while the session is in use.
 pub enum Chore {
@@ -73,6 +74,7 @@ impl SharedSession {
         self.user.store(this_thread(), Relaxed);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let result = work(&mut session);
+            let result = explained(py, &session, result, None);
             self.do_chores(py, &mut session);
             result
         }));

@@ -76,6 +76,7 @@ pub struct Bindings {
     pub other_thread_count: Py<PyAny>,
     pub have_same_state: Py<PyAny>,
     pub count_storage: Py<PyAny>,
+    pub take_census: Py<PyAny>,
     pub budget_error: Py<PyAny>,
     pub replay_error: Py<PyAny>,
 }

@@ -79,8 +79,7 @@ impl<B: Backend> Forms<B> {
         (form, codec): (Form, Codec<B::Call>),
         buffer: Option<B::Buffer>,
     ) {
-        let site = store.site_of(source).unwrap_or_default();
-        let copy = store.add(codec.bytes, site.module, Origin::Made, buffer, None);
+        let copy = store.add(codec.bytes, store.maker_of(source), Origin::Made, buffer, None);
         store.add_conversion((source, copy), codec.store, codec.cost);
         let mut load = Some(codec.load);
         if let Some(call) = load.take_if(|_| form.is_exact()) {

@@ -11,6 +11,7 @@
 mod backend;
 mod forms;
 mod holdings;
+mod makers;
 mod rehearsal;
 mod saved;
 mod store;
@@ -19,7 +20,8 @@ mod verifier;
 
 pub use backend::{Backend, Borrowed, Codec, Comparison, Done, Site, StorageKey};
 pub use forms::Forms;
-pub use holdings::Holdings;
+pub use holdings::{Holdings, Share};
+pub use makers::{Maker, Makers, Shape, Shaping, Work};
 pub use rehearsal::{Rehearsal, has_checksum};
 pub use saved::{Handle, HandleId, NodeSaves, Saved};
 pub use store::{Change, Origin, Recipe, Store};

@@ -138,6 +138,11 @@ impl<B: Backend> Store<B> {
         self.graph[id].producer().map(|op| self.recipe(op).site)
     }
 
+    /// The [maker](crate::Makers) under which its bytes are counted.
+    pub(crate) fn maker_of(&self, id: ValueId) -> u32 {
+        self.slots[id].module
+    }
+
     /// Its buffer, if it is resident.
     pub fn buffer(&self, id: ValueId) -> Option<&B::Buffer> {
         self.slots[id].buffer.as_deref()

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, Codec, Done, StorageKey};
 use crate::forms::Forms;
+use crate::makers::Makers;
 use crate::rehearsal::{self, Rehearsal};
 use crate::saved::{Handle, HandleId, Saved};
 use crate::store::{Change, Origin, Recipe, Store, ValueIds};
@@ -19,6 +20,7 @@ pub struct Tape<B: Backend> {
     saved: Saved,
     forms: Forms<B>,
     verifier: Verifier<B>,
+    makers: Makers,
     expects_ops: bool,
 }
 
@@ -26,12 +28,28 @@ impl<B: Backend> Tape<B> {
     /// An empty tape.
     pub fn new(backend: B) -> Self {
         let (store, forms, verifier) = (Store::new(), Forms::new(), Verifier::new());
-        Tape { backend, store, saved: Saved::default(), forms, verifier, expects_ops: true }
+        let (saved, makers) = Default::default();
+        Tape { backend, store, saved, forms, verifier, makers, expects_ops: true }
     }
 
     /// The backend.
     pub fn backend(&mut self) -> &mut B {
         &mut self.backend
+    }
+
+    /// The backend, for putting sites into words.
+    pub fn describer(&self) -> &B {
+        &self.backend
+    }
+
+    /// The sites that make values.
+    pub fn makers(&self) -> &Makers {
+        &self.makers
+    }
+
+    /// The same, for noting what runs.
+    pub fn makers_mut(&mut self) -> &mut Makers {
+        &mut self.makers
     }
 
     /// The values.

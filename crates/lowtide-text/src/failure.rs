@@ -2,11 +2,14 @@
 
 use std::fmt;
 
+use crate::census::Census;
+use crate::holders::{Held, Holders, Logits};
 use crate::note::{Note, Notes};
+use crate::refusal::{Place, Refusal, short};
+use crate::remedy::{hopeless, remedies};
 use crate::size::{Bytes, LimitKind};
-use crate::step::{Holder, HolderKind, Holders};
 
-const AFTERMATH: &str = "help: weights and optimizer state are untouched, but gradients may be \
+const AFTERMATH: &str = "note: weights and optimizer state are untouched, but gradients may be \
                          partial: zero the gradients (optimizer.zero_grad()) before the next step";
 
 /// The least limit that could work.
@@ -39,78 +42,116 @@ pub enum Shortfall {
     Device,
 }
 
-/// A limit that cannot be met.
+/// A part of a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// Up to a backward.
+    #[default]
+    Forward,
+    /// A backward.
+    Backward,
+    /// The optimizer's step, or whatever else follows backward.
+    Update,
+}
+
+/// A limit that cannot be met, or a device that has run out of memory.
 #[derive(Clone, Debug)]
 pub struct BudgetFailure {
     /// The device's name.
     pub device: String,
-    /// What the sizes count.
+    /// What the limit and the floor count.
     pub kind: LimitKind,
-    /// The limit asked for, unless that was the lowest peak.
+    /// The limit, if the user chose a size.
     pub limit: Option<Bytes>,
+    /// What they leave out: for an extra limit, the bytes in use on entry.
+    pub offset: Bytes,
     /// What would do.
     pub floor: Floor,
+    /// Present if the device itself ran out of memory.
+    pub refusal: Option<Refusal>,
     /// Where it ran short.
-    pub shortfall: Shortfall,
-    /// What made up the peak.
-    pub holders: Vec<Holder>,
+    pub stage: Stage,
+    /// The op that was running or, in backward, that made the running node.
+    pub site: Option<OpSite>,
+    /// What held the memory at the refusal, or else at the peak.
+    pub holders: Holders,
+    /// What the holders may take together.
+    pub room: Bytes,
+    /// The logits, if the step had come to any.
+    pub logits: Option<Logits>,
+    /// The running work made logits, or their gradients.
+    pub is_at_logits: bool,
+    /// The weights and their optimizer.
+    pub census: Census,
     /// Why it could not save more.
     pub notes: Vec<Note>,
 }
 
+impl BudgetFailure {
+    fn write_refusal(&self, f: &mut fmt::Formatter<'_>, refusal: &Refusal) -> fmt::Result {
+        let Self { device, kind, stage, .. } = self;
+        let when = match (stage, &self.census.optimizer) {
+            (Stage::Forward, _) => "in forward".into(),
+            (Stage::Backward, _) => "in backward".into(),
+            (Stage::Update, Some(it)) => format!("in the optimizer step ({})", it.name),
+            (Stage::Update, None) => "after backward".into(),
+        };
+        let size = refusal.requested.map_or("an allocation".into(), |it| it.to_string());
+        let purpose = if self.is_at_logits { " for logits" } else { "" };
+        write!(f, "the device ran out of memory {when}: {device} refused {size}{purpose}")?;
+        self.limit.iter().try_for_each(|it| write!(f, ", under the budget of {kind}={it}"))?;
+        let is_in_backward = *stage == Stage::Backward;
+        writeln!(f, "{}", Place { refusal, is_in_backward, site: self.site.as_ref() })?;
+        let mut rows = self.holders.rows();
+        let unused = [
+            (refusal.fragmented, "reserved by PyTorch, but in fragments"),
+            (refusal.outside, "other processes, and this one's context"),
+            (refusal.free, "free"),
+        ];
+        let unused = unused.into_iter().filter(|row| row.0 > self.room / 500);
+        rows.extend(unused.map(|(bytes, what)| (bytes, what.to_owned())));
+        write!(f, "{}", Held("held at that moment", rows))
+    }
+
+    fn write_overrun(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, kind, floor, .. } = self;
+        let what = match self.stage {
+            Stage::Update => "the optimizer step after this backward",
+            _ => "this step",
+        };
+        write!(f, "out of memory on {device}: {what} does not fit")?;
+        self.limit.iter().try_for_each(|it| write!(f, " the budget of {kind}={it:#}"))?;
+        writeln!(f, "\nthe least limit that could work is {floor}")?;
+        let part = if self.stage == Stage::Backward { "the backward of " } else { "" };
+        self.site.iter().try_for_each(|site| writeln!(f, "the peak came at {part}{site}"))?;
+        let title = if self.stage == Stage::Update { "held before it" } else { "held at the peak" };
+        write!(f, "{}", Held(title, self.holders.above(self.offset).rows()))
+    }
+}
+
 impl fmt::Display for BudgetFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, kind, floor, .. } = self;
-        let limit = self.limit.map_or("\"min\"".into(), |limit| format!("{:#}", limit));
-        let what = match self.shortfall {
-            Shortfall::Step => "this step does not fit",
-            Shortfall::Update => "the optimizer step after this backward does not fit",
-            Shortfall::Device => "the device ran out of memory under",
-        };
-        writeln!(f, "out of memory on {device}: {what} the budget of {kind}={limit}")?;
-        writeln!(f, "the least limit that could work is {floor}")?;
-        writeln!(f, "{}{}", Holders(&self.holders), Notes(&self.notes))?;
-        match self.shortfall {
-            Shortfall::Step => writeln!(
-                f,
-                "help: try Budget({kind}={}) or more, or a smaller batch with gradient \
-                 accumulation; optimizer state that does not exist yet comes on top",
-                floor.bytes.0
-            ),
-            Shortfall::Update => writeln!(
-                f,
-                "help: raise the limit, use an optimizer with less state or fewer temporaries \
-                 (fused=True), or move optimizer.step() out of the block"
-            ),
-            Shortfall::Device => writeln!(
-                f,
-                "help: the device has less room than the limit, or its memory is fragmented: lower \
-                 the limit or the batch size, or set PYTORCH_ALLOC_CONF=expandable_segments:True"
-            ),
+        match &self.refusal {
+            Some(refusal) => self.write_refusal(f, refusal),
+            None => self.write_overrun(f),
         }?;
-        let total: Bytes = self.holders.iter().map(|holder| holder.bytes).sum();
-        let matters = |kind| {
-            let of_kind = self.holders.iter().filter(|holder| holder.kind == kind);
-            of_kind.map(|holder| holder.bytes).sum::<Bytes>() > total / 5
-        };
-        if matters(HolderKind::InUse) {
-            writeln!(f, "help: delete outputs that backward does not need (logits, caches) first")?;
-        }
-        if matters(HolderKind::Root) {
-            writeln!(
-                f,
-                "help: results of lowtide.keep(), custom ops, fused RNNs and, on a \
-                 GPU, custom Functions are never recomputed; torch.utils.checkpoint can drop them"
-            )?;
-        }
+        writeln!(f, "{}", Notes(&self.notes))?;
+        hopeless(self).iter().try_for_each(|why| writeln!(f, "note: {why}"))?;
+        remedies(self).iter().try_for_each(|remedy| writeln!(f, "help: {remedy}"))?;
         // accelerate and Lightning know an out-of-memory error by these words, not by its type.
-        let words = match device.split(':').next() {
+        let words = match self.device.split(':').next() {
             Some("cpu") => "DefaultCPUAllocator: can't allocate memory",
             Some("mps") => "MPS backend out of memory.",
             _ => "CUDA out of memory.",
         };
         writeln!(f, "note: batch-size finders can treat this as \"{words}\"")?;
-        f.write_str(AFTERMATH)
+        f.write_str(match (self.stage, &self.refusal) {
+            (Stage::Update, Some(_)) => {
+                "note: weights and optimizer state may be partly updated, so load both from a \
+                 checkpoint before going on"
+            }
+            _ => AFTERMATH,
+        })
     }
 }
 
@@ -127,7 +168,7 @@ pub struct OpSite {
 
 impl fmt::Display for OpSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.op, self.line)?;
+        write!(f, "{} at {}", self.op, short(&self.line))?;
         self.module.iter().try_for_each(|module| write!(f, " in {module}"))
     }
 }

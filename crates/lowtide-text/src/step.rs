@@ -1,41 +1,11 @@
 //! The summary of one budgeted step.
 
-use std::fmt;
-
 use crate::failure::Floor;
+use crate::holders::{Held, Holders};
 use crate::note::{Note, Notes};
 use crate::quantized::{Quantizations, Quantized};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
-
-/// How many modules a table names before it sums up the rest.
-const MODULES_SHOWN: usize = 5;
-
-/// Why bytes are in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HolderKind {
-    /// Live before the step began.
-    Earlier,
-    /// Kept for backward, though it could be recomputed.
-    Saved,
-    /// Kept because it cannot be recomputed.
-    Root,
-    /// Made by a forward op, and still referred to by the user's code or the running op.
-    InUse,
-    /// Everything else.
-    Working,
-}
-
-/// One share of the memory at the peak.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder {
-    /// Why it is there.
-    pub kind: HolderKind,
-    /// The module that made it, if one did.
-    pub module: Option<String>,
-    /// How much.
-    pub bytes: Bytes,
-}
 
 /// How the bytes were counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,8 +41,6 @@ pub struct StepSummary {
     pub planned: bool,
     /// How the bytes were counted.
     pub counting: Counting,
-    /// What made up the peak.
-    pub holders: Vec<Holder>,
     /// Why it could not save more.
     pub notes: Vec<Note>,
 }
@@ -97,8 +65,8 @@ impl StepSummary {
         )
     }
 
-    /// The table that users print.
-    pub fn render(&self, floor: Floor) -> String {
+    /// The table that users print. `holders` made up the peak.
+    pub fn render(&self, floor: Floor, holders: &Holders) -> String {
         let row = |name: &str, text: String| vec![name.to_owned(), text];
         let share = 100.0 * self.peak.share_of(self.plain_peak);
         let limit = match self.limit {
@@ -128,7 +96,7 @@ impl StepSummary {
             (false, 0) if quantized.is_none() => "nothing to recompute",
             (false, _) => "cautious: not planned yet",
         };
-        let (rows, holders) = (table(rows, &[]), Holders(&self.holders));
+        let (rows, holders) = (table(rows, &[]), Held("held at the peak", holders.rows()));
         let quantized = quantized.map_or(String::new(), |it| format!("\n{}", Quantizations(it)));
         format!(
             "lowtide step on {} ({policy})\n{rows}\n{holders}{quantized}{}",
@@ -147,41 +115,5 @@ impl Counting {
                 Some("op outputs only (no allocator hook); workspace and gradients are estimated")
             }
         }
-    }
-}
-
-/// Shows the largest holders.
-pub(crate) struct Holders<'a>(pub &'a [Holder]);
-
-impl fmt::Display for Holders<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut holders: Vec<_> =
-            self.0.iter().filter(|holder| holder.bytes > Bytes::ZERO).collect();
-        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
-        let (mut rows, mut named, mut rest) = (Vec::new(), 0, Bytes::ZERO);
-        for holder in holders {
-            named += usize::from(holder.module.is_some());
-            if holder.module.is_some() && named > MODULES_SHOWN {
-                rest += holder.bytes;
-                continue;
-            }
-            let place = holder.module.as_deref().unwrap_or("outside any module");
-            let what = match holder.kind {
-                HolderKind::Earlier => "weights, optimizer state and other earlier tensors".into(),
-                HolderKind::Working => "gradients, kernel workspace and other new tensors".into(),
-                HolderKind::Saved => format!("{place}: saved for backward"),
-                HolderKind::Root => format!("{place}: kept, cannot be recomputed"),
-                HolderKind::InUse => format!("{place}: in use, or held by your code"),
-            };
-            rows.push(vec![holder.bytes.to_string(), what]);
-        }
-        if rest > Bytes::ZERO {
-            let count = named - MODULES_SHOWN;
-            rows.push(vec![rest.to_string(), format!("{count} smaller shares of modules")]);
-        }
-        if rows.is_empty() {
-            return f.write_str("held at the peak: nothing");
-        }
-        write!(f, "held at the peak:\n{}", table(rows, &[0]))
     }
 }

@@ -19,6 +19,8 @@ pub struct Tally {
     /// Of the last step that finished, since the first ones are cautious.
     slowdown: Option<f64>,
     notes: Vec<Note>,
+    /// What the last out-of-memory error said, unless a step has finished since.
+    failure: String,
 }
 
 impl Tally {
@@ -32,6 +34,7 @@ impl Tally {
         self.plain_peak = self.plain_peak.max(step.plain_peak);
         if !failed {
             self.slowdown = Some(step.slowdown);
+            self.failure.clear();
         }
         for note in &step.notes {
             let is_alike = |known: &Note| match (known, note) {
@@ -45,6 +48,14 @@ impl Tally {
         if self.highest.as_ref().is_none_or(|highest| highest.peak < step.peak) {
             self.highest = Some(step.clone());
         }
+    }
+
+    /// Keeps the headline, the place and the remedies of an out-of-memory error's `message`.
+    pub fn note_failure(&mut self, message: &str) {
+        let place = message.lines().take_while(|line| !line.starts_with("held "));
+        let remedies = message.lines().skip_while(|line| !line.starts_with("help:"));
+        let lines = place.chain(remedies.take_while(|line| !line.starts_with("note:")));
+        self.failure = lines.flat_map(|line| ["\n", line]).collect();
     }
 
     /// A few lines, headed by `title`.
@@ -76,7 +87,8 @@ impl Tally {
             rows.extend((count > 0).then(|| row(name, format!("in {}", steps(count)))));
         }
         let (rows, notes) = (table(rows, &[]), Notes(&self.notes));
-        format!("{title}: {} on {}\n{rows}{notes}", steps(self.steps), highest.device)
+        let (count, device, failure) = (steps(self.steps), &highest.device, &self.failure);
+        format!("{title}: {count} on {device}\n{rows}{notes}{failure}")
     }
 }
 

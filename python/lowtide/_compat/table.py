@@ -141,7 +141,14 @@ ENGINE = Feature(
 ATTACH = Feature(
     "Budget.attach and lowtide run",
     names="_C._are_functorch_transforms_active _C._is_tracing nn.Module._compiled_call_impl",
-    patches=(Patch("nn.Module.__call__", "_engine.steps:observing", "see where a step begins"),),
+    patches=(
+        Patch("nn.Module.__call__", "_engine.steps:observing", "see where a step begins"),
+        Patch(
+            "autograd.profiler.record_function.__exit__",
+            "_engine.failures:explaining",
+            "explain an optimizer's running out of memory",
+        ),
+    ),
 )
 
 COMPILE = Feature(
@@ -169,6 +176,7 @@ CUDA = Feature(
     names="""
         _C._accelerator_setAllocatorSettings cuda.memory._snapshot
         _C._cuda_getCurrentStream _C._cuda_isCurrentStreamCapturing _C._cuda_isHistoryEnabled
+        _C._cuda_attach_out_of_memory_observer
         _C._cuda_tunableop_enable _C._cuda_tunableop_is_enabled cuda._sleep
     """,
     newer_names="""

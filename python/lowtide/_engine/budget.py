@@ -12,7 +12,7 @@ import torch
 
 from lowtide import _native
 from lowtide._compat import interrupts
-from lowtide._engine import session, steps
+from lowtide._engine import failures, session, steps
 from lowtide._torch import devices, pool
 
 Size = int | float | str
@@ -175,6 +175,7 @@ class Budget:
         free = device.free_bytes() if self._state.is_auto else 0
         self._pool.open(device, recorder.enter(self._state, device, meter, free, relocate))
         self._device = recorder.device = device
+        failures.follow(recorder, self._state, device)
 
     def _move_to(self, recorder: session.Recorder, device: devices.Device) -> None:
         self._open_on(recorder, device)
@@ -188,11 +189,11 @@ class Budget:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._pool.closing(error) as refused:
-            if recorder.is_broken:
-                self._state.recover()
-            elif warning := recorder.exit(self._state, error is not None, refused, is_marked):
-                warnings.warn(warning, RuntimeWarning, stacklevel=5)
+        self._pool.close()
+        if recorder.is_broken:
+            self._state.recover()
+        elif warning := failures.close(recorder, self._state, error, is_marked):
+            warnings.warn(warning, RuntimeWarning, stacklevel=6)
 
 
 def _as_text(name: str, size: Size | None) -> str:

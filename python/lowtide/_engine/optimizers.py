@@ -7,7 +7,7 @@ from torch import optim
 
 from lowtide._compat import patches
 from lowtide._engine import backward
-from lowtide._torch import modes
+from lowtide._torch import census, modes
 
 
 def announcing(hooks: Any) -> patches.WithHook:
@@ -23,24 +23,12 @@ def _before_update(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         recorder.before_update(_new_state_bytes(optimizer, recorder.device.torch_device))
 
 
-def _copies_per_weight(optimizer: optim.Optimizer, group: dict[str, Any]) -> int:
-    # Exact types only: a subclass may keep its state elsewhere, or in fewer bits.
-    kind = type(optimizer)
-    if kind in (optim.Adam, optim.AdamW):
-        return 2 + bool(group["amsgrad"])
-    if kind in (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop):
-        return 2
-    if kind is optim.RMSprop:
-        return 1 + bool(group["momentum"]) + bool(group["centered"])
-    return int(kind is optim.SGD and bool(group["momentum"]))
-
-
 def _new_state_bytes(optimizer: optim.Optimizer, device: torch.device) -> int:
     """A lower bound, which is 0 for an optimizer that is not PyTorch's own."""
     return sum(
         copies * weight.nbytes
         for group in optimizer.param_groups
-        if (copies := _copies_per_weight(optimizer, group))
+        if (copies := census.copies_per_weight(optimizer, group))
         for weight in group["params"]
         if not optimizer.state.get(weight)
         and type(weight) in (torch.nn.Parameter, torch.Tensor)

@@ -7,18 +7,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from typing import Self
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
 from lowtide._engine import (
     backward,
     compiled,
+    failures,
     functions,
     hooks,
     kernels,
     optimizers,
     parallel,
     pointers,
+    refusals,
 )
 from lowtide._errors import BudgetError
 from lowtide._torch import (
@@ -39,11 +42,16 @@ class Recorder(_native.Recorder, modes.Mode):
 
     is_passive = True
 
+    def __new__(cls) -> Self:
+        return super().__new__(cls, failures.after_op)
+
     def __init__(self) -> None:
         modes.Mode.__init__(self)
         # The device of the open block.
         self.device: devices.Device | None = None
         self.in_block = False
+        # An outermost module call of an unmarked step is running.
+        self.is_in_call = False
         # Set while a step is open that ends with its backward. It is given any exception.
         self.after_backward: Callable[[BaseException | None], None] | None = None
 
@@ -143,5 +151,5 @@ def _is_supported() -> bool:
     dispatcher.hide(Recorder)
     wrappers = (compiled, dispatcher, functions, hooks, kernels, optimizers, parallel, pointers)
     helpers = (backward, describe, devices, forwards, patches, python_code, rehearsal)
-    dynamo.hide(__name__, *(it.__name__ for it in (*wrappers, *helpers)))
+    dynamo.hide(__name__, *(it.__name__ for it in (*wrappers, *helpers, failures, refusals)))
     return True

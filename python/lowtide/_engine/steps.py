@@ -181,14 +181,14 @@ def _outermost(module: torch.nn.Module | None, arguments: Any) -> Iterator[None]
     if step is None:
         yield
         return
-    _thread.is_inside = True
+    _thread.is_inside = step.recorder.is_in_call = True
     try:
         yield
     except BaseException as error:
         end_step(error)
         raise
     finally:
-        _thread.is_inside = False
+        _thread.is_inside = step.recorder.is_in_call = False
     if step.recorder.call_returned():
         end_step()
 

@@ -130,6 +130,11 @@ class Run:
         else:
             self._attachment.remove()
             self._tools.close()
+            if self._budget:
+                from lowtide._engine import failures
+
+                # It has come outside any step and any optimizer, as in clipping or evaluation.
+                failures.summarize(getattr(sys, "last_value", None))
             lines += [self._budget._state.summary(title)] if self._budget else []
             lines += [f"{title}: {self._write_report()}"] if self._profile else []
         with contextlib.suppress(OSError, ValueError):  # The script has closed the stream.

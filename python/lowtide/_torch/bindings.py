@@ -11,6 +11,7 @@ from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
 from lowtide._torch import (
+    census,
     describe,
     devices,
     dynamo,
@@ -105,6 +106,7 @@ class Bindings:
         self.other_thread_count = _thread._count
         self.have_same_state = devices.have_same_state
         self.count_storage = heap_scan.count
+        self.take_census = census.take
         self.budget_error = BudgetError
         self.replay_error = ReplayError
 

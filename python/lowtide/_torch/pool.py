@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from lowtide import _native
 from lowtide._compat import interrupts
-from lowtide._errors import BudgetError
 from lowtide._torch import devices
 
 
@@ -37,20 +36,9 @@ class PoolHandle:
         self.open(cpu, None)
         self._handle.close()
 
-    @interrupts.contextmanager
-    def closing(self, error: BaseException | None) -> Iterator[bool]:
-        """Lifts the limit, and tells whether `error` means that the allocator ran out of memory."""
-        size = self._handle.close()
-        is_simulated = size is not None and type(error) is RuntimeError
-        is_real = devices.Device.is_refusal(error)
-        try:
-            yield is_simulated or is_real
-        except BudgetError as verdict:
-            # Accelerate and Lightning know an out-of-memory error by these words.
-            if is_simulated:
-                cause = f"DefaultCPUAllocator: can't allocate memory: {size} bytes (simulate_oom)"
-                verdict.args = (f"{cause}\n{verdict}",)
-            raise
+    def close(self) -> None:
+        """Lifts the limit."""
+        self._handle.close()
 
 
 def can_poison() -> bool:

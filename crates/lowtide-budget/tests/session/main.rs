@@ -146,7 +146,7 @@ fn an_impossible_limit_names_a_floor_that_works() {
     else {
         panic!("two values are live at once");
     };
-    assert!((200..=800).contains(&failure.floor.bytes.0), "{failure}");
+    assert!((200..=800).contains(&failure.floor.bytes.0), "{failure:?}");
     let summary = chain(&mut Driver::new(Limit::Bytes(failure.floor.bytes.0), false), 200, None)
         .unwrap()
         .summary;

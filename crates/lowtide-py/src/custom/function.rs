@@ -117,7 +117,9 @@ impl<'py> FunctionCall<'_, 'py> {
         let args = self.args.iter().chain([self.forward.clone()]).collect::<Vec<_>>();
         let invocation = Invocation { func, args: &PyTuple::new(py, args)?, kwargs: None };
         let unrecorded = self.forward.call_method0(intern!(py, "unrecorded"))?;
+        let index = operator.index;
         within(unrecorded, || invocation.dispatch(self.recorder, operator, true, Some(attempt)))
+            .map_err(|error| self.recorder.op_failed(py, index, error))
     }
 
     /// Records it op by op, in the hope that it calls no kernel, and starts afresh if it does.
