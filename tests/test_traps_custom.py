@@ -1,5 +1,6 @@
 """Custom Functions and custom ops: replayed where that is safe, and with nothing done twice."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -8,6 +9,7 @@ import io
 import itertools
 import random
 import sys
+import threading
 import types
 import weakref
 
@@ -288,6 +290,8 @@ def counters():
         cache["lowtide"] = cache.get("lowtide", 0) + 1
 
     singleton, bounded = functools.cache(lambda: Counter()), functools.lru_cache(1)(lambda: [])
+    cached_buffer, decorated = functools.cache(lambda: torch.zeros(())), torch.no_grad()(lambda: 0)
+    decorated.n = 0
     start = COUNT
     return {
         "list": (lambda: calls.append(1), lambda: len(calls)),
@@ -304,6 +308,10 @@ def counters():
         "import": (imported, lambda: sys.path_importer_cache.pop("lowtide")),
         "cached": (lambda: singleton().add(), lambda: singleton().count),
         "cached list": (lambda: bounded().append(1), lambda: len(bounded())),
+        "cached tensor": (lambda: cached_buffer().add_(1), lambda: cached_buffer().item()),
+        "decorated function": (lambda: bump(decorated), lambda: decorated.n),
+        "partial": (functools.partial(print, file=text), lambda: len(text.getvalue())),
+        "seed": (lambda: torch.manual_seed(0), lambda: None),
         "iterator": (lambda: next(ticks), lambda: next(ticks)),
         "print": (lambda: print(file=text), lambda: len(text.getvalue())),
         "array": (lambda: np.add(array, 1, out=array), lambda: array.tolist()),
@@ -383,6 +391,113 @@ def test_the_report_says_why_a_call_is_kept():
     with lowtide.Budget("min") as budget:
         repeated(kernel)(torch.randn(64, requires_grad=True)).sum().backward()
     assert "Kernel.forward is not run again because it changes Python state" in str(budget.last)
+
+
+@pytest.mark.parametrize("case", ["helper", "write", "raw write", "draw", "kernel", "attribute"])
+def test_a_later_call_takes_a_branch_that_the_first_did_not(case):
+    def step(block):
+        log = []
+
+        def note():
+            log.append(1)
+
+        def forward(x, total, turn):
+            is_late = turn == 102
+            if case == "kernel":
+                return accumulating_kernel(x) if is_late else x.tanh()
+            if is_late and case == "helper":
+                note()
+            elif is_late and case == "write":
+                total.add_(1)
+            elif is_late and case == "raw write":
+                launch(total, lambda: total + 1)
+            elif is_late and case == "draw":
+                return dropping_kernel(x)
+            return tanh_kernel(x, getattr(total, "scale", 1))
+
+        kernel, total = function_of(forward), torch.zeros(2**15)
+        h = x = torch.randn(64, requires_grad=True)
+        with block:
+            for turn in range(100, 105):
+                if turn == 102 and case == "attribute":
+                    total.scale = 2
+                h = kernel(h + 1, total, turn).sin().cos()
+            h.sum().backward()
+        return x.grad, total, len(log)
+
+    assert_identical(step)
+
+
+def test_a_kernel_that_writes_to_its_input_only_if_that_is_contiguous():
+    class Residual(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, residual):
+            residual = residual.contiguous()
+            launch(residual, lambda: residual + x)
+            ctx.save_for_backward(out := tanh_kernel(x))
+            return out, residual.view_as(residual)
+
+        @staticmethod
+        def backward(ctx, grad, other):
+            return grad * ctx.saved_tensors[0] + other, other
+
+    def function(x):
+        total = 0
+        for index in range(3):
+            with lowtide.keep():
+                residual = x * 2
+            out, residual = Residual.apply(x + index, residual if index else residual.t())
+            total = total + residual.sin() * out.cos()
+        return total
+
+    through(function, (16, 16))
+
+
+def test_keep_inside_a_forward_stops_it_from_running_again():
+    def forward(x):
+        with lowtide.keep():
+            return tanh_kernel(x)
+
+    with lowtide.Budget("min") as budget:
+        repeated(function_of(forward))(torch.randn(64, requires_grad=True)).sum().backward()
+    assert "keep, so its results are kept" in str(budget.last)
+
+
+def test_a_replay_leaves_a_container_as_its_owner_has_arranged_it():
+    def step(block):
+        table = collections.OrderedDict(a=1, b=2)
+        kernel, x = function_of(lambda x: tanh_kernel(x, table["a"])), torch.randn(64)
+        with block:
+            loss = repeated(kernel)(x.requires_grad_()).sum()
+            table.update(a=3, c=4)
+            table.move_to_end("a")
+            loss.backward()
+        return x.grad, list(table.items())
+
+    assert_identical(step)
+
+
+@pytest.mark.cpu
+def test_threads_that_share_a_function_leave_its_class_as_it_was():
+    class Inheriting(InPlace):
+        pass
+
+    def train_for_a_while():
+        with lowtide.Budget("min"):
+            for _ in range(100):
+                Inheriting.apply(torch.ones(4, requires_grad=True) * 2).sum().backward()
+
+    threads, interval = (
+        [threading.Thread(target=train_for_a_while) for _ in range(3)],
+        sys.getswitchinterval(),
+    )
+    sys.setswitchinterval(1e-6)
+    try:
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+    finally:
+        sys.setswitchinterval(interval)
+    assert "forward" not in vars(Inheriting)
 
 
 def test_a_call_that_counts_only_now_and_then():

@@ -141,15 +141,21 @@ fn prove<B: Backend>(
     if session.step.as_ref().is_some_and(|it| it.judge().is_passed_by(it.meter().now() + need)) {
         return Ok(None);
     }
-    session.restore(&earlier)?;
     let rehearsal = Rehearsal { call, inputs: &op.inputs, outputs: &op.outputs, blank };
-    let inputs = session.tape.prepare_rehearsal(&rehearsal)?;
-    session.observe()?;
-    session.reserve(work, op.growth, false)?;
-    let results = session.tape.rehearse(&rehearsal, inputs)?;
-    let growth = session.sample()?;
-    session.end_event(false)?;
-    let repeats = session.tape.compare(rehearsal.outputs, results)?;
+    let rehearse = |session: &mut Session<B>| {
+        session.restore(&earlier)?;
+        let inputs = session.tape.prepare_rehearsal(&rehearsal)?;
+        session.observe()?;
+        session.reserve(work, op.growth, false)?;
+        let results = session.tape.rehearse(&rehearsal, inputs)?;
+        let growth = session.sample()?;
+        session.end_event(false)?;
+        Ok((session.tape.compare(rehearsal.outputs, results)?, growth))
+    };
+    let (repeats, growth) = match session.insist(need, rehearse, |_| true) {
+        Err(error) if session.is_refused(&error) => return Ok(None),
+        rehearsed => rehearsed?,
+    };
     op.growth = growth.unwrap_or(op.growth);
     Ok(Some(repeats))
 }

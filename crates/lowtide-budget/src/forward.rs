@@ -347,7 +347,7 @@ fn protect_from<B: Backend>(
 fn admit<B: Backend>(
     session: &mut Session<B>,
     operand: &Operand<B>,
-    module: u32,
+    maker: u32,
 ) -> Done<ValueId, B> {
     let is_written = operand.access != Access::Read;
     if let Some(id) = session.tape.store().value_at(operand.key) {
@@ -365,9 +365,9 @@ fn admit<B: Backend>(
     let is_small = operand.bytes <= small && (!outside.needs_grad || operand.bytes == Bytes::ZERO);
     let id = if is_written || is_small {
         session.make_room(bytes)?;
-        session.tape.add_copy(outside.buffer, bytes, module, !is_written && !outside.volatile)?
+        session.tape.add_copy(outside.buffer, bytes, maker, !is_written && !outside.volatile)?
     } else {
-        session.tape.add_borrowed(outside.buffer, bytes, module)
+        session.tape.add_borrowed(outside.buffer, bytes, maker)
     };
     let trail = if outside.is_weight || outside.needs_grad { Bytes::ZERO } else { operand.bytes };
     session.facts.insert(id, Facts { trail, is_trained: outside.needs_grad, ..Facts::default() });

@@ -53,6 +53,7 @@ pub struct Bindings {
     pub is_autocast_caching: Py<PyAny>,
     pub set_autocast_caching: Py<PyAny>,
     pub python: Interpreter,
+    pub is_refusal: Py<PyAny>,
     pub rehearsal: Py<PyAny>,
     pub scramble: Py<PyAny>,
     pub describe_op: Py<PyAny>,

@@ -108,7 +108,7 @@ pub trait Backend {
     ) -> Result<Vec<Self::Buffer>, Self::Error>;
 
     /// Like [`Backend::run`], but what the call leaves unwritten differs from any earlier run's.
-    /// `None` if it fails, or does something that need not repeat.
+    /// `None` if it does something that need not repeat, or fails for any cause but a lack of memory.
     fn rehearse(
         &mut self,
         call: &Self::Call,

@@ -61,7 +61,7 @@ struct Slot<B: Backend> {
     original: Option<Box<B::Buffer>>,
     /// The store's epoch when an outside value was last known to be current.
     epoch: u64,
-    module: u32,
+    maker: u32,
     is_saved: bool,
     /// Backward holds an approximation in its place.
     is_approximated: bool,
@@ -140,7 +140,7 @@ impl<B: Backend> Store<B> {
 
     /// The [maker](crate::Makers) under which its bytes are counted.
     pub(crate) fn maker_of(&self, id: ValueId) -> u32 {
-        self.slots[id].module
+        self.slots[id].maker
     }
 
     /// Its buffer, if it is resident.
@@ -218,7 +218,7 @@ impl<B: Backend> Store<B> {
     pub(crate) fn add(
         &mut self,
         bytes: Bytes,
-        module: u32,
+        maker: u32,
         origin: Origin,
         buffer: Option<B::Buffer>,
         key: Option<StorageKey>,
@@ -235,7 +235,7 @@ impl<B: Backend> Store<B> {
             key,
             original: None,
             epoch: self.epoch,
-            module,
+            maker,
             is_saved: false,
             is_approximated: false,
             is_replayed: false,
@@ -333,11 +333,11 @@ impl<B: Backend> Store<B> {
 
     /// Hands the storage of `old` to a new root, and leaves `old` absent.
     pub(crate) fn new_version(&mut self, old: ValueId) -> ValueId {
-        let Slot { key, module, is_saved, .. } = self.slots[old];
+        let Slot { key, maker, is_saved, .. } = self.slots[old];
         self.set_saved(old, false);
         self.slots[old].is_uninitialized = false;
         let buffer = self.take_buffer(old);
-        let new = self.add(self.graph[old].bytes(), module, Origin::Made, buffer, key);
+        let new = self.add(self.graph[old].bytes(), maker, Origin::Made, buffer, key);
         self.set_saved(new, is_saved);
         new
     }
@@ -462,6 +462,6 @@ impl<B: Backend> Store<B> {
             Residence::Private if value.is_freeable() => HolderKind::Saved,
             Residence::Private => HolderKind::Root,
         };
-        self.holdings.total_mut(slot.module, kind).map(apply);
+        self.holdings.total_mut(slot.maker, kind).map(apply);
     }
 }

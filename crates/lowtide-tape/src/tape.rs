@@ -98,21 +98,16 @@ impl<B: Backend> Tape<B> {
     }
 
     /// Adds a storage that an op has made, as a root. `None` if it is known already.
-    pub fn add_result(&mut self, buffer: B::Buffer, bytes: Bytes, module: u32) -> Option<ValueId> {
+    pub fn add_result(&mut self, buffer: B::Buffer, bytes: Bytes, maker: u32) -> Option<ValueId> {
         let key = self.backend.key(&buffer);
         let is_new = self.store.value_at(key).is_none();
-        is_new.then(|| self.store.add(bytes, module, Origin::Made, Some(buffer), Some(key)))
+        is_new.then(|| self.store.add(bytes, maker, Origin::Made, Some(buffer), Some(key)))
     }
 
     /// Like [`Tape::add_result`], for a call whose own ops may have added the storage as a root.
-    pub fn adopt_result(
-        &mut self,
-        buffer: B::Buffer,
-        bytes: Bytes,
-        module: u32,
-    ) -> Option<ValueId> {
+    pub fn adopt_result(&mut self, buffer: B::Buffer, bytes: Bytes, maker: u32) -> Option<ValueId> {
         let Some(id) = self.store.value_at(self.backend.key(&buffer)) else {
-            return self.add_result(buffer, bytes, module);
+            return self.add_result(buffer, bytes, maker);
         };
         let is_loose = self.store.origin(id) == Origin::Made
             && self.store.is_root(id)
@@ -123,9 +118,9 @@ impl<B: Backend> Tape<B> {
     }
 
     /// Adds an outside storage, by reference.
-    pub fn add_borrowed(&mut self, buffer: B::Buffer, bytes: Bytes, module: u32) -> ValueId {
+    pub fn add_borrowed(&mut self, buffer: B::Buffer, bytes: Bytes, maker: u32) -> ValueId {
         let key = self.backend.key(&buffer);
-        self.store.add(bytes, module, Origin::Borrowed, Some(buffer), Some(key))
+        self.store.add(bytes, maker, Origin::Borrowed, Some(buffer), Some(key))
     }
 
     /// Adds a copy of an outside storage. If it `is_linked`, it serves later ops too.
@@ -133,12 +128,12 @@ impl<B: Backend> Tape<B> {
         &mut self,
         original: B::Buffer,
         bytes: Bytes,
-        module: u32,
+        maker: u32,
         is_linked: bool,
     ) -> Done<ValueId, B> {
         let key = is_linked.then(|| self.backend.key(&original));
         let copy = self.backend.copy(&original)?;
-        let id = self.store.add(bytes, module, Origin::Copied, Some(copy), key);
+        let id = self.store.add(bytes, maker, Origin::Copied, Some(copy), key);
         if is_linked {
             self.store.link_copy(id, original);
         }

@@ -83,6 +83,7 @@ class Bindings:
         self.is_autocast_caching = torch.is_autocast_cache_enabled
         self.set_autocast_caching = torch.set_autocast_cache_enabled
         self.python = python_code.Interpreter()
+        self.is_refusal = devices.Device.is_refusal
         self.rehearsal, self.scramble = rehearsal.Rehearsal, rehearsal.scramble
 
         self.describe_op = describe.describe_op

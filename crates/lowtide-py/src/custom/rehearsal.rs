@@ -21,8 +21,11 @@ pub fn rehearse(
     backend.rehearsal = Some(mode.clone().unbind());
     let results = backend.run(call, inputs);
     backend.rehearsal = None;
+    let is_refusal = |error: &PyErr| torch.is_refusal.call1(py, (error.value(py),))?.is_truthy(py);
     let results = match results {
-        Err(error) if error.is_instance_of::<PyException>(py) => return Ok(None),
+        Err(error) if error.is_instance_of::<PyException>(py) && !is_refusal(&error)? => {
+            return Ok(None);
+        }
         results => results?,
     };
     // A replay does not have the user's `with torch.device(...)`.
