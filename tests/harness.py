@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import os
@@ -13,6 +14,7 @@ import meter
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from lowtide._compat import table
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
@@ -179,6 +181,31 @@ def peak_of(step):
     before = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated() - before
+
+
+@contextlib.contextmanager
+def around_each(blocks, checkpoint):
+    """Runs each of the modules `blocks` as `checkpoint(forward, ...)`."""
+    for block in blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def assert_no_worse_than_checkpointing(model, blocks, train, steps=3):
+    """`lowtide.checkpoint` and each step under `"min"` peak within 2% of PyTorch's checkpoint."""
+
+    def peak(block):
+        model.zero_grad()
+        return peak_of(inside(block, train))
+
+    theirs = peak(around_each(blocks, torch.utils.checkpoint.checkpoint))
+    budget = lowtide.Budget(extra="min")
+    assert max(peak(budget) for _ in range(steps)) <= 1.02 * theirs
+    assert peak(around_each(blocks, lowtide.checkpoint)) <= 1.02 * theirs
 
 
 def inside(block, function, *args):

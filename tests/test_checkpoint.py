@@ -313,9 +313,40 @@ def test_it_saves_as_much_as_the_torch_checkpoint(build, nested, in_budget):
         lambda: train(functools.partial(torch_checkpoint.checkpoint, use_reentrant=False))
     )
     block = lowtide.Budget(extra="1GiB") if in_budget else contextlib.nullcontext()
-    # Of this, 256 KiB are the workspace of CUDA's sum for a bias, which is in our peak only.
-    allowance = accelerator_allowance(x, 320 * 1024)
+    # Most of this is fused attention's log-sum-exp, which is kept.
+    allowance = accelerator_allowance(x, 128 * 1024)
     assert peak_of(inside(block, train, lowtide.checkpoint)) <= theirs + allowance
+    if in_budget and not nested:
+        step = inside(lowtide.Budget(extra="min"), train, plainly)
+        assert max(peak_of(step) for _ in range(2)) <= 1.02 * theirs
+
+
+@pytest.mark.parametrize("writer", ["function", "hook"])
+def test_what_backward_writes_unseen_is_there_at_its_next_look(writer):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.saved_tensors[0].data.mul_(2)
+            return grad * ctx.saved_tensors[0]
+
+    def region(x):
+        if writer == "function":
+            return Twice.apply(x.exp().sin())
+        y = x.exp().sin().sin()
+        node = y.grad_fn
+        node.register_prehook(lambda _: (node._saved_self.data.mul_(2), None)[1])
+        return y
+
+    def step(wrap):
+        x = rows(256, 256)
+        return torch.autograd.grad(wrap(region, x).sum(), x)
+
+    Plain(step, plainly).assert_matches(outcome(step, lowtide.checkpoint))
 
 
 def test_weights_cast_by_autocast_are_dropped_too():

@@ -6,7 +6,15 @@ import gc
 import lowtide
 import pytest
 import torch
-from harness import DEVICE, IS_DETERMINISTIC, Counting, Plain, Tower, outcome
+from harness import (
+    DEVICE,
+    IS_DETERMINISTIC,
+    Counting,
+    Plain,
+    Tower,
+    assert_no_worse_than_checkpointing,
+    outcome,
+)
 from torch import nn
 from torch.nn import functional
 
@@ -122,3 +130,13 @@ def test_three_adamw_steps(build, autocast):
     expected.assert_matches(outcome(train, block))
     assert peaks[block] <= limit
     assert block.recomputed_ops > 0
+
+
+@pytest.mark.parametrize("build", [llama, gpt2, unet])
+def test_min_and_checkpoint_are_no_worse_than_checkpointing(build):
+    model, loss = build()
+    stacks = [it for it in model.modules() if isinstance(it, nn.ModuleList)]
+    stages = [it for it in model.modules() if isinstance(it, nn.Sequential) and it is not model]
+    assert_no_worse_than_checkpointing(
+        model, stacks[0] if stacks else stages, lambda: loss().backward(), steps=2
+    )

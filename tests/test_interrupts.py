@@ -1,5 +1,6 @@
 """Ctrl-C arrives as itself, wherever it lands, and leaves PyTorch as it was."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -73,6 +74,52 @@ def test_at_any_moment_of_attaching():
             break
         assert (moment, arrived, pytorch_state()) == (moment, True, before)
     assert moment > 20
+
+
+@contextlib.contextmanager
+def interrupted_in_native_code():
+    """Python runs a handler twice at one instruction only if native code looks for signals."""
+    places = [None]
+
+    def handler(number, frame):
+        if places[0] == (frame, frame.f_lasti):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+        places[0] = frame, frame.f_lasti
+
+    before = signal.signal(signal.SIGVTALRM, handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs setitimer")
+def test_in_a_search_for_a_plan():
+    x, budget = torch.randn(2**14, requires_grad=True), lowtide.Budget(extra="min")
+
+    def gradient(first_op=None):
+        with first_op or contextlib.nullcontext():
+            h = x.sin()
+        if first_op:
+            h = x.sin()
+        for _ in range(1500):
+            h = h.sin() + x
+        return torch.autograd.grad(h.sum(), x)[0]
+
+    expected, before = gradient(), pytorch_state()
+    with budget:
+        gradient()
+    for query in (budget.tradeoff, lambda: budget.last.floor_bytes):
+        with interrupted_in_native_code():
+            query()
+    assert budget.last.floor_bytes < budget.last.plain_peak_bytes / 10
+    with budget:
+        assert torch.equal(gradient(interrupted_in_native_code()), expected)
+    assert pytorch_state() == before
 
 
 def test_one_that_lands_in_a_finalizer_is_not_lost():

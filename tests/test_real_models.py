@@ -9,7 +9,7 @@ import frontier
 import lowtide
 import pytest
 import torch
-from harness import bits, inside, outcome, peak_of, state_of
+from harness import assert_no_worse_than_checkpointing, bits, inside, outcome, peak_of, state_of
 from lowtide import _demo
 from test_checkpoint import plainly
 from workloads import WORKLOADS
@@ -18,15 +18,19 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.cpu
 
 
+def workload(name):
+    try:
+        return WORKLOADS[name]()
+    except OSError as error:
+        pytest.skip(f"the pretrained weights cannot be downloaded: {error}")
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(it, marks=[pytest.mark.slow] * (it in ("gpt2", "minilm"))) for it in WORKLOADS],
 )
 def test_a_workload_holds_the_every_block_peak_from_its_first_step(name):
-    try:
-        work = WORKLOADS[name]()
-    except OSError as error:
-        pytest.skip(f"the pretrained weights cannot be downloaded: {error}")
+    work = workload(name)
 
     def measured(step):
         work.model.zero_grad()
@@ -40,6 +44,13 @@ def test_a_workload_holds_the_every_block_peak_from_its_first_step(name):
         peak, gradients = measured(step)
         assert peak <= limit
         assert gradients == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_min_and_checkpoint_are_no_worse_than_checkpointing(name):
+    work = workload(name)
+    assert_no_worse_than_checkpointing(work.model, work.blocks, lambda: work.loss().backward())
 
 
 def small_llama():

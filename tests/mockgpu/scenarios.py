@@ -7,6 +7,7 @@ import gc
 import lowtide
 import pytest
 import torch
+from harness import Tower, around_each
 from lowtide._torch import devices
 from torch import nn
 
@@ -15,9 +16,9 @@ torch.backends.cudnn.enabled = False
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, words=2048):
         super().__init__()
-        self.embed, self.head = nn.Embedding(2048, 512), nn.Linear(512, 2048)
+        self.embed, self.head = nn.Embedding(words, 512), nn.Linear(512, words)
         layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(12))
         self.layers = nn.Sequential(*layers)
 
@@ -80,6 +81,47 @@ def test_the_first_step_allows_for_the_tiles_of_attention_on_short_sequences(dty
             h = h.sin()
         nn.functional.scaled_dot_product_attention(h, h, h).sum().backward()
     assert torch.cuda.max_memory_allocated() - before <= 96 * MIB
+
+
+def rise(block, model, step):
+    """How far `max_memory_allocated` rises in one `step` inside `block`."""
+    model.zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with block:
+        step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def job(name):
+    """A model, its blocks and its step."""
+    with torch.device("cuda"):
+        if name == "tower":
+            tower, x = Tower(), torch.zeros(65536, 64)
+            return tower, tower.blocks, lambda: tower.train_on(x)
+        model = Transformer(words=32768 if name == "logits" else 512)
+        tokens = torch.zeros(16, 512, dtype=torch.long)
+        return model, model.layers, lambda: model.train_on(tokens)
+
+
+@pytest.mark.parametrize("name", ["encoder", "logits", "tower"])
+def test_min_and_checkpoint_are_no_worse_than_checkpointing(name):
+    model, blocks, step = job(name)
+    theirs = rise(around_each(blocks, torch.utils.checkpoint.checkpoint), model, step)
+    assert rise(around_each(blocks, lowtide.checkpoint), model, step) <= 1.02 * theirs
+    budget = lowtide.Budget(extra="min")
+    assert max(rise(budget, model, step) for _ in range(3)) <= 1.02 * theirs
+
+
+@pytest.mark.parametrize("name", ["encoder", "tower"])
+def test_a_new_budget_holds_the_floor_from_its_first_step(name):
+    model, _, step = job(name)
+    lowest = lowtide.Budget(extra="min")
+    for _ in range(2):
+        rise(lowest, model, step)
+    floor = lowest.last.floor_bytes
+    budget = lowtide.Budget(extra=floor)
+    assert max(rise(budget, model, step) for _ in range(3)) <= floor
 
 
 def test_lengths_that_change():

@@ -128,6 +128,32 @@ pub fn unpack<B: Backend>(
     Ok(value.and_then(|id| tape.forms().approximation(id).or(tape.store().buffer(id))))
 }
 
+/// Follows an [`unpack`], once the caller holds the storage. As under PyTorch's checkpoint, what a
+/// region saved is then freed as its formula ends. Autograd goes on to sum and cast the results
+/// before it lets go of the handle, which is often a region's peak.
+///
+/// `is_last_look` says whether the asker is this node's own formula, and is built in. Other code
+/// could write to the tensor unseen, and expect to find that in a second unpack.
+pub fn give_away<B: Backend>(
+    session: &mut Session<B>,
+    id: HandleId,
+    is_last_look: impl FnOnce(u64) -> Result<bool, B::Error>,
+) -> Done<(), B> {
+    let is_last =
+        session.backward().is_some_and(|it| !it.request.retains_graph && !it.request.creates_graph);
+    let (store, saved) = (session.tape.store(), session.tape.saved());
+    let Some(Handle { value: Some(value), node, .. }) = saved.get(id) else { return Ok(()) };
+    let is_finished = session.regions.span_of(value).is_some()
+        && store.graph()[value].residence() == Residence::Shared
+        && store.is_replayed(value)
+        && !(store.is_root(value) || store.is_read(value))
+        && saved.count_on(value) == 1;
+    if is_last && is_finished && is_last_look(node)? {
+        session.tape.give_away(value);
+    }
+    Ok(())
+}
+
 /// Brings in all that `node` saved, and makes room for the nodes up to the next unpack.
 fn serve<B: Backend>(
     session: &mut Session<B>,

@@ -1,6 +1,6 @@
 //! Why a session could not go on.
 
-use lowtide_plan::Violation;
+use lowtide_plan::PlanError;
 use lowtide_tape::Backend;
 use lowtide_text::{BudgetFailure, ReplayFailure};
 
@@ -13,8 +13,8 @@ pub enum Error<E> {
     Budget(Box<BudgetFailure>),
     /// A value could not be made again.
     Replay(Box<ReplayFailure>),
-    /// The checker rejected a plan, which is a fault of the planner's.
-    Plan(Violation),
+    /// A search was interrupted, or the checker rejected its plan.
+    Plan(PlanError),
 }
 
 impl<E> From<E> for Error<E> {

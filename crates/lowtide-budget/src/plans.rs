@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use lowtide_plan::{Effort, Planner, Solution, Violation};
+use lowtide_plan::{Effort, PlanError, Planner, Solution};
 use lowtide_units::Bytes;
 
 use crate::trace::{CachedPlan, Signature, Trace};
@@ -40,6 +40,19 @@ struct Remembered {
     solved: Option<Solved>,
 }
 
+impl Remembered {
+    fn new(trace: Arc<Trace>, surprises: u32) -> Remembered {
+        Remembered { trace, surprises, demand: 0, solved: None }
+    }
+
+    /// Whether the search failed, and `again` measures the same iteration as no easier.
+    fn has_no_plan_for(&self, again: &Trace) -> bool {
+        let rise = |trace: &Trace| trace.problem.lower_bound().above(trace.start);
+        let has_failed = self.solved.as_ref().is_some_and(|solved| solved.solution.is_none());
+        has_failed && rise(again) >= rise(&self.trace)
+    }
+}
+
 /// Most recently used last.
 #[derive(Default)]
 pub(crate) struct Plans {
@@ -53,7 +66,7 @@ impl Plans {
         opening: Signature,
         start: Bytes,
         room: Option<Bytes>,
-    ) -> Result<Option<CachedPlan>, Violation> {
+    ) -> Result<Option<CachedPlan>, PlanError> {
         let Some(index) = self.nearest(opening, start) else { return Ok(None) };
         self.iterations[index..].rotate_left(1);
         let Some(known) = self.iterations.last_mut() else { return Ok(None) };
@@ -65,14 +78,17 @@ impl Plans {
         known.demand += if size == opening.size { RUNG } else { 1 };
         let effort =
             if known.demand >= RUNG * USES_BEFORE_POLISH { Effort::Normal } else { Effort::Quick };
-        let old = known.solved.take().filter(|solved| solved.suits(trace.start, room));
-        let solved = known.solved.insert(match old {
-            Some(old) if old.effort >= effort => old,
-            // After a violation, the iteration goes on without a plan.
-            old => Solved::new(&trace, room, effort, old)
-                .inspect_err(|_| known.surprises = MOST_SURPRISES)?,
-        });
-        Ok(Some(CachedPlan { trace, solution: solved.solution.clone() }))
+        let old = known.solved.as_ref().filter(|solved| solved.suits(trace.start, room));
+        if old.is_none_or(|old| old.effort < effort) {
+            let solved = Solved::new(&trace, room, effort, old);
+            if let Err(PlanError::Rejected(_)) = solved {
+                // The iteration goes on without a plan.
+                known.surprises = MOST_SURPRISES;
+            }
+            known.solved = Some(solved?);
+        }
+        let solution = known.solved.as_ref().and_then(|solved| solved.solution.clone());
+        Ok(Some(CachedPlan { trace, solution }))
     }
 
     /// `followed`: the trace of a plan that served to the end and needed no correction.
@@ -89,12 +105,15 @@ impl Plans {
         let is_same = |known: &Remembered| {
             known.trace.fixed[0].signature == first.signature && starts_alike(&known.trace)
         };
-        let surprises =
-            match self.iterations.iter().position(is_same).map(|it| self.iterations.remove(it)) {
-                Some(old) if old.trace.digest != trace.digest => old.surprises + 1,
-                _ => 0,
-            };
-        self.iterations.push(Remembered { trace, surprises, demand: 0, solved: None });
+        let old = self.iterations.iter().position(is_same).map(|it| self.iterations.remove(it));
+        self.iterations.push(match old {
+            Some(old) if old.trace.digest != trace.digest => {
+                Remembered::new(trace, old.surprises + 1)
+            }
+            // A search that finds nothing is the longest kind, and is not repeated at every step.
+            Some(old) if old.has_no_plan_for(&trace) => Remembered { trace, surprises: 0, ..old },
+            _ => Remembered::new(trace, 0),
+        });
         let events = |iterations: &[Remembered]| {
             iterations.iter().map(|it| it.trace.fixed.len()).sum::<usize>()
         };
@@ -126,17 +145,20 @@ impl Solved {
         trace: &Trace,
         room: Option<Bytes>,
         effort: Effort,
-        old: Option<Solved>,
-    ) -> Result<Solved, Violation> {
+        old: Option<&Solved>,
+    ) -> Result<Solved, PlanError> {
         let planner = Planner::new(&trace.problem, effort);
         // The slack lets the plan outlast a slow drift, such as a growing list of losses.
         let limit = room.map(|room| trace.start + room - room / 2000);
-        let solution = match (old.and_then(|old| old.solution), limit) {
-            (Some(old), _) => planner.polish(Arc::unwrap_or_clone(old), limit),
+        let solution = match (old.and_then(|old| old.solution.as_ref()), limit) {
+            (Some(old), _) => planner.polish(old, limit),
             (None, Some(limit)) => planner.within(limit, MOST_FORWARDS),
             (None, None) => planner.lowest(MIN_FORWARDS),
         };
-        Ok(Solved { room, solution: solution?.map(Arc::new), effort })
+        // Where the search for the lowest peak stopped early, no plan at all may be lower.
+        let is_of_use =
+            |it: &Solution| room.is_some() || !it.was_cut_short || it.limit <= trace.peak;
+        Ok(Solved { room, solution: solution?.filter(is_of_use).map(Arc::new), effort })
     }
 
     fn suits(&self, start: Bytes, room: Option<Bytes>) -> bool {

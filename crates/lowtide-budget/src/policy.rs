@@ -104,14 +104,29 @@ impl<'a, B: Backend> Policy<'a, B> {
         let wanted = step.meter().now() + need + quantizer.map_or(Bytes::ZERO, |it| it.room());
         // Below a peak that has been reached anyway, keeping more costs nothing.
         let least = || {
-            let allowance = self.preferences.least_allowance(self.tape.store().plain_saved_bytes());
-            wanted.above(step.meter().peak()).min(evictable.above(allowance))
+            wanted.above(step.meter().peak()).min(evictable.above(self.kept_at_least(step, need)))
         };
         match step.judge().target() {
             Some(target) if step.is_over_budget() => wanted.above(target).min(least()),
             Some(target) => wanted.above(target),
             None if self.is_planned() => Bytes::ZERO,
             None => least(),
+        }
+    }
+
+    /// What to keep at a new peak, when aiming for the lowest. It is somewhat under the allowance,
+    /// less what the work in hand takes, to stay below a checkpoint around each block.
+    fn kept_at_least(&self, step: &Step<B>, need: Bytes) -> Bytes {
+        let saved = self.tape.store().plain_saved_bytes();
+        let most = self.preferences.least_allowance(saved) / 5 * 4;
+        match (self.backward, step.tracer()) {
+            // Keeping too little costs one more forward here, as when logits take all the room.
+            (None, Some(tracer)) => {
+                most.above((step.lasting(self.tape.graph()) + need).above(tracer.trace().start))
+            }
+            (None, None) => most,
+            // Here it costs one for each layer, so about as much as the blocks' inputs stays.
+            (Some(_), _) => most.above(need).max(most.min(saved / 16)),
         }
     }
 

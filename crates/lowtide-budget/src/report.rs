@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use lowtide_plan::{Effort, Planner, Solution, Violation};
+use lowtide_plan::{Effort, PlanError, Planner, Solution};
 use lowtide_text::{Choice, Floor, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
@@ -28,20 +28,12 @@ pub(crate) struct FloorEvidence {
 }
 
 impl FloorEvidence {
-    pub fn floor(&self) -> Result<Floor, Violation> {
-        let is_unplanned =
-            |it: &Arc<Trace>| it.traits.is_partial || it.problem.is_too_long_to_search();
-        let is_lower_bound = self.is_incomplete || self.traces.iter().any(is_unplanned);
-        let mut bytes = self.unfreeable;
-        if !is_lower_bound {
-            for trace in &self.traces {
-                let peak = Planner::new(&trace.problem, Effort::Quick).floor(FLOOR_FORWARDS)?;
-                // Costs are measured, so another run plans a little differently.
-                bytes.raise_to(peak.map_or(bytes, |peak| peak + peak.above(trace.start) / 200));
-            }
-            bytes += self.reserve;
-        }
-        Ok(Floor { bytes: bytes.above(self.offset), is_lower_bound })
+    pub fn floor(&self) -> Result<Floor, PlanError> {
+        let is_whole = !self.is_incomplete && self.traces.iter().all(|it| !it.traits.is_partial);
+        let problems: Vec<_> = self.traces.iter().map(|trace| &trace.problem).collect();
+        let found = if is_whole { Planner::floor(&problems, FLOOR_FORWARDS)? } else { None };
+        let bytes = found.map_or(self.unfreeable, |it| it.max(self.unfreeable) + self.reserve);
+        Ok(Floor { bytes: bytes.above(self.offset), is_lower_bound: found.is_none() })
     }
 }
 
@@ -62,7 +54,7 @@ pub struct Report {
     /// Everything but the floor.
     pub summary: StepSummary,
     evidence: FloorEvidence,
-    floor: OnceLock<Result<Floor, Violation>>,
+    floor: OnceLock<Floor>,
     costs: Costs,
 }
 
@@ -74,12 +66,12 @@ impl Report {
         floor: Option<Floor>,
         costs: Costs,
     ) -> Report {
-        let floor = floor.map(Ok).map_or_else(OnceLock::new, OnceLock::from);
+        let floor = floor.map_or_else(OnceLock::new, OnceLock::from);
         Report { summary, evidence, floor, costs }
     }
 
     /// The predicted slowdown at limits from the plain peak down. Empty if no iteration was whole.
-    pub fn tradeoff(&self) -> Result<Vec<Choice>, Violation> {
+    pub fn tradeoff(&self) -> Result<Vec<Choice>, PlanError> {
         const POINTS: u64 = 12;
         let (evidence, costs) = (&self.evidence, self.costs);
         let Some(trace) = evidence.traces.iter().find(|trace| !trace.traits.is_partial) else {
@@ -104,10 +96,15 @@ impl Report {
     }
 
     /// The least limit that could work. The first call plans.
-    pub fn floor(&self) -> Result<Floor, Violation> {
-        *self.floor.get_or_init(|| {
-            let floor = self.evidence.floor()?;
-            Ok(Floor { bytes: floor.bytes.min(self.summary.peak), ..floor })
-        })
+    pub fn floor(&self) -> Result<Floor, PlanError> {
+        if let Some(&floor) = self.floor.get() {
+            return Ok(floor);
+        }
+        let floor = self.evidence.floor()?;
+        // The peak itself may be too low a limit, since it leaves no reserve.
+        let StepSummary { limit, peak, plain_peak, .. } = self.summary;
+        let held = limit.filter(|&limit| peak <= limit).unwrap_or(Bytes::MAX);
+        let bytes = floor.bytes.min(held).min(peak.max(plain_peak) + self.evidence.reserve);
+        Ok(*self.floor.get_or_init(|| Floor { bytes, ..floor }))
     }
 }

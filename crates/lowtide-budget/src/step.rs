@@ -258,6 +258,7 @@ impl<B: Backend> Step<B> {
         self.totals.note_plain_usage(busy + saved);
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
+                recorded.tracer.note_peak(reading.peak);
                 recorded.tracer.note_plain_usage(busy + saved);
                 recorded.tracer.note_usage(busy, self.probe.map(|probe| probe.base));
                 recorded.most_saved.raise_to(saved);

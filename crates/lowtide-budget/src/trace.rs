@@ -57,6 +57,8 @@ pub(crate) struct Trace {
     pub forward_cost: Nanos,
     /// The bytes in use when it began.
     pub start: Bytes,
+    /// The most that was in use.
+    pub peak: Bytes,
     /// How far a plain step would have risen above that.
     pub plain_rise: Bytes,
     pub traits: Traits,
@@ -173,6 +175,10 @@ impl Tracer {
             fixed.growth.raise_to(busy.above(base));
         }
         events.last_mut().into_iter().for_each(|event| event.busy.raise_to(busy));
+    }
+
+    pub fn note_peak(&mut self, bytes: Bytes) {
+        self.trace.peak.raise_to(bytes);
     }
 
     /// A plain step would now have `bytes` in use.

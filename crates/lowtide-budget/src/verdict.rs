@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use lowtide_plan::{Effort, Planner, Violation};
+use lowtide_plan::{Effort, PlanError, Planner};
 use lowtide_text::{Floor, Limit, LimitKind, Shortfall};
 use lowtide_units::Bytes;
 
@@ -17,7 +17,7 @@ use crate::trace::Trace;
 const FLOOR_TRACES: usize = 3;
 
 /// Where memory ran short, if it did, and what would do.
-pub(crate) type Verdict = Result<Option<(Shortfall, Floor)>, Violation>;
+pub(crate) type Verdict = Result<Option<(Shortfall, Floor)>, PlanError>;
 
 /// What is known of the present step.
 #[derive(Default)]

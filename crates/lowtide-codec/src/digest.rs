@@ -17,7 +17,7 @@ const USUAL_RATIO: u64 = 128;
 /// Rows grow wider than usual to keep a fold's result below this size.
 const SMALL_RESULT: u64 = 1 << 20;
 /// A digest of this size is not worth a further launch.
-const SMALL_DIGEST: u64 = 8 << 10;
+const SMALL_DIGEST: u64 = 16 << 10;
 
 /// One matrix product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -45,6 +45,19 @@ const SIMPLE: &[&str] = &[
 ];
 /// Other formulas are taken to hold this many temporaries the size of their largest tensor.
 const TEMPORARIES: u64 = 3;
+/// Nodes whose operands may have been broadcast, so that their gradients are summed.
+const BROADCASTING: &[&str] = &[
+    "AddBackward",
+    "AddmmBackward",
+    "DivBackward",
+    "ExpandBackward",
+    "MulBackward",
+    "SubBackward",
+];
+/// A GPU splits a sum over at least this many rows among blocks, which stage their results.
+const STAGED_ROWS: u64 = 1024;
+/// That takes up to a mebibyte for each multiprocessor, until the rows run to many more.
+const USUAL_STAGING: Bytes = Bytes(160 << 20);
 
 /// A gradient that a node receives.
 #[derive(Clone, Copy, Debug, Default, Hash)]
@@ -135,6 +148,17 @@ impl Derivative<'_> {
             _ if is_product && !has_blas && self.received.iter().any(|it| it.is_half) => sent * 2,
             _ => Bytes::ZERO,
         };
-        temporaries + padding
+        let is_staged = has_blas && BROADCASTING.contains(&family);
+        temporaries + padding + if is_staged { self.staging() } else { Bytes::ZERO }
+    }
+
+    /// What a GPU takes to sum a gradient over its rows, as for a bias: up to 8 bytes an element.
+    fn staging(&self) -> Bytes {
+        let elements = |it: &Gradient| it.bytes.0 / if it.is_half { 2 } else { 4 };
+        let received = self.received.first().map_or(0, elements);
+        match self.sent.iter().any(|it| (1..=received / STAGED_ROWS).contains(&elements(it))) {
+            true => Bytes(received * 8).min(USUAL_STAGING).max(Bytes(received / 2)),
+            false => Bytes::ZERO,
+        }
     }
 }

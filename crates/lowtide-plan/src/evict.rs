@@ -16,12 +16,14 @@ use crate::machine::Machine;
 const LONGEST_WALK: u32 = 96;
 /// With this many ops between two candidates, all of them are taken to be absent without a walk.
 const LONG_GAP: u64 = 64;
-/// All scores are renewed once about one candidate in this many has changed.
-const RENEW_EVERY: usize = 8;
+/// What a score takes besides its walks, and what a place in the queue takes.
+const SCORE_STEPS: u64 = 20;
+const QUEUE_STEPS: u64 = 2;
 /// A value that nothing absent depends on is only insurance against later evictions.
 const INSURANCE: f64 = 0.25;
 
-/// A queue of candidates whose scores are allowed to go a little stale.
+/// A queue of candidates whose scores are allowed to go a little stale. Each joins it with a
+/// lower bound, and is scored only if that comes to the front.
 #[derive(Debug, Default)]
 pub(crate) struct Evictor {
     /// Scores are not negative, so their bits sort as they do.
@@ -39,13 +41,12 @@ impl Evictor {
             Some(arrivals) => {
                 self.changes_left -= arrivals.len() + 1;
                 for value in arrivals.into_iter().filter(|&value| graph.is_candidate(value)) {
-                    let score = self.score(machine, value);
-                    self.queue.push(Reverse((score, value)));
+                    self.queue.push(Reverse((least_score(machine, value), value)));
                 }
             }
             None => {
-                self.changes_left = graph.candidates.len() / RENEW_EVERY;
-                let scored = graph.candidates.iter().map(|&(_, v)| (self.score(machine, v), v));
+                self.changes_left = graph.candidates.len() / machine.renews_every();
+                let scored = graph.candidates.iter().map(|&(_, v)| (least_score(machine, v), v));
                 self.queue = scored.map(Reverse).collect();
             }
         }
@@ -90,12 +91,24 @@ impl Evictor {
             None => self.walk.downstream(machine, value),
         };
 
+        machine.note_steps(SCORE_STEPS + std::mem::take(&mut self.walk.steps));
         let weight = if own.is_none() && downstream.is_none() { INSURANCE } else { 1.0 };
         let distance = own.or(self.walk.nearest).map_or(f64::from(u32::MAX), |d| d as f64 + 1.0);
         let downstream = downstream.unwrap_or_default().0 as f64;
         let cost = upstream.0 as f64 + machine.downstream_weight() * downstream;
         (weight * (cost + 1.0) / (graph[value].bytes().0 as f64 * distance)).to_bits()
     }
+}
+
+/// The score without any absent neighbours. It takes no walk, and rules out most small values.
+fn least_score<M: Machine>(machine: &M, value: ValueId) -> u64 {
+    machine.note_steps(QUEUE_STEPS);
+    let graph = machine.graph();
+    let Some((op, distance)) = graph[value].producer().zip(machine.distance(value)) else {
+        return 0;
+    };
+    let cost = graph[op].cost.0 as f64;
+    ((cost + 1.0) / (graph[value].bytes().0 as f64 * (distance as f64 + 1.0))).to_bits()
 }
 
 /// A bounded search through absent values. Its depth is bounded too, so it may recurse.
@@ -105,6 +118,8 @@ struct Walk {
     visited: Vec<(u64, bool)>,
     number: u64,
     ops_left: u32,
+    /// The ops looked at, in this walk and earlier ones.
+    steps: u64,
     /// The least distance to a needed value that the walk came across.
     nearest: Option<u64>,
 }
@@ -120,6 +135,7 @@ impl Walk {
         if op.index() >= self.visited.len() {
             self.visited.resize(op.index() + 1, (0, false));
         }
+        self.steps += 1;
         let fresh = self.visited[op.index()].0 != self.number && self.ops_left > 0;
         if fresh {
             self.visited[op.index()] = (self.number, false);

@@ -6,6 +6,7 @@ use crate::graph::{Graph, Locks, OpId, Residence, ValueId, ValueMap};
 use crate::machine::Machine;
 use crate::problem::Problem;
 use crate::replay::Replayer;
+use crate::work::Work;
 
 /// One way to be greedy. No single one is best on every graph.
 #[derive(Clone, Copy, Debug)]
@@ -16,8 +17,17 @@ pub(crate) struct Tactic {
     pub downstream_weight: f64,
 }
 
-/// The limit was passed, or the replays cost too much.
-pub(crate) struct GaveUp;
+/// What it takes to simulate an event, and a replay.
+const EVENT_STEPS: u64 = 30;
+const RUN_STEPS: u64 = 50;
+/// With more ops than this, scores are renewed less often. That costs such plans next to nothing.
+const MANY_OPS: usize = 2000;
+
+pub(crate) enum GaveUp {
+    /// The limit was passed, or the replays cost too much.
+    OutOfReach,
+    OutOfSteps,
+}
 
 /// The ops to run again before each event.
 pub(crate) fn simulate(
@@ -25,8 +35,13 @@ pub(crate) fn simulate(
     limit: Bytes,
     most_cost: Nanos,
     tactic: Tactic,
+    work: &Work,
 ) -> Result<Vec<Vec<OpId>>, GaveUp> {
-    let mut sim = Simulation::new(problem, limit, most_cost, tactic);
+    if work.is_spent() {
+        return Err(GaveUp::OutOfSteps);
+    }
+    work.spend(EVENT_STEPS * problem.events.len() as u64);
+    let mut sim = Simulation::new(problem, limit, most_cost, tactic, work);
     let mut expiring = vec![Vec::new(); problem.events.len()];
     for value in problem.graph.values() {
         expiring[sim.last_useful[value]].push(value);
@@ -56,13 +71,14 @@ pub(crate) fn simulate(
         }
         sim.base = event.busy;
         if !replayer.make_room(&mut sim, Bytes::ZERO)? {
-            return Err(GaveUp);
+            return Err(GaveUp::OutOfReach);
         }
     }
     Ok(sim.replays)
 }
 
-struct Simulation {
+struct Simulation<'a> {
+    work: &'a Work<'a>,
     graph: Graph,
     tactic: Tactic,
     limit: Bytes,
@@ -77,8 +93,14 @@ struct Simulation {
     replays: Vec<Vec<OpId>>,
 }
 
-impl Simulation {
-    fn new(problem: &Problem, limit: Bytes, cost_left: Nanos, tactic: Tactic) -> Self {
+impl<'a> Simulation<'a> {
+    fn new(
+        problem: &Problem,
+        limit: Bytes,
+        cost_left: Nanos,
+        tactic: Tactic,
+        work: &'a Work<'a>,
+    ) -> Self {
         let graph = problem.graph.clone();
         let mut needed_at = ValueMap::<Vec<usize>>::default();
         let mut last_useful = ValueMap::<usize>::default();
@@ -96,6 +118,7 @@ impl Simulation {
         }
         let replays = vec![Vec::new(); problem.events.len()];
         Self {
+            work,
             graph,
             tactic,
             limit,
@@ -115,7 +138,7 @@ impl Simulation {
     }
 }
 
-impl Machine for Simulation {
+impl Machine for Simulation<'_> {
     type Error = GaveUp;
 
     fn graph(&self) -> &Graph {
@@ -127,6 +150,9 @@ impl Machine for Simulation {
     }
 
     fn excess(&mut self, need: Bytes) -> Result<Bytes, GaveUp> {
+        if self.work.is_spent() {
+            return Err(GaveUp::OutOfSteps);
+        }
         Ok((self.base + self.graph.private_bytes() + need).above(self.limit))
     }
 
@@ -140,6 +166,14 @@ impl Machine for Simulation {
 
     fn downstream_weight(&self) -> f64 {
         self.tactic.downstream_weight
+    }
+
+    fn renews_every(&self) -> usize {
+        if self.graph.ops().len() > MANY_OPS { 2 } else { 8 }
+    }
+
+    fn note_steps(&self, steps: u64) {
+        self.work.spend(steps);
     }
 
     fn worth_keeping(&self, value: ValueId) -> bool {
@@ -156,8 +190,9 @@ impl Machine for Simulation {
         let copied = op.inputs.iter().filter(|i| i.overwritten && !consumed.contains(&i.value));
         let copied: Bytes = copied.map(|input| self.graph[input.value].bytes()).sum();
         if self.excess(op.growth + copied)? > Bytes::ZERO || op.cost > self.cost_left {
-            return Err(GaveUp);
+            return Err(GaveUp::OutOfReach);
         }
+        self.work.spend(RUN_STEPS);
         self.cost_left -= op.cost;
         self.replays[self.now].push(id);
         consumed.iter().for_each(|&value| self.graph.set_residence(value, Residence::Absent));

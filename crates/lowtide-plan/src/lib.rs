@@ -19,6 +19,7 @@ mod problem;
 mod replay;
 mod search;
 pub mod sequence;
+mod work;
 
 pub use check::{Outcome, Violation, check};
 pub use graph::{
@@ -26,7 +27,8 @@ pub use graph::{
 };
 pub use machine::Machine;
 pub use plan::{Action, Plan, Stage};
-pub use planner::{Planner, Solution};
+pub use planner::{PlanError, Planner, Solution};
 pub use problem::{Event, Form, Problem, Storable};
 pub use replay::Replayer;
 pub use search::Effort;
+pub use work::{Host, Poll, set_host};

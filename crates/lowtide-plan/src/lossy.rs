@@ -10,10 +10,12 @@ use lowtide_units::{Bytes, Nanos};
 
 use crate::graph::{ValueId, ValueMap};
 use crate::problem::{Problem, Storable};
-use crate::search::{Draft, Effort, greedy_best, polish, sketch};
+use crate::search::{Draft, Search};
 
 /// The sets tried are the first sixteenths of a few orders.
 const PARTS: usize = 16;
+/// What it takes to copy a problem, for each event.
+const COPY_STEPS: u64 = 25;
 
 /// Some values to store, and the plan for the problem that they leave.
 pub(crate) struct Choice {
@@ -23,8 +25,9 @@ pub(crate) struct Choice {
 }
 
 /// What is left to plan once `stored` are, and what storing and loading them costs.
-fn after_storing(problem: &Problem, stored: &[Storable]) -> (Problem, Nanos) {
-    let mut rest = problem.clone();
+fn after_storing(search: Search, stored: &[Storable]) -> (Problem, Nanos) {
+    let mut rest = search.problem.clone();
+    search.work.spend(COPY_STEPS * rest.events.len() as u64);
     let (mut copies, mut last_need) =
         (ValueMap::<Option<Storable>>::default(), ValueMap::default());
     for copy in stored {
@@ -57,24 +60,21 @@ fn after_storing(problem: &Problem, stored: &[Storable]) -> (Problem, Nanos) {
 }
 
 /// A choice among the problem's storables, if one is found within `limit` that costs under `to_beat`.
-pub(crate) fn solve(
-    problem: &Problem,
-    limit: Bytes,
-    to_beat: Nanos,
-    effort: Effort,
-) -> Option<Choice> {
+pub(crate) fn solve(search: Search, limit: Bytes, to_beat: Nanos) -> Option<Choice> {
+    let Search { problem, work, .. } = search;
     if problem.storables.is_empty() {
         return None;
     }
     // A sketch that is somewhat dearer may still win once it is polished.
-    let mut search = Prefixes { problem, limit, to_beat: to_beat + to_beat / 2, best: None };
-    for order in orders(problem) {
-        search.try_prefixes(&order);
-    }
-    let (stored, quick) = search.best?;
-    let (rest, cost) = after_storing(problem, &stored);
-    let quick = greedy_best(&rest, limit, quick.cost).unwrap_or(quick);
-    let polished = polish(&rest, limit, Some(&quick), effort);
+    let mut prefixes = Prefixes { search, limit, to_beat: to_beat + to_beat / 2, best: None };
+    work.at_most(work.left() / 4 * 3, || {
+        orders(problem).iter().for_each(|order| prefixes.try_prefixes(order));
+    });
+    let (stored, quick) = prefixes.best?;
+    let (rest, cost) = after_storing(search, &stored);
+    let search = Search { problem: &rest, ..search };
+    let quick = search.greedy_best(limit, quick.cost).unwrap_or(quick);
+    let polished = search.polish(limit, Some(&quick));
     let draft = polished.filter(|it| it.cost <= quick.cost).unwrap_or(quick);
     (draft.cost + cost < to_beat).then_some(Choice { stored, rest, draft })
 }
@@ -99,7 +99,7 @@ fn orders(problem: &Problem) -> [Vec<Storable>; 3] {
 }
 
 struct Prefixes<'a> {
-    problem: &'a Problem,
+    search: Search<'a>,
     limit: Bytes,
     to_beat: Nanos,
     best: Option<(Vec<Storable>, Draft)>,
@@ -110,8 +110,10 @@ impl Prefixes<'_> {
         // If storing alone is enough, as little is stored as will do.
         let counts: Vec<_> = (1..=order.len()).collect();
         let needs_replays = |&count: &usize| {
-            let (rest, _) = after_storing(self.problem, &order[..count]);
-            sketch(&rest, self.limit, Nanos::ZERO).is_none()
+            self.search.work.is_spent() || {
+                let (rest, _) = after_storing(self.search, &order[..count]);
+                Search { problem: &rest, ..self.search }.sketch(self.limit, Nanos::ZERO).is_none()
+            }
         };
         let enough = &order[..order.len().min(counts.partition_point(needs_replays) + 1)];
         self.attempt(enough);
@@ -129,11 +131,15 @@ impl Prefixes<'_> {
 
     /// Returns whether storing `stored` is the best so far.
     fn attempt(&mut self, stored: &[Storable]) -> bool {
-        let (rest, cost) = after_storing(self.problem, stored);
-        if stored.is_empty() || cost >= self.to_beat {
+        if stored.is_empty() || self.search.work.is_spent() {
             return false;
         }
-        let Some(draft) = sketch(&rest, self.limit, self.to_beat - cost - Nanos(1)) else {
+        let (rest, cost) = after_storing(self.search, stored);
+        let search = Search { problem: &rest, ..self.search };
+        if cost >= self.to_beat {
+            return false;
+        }
+        let Some(draft) = search.sketch(self.limit, self.to_beat - cost - Nanos(1)) else {
             return false;
         };
         self.to_beat = cost + draft.cost;

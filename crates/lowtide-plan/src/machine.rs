@@ -31,6 +31,14 @@ pub trait Machine {
         1.0
     }
 
+    /// All scores are renewed once about one candidate in this many has changed.
+    fn renews_every(&self) -> usize {
+        8
+    }
+
+    /// Choosing what to evict or replay has looked at so many ops.
+    fn note_steps(&self, _steps: u64) {}
+
     /// Whether to hold on to a value that the current replay has finished with.
     fn worth_keeping(&self, value: ValueId) -> bool;
 

@@ -1,4 +1,5 @@
-//! The planner's entry points. Every plan that leaves here has passed the checker.
+//! The planner's entry points. Each has a bound on its work, and every plan that leaves here has
+//! passed the checker.
 
 use lowtide_units::{Bytes, Nanos};
 
@@ -7,7 +8,14 @@ use crate::lossy;
 use crate::lowered::Lowered;
 use crate::plan::Plan;
 use crate::problem::Problem;
-use crate::search::{self, Draft, Effort};
+use crate::search::{Draft, Effort, Search};
+use crate::work::{Work, bounded};
+
+/// What writing out and checking a plan takes, for each event and each replay.
+const CHECK_STEPS: u64 = 70;
+/// A floor leaves this part of the iteration's growth to spare. Costs are measured, so another run
+/// plans a little differently.
+const FLOOR_MARGIN: u64 = 200;
 
 /// A checked plan.
 #[derive(Clone, Debug)]
@@ -18,12 +26,24 @@ pub struct Solution {
     pub outcome: Outcome,
     /// The limit that the planner needs for it, which may be a little above the peak.
     pub limit: Bytes,
+    /// The search gave some limit up at its bound, so a much better plan may exist.
+    pub was_cut_short: bool,
     /// The best exact plan, which a later search can start from.
     exact: Draft,
 }
 
-/// A violation is a fault of the planner's. That no plan was found is `None`.
-type Found = Result<Option<Solution>, Violation>;
+/// Why a search has no answer. That there is no plan is an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlanError {
+    /// A fault of the planner's.
+    #[error("the checker rejected a plan: {0}")]
+    Rejected(#[from] Violation),
+    /// The [host](crate::set_host) asked it to stop.
+    #[error("the search for a plan was interrupted")]
+    Interrupted,
+}
+
+type Found = Result<Option<Solution>, PlanError>;
 
 /// Plans one problem. No plan runs more than `forwards` extra forwards.
 pub struct Planner<'a> {
@@ -40,71 +60,147 @@ impl<'a> Planner<'a> {
 
     /// The fastest plan found that stays within `limit`.
     pub fn within(&self, limit: Bytes, forwards: u64) -> Found {
-        self.finish(search::solve(&self.lowered.problem, limit, forwards, self.effort), Some(limit))
+        self.run(self.effort.steps(), |it| {
+            self.finish(it, Some(limit), || it.solve(limit, forwards))
+        })
     }
 
     /// The plan found with the lowest peak, unless the problem
     /// [is too long](Problem::is_too_long_to_search).
     pub fn lowest(&self, forwards: u64) -> Found {
-        self.finish(search::lowest(&self.lowered.problem, forwards, self.effort), None)
+        self.run(self.effort.steps(), |it| self.finish(it, None, || it.lowest(forwards)))
     }
 
     /// Improves on a solution to the same problem, within `limit` or that solution's own.
-    pub fn polish(&self, start: Solution, limit: Option<Bytes>) -> Found {
+    pub fn polish(&self, start: &Solution, limit: Option<Bytes>) -> Found {
         let limit = limit.map_or(start.exact.peak, |limit| limit.max(start.limit));
-        let draft = search::polish(&self.lowered.problem, limit, Some(&start.exact), self.effort);
-        Ok(self.finish(draft, Some(limit))?.or(Some(start)))
+        let polished = self.run(self.effort.steps(), |it| {
+            self.finish(it, Some(limit), || it.polish(limit, Some(&start.exact)))
+        });
+        Ok(polished?.or_else(|| Some(start.clone())))
     }
 
-    /// Whether [`Planner::within`] would find a plan.
-    pub fn fits(&self, limit: Bytes, forwards: u64) -> Result<bool, Violation> {
-        let draft = search::solve(&self.lowered.problem, limit, forwards, self.effort);
-        Ok(self.checked(draft, None)?.is_some())
+    /// False only if [`Planner::within`] would find no plan, however long it searched.
+    pub fn fits(&self, limit: Bytes, forwards: u64) -> Result<bool, PlanError> {
+        self.run(self.effort.steps() / 4, |it| {
+            let most_cost = it.problem.forward_cost().saturating_mul(forwards);
+            let is_found =
+                || it.any(limit, most_cost, it.tactics()).or_else(|| it.undercut(limit, forwards));
+            Ok(limit >= it.problem.lower_bound()
+                && (is_found().is_some() || it.work.was_cut_short()))
+        })
     }
 
-    /// The limit of [`Planner::lowest`], with exact forms alone.
-    pub fn floor(&self, forwards: u64) -> Result<Option<Bytes>, Violation> {
-        let draft = search::lowest(&self.lowered.problem, forwards, self.effort);
-        Ok(self.checked(draft, None)?.map(|solution| solution.limit))
+    /// The least limit found at which [`Planner::within`] plans each of `problems`, with exact forms
+    /// alone. The most demanding should come first. `None` if the search confirmed no limit.
+    pub fn floor(problems: &[&Problem], forwards: u64) -> Result<Option<Bytes>, PlanError> {
+        let search = |work: &Work| {
+            let mut floor = Bytes::ZERO;
+            for (index, problem) in problems.iter().enumerate() {
+                let planner = Planner::new(problem, Effort::Quick);
+                let later = (problems.len() - 1 - index) as u64;
+                let confirmed = work.at_most(work.left() / (4 + later) * 4, || {
+                    planner.floor_from(planner.search(work), floor, forwards)
+                });
+                let Some(limit) = confirmed? else { return Ok(None) };
+                floor = limit;
+            }
+            Ok(Some(floor))
+        };
+        bounded(Effort::Quick.steps() / 4 * 7, search).ok_or(PlanError::Interrupted)?
+    }
+
+    /// Greed can fail at a limit above one that it has held, so the limit itself is tried.
+    fn floor_from(
+        &self,
+        search: Search,
+        least: Bytes,
+        forwards: u64,
+    ) -> Result<Option<Bytes>, Violation> {
+        let (work, most_cost) =
+            (search.work, search.problem.forward_cost().saturating_mul(forwards));
+        let confirm = |limit: Bytes| {
+            let is_possible = limit >= search.problem.lower_bound();
+            Some((limit, is_possible.then(|| search.any(limit, most_cost, search.tactics()))??))
+        };
+        let confirmed = work.at_most(work.left() / 3, || confirm(least)).or_else(|| {
+            let best = work.at_most(work.left() / 3 * 2, || search.lowest_greedy(forwards))?;
+            let (lowest, margin) = (best.peak.max(least), search.growth(&best) / FLOOR_MARGIN);
+            let doubled = |times: u32| lowest + margin * (1 << times);
+            (0..8).find_map(|times| confirm(doubled(times)))
+        });
+        let Some((limit, draft)) = confirmed else { return Ok(None) };
+        self.checked(work, draft, None).map(|_| Some(limit))
     }
 
     /// Plans at about `count` limits, from the highest peak down to the lowest. Each has a lower
     /// peak and a longer delay than the one before.
-    pub fn frontier(&self, forwards: u64, count: u64) -> Result<Vec<Solution>, Violation> {
-        let Some(top) = self.within(Bytes::MAX, forwards)? else { return Ok(Vec::new()) };
-        let lowest = self.lowest(forwards)?;
-        let bottom = lowest.as_ref().map_or(self.problem.lower_bound(), |it| it.limit);
-        let mut found = Vec::new();
-        for index in 1..count {
-            found.extend(self.within(bottom + top.limit.above(bottom) / count * index, forwards)?);
-        }
-        found.extend([top].into_iter().chain(lowest));
-        found.sort_by_key(|it| (it.outcome.delay, it.outcome.peak));
-        found.dedup_by(|slower, faster| slower.outcome.peak >= faster.outcome.peak);
-        Ok(found)
+    pub fn frontier(&self, forwards: u64, count: u64) -> Result<Vec<Solution>, PlanError> {
+        self.run(self.effort.steps() / 2 * 5, |it| {
+            let within = |limit| self.finish(it, Some(limit), || it.solve(limit, forwards));
+            let Some(top) = within(Bytes::MAX)? else { return Ok(Vec::new()) };
+            let lowest = || self.finish(it, None, || it.lowest(forwards));
+            let lowest = it.work.at_most(self.effort.steps(), lowest)?;
+            let bottom = lowest.as_ref().map_or(self.problem.lower_bound(), |it| it.limit);
+            let mut found = Vec::new();
+            // The high limits are the quick ones, and leave what they do not use to the others.
+            for index in (1..count).rev() {
+                let limit = bottom + top.limit.above(bottom) / count * index;
+                found.extend(it.work.at_most(it.work.left() / index, || within(limit))?);
+            }
+            found.extend([top].into_iter().chain(lowest));
+            found.sort_by_key(|it| (it.outcome.delay, it.outcome.peak));
+            found.dedup_by(|slower, faster| slower.outcome.peak >= faster.outcome.peak);
+            Ok(found)
+        })
     }
 
-    /// Takes a lossy plan in place of `exact` if one is clearly faster.
-    fn finish(&self, exact: Option<Draft>, limit: Option<Bytes>) -> Found {
-        let lossy = exact.as_ref().filter(|it| it.cost > Nanos::ZERO).and_then(|exact| {
-            // Exact gradients are worth a little time.
-            let (limit, to_beat) = (limit.unwrap_or(exact.peak), exact.cost - exact.cost / 8);
-            lossy::solve(&self.lowered.problem, limit, to_beat, self.effort)
-        });
-        self.checked(exact, lossy)
+    fn search<'w>(&'w self, work: &'w Work<'w>) -> Search<'w> {
+        Search { problem: &self.lowered.problem, effort: self.effort, work }
     }
 
-    fn checked(&self, exact: Option<Draft>, lossy: Option<lossy::Choice>) -> Found {
-        let Some(exact) = exact else { return Ok(None) };
+    fn run<T: Send>(
+        &self,
+        steps: u64,
+        search: impl Fn(Search) -> Result<T, Violation> + Sync,
+    ) -> Result<T, PlanError> {
+        Ok(bounded(steps, |work| search(self.search(work))).ok_or(PlanError::Interrupted)??)
+    }
+
+    /// Takes a lossy plan in place of the `exact` one if it is clearly faster.
+    fn finish(
+        &self,
+        search: Search,
+        limit: Option<Bytes>,
+        exact: impl FnOnce() -> Option<Draft>,
+    ) -> Result<Option<Solution>, Violation> {
+        let share = if search.problem.storables.is_empty() { 1 } else { 2 };
+        let Some(exact) = search.work.at_most(search.work.left() / share, exact) else {
+            return Ok(None);
+        };
+        // Exact gradients are worth a little time.
+        let (limit, to_beat) = (limit.unwrap_or(exact.peak), exact.cost - exact.cost / 8);
+        let lossy = (to_beat > Nanos::ZERO).then(|| lossy::solve(search, limit, to_beat));
+        self.checked(search.work, exact, lossy.flatten()).map(Some)
+    }
+
+    fn checked(
+        &self,
+        work: &Work,
+        exact: Draft,
+        lossy: Option<lossy::Choice>,
+    ) -> Result<Solution, Violation> {
         let (rest, draft, stored) = match &lossy {
             Some(choice) => (&choice.rest, &choice.draft, &choice.stored[..]),
             None => (&self.lowered.problem, &exact, &[][..]),
         };
+        work.spend(CHECK_STEPS * draft.replays.iter().map(|ops| 1 + ops.len() as u64).sum::<u64>());
         let plan = Plan::new(self.problem, self.lowered.lift(rest, &draft.replays, stored));
         let outcome = check(self.problem, &plan)?;
         if outcome.peak > draft.peak {
             return Err(Violation::OverLimit { peak: outcome.peak, limit: draft.peak });
         }
-        Ok(Some(Solution { plan, outcome, limit: draft.peak, exact }))
+        let (limit, was_cut_short) = (draft.peak, work.was_cut_short());
+        Ok(Solution { plan, outcome, limit, was_cut_short, exact })
     }
 }

@@ -93,7 +93,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// Whether a search over limits, which plans a dozen times, would take minutes.
+    /// Whether a search over limits, which plans a dozen times, would get nowhere within its bound.
     pub fn is_too_long_to_search(&self) -> bool {
         self.events.len() > 40_000
     }

@@ -9,6 +9,9 @@ use crate::evict::Evictor;
 use crate::graph::{Graph, OpId, ValueId, ValueMap};
 use crate::machine::Machine;
 
+/// What it takes to list an op of a replay, and to lock its inputs.
+const LISTING_STEPS: u64 = 30;
+
 /// The running policy: evicts when memory is short and replays on demand, without recursion.
 #[derive(Debug, Default)]
 pub struct Replayer {
@@ -60,6 +63,7 @@ impl Replayer {
             if ops.is_empty() {
                 return Ok(ops);
             }
+            machine.note_steps(LISTING_STEPS * ops.len() as u64);
             let (peak_index, rise, input_bytes) = self.working_set(machine.graph(), &ops);
             let evictable = machine.graph().evictable_bytes().above(input_bytes);
             let mut short = machine.excess(rise)?.above(evictable);

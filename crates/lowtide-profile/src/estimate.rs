@@ -28,7 +28,7 @@ impl Estimate {
         capacity: u64,
         settings: &Settings,
         assumptions: Vec<String>,
-    ) -> Result<Estimate, lowtide_plan::Violation> {
+    ) -> Result<Estimate, lowtide_plan::PlanError> {
         let mut timeline = Timeline { origin: Origin::Estimate, ..profile.timeline() };
         let mut requests = timeline.traces.pop().unwrap_or_else(|| Trace::new(EMULATED));
         requests.events.iter_mut().for_each(|event| event.time_us = 0);

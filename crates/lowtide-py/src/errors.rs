@@ -1,7 +1,7 @@
 //! Turns a session's errors into Python's.
 
 use lowtide_budget::Error;
-use lowtide_plan::Violation;
+use lowtide_plan::PlanError;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -13,7 +13,7 @@ pub type SessionResult<T> = Result<T, Error<PyErr>>;
 pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
     let exception = match error {
         Error::Backend(error) => return error,
-        Error::Plan(violation) => return planner_error(violation),
+        Error::Plan(error) => return planner_error(error),
         Error::Budget(failure) => bindings(py).and_then(|torch| {
             let floor = failure.floor;
             torch.budget_error.bind(py).call1((
@@ -29,8 +29,9 @@ pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
     exception.map_or_else(|error| error, PyErr::from_value)
 }
 
-pub fn planner_error(violation: Violation) -> PyErr {
-    internal_error(&format!("the checker rejected a plan: {violation}"))
+pub fn planner_error(error: PlanError) -> PyErr {
+    let raised = crate::searches::take_interruption().filter(|_| error == PlanError::Interrupted);
+    raised.unwrap_or_else(|| internal_error(&error.to_string()))
 }
 
 pub fn internal_error(cause: &str) -> PyErr {

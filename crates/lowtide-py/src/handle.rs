@@ -174,6 +174,7 @@ impl SavedTensor {
 
             let buffer = backward::unpack(session, *id, || running_node(py, torch))?;
             let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
+            backward::give_away(session, *id, |node| is_asked_by_formula(py, torch, node))?;
             if session.backend().update_hooks.may_run(py)? {
                 session.settle_checksums()?;
             }
@@ -276,6 +277,19 @@ fn needs_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
 fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
     let node = Some(torch.current_node.bind(py).call0()?).filter(|node| !node.is_none());
     node.map(|node| node.call_method0(intern!(py, "_sequence_nr"))?.extract()).transpose()
+}
+
+/// Whether the one who unpacks is the built-in formula of `node`, and no hook or custom Function.
+fn is_asked_by_formula(py: Python<'_>, torch: &Bindings, node: u64) -> PyResult<bool> {
+    // Autograd's own threads have no frame.
+    if let Ok(frame) = torch.get_frame.bind(py).call0() {
+        let caller = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?;
+        if !caller.eq(intern!(py, "_engine_run_backward"))? {
+            return Ok(false);
+        }
+    }
+    let class = torch.current_node.bind(py).call0()?.get_type();
+    Ok(class.name()? != "CppFunction" && running_node(py, torch)? == Some(node))
 }
 
 /// A backward that began outside any block is first noticed here, and is asked to tell of its end.

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
@@ -18,6 +18,8 @@ use smallvec::SmallVec;
 
 /// Real-time signals follow these, and no program raises from them.
 const SIGNALS: std::ops::Range<i32> = 1..if cfg!(windows) { 23 } else { 32 };
+
+const SIGINT: i32 = 2;
 
 /// What has to wait for the end of a section.
 enum Held {
@@ -32,6 +34,8 @@ enum Held {
 static HELD: Mutex<VecDeque<Held>> = Mutex::new(VecDeque::new());
 
 thread_local!(static IS_IN_SECTION: Cell<bool> = const { Cell::new(false) });
+// Whether the open section has put off Python's own handler of Ctrl-C.
+thread_local!(static HOLDS_CTRL_C: Cell<bool> = const { Cell::new(false) });
 
 fn held() -> MutexGuard<'static, VecDeque<Held>> {
     HELD.lock().unwrap_or_else(PoisonError::into_inner)
@@ -47,6 +51,7 @@ struct Signals {
     get: Py<PyAny>,
     set: Py<PyAny>,
     hold: Py<PyAny>,
+    on_ctrl_c: Py<PyAny>,
 }
 
 static FUNCTIONS: PyOnceLock<Signals> = PyOnceLock::new();
@@ -56,7 +61,8 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
     let module = py.import("_signal")?;
     let (get, set) = (module.getattr("getsignal")?.unbind(), module.getattr("signal")?.unbind());
     let hold = wrap_pyfunction!(hold, py)?.into_any().unbind();
-    FUNCTIONS.get_or_init(py, || Signals { get, set, hold });
+    let on_ctrl_c = module.getattr("default_int_handler")?.unbind();
+    FUNCTIONS.get_or_init(py, || Signals { get, set, hold, on_ctrl_c });
     Ok(())
 }
 
@@ -96,10 +102,13 @@ struct Section<'py> {
 impl<'py> Section<'py> {
     fn open(py: Python<'py>) -> Option<Section<'py>> {
         let signals = FUNCTIONS.get(py).filter(|_| !IS_IN_SECTION.replace(true))?;
-        let handlers = SIGNALS
+        let handlers: SmallVec<_> = SIGNALS
             .filter_map(|number| Some((number, signals.handler(py, number)?)))
             .take_while(|(number, _)| signals.replace(*number, signals.hold.bind(py)))
             .collect();
+        let is_default =
+            |it: &(i32, Bound<'_, PyAny>)| it.0 == SIGINT && it.1.is(&signals.on_ctrl_c);
+        HOLDS_CTRL_C.set(handlers.iter().any(is_default));
         Some(Section { py, signals, handlers })
     }
 }
@@ -114,6 +123,7 @@ impl Drop for Section<'_> {
             }
         }
         IS_IN_SECTION.set(false);
+        HOLDS_CTRL_C.set(false);
         for _ in 0..if self.handlers.is_empty() { 0 } else { held().len() } {
             // SAFETY: the function takes no argument. A full queue leaves it to the next section.
             unsafe { pyo3::ffi::Py_AddPendingCall(Some(deliver), std::ptr::null_mut()) };
@@ -134,6 +144,18 @@ extern "C" fn deliver(_: *mut c_void) -> c_int {
         result.err().map(|error| error.restore(py))
     });
     if outcome.flatten().is_some() { -1 } else { 0 }
+}
+
+/// Runs the handlers that are due, for long work that can fail cleanly. In a section it raises for
+/// a plain Ctrl-C alone, since any other handler could run any code.
+pub fn check(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    let is_ctrl_c = |it: &Held| matches!(it, Held::Signal { number: SIGINT, .. });
+    let index = held().iter().position(is_ctrl_c).filter(|_| HOLDS_CTRL_C.get());
+    match index.and_then(|index| held().remove(index)) {
+        Some(_) => Err(PyKeyboardInterrupt::new_err(())),
+        None => Ok(()),
+    }
 }
 
 /// Runs `work`, which has to be short, with signal handlers put off.

@@ -30,6 +30,7 @@ mod originals;
 mod profile;
 mod randomness;
 mod recorder;
+mod searches;
 mod shared;
 mod sites;
 mod streams;
@@ -92,6 +93,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        lowtide_plan::set_host(crate::searches::host);
         crate::interrupts::prepare(module.py())
     }
 }

@@ -102,6 +102,11 @@ impl Saved {
         self.claims.get(value).map_or(&[], |claims| &claims.waiting)
     }
 
+    /// How many handles are on `value`.
+    pub fn count_on(&self, value: ValueId) -> usize {
+        self.claims.get(value).map_or(0, |claims| claims.waiting.len() + claims.unpacked.len())
+    }
+
     /// Notes forward allocations that the backward of `node` will probably repeat. PyTorch's
     /// checkpoint repeats its `hidden` ops when it unpacks its inputs, the last thing saved here.
     pub fn hint(&mut self, node: u64, bytes: Bytes, hidden: bool) {

@@ -252,6 +252,13 @@ impl<B: Backend> Tape<B> {
         }
     }
 
+    /// Leaves a value that has been lent to those who hold it, if another replay could be checked.
+    pub fn give_away(&mut self, id: ValueId) {
+        if self.has_checksum(id) {
+            self.store.take_buffer(id);
+        }
+    }
+
     /// Takes over the values that their users have let go, and returns them.
     pub fn poll(&mut self, is_full: bool) -> Done<ValueIds, B> {
         self.forms.poll(&mut self.backend, &mut self.store);

@@ -14,7 +14,7 @@ const AFTERMATH: &str = "help: weights and optimizer state are untouched, but gr
 pub struct Floor {
     /// Of the limit's kind.
     pub bytes: Bytes,
-    /// The whole step was not measured, so it may need more.
+    /// The whole step was not measured, or no plan confirmed it, so it may need more.
     pub is_lower_bound: bool,
 }
 

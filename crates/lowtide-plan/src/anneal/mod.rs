@@ -2,7 +2,8 @@
 //!
 //! The objective is the cost plus a price on *all* excess over the limit, not only on the peak,
 //! so that every event of a plateau pulls. The price adapts to keep the search near the limit.
-//! It stops on a count of moves and draws from a seeded generator, so plans can be reproduced.
+//! It stops on a count of moves or steps and draws from a seeded generator, so plans can be
+//! reproduced.
 
 mod moves;
 mod schedule;
@@ -14,12 +15,15 @@ use self::moves::Moves;
 use self::schedule::Schedule;
 use crate::graph::OpId;
 use crate::problem::Problem;
+use crate::work::Work;
 
 /// The temperature at the start and at the end, in mean costs of a replay.
 const HOT: f64 = 0.7;
 const COLD: f64 = 0.01;
 /// After each move the price of excess rises by this factor, or falls if there is no excess.
 const ADAPT: f64 = 1.003;
+/// What a move takes besides its edits.
+const MOVE_STEPS: u64 = 50;
 
 /// The ops to run again before each event, and what the planner expects of them.
 #[derive(Clone, Debug)]
@@ -31,8 +35,8 @@ pub(crate) struct Draft {
 
 impl Draft {
     /// `None` if `replays` leave some use without a copy.
-    pub fn measure(problem: &Problem, replays: &[Vec<OpId>]) -> Option<Draft> {
-        Schedule::new(problem, replays).map(Draft::of)
+    pub fn measure(problem: &Problem, replays: &[Vec<OpId>], work: &Work) -> Option<Draft> {
+        Schedule::new(problem, replays, work).map(Draft::of)
     }
 
     fn of(schedule: Schedule) -> Draft {
@@ -47,8 +51,9 @@ pub(crate) fn anneal(
     limit: Bytes,
     start: &[Vec<OpId>],
     count: u64,
+    work: &Work,
 ) -> Option<Draft> {
-    let mut schedule = Schedule::new(problem, start)?;
+    let mut schedule = Schedule::new(problem, start, work)?;
     let mut moves = Moves::new(&schedule);
     let (graph, limit) = (&problem.graph, limit.0.min(i64::MAX as u64 / 4) as i64);
     let bytes: u64 = graph.values().map(|value| graph[value].bytes().0).sum();
@@ -58,13 +63,13 @@ pub(crate) fn anneal(
         0 => problem.forward_cost().0 as f64 / graph.ops().len().max(1) as f64,
         _ => schedule.cost.0 as f64 / replays as f64,
     };
-    let mut temperature = HOT * mean_cost;
+    let mut by_moves = HOT * mean_cost;
     let cooling = (COLD / HOT).powf(1.0 / count.max(1) as f64);
     let fair_price = mean_cost / mean_bytes as f64;
     let mut price = fair_price;
     let mut excess = schedule.skyline.excess(limit, i64::MAX);
     if excess == 0 && count > 0 {
-        prune(&mut moves, &mut schedule, limit);
+        work.at_most(work.left() / 3, || prune(&mut moves, &mut schedule, limit));
     }
     // Ties go to the lower peak, or a tighter limit could pick a plan with a higher one.
     let merit = |schedule: &Schedule| (schedule.cost, schedule.skyline.peak());
@@ -72,11 +77,18 @@ pub(crate) fn anneal(
     // The way back to the best schedule.
     let mut since_best = Vec::new();
 
+    // The rest of the steps are for the last pruning.
+    let (steps, at_first) = (work.left() / 5 * 4, work.left());
     for _ in 0..count {
-        if best.is_some_and(|(cost, _)| cost == Nanos::ZERO) {
+        let spent = at_first - work.left();
+        if spent >= steps || best.is_some_and(|(cost, _)| cost == Nanos::ZERO) {
             break;
         }
-        temperature *= cooling;
+        work.spend(MOVE_STEPS);
+        // It is cold by the time that either the moves or the steps run out.
+        let by_steps = HOT * mean_cost * (COLD / HOT).powf(spent as f64 / steps as f64);
+        by_moves *= cooling;
+        let temperature = by_steps.min(by_moves);
         price = if excess > 0 { price * ADAPT } else { price / ADAPT }
             .clamp(1e-4 * fair_price, 1e6 * fair_price);
         let allowed =
@@ -130,7 +142,8 @@ fn exchange(moves: &mut Moves, schedule: &mut Schedule, limit: i64) -> Option<()
 fn prune(moves: &mut Moves, schedule: &mut Schedule, limit: i64) {
     let mut replays = moves.list_replays(schedule).to_vec();
     replays.sort_by_key(|&(op, _)| std::cmp::Reverse(schedule.graph[op].cost));
-    for (op, event) in replays {
+    let work = schedule.work;
+    for (op, event) in replays.into_iter().take_while(|_| !work.is_spent()) {
         moves.remove(schedule, op, event);
         if schedule.measure() && schedule.skyline.peak() <= limit {
             schedule.commit();

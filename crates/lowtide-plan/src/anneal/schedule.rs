@@ -10,6 +10,14 @@ use smallvec::SmallVec;
 use super::skyline::Skyline;
 use crate::graph::{Graph, OpId, ValueId};
 use crate::problem::Problem;
+use crate::work::Work;
+
+/// What it takes to add or remove a replay, to find a value's lifetimes, to change them, and to
+/// measure an event for each of its replays.
+const EDIT_STEPS: u64 = 8;
+const LIFETIME_STEPS: u64 = 6;
+const CHANGE_STEPS: u64 = 20;
+const REPLAY_STEPS: u64 = 4;
 
 /// A run of events over which the planner pays for a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +57,7 @@ struct Life {
 pub(super) struct Schedule<'a> {
     pub problem: &'a Problem,
     pub graph: &'a Graph,
+    pub work: &'a Work<'a>,
     /// The ops replayed at each event, in the order of first runs.
     pub stages: Vec<Vec<OpId>>,
     /// The events at which each op is replayed, sorted.
@@ -71,7 +80,7 @@ pub(super) struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     /// `None` if `replays` leave some use without a copy.
-    pub fn new(problem: &'a Problem, replays: &[Vec<OpId>]) -> Option<Self> {
+    pub fn new(problem: &'a Problem, replays: &[Vec<OpId>], work: &'a Work<'a>) -> Option<Self> {
         let (graph, events) = (&problem.graph, &problem.events);
         let mut lives = vec![Life::default(); graph.values().len()];
         for (now, event) in (0..).zip(events) {
@@ -98,6 +107,7 @@ impl<'a> Schedule<'a> {
         let mut schedule = Schedule {
             problem,
             graph,
+            work,
             stages: vec![Vec::new(); events.len()],
             runs: vec![SmallVec::new(); graph.ops().len()],
             live_in: vec![0; lives.len()],
@@ -167,6 +177,7 @@ impl<'a> Schedule<'a> {
 
     fn apply(&mut self, op: OpId, event: u32, present: bool) -> bool {
         let (graph, runs) = (self.graph, &mut self.runs[op.index()]);
+        self.work.spend(EDIT_STEPS);
         let stage = &mut self.stages[event as usize];
         // A problem's op ids are in the order of first runs.
         let place = stage.partition_point(|&other| other < op);
@@ -259,6 +270,7 @@ impl<'a> Schedule<'a> {
         new: Spans,
         touched: &mut impl FnMut(u32),
     ) -> Spans {
+        self.work.spend(CHANGE_STEPS);
         let bytes = self.graph[value].bytes().0 as i64;
         let old = std::mem::replace(&mut self.lives[value.index()].spans, new);
         let new = &self.lives[value.index()].spans;
@@ -273,6 +285,7 @@ impl<'a> Schedule<'a> {
 
     fn lifetimes(&self, value: ValueId) -> Option<Spans> {
         let life = &self.lives[value.index()];
+        self.work.spend(LIFETIME_STEPS + life.uses.len() as u64 / 2);
         let mut births = self.runs(self.graph[value].producer()?).iter().copied().peekable();
         let mut uses = life.uses.iter().copied().peekable();
         let mut spans = Spans::new();
@@ -305,6 +318,7 @@ impl<'a> Schedule<'a> {
         if ops.is_empty() {
             return event.busy.0 as i64;
         }
+        self.work.spend(REPLAY_STEPS * ops.len() as u64);
         self.calls += 1;
         let spans = |value: ValueId| self.lives[value.index()].spans.iter();
         let (live_in, call) = (&mut self.live_in, self.calls);

@@ -4,7 +4,7 @@
 //! last use in forward, so the planner may drop it from then until a node of backward reads it.
 
 use lowtide_ops::{OpShapes, Replay, Speeds};
-use lowtide_plan::{Effort, Event, Input, NewOp, Planner, Problem, Residence, Violation};
+use lowtide_plan::{Event, Input, NewOp, PlanError, Planner, Problem, Residence};
 use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashMap;
 
@@ -95,10 +95,10 @@ impl Flow {
         self.problems.truncate(ITERATIONS);
     }
 
-    pub fn floor(&self) -> Result<u64, Violation> {
+    pub fn floor(&self) -> Result<u64, PlanError> {
         let mut peak = self.iteration.events.iter().map(|event| event.peak).max().unwrap_or(0);
         for problem in &self.problems {
-            let floor = Planner::new(problem, Effort::Quick).floor(FORWARDS)?;
+            let floor = Planner::floor(&[problem], FORWARDS)?;
             peak = peak.max(floor.unwrap_or_else(|| problem.lower_bound()).0);
         }
         // The allocator leaves small remainders attached to blocks.

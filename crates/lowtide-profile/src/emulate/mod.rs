@@ -163,7 +163,7 @@ impl Emulator {
     }
 
     /// About the least total limit at which a budget could run the same steps.
-    pub fn floor(&self) -> Result<u64, lowtide_plan::Violation> {
+    pub fn floor(&self) -> Result<u64, lowtide_plan::PlanError> {
         self.flow.floor()
     }
 
