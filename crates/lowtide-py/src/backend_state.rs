@@ -88,7 +88,8 @@ impl BackendState {
             && (self.is_typed, self.stream) == (other.is_typed, other.stream)
             && self.randomness.is_none()
             && other.randomness.is_none()
-            && self.conduct.as_ref().map(Arc::as_ptr) == other.conduct.as_ref().map(Arc::as_ptr)
+            && self.conduct.is_none()
+            && other.conduct.is_none()
     }
 
     /// Comes when the op has run. Returns `None` if it could not draw the same numbers again.

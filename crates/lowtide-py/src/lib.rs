@@ -34,6 +34,7 @@ mod profile;
 mod randomness;
 mod recorder;
 mod refusals;
+mod searches;
 mod shared;
 mod sites;
 mod streams;
@@ -99,6 +100,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        lowtide_plan::set_host(crate::searches::host);
         crate::interrupts::prepare(module.py())
     }
 }
