@@ -35,6 +35,8 @@ pub struct CustomCall {
     /// It is the forward of a custom Function, which has just run op by op. So its results are on
     /// the tape already.
     pub is_function: bool,
+    /// What that took, as a whole.
+    pub growth: Bytes,
 }
 
 struct Proof {
@@ -42,9 +44,6 @@ struct Proof {
     circumstances: Digest,
     /// For each output, whether it came out the same.
     repeats: SmallVec<[bool; 8]>,
-    /// What it took, and what its results did.
-    growth: Bytes,
-    results: Bytes,
 }
 
 #[derive(Default)]
@@ -68,9 +67,32 @@ pub fn set_function<B: Backend>(session: &mut Session<B>, function: Function) ->
     std::mem::replace(&mut session.customs.function, function)
 }
 
-/// The position of the next op to be recorded.
-pub fn position<B: Backend>(session: &Session<B>) -> Position {
-    session.tape.graph().next_position()
+/// The moment at which a Function's forward began.
+#[derive(Clone, Copy)]
+pub struct Start {
+    position: Position,
+    lasting: Bytes,
+    /// What a Function around this one had reached.
+    busiest: Bytes,
+}
+
+/// A Function's forward is about to run op by op, and may turn out to be one op.
+pub fn start<B: Backend>(session: &mut Session<B>) -> Done<Start, B> {
+    session.end_event(false)?;
+    session.resume()?;
+    let graph = session.tape.graph();
+    let step = session.step.as_mut().map(|it| (it.lasting(graph), it.replace_busiest(Bytes::ZERO)));
+    let (lasting, busiest) = step.unwrap_or_default();
+    Ok(Start { position: graph.next_position(), lasting, busiest })
+}
+
+/// That forward has ended. Returns how far memory rose during it.
+pub fn growth_since<B: Backend>(session: &mut Session<B>, start: Start) -> Done<Bytes, B> {
+    session.sample()?;
+    let Some(step) = session.step.as_mut() else { return Ok(Bytes::ZERO) };
+    let busiest = step.replace_busiest(Bytes::ZERO);
+    step.replace_busiest(busiest.max(start.busiest));
+    Ok(busiest.above(start.lasting))
 }
 
 /// Whether the storage holds a value that could be made again, were it overwritten.
@@ -79,40 +101,30 @@ pub fn may_overwrite<B: Backend>(session: &Session<B>, key: StorageKey) -> bool 
 }
 
 /// A Function that began at `start` has called a kernel, which may have written to all that it made.
-pub fn disown_since<B: Backend>(session: &mut Session<B>, start: Position) {
-    session.tape.invalidate_since(start);
+pub fn disown_since<B: Backend>(session: &mut Session<B>, start: Start) {
+    session.tape.invalidate_since(start.position);
 }
 
 /// Leaves in `op` only the outputs that are proven to repeat. `blank` are the inputs that it
 /// found unwritten. Without room for a proof, none are left, and a later call tries again.
 pub(crate) fn keep_unproven<B: Backend>(
     session: &mut Session<B>,
-    (CustomCall { key, is_function }, work): (CustomCall, Digest),
+    (CustomCall { key, .. }, work): (CustomCall, Digest),
     (op, call): (&mut NewOp, &B::Call),
     blank: &[ValueId],
 ) -> Done<(), B> {
     let kind_of = |it: &Input| (blank.contains(&it.value), it.overwritten);
     let kinds: SmallVec<[_; 8]> = op.inputs.iter().map(kind_of).collect();
     let circumstances = Digest::of((&kinds, op.outputs.len()));
-    let results = op.outputs.iter().flatten().map(|&id| session.tape.graph()[id].bytes()).sum();
     let known = session.customs.proofs.get(&key).filter(|it| it.circumstances == circumstances);
     let repeats = match known {
-        Some(proof) => {
-            // Only its proof has measured a Function as a whole.
-            if is_function {
-                let scale =
-                    Bytes::max(results, proof.results).0 as f64 / proof.results.0.max(1) as f64;
-                op.growth.raise_to(Bytes((proof.growth.0 as f64 * scale) as u64));
-            }
-            proof.repeats.clone()
-        }
+        Some(proof) => proof.repeats.clone(),
         None => {
             let repeats = prove(session, work, op, call, blank)?;
             if session.customs.proofs.len() >= MOST_PROOFS {
                 session.customs.proofs.clear();
             }
-            let proof =
-                |repeats| (key, Proof { circumstances, repeats, growth: op.growth, results });
+            let proof = |repeats| (key, Proof { circumstances, repeats });
             session.customs.proofs.extend(repeats.clone().map(proof));
             repeats.unwrap_or_default()
         }
@@ -127,7 +139,7 @@ pub(crate) fn keep_unproven<B: Backend>(
 fn prove<B: Backend>(
     session: &mut Session<B>,
     work: Digest,
-    op: &mut NewOp,
+    op: &NewOp,
     call: &B::Call,
     blank: &[ValueId],
 ) -> Done<Option<SmallVec<[bool; 8]>>, B> {
@@ -148,14 +160,11 @@ fn prove<B: Backend>(
         session.observe()?;
         session.reserve(work, op.growth, false)?;
         let results = session.tape.rehearse(&rehearsal, inputs)?;
-        let growth = session.sample()?;
         session.end_event(false)?;
-        Ok((session.tape.compare(rehearsal.outputs, results)?, growth))
+        Ok(session.tape.compare(rehearsal.outputs, results)?)
     };
-    let (repeats, growth) = match session.insist(need, rehearse, |_| true) {
-        Err(error) if session.is_refused(&error) => return Ok(None),
-        rehearsed => rehearsed?,
-    };
-    op.growth = growth.unwrap_or(op.growth);
-    Ok(Some(repeats))
+    match session.insist(need, rehearse, |_| true) {
+        Err(error) if session.is_refused(&error) => Ok(None),
+        repeats => repeats.map(Some),
+    }
 }

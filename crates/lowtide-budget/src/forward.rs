@@ -173,7 +173,8 @@ impl PendingOp {
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
         let known = step.known_growth(graph, work).filter(|_| !self.intent.is_data_dependent);
-        if self.intent.custom.is_some_and(|it| it.is_function) {
+        if let Some(function) = self.intent.custom.filter(|it| it.is_function) {
+            self.growth = function.growth;
             return Ok(());
         }
         let is_trial = step.learned_mut().autotuning.meets(work, search);

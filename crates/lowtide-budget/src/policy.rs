@@ -131,7 +131,7 @@ impl<'a, B: Backend> Policy<'a, B> {
     /// less what the work in hand takes, to stay below a checkpoint around each block.
     fn kept_at_least(&self, step: &Step<B>, need: Bytes) -> Bytes {
         let saved = self.tape.store().plain_saved_bytes();
-        let most = self.preferences.least_allowance(saved) / 5 * 4;
+        let most = self.allowance() / 5 * 4;
         match (self.backward, step.tracer()) {
             // Keeping too little costs one more forward here, as when logits take all the room.
             (None, Some(tracer)) => {

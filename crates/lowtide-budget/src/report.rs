@@ -106,7 +106,7 @@ impl Report {
         let floor = self.evidence.floor()?;
         // The peak itself may be too low a limit, since it leaves no reserve.
         let StepSummary { limit, peak, plain_peak, .. } = self.summary;
-        let held = limit.filter(|&limit| peak <= limit).unwrap_or(Bytes::MAX);
+        let held = limit.filter(|&limit| peak < limit).unwrap_or(Bytes::MAX);
         let bytes = floor.bytes.min(held).min(peak.max(plain_peak) + self.evidence.reserve);
         Ok(*self.floor.get_or_init(|| Floor { bytes, ..floor }))
     }

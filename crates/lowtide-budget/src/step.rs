@@ -72,6 +72,8 @@ pub(crate) struct Step<B: Backend> {
     meter: Meter<B::Error>,
     iteration: Iteration,
     probe: Option<Probe>,
+    /// The most bytes that could not be freed, since [`Step::replace_busiest`].
+    busiest: Bytes,
     totals: Totals,
     /// The device has refused an op of this unmarked step, which is waiting to be closed.
     is_interrupted: bool,
@@ -94,6 +96,7 @@ impl<B: Backend> Step<B> {
             device,
             iteration: Iteration::NotBegun,
             probe: None,
+            busiest: Bytes::ZERO,
             totals: Totals::new(meter.now(), tape.makers().clock()),
             meter,
         };
@@ -278,6 +281,7 @@ impl<B: Backend> Step<B> {
             return Ok(None);
         }
         self.totals.note_plain_usage(busy + saved);
+        self.busiest.raise_to(busy);
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
                 recorded.tracer.note_peak(reading.peak);
@@ -296,6 +300,11 @@ impl<B: Backend> Step<B> {
         let Some(probe) = &mut self.probe else { return Ok(None) };
         probe.growth.raise_to((busy + probe.released).above(probe.base));
         Ok(self.device.counts_exactly().then_some(probe.growth))
+    }
+
+    /// For measuring work that spans several events.
+    pub fn replace_busiest(&mut self, bytes: Bytes) -> Bytes {
+        std::mem::replace(&mut self.busiest, bytes)
     }
 
     /// `allowance`: what the event should have room to keep, so as not to thrash.

@@ -3,9 +3,8 @@
 
 use std::time::Instant;
 
-use lowtide_budget::custom::{self, CustomCall, Function};
+use lowtide_budget::custom::{self, CustomCall, Function, Start};
 use lowtide_budget::{Session, forward};
-use lowtide_plan::Position;
 use lowtide_tape::StorageKey;
 use lowtide_text::{Hazard, Note};
 use lowtide_units::{Digest, Nanos};
@@ -39,7 +38,7 @@ enum Course<'py> {
 struct Watched<'py> {
     key: Digest,
     trial: Trial,
-    start: Position,
+    start: Start,
     /// One for each argument.
     inputs: Vec<Option<Parts<'py>>>,
     has_object: bool,
@@ -95,7 +94,7 @@ impl<'py> FunctionCall<'_, 'py> {
         }
         let checked = inputs.iter().flatten().filter(|_| !has_object);
         let trial = Trial::begin(py, session, key, device, checked)?;
-        let start = custom::position(session);
+        let start = custom::start(session)?;
         Ok(Course::Watched(Box::new(Watched { key, trial, start, inputs, has_object })))
     }
 
@@ -151,6 +150,7 @@ impl<'py> FunctionCall<'_, 'py> {
     ) -> SessionResult<Option<(Attempt, Vec<bool>)>> {
         let (is_opaque, is_compiled) = (watch.is_opaque(), watch.has_compiled_code);
         let mut exposed = std::mem::take(&mut watch.exposed);
+        let growth = custom::growth_since(session, watched.start);
         if is_opaque || is_compiled {
             custom::disown_since(session, watched.start);
         }
@@ -166,7 +166,9 @@ impl<'py> FunctionCall<'_, 'py> {
         if !matches!(whole, Ok(Some(_))) {
             exposed.into_iter().for_each(|key| forward::expose(session, key));
         }
-        Ok(whole?)
+        let (growth, mut whole) = (growth?, whole?);
+        whole.iter_mut().for_each(|(attempt, _)| attempt.call.growth = growth);
+        Ok(whole)
     }
 
     /// For a call that has launched a kernel. Adds the inputs that it has written to `exposed`.
@@ -198,7 +200,7 @@ impl<'py> FunctionCall<'_, 'py> {
         outcome.settle(py, session.backend(), key, &writes);
         let Ok(conduct) = outcome.conduct else { return Ok(None) };
         let attempt = Attempt {
-            call: CustomCall { key, is_function: true },
+            call: CustomCall { key, is_function: true, ..CustomCall::default() },
             conduct: Some(conduct),
             results: Some(results.clone().unbind()),
             nanos: None,

@@ -175,7 +175,7 @@ impl Attempt {
             session.note(Note::CustomKept(operator.name.clone(), hazard));
             return Ok(None);
         }
-        let call = CustomCall { key, is_function: false };
+        let call = CustomCall { key, ..CustomCall::default() };
         let attempt = Attempt { call, conduct: None, results: None, nanos: None, randomness: None };
         Ok((!signer.has_object && watch::is_possible(py)?).then_some(attempt))
     }
