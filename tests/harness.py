@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import gc
 import math
-import operator
 import os
 import random
 import signal
@@ -19,7 +18,6 @@ import torch.utils.checkpoint
 from lowtide._compat import table
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
-from torch.utils.checkpoint import checkpoint
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE", "cpu")
 IS_DETERMINISTIC = os.environ.get("LOWTIDE_TEST_DETERMINISTIC", str(int(DEVICE != "cpu"))) == "1"
@@ -246,29 +244,19 @@ class Tower(nn.Module):
         self(x).backward()
 
 
-def assert_as_low_as_checkpointing(make_layer, make_input, depth=6):
-    """`lowtide.checkpoint`, and `"min"` once it has a plan, peak as low as PyTorch's checkpoint and
-    give the plain gradients. Returns the peaks of the first two steps under `"min"`."""
+def assert_stack_matches_checkpointing(make_layer, x, depth=10):
+    """A stack of layers peaks as low as under PyTorch's checkpoint, with the plain gradients."""
+    layers = nn.Sequential(*(make_layer() for _ in range(depth)))
 
-    def train(call, block, peaks=None):
-        layers, x = nn.ModuleList(make_layer() for _ in range(depth)), make_input()
+    def train():
+        layers(x).square().mean().backward()
 
-        def step():
-            with block:
-                h = x
-                for layer in layers:
-                    h = call(layer, h)
-                h.square().mean().backward()
+    def step(block):
+        layers.zero_grad()
+        inside(block, train)()
+        return [it.grad.as_subclass(torch.Tensor) for it in layers.parameters() if it.requires_grad]
 
-        for _ in range(2):
-            layers.zero_grad()
-            step() if peaks is None else peaks.append(peak_of(step))
-        return [it.grad.as_subclass(torch.Tensor) for it in layers.parameters()]
-
-    nothing, stock, lowest, regions = contextlib.nullcontext(), [], [], []
-    plain = Plain(train, operator.call, nothing)
-    train(functools.partial(checkpoint, use_reentrant=False), nothing, stock)
-    plain.assert_matches(outcome(train, operator.call, lowtide.Budget("min"), lowest))
-    plain.assert_matches(outcome(train, lowtide.checkpoint, nothing, regions))
-    assert max(lowest[1], *regions) <= 1.02 * stock[1]
-    return lowest
+    assert_no_worse_than_checkpointing(layers, layers, train, steps=2)
+    plain = Plain(step, contextlib.nullcontext())
+    for block in (lowtide.Budget("min"), around_each(layers, lowtide.checkpoint)):
+        plain.assert_matches(outcome(step, block))

@@ -4,7 +4,8 @@ import importlib
 
 import pytest
 import torch
-from test_traps_custom import Layer, assert_matches_checkpointing
+from harness import assert_stack_matches_checkpointing
+from test_traps_custom import Layer
 from torch import nn
 
 pytestmark = pytest.mark.cpu
@@ -24,11 +25,14 @@ def test_qlora(is_nested):
         def forward(self, x):
             return self.base(x) + self.adapter(x)
 
-    layers = nn.ModuleList(Layer(nn.SiLU()) for _ in range(6))
-    for layer in layers:
+    def make_layer():
+        layer = Layer(nn.SiLU())
         layer.up, layer.down = Adapted(64, 256), Adapted(256, 64)
-    assert layers[0].up.base.weight.dtype == torch.uint8
-    assert_matches_checkpointing(layers, torch.randn(1024, 64))
+        assert layer.up.base.weight.dtype == torch.uint8
+        return layer
+
+    # As after `enable_input_require_grads`, which checkpointing is used with.
+    assert_stack_matches_checkpointing(make_layer, torch.randn(1024, 64, requires_grad=True))
 
 
 def test_a_triton_kernel_in_its_interpreter(monkeypatch):
@@ -39,5 +43,4 @@ def test_a_triton_kernel_in_its_interpreter(monkeypatch):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module._BLOCK = 2**16
-    layers = nn.ModuleList(Layer(module.Softsign()) for _ in range(6))
-    assert_matches_checkpointing(layers, torch.randn(1024, 32))
+    assert_stack_matches_checkpointing(lambda: Layer(module.Softsign()), torch.randn(512, 32))

@@ -1,7 +1,6 @@
 """Custom Functions and custom ops: replayed where that is safe, and with nothing done twice."""
 
 import collections
-import contextlib
 import ctypes
 import functools
 import gc
@@ -20,16 +19,13 @@ import torch
 from harness import (
     MIB,
     ON_CPU,
-    Plain,
     assert_identical,
-    outcome,
-    peak_of,
+    assert_stack_matches_checkpointing,
     replay_forced,
     through,
 )
 from lowtide._torch import pool
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 hidden_address = torch._C.TensorBase.data_ptr
 
@@ -207,35 +203,10 @@ class Layer(nn.Module):
         return x + self.down(self.kernel(self.up(x)))
 
 
-def train(layers, x, block=contextlib.nullcontext(), call=lambda layer, x: layer(x)):  # noqa: B008
-    with block:
-        for layer in layers:
-            x = call(layer, x)
-        x.square().mean().backward()
-    gradients = [it.grad for it in layers.parameters()]
-    layers.zero_grad()
-    return gradients
-
-
-def stock(layer, x):
-    return checkpoint(layer, x, use_reentrant=False)
-
-
-def assert_matches_checkpointing(layers, x):
-    plain = Plain(train, layers, x)
-    limit = 1.02 * peak_of(lambda: train(layers, x, call=stock))
-    budget = lowtide.Budget(extra="min")
-    for options in ({"call": lowtide.checkpoint}, {"block": budget}):
-        step = functools.partial(train, layers, x, **options)
-        assert max(peak_of(step) for _ in range(2)) <= limit
-        plain.assert_matches(outcome(step))
-
-
 @pytest.mark.usefixtures("small_workspaces")
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_take_no_more_than_under_checkpointing(name):
-    layers = nn.ModuleList(Layer(KERNELS[name]) for _ in range(6))
-    assert_matches_checkpointing(layers, torch.randn(1024, 32))
+    assert_stack_matches_checkpointing(lambda: Layer(KERNELS[name]), torch.randn(1024, 32))
 
 
 def repeated(kernel, *args):

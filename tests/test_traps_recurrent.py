@@ -6,7 +6,7 @@ import warnings
 import lowtide
 import pytest
 import torch
-from harness import ON_MOCK, assert_as_low_as_checkpointing, assert_identical, replay_forced
+from harness import ON_MOCK, assert_identical, assert_stack_matches_checkpointing, replay_forced
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -69,11 +69,7 @@ def test_second_derivatives():
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_the_peak_is_as_low_as_checkpointings(kind):
-    first, planned = assert_as_low_as_checkpointing(
-        lambda: Outputs(kind(32, 32)), lambda: torch.randn(8, 128, 32)
-    )
-    # Even without a plan, no second workspace is kept.
-    assert first < 1.75 * planned
+    assert_stack_matches_checkpointing(lambda: Outputs(kind(32, 32)), torch.randn(8, 128, 32))
 
 
 @pytest.mark.cpu

@@ -8,8 +8,8 @@ import pytest
 import torch
 from harness import (
     Plain,
-    assert_as_low_as_checkpointing,
     assert_identical,
+    assert_stack_matches_checkpointing,
     outcome,
     peak_of,
     replay_forced,
@@ -68,7 +68,7 @@ def mlp():
 
 @pytest.mark.parametrize("kind", [Bare, Tracked])
 def test_the_peak_is_as_low_as_checkpointings(kind):
-    assert_as_low_as_checkpointing(mlp, lambda: torch.randn(1024, 32).as_subclass(kind))
+    assert_stack_matches_checkpointing(mlp, torch.randn(1024, 32).as_subclass(kind))
 
 
 @pytest.mark.parametrize("kind", [Bare, Tracked, Misleading, Slotted])

@@ -132,15 +132,12 @@ impl<'a, B: Backend> Policy<'a, B> {
     fn kept_at_least(&self, step: &Step<B>, need: Bytes) -> Bytes {
         let saved = self.tape.store().plain_saved_bytes();
         let most = self.allowance() / 5 * 4;
-        match (self.backward, step.tracer()) {
-            // Keeping too little costs one more forward here, as when logits take all the room.
-            (None, Some(tracer)) => {
-                most.above((step.lasting(self.tape.graph()) + need).above(tracer.trace().start))
-            }
-            (None, None) => most,
-            // Here it costs one for each layer, so about as much as the blocks' inputs stays.
-            (Some(_), _) => most.above(need).max(most.min(saved / 16)),
-        }
+        let Some(tracer) = step.tracer() else { return most };
+        let in_hand = step.meter().now().above(self.tape.graph().evictable_bytes()) + need;
+        let left = most.above(in_hand.above(tracer.trace().start));
+        // In forward, keeping too little costs one more forward, as when logits take all the room.
+        // In backward it costs one for each layer, so about as much as the blocks' inputs stays.
+        if self.backward.is_some() { left.max(most.min(saved / 16)) } else { left }
     }
 
     /// Roughly how many ops away the next unpack of `id` is.

@@ -23,8 +23,9 @@ const EFFECTS: OpSet = OpSet(
      numpy.lib._npyio_impl",
 );
 /// The standard library's C modules whose functions only compute.
-const COMPUTING: OpSet =
-    OpSet("builtins math cmath _operator _functools itertools _abc _struct re _sre _contextvars");
+const COMPUTING: OpSet = OpSet(
+    "builtins math cmath _operator _functools itertools _abc _struct re _sre _contextvars gc",
+);
 /// These reach the outside, or state by a name that the code does not show.
 const REACHING: OpSet =
     OpSet("print open input breakpoint exec eval setattr delattr globals vars locals");

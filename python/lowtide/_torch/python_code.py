@@ -3,6 +3,7 @@
 import dis
 import functools
 import gc
+import os
 import sys
 import types
 import weakref
@@ -95,6 +96,12 @@ def kernel_names(kernel: Any) -> list[str]:
     return names
 
 
+def _after_launch() -> None:
+    """Triton's interpreter leaves a launch's tensors in a cycle, where no plan can free them."""
+    if "triton.runtime.interpreter" in sys.modules and "TRITON_INTERPRET" in os.environ:
+        gc.collect(1)
+
+
 def _do_nothing() -> None:
     """Shows whether the profile hook is being called."""
 
@@ -104,7 +111,7 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.get_profile, self.set_profile = sys.getprofile, sys.setprofile
-        self.do_nothing = _do_nothing
+        self.do_nothing, self.after_launch = _do_nothing, _after_launch
         self.names_of, self.cached_results = names_of, cached_results
         self.kernel_names, self.partial_type = kernel_names, functools.partial
         self.cache_type = type(functools.cache(_do_nothing))

@@ -23,6 +23,7 @@ pub use trial::Attempt;
 pub struct Interpreter {
     get_profile: Py<PyAny>,
     set_profile: Py<PyAny>,
+    after_launch: Py<PyAny>,
     do_nothing: Py<PyAny>,
     kernel_names: Py<PyAny>,
     partial_type: Py<PyType>,

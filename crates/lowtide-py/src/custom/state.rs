@@ -194,6 +194,7 @@ impl Conduct {
         torch.set_autocast_caching.call1(py, (false,))?;
         let result = self.state.reinstate(py, work);
         torch.set_autocast_caching.call1(py, (caches,))?;
+        torch.python.after_launch.call0(py)?;
         result
     }
 }

@@ -21,6 +21,7 @@ use crate::operators::Operator;
 use crate::randomness::Randomness;
 use crate::shared::SharedSession;
 use crate::tensors::{Parts, bytes_of};
+use crate::torch::bindings;
 
 /// What a call finds as it begins, to be compared with what it leaves.
 pub(super) struct Trial {
@@ -85,6 +86,7 @@ impl Trial {
     ) -> PyResult<Outcome> {
         let (mut changed, is_native) =
             (Vec::new(), watch.as_ref().is_none_or(|it| !it.has_user_code));
+        bindings(py)?.python.after_launch.call0(py)?;
         for (buffer, before) in &self.checksums {
             if !has_checksum(session.backend(), buffer, before)? {
                 changed.push(session.backend().key(buffer));
