@@ -13,6 +13,8 @@ use crate::pinning::Pinning;
 use crate::plans::Plans;
 use crate::verdict::Judge;
 
+const STEPS_OF_A_SQUEEZE: u64 = 64;
+
 /// A limit, and what has been learned under it.
 pub struct Budget {
     pub(crate) judge: Judge,
@@ -26,6 +28,7 @@ pub(crate) struct Learned {
     pub underestimates: Underestimates,
     /// For each event at which the device has refused a request, what could be kept through it.
     pub squeezes: Measurements<Bytes>,
+    steps: u64,
     pub costs: Measurements<Nanos>,
     pub plans: Plans,
     pub pinning: Pinning,
@@ -44,6 +47,16 @@ pub(crate) struct Learned {
     pub was_under_pressure: bool,
     /// The peak of the last step that was recorded.
     pub peak: Moment,
+}
+
+impl Learned {
+    pub fn begin_step(&mut self) {
+        self.steps += 1;
+        // Whatever made the device refuse may have gone, and finding out costs one refusal.
+        if self.steps.is_multiple_of(STEPS_OF_A_SQUEEZE) {
+            self.squeezes = Measurements::default();
+        }
+    }
 }
 
 impl Budget {

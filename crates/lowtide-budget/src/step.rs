@@ -87,6 +87,7 @@ impl<B: Backend> Step<B> {
         free: Bytes,
         tape: &Tape<B>,
     ) -> Self {
+        budget.learned.begin_step();
         budget.judge.open(meter.now(), free, &device);
         let mut step = Step {
             calls: Calls::new(tape.saved()),
@@ -385,17 +386,20 @@ impl<B: Backend> Step<B> {
     pub fn begin_passthrough(&mut self, opening: Signature) -> bool {
         let (now, ceiling) = (self.meter.now(), self.judge().ceiling().unwrap_or_default());
         let is_free = self.recorded().is_none() && self.device.counts_exactly();
-        let found = self.learned().slack.passthrough(opening, now, ceiling.above(now));
-        let Some(mut passthrough) = found.filter(|_| is_free) else { return false };
-        passthrough.expected += self.device.jitter;
+        let found = self.learned().slack.passthrough(
+            opening,
+            (now, ceiling.above(now)),
+            self.device.jitter,
+        );
+        let Some(passthrough) = found.filter(|_| is_free) else { return false };
         self.set_iteration(Iteration::Passthrough(passthrough));
         true
     }
 
     /// Ends a passthrough if it has grown too large, or if it `must` end.
     pub fn review_passthrough(&mut self, must: bool) {
-        let Iteration::Passthrough(passthrough) = &self.iteration else { return };
-        let is_too_large = self.meter.now() > passthrough.expected;
+        let Iteration::Passthrough(passthrough) = &mut self.iteration else { return };
+        let is_too_large = passthrough.is_outgrown(self.meter.now());
         if is_too_large && !must {
             self.budget.learned.slack.rule_out();
         }

@@ -30,6 +30,8 @@ struct Case {
     start: Bytes,
     /// Under `"auto"`, all that the device had free then.
     room: Option<Bytes>,
+    /// The most that the device could ever serve.
+    capacity: Bytes,
     survives_refusals: bool,
     /// The peak since the last verdict.
     unjudged_peak: Bytes,
@@ -58,7 +60,7 @@ impl Judge {
         Judge { limit, kind, aim, overshot_before, update_temporaries, case }
     }
 
-    /// A step begins with `now` bytes in use, and `free` more.
+    /// A step begins with `now` bytes in use, and `free` more. Only `"auto"` needs that exactly.
     pub fn open(&mut self, now: Bytes, free: Bytes, device: &DeviceProfile) {
         let offset = if self.kind == LimitKind::Extra { now } else { Bytes::ZERO };
         let less = |margin: u64| Some(now + free - free / 100 * margin);
@@ -77,6 +79,7 @@ impl Judge {
             ceiling,
             start: now,
             room,
+            capacity: now.saturating_add(free),
             survives_refusals: device.survives_refusals,
             unjudged_peak: now,
             evidence,
@@ -143,7 +146,7 @@ impl Judge {
 
     /// The most that the device could ever serve, as far as is known.
     pub fn capacity(&self) -> Bytes {
-        self.case.room.map_or(Bytes::MAX, |room| self.case.start + room)
+        self.case.capacity
     }
 
     /// Under `"auto"`, all that the device had free when the step began.

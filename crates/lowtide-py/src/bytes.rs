@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::tensors::{Kind, bytes_of, storage_of};
+use crate::tensors::{Kind, bytes_of};
 use crate::torch::bindings;
 
 /// Lends `work` the bytes of a CPU storage.
@@ -76,7 +76,9 @@ pub struct Span<'py> {
 impl<'py> Span<'py> {
     /// `bytes` counts from the start of the storage, and must lie inside it.
     pub fn new(tensor: &Bound<'py, PyAny>, bytes: Range<usize>) -> PyResult<Self> {
-        let (py, storage) = (tensor.py(), storage_of(tensor)?);
+        // FP8 layers also work with no budget, and so before the bindings are there.
+        let (py, storage) =
+            (tensor.py(), tensor.call_method0(intern!(tensor.py(), "untyped_storage"))?);
         let is_cpu = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
         let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let is_backed = start != 0 && bytes.end as u64 <= bytes_of(&storage)?;

@@ -99,6 +99,10 @@ impl BudgetFailure {
         let size = refusal.requested.map_or("an allocation".into(), |it| it.to_string());
         let purpose = if self.is_at_logits { " for logits" } else { "" };
         write!(f, "the device ran out of memory {when}: {device} refused {size}{purpose}")?;
+        // A profile quotes only this line, and programs look for these words in its note.
+        if device == "cpu" {
+            f.write_str(" (can't allocate memory)")?;
+        }
         self.limit.iter().try_for_each(|it| write!(f, ", under the budget of {kind}={it}"))?;
         let is_in_backward = *stage == Stage::Backward;
         writeln!(f, "{}", Place { refusal, is_in_backward, site: self.site.as_ref() })?;

@@ -1,8 +1,10 @@
 //! Works out which remedies would cure a failure, best first. One that would not is not named.
 
+use std::collections::BTreeSet;
+
 use crate::census::Optimizer;
 use crate::failure::{BudgetFailure, Stage};
-use crate::holders::{HolderKind, Logits};
+use crate::holders::{Activation, HolderKind, Logits};
 use crate::size::Bytes;
 
 /// At the peak of a cross entropy: the logits, their log-softmax and two gradients, in float32.
@@ -45,7 +47,7 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
         found.extend(case.lower_limit());
         found.extend(case.expand_segments());
         found.extend(case.chunk_loss());
-        found.extend(case.drop_outputs());
+        found.extend(case.drop_cache().or_else(|| case.drop_outputs()));
         found.extend(case.drop_roots());
         // The batch comes last if it has little room to begin with.
         let (batch, place) = (case.shrink_batch(), found.len());
@@ -186,6 +188,21 @@ impl Case<'_> {
                  loss_of = lambda h, y: F.cross_entropy(head(h).float(), y, reduction=\"none\")\n      \
                  loss = lowtide.chunked(loss_of, size={size})(hidden_rows, labels).mean()",
                 self.logits
+            )
+        })
+    }
+
+    /// Many attention layers whose results are all still in use have put them in a cache.
+    fn drop_cache(&self) -> Option<String> {
+        let is_cached =
+            |it: &&Activation| it.kind == HolderKind::InUse && it.group.contains("Attention");
+        let cached = || self.failure.holders.activations.iter().filter(is_cached);
+        let bytes: Bytes = cached().map(|it| it.bytes).sum();
+        let layers: BTreeSet<_> = cached().map(|it| &it.module).collect();
+        (layers.len() > 2 && self.matters(bytes)).then(|| {
+            format!(
+                "{bytes} looks like a cache of keys and values, which training does not need: pass \
+                 use_cache=False to a transformers model, as its own checkpointing does"
             )
         })
     }

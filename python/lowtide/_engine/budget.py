@@ -172,7 +172,7 @@ class Budget:
             self._counted.add(device)
         may_move = is_guess and self._named_device is None
         relocate = functools.partial(self._move_to, recorder) if may_move else None
-        free = device.free_bytes() if self._state.is_auto else 0
+        free = device.free_bytes() if self._state.is_auto else device.size
         self._pool.open(device, recorder.enter(self._state, device, meter, free, relocate))
         self._device = recorder.device = device
         failures.follow(recorder, self._state, device)

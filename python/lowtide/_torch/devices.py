@@ -27,6 +27,8 @@ class Device:
     survives_refusals = False
     # The figures of the crate's `Hardware`. Where there are none, ops are timed.
     hardware: tuple[int, ...] = ()
+    # No request above this can ever be served.
+    size = 2**62
     is_rocm = False
     # Returns the current stream, or a tuple that begins with its id.
     current_stream: Callable[[], object] | None = None
@@ -169,6 +171,7 @@ class Cuda(Accelerator):
         self.current_stream = functools.partial(C._cuda_getCurrentStream, self.index)
         self.is_capturing = C._cuda_isCurrentStreamCapturing
         gpu = torch.cuda.get_device_properties(self.index)
+        self.size = gpu.total_memory
         self._capability = 10 * gpu.major + gpu.minor
         # Not every build has these.
         names = ("clock_rate", "memory_clock_rate", "memory_bus_width")
