@@ -21,6 +21,8 @@ WIDTH, UNIT = 1024, 256
 
 
 class Decoder(nn.Module):
+    opens_alike = False
+
     def __init__(self, words, checkpoints):
         super().__init__()
         self.embed, self.head = nn.Embedding(words, WIDTH), nn.Linear(WIDTH, words)
@@ -32,7 +34,9 @@ class Decoder(nn.Module):
         return nn.Sequential(nn.LayerNorm(WIDTH), *wide, nn.Dropout(0.1))
 
     def forward(self, tokens):
-        h = self.embed(tokens)
+        # As with a timestep or a class, the first op does not tell how long the step is.
+        offset = self.head.bias.sum() if self.opens_alike else None
+        h = self.embed(tokens) if offset is None else self.embed(tokens) + offset
         for layer in self.layers:
             h = h + (checkpoint(layer, h, use_reentrant=False) if self.checkpoints else layer(h))
         return F.cross_entropy(self.head(h).float(), tokens)
@@ -100,6 +104,24 @@ def test_auto_trains_every_length_that_checkpointing_does(words):
 
 
 @pytest.mark.usefixtures("allocator")
+def test_a_long_step_fits_after_short_ones_that_went_unrecorded(monkeypatch):
+    monkeypatch.setattr(Decoder, "opens_alike", True)
+    longest = longest_with_checkpointing(512)
+    train(512, [1500] * 4 + [longest], checkpoints=False, budget=lowtide.Budget())
+
+
+@pytest.mark.parametrize("limit", ["1GiB", "auto"])
+def test_a_request_that_could_never_be_served_frees_nothing(limit):
+    set_capacity(3072 * MIB)
+    budget, x = lowtide.Budget(limit), torch.randn(2**19, device="cuda", requires_grad=True)
+    with budget:
+        loss = (x * 2).sin().sin().sin().sin().sum()
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.UntypedStorage(2**40, device="cuda")
+        loss.backward()
+    assert budget.last.recomputed_ops == 0
+
+
 def test_a_limit_above_the_card_comes_down_until_nothing_is_refused():
     counts = train(512, [16384] * 6, checkpoints=False, budget=lowtide.Budget("12GiB"))
     assert counts[0] > 0 == counts[-1]

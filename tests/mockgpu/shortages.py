@@ -106,6 +106,24 @@ def test_logits_are_named_and_both_remedies_work(way, tokens, place):
     assert len(fewer) > 4 * GIB / 200_000 / 3 / 2
 
 
+def test_a_cache_of_keys_and_values_is_named_and_going_without_it_works():
+    class Attention(nn.Linear):
+        def forward(self, x, cache):
+            cache.append(keys := super().forward(x))
+            return x + keys.sin()
+
+    class Decoder(nn.Sequential):
+        def forward(self, h, use_cache):
+            cache = []
+            for layer in self:
+                h = layer(h, cache if use_cache else [])
+            return h.sum()
+
+    model, x = Decoder(*(Attention(256, 256) for _ in range(40))), torch.ones(2**17, 256)
+    assert "use_cache=False" in first_help(train("block", model, lambda: model(x, True))[1])
+    assert train("block", model, lambda: model(x, False)) is None
+
+
 def test_attention_and_wide_layers_are_no_logits():
     query, wide = nn.Linear(64, 64), nn.Sequential(nn.Linear(1024, 20480), nn.GELU())
 
