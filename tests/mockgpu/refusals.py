@@ -1,6 +1,11 @@
 """A step goes on, with the same bits, when the device refuses a request that was planned for."""
 
 import contextlib
+import ctypes
+import functools
+import operator
+import signal
+import sys
 
 import lowtide
 import mockcuda
@@ -78,6 +83,48 @@ def test_a_request_that_can_never_be_served_frees_nothing():
             torch.UntypedStorage(2**40, device="cuda")
         loss.backward()
     assert budget.last.recomputed_ops == 0
+
+
+def ask_a_full_card(*before):
+    """Runs no Python between the calls of `before` and a request that freeing can serve."""
+    h = torch.randn(MIB // 2, requires_grad=True)
+    with lowtide.Budget():
+        for _ in range(16):
+            h = (h * 1.1).sin()
+        take_the_rest()
+        ask = functools.partial(torch.UntypedStorage, 12 * MIB, device="cuda")
+        list(map(operator.call, [*before, ask]))
+        h.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "raised"),
+    [
+        (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
+        (signal.SIGTERM, lambda *_: sys.exit(1), SystemExit),
+    ],
+)
+def test_a_signal_during_a_refusal_arrives(number, handler, raised):
+    previous, before = signal.signal(number, handler), refusals()
+    try:
+        with pytest.raises(raised):
+            ask_a_full_card(functools.partial(ctypes.PyDLL(None)["raise"], int(number)))
+    finally:
+        signal.signal(number, previous)
+    assert refusals() > before
+
+
+def test_an_observers_error_is_not_taken_for_a_refusal():
+    errors = [LookupError("from the observer")]
+
+    def observe(*sizes):
+        # It cannot be detached, so it raises only once.
+        if errors:
+            raise errors.pop()
+
+    torch._C._cuda_attach_out_of_memory_observer(observe)
+    with pytest.raises(LookupError, match="from the observer"):
+        ask_a_full_card()
 
 
 def test_a_forward_op_is_run_again_if_the_allocator_itself_does_not_retry():

@@ -158,6 +158,11 @@ pub fn check(py: Python<'_>) -> PyResult<()> {
     }
 }
 
+/// For what [`check`] raised where nothing can fail: raises it at the next line of Python instead.
+pub fn put_off(py: Python<'_>, error: PyErr) {
+    uninterrupted(py, || held().push_back(Held::Raised(error)));
+}
+
 /// Runs `work`, which has to be short, with signal handlers put off.
 pub fn uninterrupted<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
     let _section = Section::open(py);

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use lowtide_budget::refusals::{self, Allocator};
 use lowtide_hooks::{Refusal, Remedies, SegmentGuard};
 use lowtide_units::Bytes;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::devices::{Device, take_stream_switch};
-use crate::interrupts::uninterrupted;
+use crate::interrupts::{put_off, uninterrupted};
 use crate::shared::{SharedSession, in_destructor};
 use crate::torch::bindings;
 
@@ -88,7 +89,9 @@ impl Allocator<PyErr> for Registration {
 impl OpenStep {
     fn is_refusal(&self, py: Python<'_>, error: &PyErr) -> bool {
         let ask = intern!(py, "is_refusal");
-        let answer = self.device.object.call_method1(py, ask, (error.value(py),));
+        // An interrupt would be lost with the error.
+        let answer =
+            uninterrupted(py, || self.device.object.call_method1(py, ask, (error.value(py),)));
         answer.and_then(|it| it.is_truthy(py)).unwrap_or(false)
     }
 
@@ -152,6 +155,7 @@ fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> bool {
             };
             match answer {
                 Ok(answer) => is_relieved |= answer,
+                Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => put_off(py, error),
                 Err(error) if step.is_refusal(py, &error) => {}
                 Err(error) => error.write_unraisable(py, None),
             }

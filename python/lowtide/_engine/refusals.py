@@ -11,7 +11,7 @@ from types import FrameType
 
 import torch
 
-from lowtide._compat import C
+from lowtide._compat import C, interrupts
 from lowtide._torch import census, describe, devices
 
 _INSTALLED = tuple(f"{os.sep}{it}-packages{os.sep}" for it in ("site", "dist"))
@@ -78,8 +78,9 @@ def _read_optimizer(refusal: Refusal, frames: list[FrameType], device: devices.D
     call = frames[0].f_locals
     optimizer = refusal.optimizer = call["self"]
     refusal.has_closure = any(map(callable, (*call["args"][1:], *call["kwargs"].values())))
-    counter, weights = census.Counter(device.torch_device), census.weights_of(optimizer)
-    with C.DisableTorchFunction():
+    # A failure to count must not take the place of the refusal.
+    with C.DisableTorchFunction(), contextlib.suppress(Exception):
+        counter, weights = census.Counter(device.torch_device), census.weights_of(optimizer)
         counter.add([*weights, *(it.grad for it in weights), *census.state_of(optimizer)])
         refusal.temporaries = sum(counter.add(it.f_locals.values()) for it in frames[1:])
 
@@ -92,6 +93,7 @@ def watch_nodes() -> None:
         C._cuda_attach_out_of_memory_observer(_note_node)
 
 
+@interrupts.uninterrupted
 def _note_node(index: int, *sizes: int) -> None:
     node = C._current_autograd_node()
     _nodes[index] = node and (node.name().rpartition("::")[2], node._sequence_nr())
