@@ -93,6 +93,55 @@ def test_a_segmentations_logits_are_named_without_a_remedy_for_rows():
     assert "chunked" not in str(caught.value)
 
 
+def odd_objects():
+    no_weight, sparse = nn.Linear(2, 2), nn.Linear(2, 2)
+    no_weight.weight = None
+    sparse.weight = nn.Parameter(torch.eye(2).to_sparse(), requires_grad=False)
+    no_state, no_groups, names = (torch.optim.SGD([no_weight.bias]) for _ in range(3))
+    no_state.state, no_groups.param_groups, names.param_groups = None, None, [{"params": ["a"]}]
+    return no_weight, sparse, no_state, no_groups, names
+
+
+def uncountable_object():
+    module = nn.Identity()
+    vars(module)["_buffers"] = None
+    return module
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("make", [odd_objects, uncountable_object])
+def test_unrelated_objects_spoil_neither_an_error_nor_a_report(make):
+    others, model, x = make(), nn.Linear(1024, 1024), torch.randn(512, 1024)
+    try:
+        with lowtide.Budget("min") as budget:
+            model(x).sin().sum().backward()
+        report = str(budget.last)
+        with pytest.raises(lowtide.BudgetError, match="does not fit"), lowtide.Budget(extra="1MiB"):
+            model(x).sin().sum().backward()
+    finally:
+        del others
+    assert ("MiB  weights" in report) == (make is odd_objects)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_profiler_and_the_compiler_still_follow_record_function():
+    def labelled(x):
+        with torch.profiler.record_function("label"):
+            return model(x).sin()
+
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    optimizer, expected = torch.optim.SGD(model.parameters()), labelled(x)
+    with lowtide.Budget().attach(model):
+        found = torch.compile(labelled, backend="eager", fullgraph=True)(x)
+        found.sum().backward()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            labelled(x).sum().backward()
+            optimizer.step()
+    assert torch.equal(found, expected)
+    assert {"label", "Optimizer.step#SGD.step"} <= {it.name for it in profile.events()}
+
+
 @pytest.mark.cpu
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

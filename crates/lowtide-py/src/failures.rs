@@ -4,6 +4,7 @@ use lowtide_budget::failures::Shortage;
 use lowtide_budget::{Error, Session};
 use lowtide_text::{Census, Optimizer, Refusal};
 use lowtide_units::Bytes;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::backend::Torch;
@@ -44,7 +45,16 @@ pub struct Refused {
 }
 
 /// Counts what is on `device`. `running` is the optimizer whose step has failed.
+///
+/// It looks at objects that are not the step's, so if it fails the message goes without it.
 pub fn census(py: Python<'_>, device: &str, running: Option<&Py<PyAny>>) -> PyResult<Census> {
+    match count(py, device, running) {
+        Err(error) if error.is_instance_of::<PyException>(py) => Ok(Census::default()),
+        counted => counted,
+    }
+}
+
+fn count(py: Python<'_>, device: &str, running: Option<&Py<PyAny>>) -> PyResult<Census> {
     let torch = bindings(py)?;
     let it: Counted = torch.helper(py, &torch.take_census, (device, running))?.extract()?;
     Ok(Census {

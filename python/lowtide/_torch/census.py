@@ -1,7 +1,7 @@
 """Counts a device's weights, gradients and optimizer state, for an error or a printed report."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,33 +74,52 @@ def weights_of(optimizer: optim.Optimizer) -> list[torch.Tensor]:
 
 
 def state_of(optimizer: optim.Optimizer) -> list[Any]:
-    entries = list(optimizer.state.values())
+    entries = list(optimizer.state.values()) if isinstance(optimizer.state, Mapping) else []
     return [it for entry in entries if isinstance(entry, dict) for it in entry.values()]
+
+
+def _is_ordinary(optimizer: optim.Optimizer) -> bool:
+    """A trainer's wrapper has no groups of its own, and a subclass may keep anything in them."""
+    groups = vars(optimizer).get("param_groups")
+    if not isinstance(groups, list) or "state" not in vars(optimizer):
+        return False
+    lists = [it.get("params") if isinstance(it, dict) else None for it in groups]
+    return all(isinstance(it, list) and len(_tensors(it)) == len(it) for it in lists)
+
+
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [it for it in values if issubclass(type(it), torch.Tensor)]
+
+
+def _is_frozen_and_dense(weight: Any) -> bool:
+    is_dense = type(weight) is nn.Parameter and weight.layout == torch.strided
+    return is_dense and not weight.requires_grad
 
 
 def take(name: str, running: optim.Optimizer | None) -> Census:
     """`running` is the optimizer whose step has failed."""
     device = torch.device(name)
     weights, modules, found = heap_scan.reachable(nn.Parameter, nn.Module, optim.Optimizer)
-    # A trainer's wrapper has no groups of its own.
-    optimizers = [it for it in found if {"param_groups", "state"} <= vars(it).keys()]
+    optimizers = [it for it in found if _is_ordinary(it)]
     optimizers += [running] if running is not None and running not in optimizers else []
     optimized = [weight for it in optimizers for weight in weights_of(it)]
     weights += optimized
     weights += [it for module in modules for it in vars(module).get("_buffers", {}).values()]
-    weights = [it for it in weights if it is not None]
+    weights = _tensors(weights)
     trained = optimized or [it for it in weights if it.requires_grad]
     main = running or max(
         optimizers, key=lambda it: Counter(device).add(weights_of(it)), default=None
     )
-    linear = [it.weight for it in modules if type(it) is nn.Linear and "weight" in it._parameters]
-    frozen = [it for it in linear if not it.requires_grad and it.device == device]
+    linear = [
+        vars(it).get("_parameters", {}).get("weight") for it in modules if type(it) is nn.Linear
+    ]
+    frozen = [it for it in linear if _is_frozen_and_dense(it) and it.device == device]
     tables = (vars(it).get("num_embeddings") for it in modules)
     counter = Counter(device)
     return Census(
         weights=counter.add(weights),
         trained=Counter(device).add(trained),
-        fp8_saving=sum(it.nbytes - it.numel() for it in frozen if type(it) is nn.Parameter),
+        fp8_saving=sum(it.nbytes - it.numel() for it in frozen),
         gradients=counter.add(it.grad for it in weights if it.is_leaf),
         state=sum(counter.add(state_of(it)) for it in optimizers),
         vocabularies=[it for it in tables if type(it) is int and it > 0],
