@@ -22,9 +22,9 @@ impl PoolHandle {
         gauges.note_host_reserve();
     }
 
-    /// The block ends. Returns the size of the last allocation that it made fail.
-    pub fn close(&self) -> Option<u64> {
-        GAUGES.lock().pool.close(self.0)
+    /// The block ends.
+    pub fn close(&self) {
+        GAUGES.lock().pool.close(self.0);
     }
 }
 

@@ -21,7 +21,6 @@ struct HandleState {
     turn: u64,
     /// The most in use since it last opened, and during the turn before.
     peaks: [u64; 2],
-    failed_request: Option<u64>,
 }
 
 impl HandleState {
@@ -75,23 +74,15 @@ impl<P: Pages> Pool<P> {
         self.turns += 1;
         if let Some(handle) = &mut self.handles[index] {
             let peaks = [in_use, handle.peaks[0]];
-            *handle = HandleState {
-                ceiling,
-                simulate_oom,
-                is_open: true,
-                turn: self.turns,
-                peaks,
-                failed_request: None,
-            };
+            *handle = HandleState { ceiling, simulate_oom, is_open: true, turn: self.turns, peaks };
         }
         self.trim(in_use);
     }
 
-    /// Returns the size of the last request that failed while it was open.
-    pub fn close(&mut self, index: usize) -> Option<u64> {
-        let handle = self.handles[index].as_mut()?;
-        handle.is_open = false;
-        handle.failed_request.take()
+    pub fn close(&mut self, index: usize) {
+        if let Some(handle) = &mut self.handles[index] {
+            handle.is_open = false;
+        }
     }
 
     pub fn remove_handle(&mut self, index: usize, in_use: u64) {
@@ -107,9 +98,8 @@ impl<P: Pages> Pool<P> {
 
     pub fn request(&mut self, bytes: usize, alignment: usize, in_use: u64) -> Answer {
         let after = in_use.saturating_add(bytes as u64);
-        for handle in self.handles.iter_mut().flatten().filter(|handle| handle.is_open) {
+        for handle in self.handles.iter().flatten().filter(|handle| handle.is_open) {
             if handle.simulate_oom && handle.ceiling.is_some_and(|most| after > most) {
-                handle.failed_request = Some(bytes as u64);
                 return Answer::OutOfMemory;
             }
         }
@@ -199,7 +189,7 @@ mod tests {
         let (mut pool, handle) = warm_pool(10 * MIB, true);
         assert_eq!(pool.request(10 * MIB + 1, 64, 0), Answer::OutOfMemory);
         assert_eq!(pool.request(10 * MIB, 64, 0), Answer::Block(0));
-        assert_eq!(pool.close(handle), Some((10 << 20) + 1));
+        pool.close(handle);
         assert_eq!(pool.request(MIB, 64, 10 << 20), Answer::Block(10 * MIB));
     }
 

@@ -78,9 +78,8 @@ impl PoolHandle {
         self.0.open(ceiling, simulate_oom);
     }
 
-    /// Returns the size of the last allocation that it made fail since `open`.
-    fn close(&self) -> Option<u64> {
-        self.0.close()
+    fn close(&self) {
+        self.0.close();
     }
 }
 
