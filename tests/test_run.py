@@ -96,6 +96,17 @@ def test_the_summary_explains_an_optimizer_that_ran_out_of_memory(run):
     assert "train.py:5\n" in summary
 
 
+def test_the_summary_explains_running_out_of_memory_in_clipping(run):
+    source = """if True:
+    import torch
+    layer = torch.nn.Linear(4, 4)
+    layer(torch.ones(4)).sum().backward()
+    torch._foreach_norm = lambda *args, **kwargs: torch.empty(2**46)
+    torch.nn.utils.clip_grad_norm_(layer.parameters(), 1.0, foreach=True)"""
+    summary = run(source, "train.py").stderr.rpartition("lowtide: 1 step on cpu")[2]
+    assert "after backward: cpu refused 256.00 TiB" in summary
+
+
 def test_an_audit_names_a_wrong_formula(run):
     source = f"""{STEP}
     class Double(torch.autograd.Function):

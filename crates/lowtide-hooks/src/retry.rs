@@ -2,6 +2,7 @@
 //!
 //! A node of backward cannot be run twice, so this happens inside the allocation: `retry.cpp` takes
 //! the place of the allocator's virtual `allocate`. By then the allocator has let go of its lock.
+//! `raw_alloc` is left alone: its slot moves between releases, and no guess is safe to try.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
