@@ -76,10 +76,9 @@ def test_a_handled_error_holds_nothing_and_the_next_step_works(where, is_attache
         when = {"backward": "backward", "optimizer": "the optimizer step"}.get(where, "forward")
         if where != "limit":
             assert message.startswith(f"the device ran out of memory in {when}")
-            assert (
-                f"refused 256.00 TiB, under the budget of extra=96.0 MiB\n  at {__file__}:{LINE}"
-                in message
-            )
+            size = "256.00 TiB (can't allocate memory)" if x.is_cpu else "256.00 TiB"
+            place = f"under the budget of extra=96.0 MiB\n  at {__file__}:{LINE}"
+            assert f"refused {size}, {place}" in message
         failing = None
         assert outcome(step, block) == expected
 
