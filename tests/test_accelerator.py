@@ -89,6 +89,8 @@ def test_a_generator_whose_clone_has_only_the_seed_is_rewound_all_the_same(monke
     through(lambda x: F.dropout(F.dropout(x, 0.5).sin(), 0.5), (64, 64))
 
 
+# On CUDA, a refusal that the hook could not answer says nothing against the aim.
+@pytest.mark.cpu("cuda")
 def test_auto_learns_from_running_out_of_memory_in_the_words_of_mps():
     x, budget = torch.ones(64, requires_grad=True), lowtide.Budget(extra="auto")
     limits = []

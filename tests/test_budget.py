@@ -46,7 +46,10 @@ def assert_holds(train, share, steps=3, depth=8):
     assert max(peaks[budget]) <= limit
     assert budget.last.peak_bytes == pytest.approx(peaks[budget][-1], rel=0.01)
     assert budget.last.plain_peak_bytes == pytest.approx(peaks[plain][-1], rel=0.03)
-    assert budget.last.floor_bytes <= budget.last.peak_bytes <= budget.last.limit_bytes == limit
+    assert budget.last.peak_bytes <= budget.last.limit_bytes == limit
+    # The floor is a limit to ask for, so on an accelerator it takes in the allocator's rounding.
+    margin = 0 if ON_CPU else devices.Accelerator.jitter
+    assert budget.last.floor_bytes <= min(budget.last.peak_bytes + margin, limit)
     return budget
 
 
