@@ -1,6 +1,7 @@
 """Ctrl-C arrives as itself, wherever it lands, and leaves PyTorch as it was."""
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 import stress
 import torch
 from harness import pytorch_state
+from lowtide import _native
 
 pytestmark = pytest.mark.cpu
 
@@ -142,3 +144,15 @@ def test_a_handler_that_a_library_has_put_over_pythons_stays():
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.stdout, "most recent call first" in done.stderr) == ("python\n", True)
+
+
+def test_a_collection_may_begin_while_a_wrapper_is_being_made():
+    """Python 3.11 can collect as it makes an object's `__dict__`, before its fields are set."""
+    kept, thresholds = [], gc.get_threshold()
+    try:
+        for index in range(1000):
+            gc.set_threshold(1 + index % 5)
+            kept.append(_native.Uninterrupted(int))
+    finally:
+        gc.set_threshold(*thresholds)
+    assert all(it() == 0 for it in kept)

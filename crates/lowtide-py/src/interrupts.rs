@@ -171,13 +171,16 @@ pub fn uninterrupted<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
 
 /// A function or method that runs [`uninterrupted`]. No line of Python comes before it.
 #[pyclass(frozen, dict, module = "lowtide._native")]
-pub struct Uninterrupted(Py<PyAny>);
+pub struct Uninterrupted {
+    /// Python 3.11 may collect garbage as it makes the `__dict__`, while this is still all zeros.
+    function: Option<Py<PyAny>>,
+}
 
 #[pymethods]
 impl Uninterrupted {
     #[new]
     fn new(function: Py<PyAny>) -> Uninterrupted {
-        Uninterrupted(function)
+        Uninterrupted { function: Some(function) }
     }
 
     #[pyo3(signature = (*args, **kwargs))]
@@ -186,7 +189,8 @@ impl Uninterrupted {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        uninterrupted(args.py(), || self.0.call(args.py(), args, kwargs))
+        let function = self.function.as_ref().expect("`new` sets it");
+        uninterrupted(args.py(), || function.call(args.py(), args, kwargs))
     }
 
     fn __get__<'py>(
@@ -202,6 +206,6 @@ impl Uninterrupted {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.0)
+        visit.call(&self.function)
     }
 }
