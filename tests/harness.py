@@ -204,8 +204,8 @@ def assert_no_worse_than_checkpointing(model, blocks, train, steps=3):
 
     theirs = peak(around_each(blocks, torch.utils.checkpoint.checkpoint))
     budget = lowtide.Budget(extra="min")
-    assert max(peak(budget) for _ in range(steps)) <= 1.02 * theirs
-    assert peak(around_each(blocks, lowtide.checkpoint)) <= 1.02 * theirs
+    ours = [*(peak(budget) for _ in range(steps)), peak(around_each(blocks, lowtide.checkpoint))]
+    assert max(ours) <= 1.02 * theirs, f"{ours} against {theirs}\n{budget.last}"
 
 
 def inside(block, function, *args):

@@ -291,7 +291,9 @@ def test_a_mask_that_is_read_before_it_is_saved_costs_no_more():
         budget = lowtide.Budget(extra="min")
         return [peak_of(inside(budget, step, reads_first)) for _ in range(3)][-1]
 
-    assert planned_peak(True) <= 1.05 * planned_peak(False)
+    # Plans go by measured times, so either may keep the bits of every mask, and the other none.
+    bits_of_masks = len(weights) * x.numel() // 8
+    assert planned_peak(True) <= planned_peak(False) + bits_of_masks + devices.Cpu.jitter
 
 
 def test_the_tradeoff_predicts_peaks_without_running_a_step():
