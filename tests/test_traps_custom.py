@@ -630,6 +630,20 @@ def test_an_exception_inside_a_watched_call_leaves_nothing_behind():
     through(function, (64,))
 
 
+def test_a_garbage_collection_is_not_taken_for_the_calls_own_work():
+    phases, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: phases.append(phase))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        with lowtide.Budget("min") as budget:
+            repeated(function_of(tanh_kernel))(torch.randn(64, requires_grad=True)).sum().backward()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert phases and gc.isenabled()
+    assert "not run again" not in str(budget.last)
+
+
 def test_a_profiler_keeps_its_hook():
     events = []
 

@@ -6,7 +6,13 @@ import warnings
 import lowtide
 import pytest
 import torch
-from harness import ON_MOCK, assert_identical, assert_stack_matches_checkpointing, replay_forced
+from harness import (
+    IS_DETERMINISTIC,
+    ON_MOCK,
+    assert_identical,
+    assert_stack_matches_checkpointing,
+    replay_forced,
+)
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -143,6 +149,7 @@ def test_cudnn_runs_again_only_if_it_is_sure_to_repeat(
 
 
 @pytest.mark.skipif(not ON_MOCK, reason="it replaces a CUDA kernel")
+@pytest.mark.skipif(not IS_DETERMINISTIC, reason="cuDNN's results are then kept")
 def test_a_reserve_from_other_weights_raises(toy_cudnn):
     x, weight = torch.randn(4, 3, 8), torch.randn(8, requires_grad=True)
     with replay_forced(), lowtide.Budget("min"):

@@ -96,6 +96,13 @@ def kernel_names(kernel: Any) -> list[str]:
     return names
 
 
+def _pause_collector() -> bool:
+    """Returns whether it was on."""
+    was_on = gc.isenabled()
+    gc.disable()
+    return was_on
+
+
 def _after_launch() -> None:
     """Triton's interpreter leaves a launch's tensors in a cycle, where no plan can free them."""
     if "triton.runtime.interpreter" in sys.modules and "TRITON_INTERPRET" in os.environ:
@@ -112,6 +119,7 @@ class Interpreter:
     def __init__(self) -> None:
         self.get_profile, self.set_profile = sys.getprofile, sys.setprofile
         self.do_nothing, self.after_launch = _do_nothing, _after_launch
+        self.pause_collector, self.resume_collector = _pause_collector, gc.enable
         self.names_of, self.cached_results = names_of, cached_results
         self.kernel_names, self.partial_type = kernel_names, functools.partial
         self.cache_type = type(functools.cache(_do_nothing))

@@ -23,6 +23,8 @@ pub use trial::Attempt;
 pub struct Interpreter {
     get_profile: Py<PyAny>,
     set_profile: Py<PyAny>,
+    pause_collector: Py<PyAny>,
+    resume_collector: Py<PyAny>,
     after_launch: Py<PyAny>,
     do_nothing: Py<PyAny>,
     kernel_names: Py<PyAny>,

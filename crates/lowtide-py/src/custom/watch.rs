@@ -152,15 +152,19 @@ impl Watch {
             watches.push(self);
             watches.len() == 1
         });
+        let mut was_collecting = false;
         let mut result = bindings(py).and_then(|torch| {
             if is_outermost {
+                // Finalizers and the collector's callbacks would be taken for the call's own code.
+                was_collecting =
+                    torch.helper(py, &torch.python.pause_collector, ())?.is_truthy()?;
                 torch.python.set_profile.call1(py, (wrap_pyfunction!(observe, py)?,))?;
             }
             torch.python.do_nothing.call0(py)?;
             work()
         });
         if is_outermost {
-            result = unhook(py).and(result);
+            result = unhook(py, was_collecting).and(result);
         }
         (result, WATCHES.with_borrow_mut(Vec::pop).expect("it was pushed above"))
     }
@@ -238,11 +242,14 @@ impl Watch {
 }
 
 /// A profiler that the call itself has started keeps the hook.
-fn unhook(py: Python<'_>) -> PyResult<()> {
+fn unhook(py: Python<'_>, was_collecting: bool) -> PyResult<()> {
     let python = &bindings(py)?.python;
     let name = python.get_profile.bind(py).call0()?.getattr(intern!(py, "__name__"));
     if text(name) == "_lowtide_observe" {
         python.set_profile.call1(py, (py.None(),))?;
+    }
+    if was_collecting {
+        python.resume_collector.call0(py)?;
     }
     Ok(())
 }
