@@ -473,6 +473,7 @@ def test_threads_that_share_a_function_leave_its_class_as_it_was():
     finally:
         sys.setswitchinterval(interval)
     assert "forward" not in vars(Inheriting)
+    assert gc.isenabled()
 
 
 def test_a_call_that_counts_only_now_and_then():

@@ -97,9 +97,9 @@ def kernel_names(kernel: Any) -> list[str]:
 
 
 def _pause_collector() -> bool:
-    """Returns whether it was on."""
-    was_on = gc.isenabled()
-    gc.disable()
+    """Returns whether it was on. If not, another thread may be about to turn it on again."""
+    if was_on := gc.isenabled():
+        gc.disable()
     return was_on
 
 
