@@ -11,6 +11,7 @@ use crate::moment::Moment;
 use crate::passthrough::Slack;
 use crate::pinning::Pinning;
 use crate::plans::Plans;
+use crate::tiling::Lessons;
 use crate::verdict::Judge;
 
 const STEPS_OF_A_SQUEEZE: u64 = 64;
@@ -18,8 +19,17 @@ const STEPS_OF_A_SQUEEZE: u64 = 64;
 /// A limit, and what has been learned under it.
 pub struct Budget {
     pub(crate) judge: Judge,
-    pub(crate) is_lossy: bool,
+    pub(crate) precision: Precision,
     pub(crate) learned: Learned,
+}
+
+/// What a budget may change of its steps' bits. By default, nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Precision {
+    /// Saved values may be stored as FP8.
+    pub is_lossy: bool,
+    /// Matrix products and sums may be tiled.
+    pub is_inexact: bool,
 }
 
 #[derive(Default)]
@@ -34,6 +44,7 @@ pub(crate) struct Learned {
     pub pinning: Pinning,
     pub slack: Slack,
     pub autotuning: Autotuning,
+    pub tiling: Lessons,
     /// Sites that failed to replay.
     pub distrusted: FxHashSet<Site>,
     /// The most that one op has returned.
@@ -60,8 +71,8 @@ impl Learned {
 }
 
 impl Budget {
-    /// A budget that has seen no step. If it `is_lossy`, saved values may be stored as FP8.
-    pub fn new(limit: Limit, kind: LimitKind, is_lossy: bool) -> Budget {
-        Budget { judge: Judge::new(limit, kind), is_lossy, learned: Learned::default() }
+    /// A budget that has seen no step.
+    pub fn new(limit: Limit, kind: LimitKind, precision: Precision) -> Budget {
+        Budget { judge: Judge::new(limit, kind), precision, learned: Learned::default() }
     }
 }

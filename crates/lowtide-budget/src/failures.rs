@@ -25,6 +25,8 @@ pub struct Shortage {
     pub(crate) terms: Terms,
     /// The least limit that could work.
     pub floor: Floor,
+    pub(crate) inexact_floor: Option<Floor>,
+    pub(crate) is_exact: bool,
     pub(crate) moment: Moment,
     pub(crate) stage: Stage,
     pub(crate) notes: Vec<Note>,
@@ -42,7 +44,15 @@ impl Shortage {
         let (baseline, stage) = (total.above(temporaries), Stage::Update);
         let moment = Moment { total, baseline, stage, since: u64::MAX, ..Moment::default() };
         let floor = Floor { bytes: total, is_lower_bound: true };
-        Shortage { terms, floor, moment, stage, notes: Vec::new() }
+        Shortage {
+            terms,
+            floor,
+            inexact_floor: None,
+            is_exact: true,
+            moment,
+            stage,
+            notes: Vec::new(),
+        }
     }
 
     /// The device's name.
@@ -62,7 +72,7 @@ impl Shortage {
         census: Census,
         refusal: Option<(Refusal, Option<u64>)>,
     ) -> BudgetFailure {
-        let Shortage { terms, floor, mut moment, stage, notes } = self;
+        let Shortage { terms, floor, inexact_floor, is_exact, mut moment, stage, notes } = self;
         let (mut refusal, node) = refusal.unzip();
         let mut room = terms.ceiling.unwrap_or(moment.total);
         let mut made_node = None;
@@ -87,6 +97,8 @@ impl Shortage {
             limit: if let Limit::Bytes(bytes) = terms.limit { Some(Bytes(bytes)) } else { None },
             offset: terms.offset,
             floor,
+            inexact_floor,
+            is_exact,
             stage,
             site: site.filter(|_| made_node != Some(0)),
             refusal,

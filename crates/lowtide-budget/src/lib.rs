@@ -36,12 +36,13 @@ mod session;
 mod step;
 mod stopwatch;
 mod storing;
+pub mod tiling;
 mod totals;
 mod trace;
 mod verdict;
 mod writes;
 
-pub use budget::Budget;
+pub use budget::{Budget, Precision};
 pub use calls::Progress;
 pub use device::{DeviceProfile, DeviceTag};
 pub use error::Error;

@@ -36,6 +36,27 @@ impl FloorEvidence {
         let bytes = found.map_or(self.unfreeable, |it| it.max(self.unfreeable) + self.reserve);
         Ok(Floor { bytes: bytes.above(self.offset), is_lower_bound: found.is_none() })
     }
+
+    /// What would have been measured if no product had been made whole. `None` if none was.
+    pub fn without_whole_products(&self) -> Option<FloorEvidence> {
+        let busiest =
+            |traces: &[Arc<Trace>]| traces.iter().map(|it| it.problem.lower_bound()).max();
+        self.traces.iter().find(|trace| !trace.inexact_savings.is_empty())?;
+        let lowered = self.traces.iter().map(|trace| {
+            let mut trace = Trace::clone(trace);
+            for &(event, saving) in &trace.inexact_savings {
+                let event = &mut trace.problem.events[event];
+                (event.idle, event.busy) = (event.idle.above(saving), event.busy.above(saving));
+                event.busy.raise_to(trace.start);
+            }
+            Arc::new(trace)
+        });
+        let traces: Vec<_> = lowered.collect();
+        // Whatever was busier than the iterations stays so.
+        let is_in_iteration = Some(self.unfreeable) <= busiest(&self.traces);
+        let unfreeable = busiest(&traces).filter(|_| is_in_iteration).unwrap_or(self.unfreeable);
+        Some(FloorEvidence { traces, unfreeable, ..*self })
+    }
 }
 
 /// Where a step's time went.

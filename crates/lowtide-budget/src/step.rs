@@ -18,6 +18,7 @@ use crate::passthrough::Passthrough;
 use crate::plans::MOST_FORWARDS;
 use crate::quantizer::Quantizer;
 use crate::report::Report;
+use crate::tiling::Tiling;
 use crate::totals::Totals;
 use crate::trace::{Cursor, Signature, Trace, Tracer};
 use crate::verdict::{Judge, Verdict};
@@ -67,6 +68,7 @@ pub(crate) struct Step<B: Backend> {
     pub calls: Calls,
     /// Present if the budget is lossy.
     pub quantizer: Option<Quantizer>,
+    pub tiling: Tiling,
     budget: Budget,
     device: DeviceProfile,
     meter: Meter<B::Error>,
@@ -92,7 +94,8 @@ impl<B: Backend> Step<B> {
         let mut step = Step {
             calls: Calls::new(tape.saved()),
             is_interrupted: false,
-            quantizer: budget.is_lossy.then(Quantizer::default),
+            quantizer: budget.precision.is_lossy.then(Quantizer::default),
+            tiling: Tiling::default(),
             budget,
             device,
             iteration: Iteration::NotBegun,
@@ -111,6 +114,10 @@ impl<B: Backend> Step<B> {
 
     pub fn device(&self) -> &DeviceProfile {
         &self.device
+    }
+
+    pub fn is_exact(&self) -> bool {
+        !self.budget.precision.is_inexact
     }
 
     pub fn judge(&self) -> &Judge {
@@ -177,6 +184,11 @@ impl<B: Backend> Step<B> {
     /// Whether an event's own work has begun, and the replays before it are over.
     pub fn is_at_work(&self) -> bool {
         self.probe.is_some()
+    }
+
+    /// The room that was made for the present event's work, less what that holds now.
+    pub fn reserved_but_unused(&self, graph: &Graph) -> Bytes {
+        self.probe.map_or(Bytes::ZERO, |it| (it.base + it.reserved).above(self.lasting(graph)))
     }
 
     pub fn is_over_budget(&self) -> bool {
@@ -281,12 +293,15 @@ impl<B: Backend> Step<B> {
             judge.note_incomplete();
             return Ok(None);
         }
-        self.totals.note_plain_usage(busy + saved);
+        let counts = &self.tiling.counts;
+        let plain = (busy + saved + counts.deferred.get()).above(counts.cached.get());
+        self.totals.note_plain_usage(plain);
         self.busiest.raise_to(busy);
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
                 recorded.tracer.note_peak(reading.peak);
-                recorded.tracer.note_plain_usage(busy + saved);
+                recorded.tracer.note_plain_usage(plain);
+                recorded.tracer.note_inexact_saving(counts.inexact_saving.get());
                 recorded.tracer.note_usage(busy, self.probe.map(|probe| probe.base));
                 recorded.most_saved.raise_to(saved);
                 recorded.is_over_budget |= !is_trial && judge.is_passed_by(busy);
@@ -355,6 +370,7 @@ impl<B: Backend> Step<B> {
             recorded.tracer.follow(if has_leeway { cached.map(unless_thrashing) } else { cached });
         }
         recorded.tracer.begin_event(signature, may_replay, idle);
+        recorded.tracer.note_inexact_saving(self.tiling.counts.inexact_saving.get());
         Ok(())
     }
 
@@ -507,7 +523,14 @@ impl<B: Backend> Step<B> {
             None
         };
         let is_in_doubt = self.budget.learned.autotuning.is_in_doubt();
-        let verdict = self.budget.judge.judge(trace, is_in_doubt, is_whole);
+        let Budget { judge, learned, .. } = &mut self.budget;
+        let verdict = judge.judge(trace, is_in_doubt, is_whole);
+        let was_trusting = !learned.tiling.distrusts_room;
+        learned.tiling.distrusts_room |= matches!(verdict, Ok(Some(_)));
+        if learned.tiling.distrusts_room && was_trusting && self.tiling.has_trusted_room {
+            judge.forgive();
+            return Ok(());
+        }
         self.raise(tape, verdict)
     }
 
@@ -546,7 +569,15 @@ impl<B: Backend> Step<B> {
             stage => stage,
         };
         let (terms, notes) = (self.terms(), self.totals.notes());
-        Err(Error::Budget(Box::new(Shortage { terms, floor, moment, stage, notes })))
+        let inexact_floor = match shortfall {
+            Shortfall::Step if self.is_exact() => {
+                self.judge().inexact_floor(self.tracer().map(Tracer::trace)).map_err(Error::Plan)?
+            }
+            _ => None,
+        };
+        let is_exact = self.is_exact();
+        let shortage = Shortage { terms, floor, inexact_floor, is_exact, moment, stage, notes };
+        Err(Error::Budget(Box::new(shortage)))
     }
 
     /// Ends the step, which has gone as `so_far` says. Unless it `is_complete`, it was cut short.
@@ -564,6 +595,7 @@ impl<B: Backend> Step<B> {
             // Some weights may have changed, so even the device's own error has to stand.
             Iteration::Update(_) => so_far,
             _ if is_out_of_memory => {
+                self.budget.learned.tiling.distrusts_room = true;
                 let verdict = self.budget.judge.judge_out_of_memory();
                 self.raise(tape, verdict)
             }
@@ -579,7 +611,8 @@ impl<B: Backend> Step<B> {
             learned.peak = self.totals.peak(tape);
         }
         let quantized = self.quantizer.as_ref().map(|it| it.summary(tape.backend()));
-        let (summary, costs) = self.totals.summary(&self.device, judge, peak, quantized);
+        let tiled = self.tiling.tiled.into_iter().filter(|it| it.tile_rows > 0).collect();
+        let (summary, costs) = self.totals.summary(&self.device, judge, peak, (quantized, tiled));
         let outcome = (summary, learned.peak.clone());
         let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);
         (self.budget, Report::new(outcome, evidence, floor, costs), verdict)

@@ -1,7 +1,7 @@
 //! What a step adds up for its report: peaks, costs, notes and what held the memory.
 
 use lowtide_tape::{Backend, Tape, Work};
-use lowtide_text::{Note, Quantized, Stage, StepSummary};
+use lowtide_text::{Note, Quantized, Stage, StepSummary, Tiled};
 use lowtide_units::{Bytes, Nanos};
 
 use crate::device::DeviceProfile;
@@ -142,7 +142,7 @@ impl Totals {
         device: &DeviceProfile,
         judge: &Judge,
         peak: Bytes,
-        quantized: Option<Vec<Quantized>>,
+        (quantized, tiled): (Option<Vec<Quantized>>, Vec<Tiled>),
     ) -> (StepSummary, Costs) {
         let mut costs = self.costs;
         let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
@@ -161,6 +161,7 @@ impl Totals {
             slowdown: ours.share_of(costs.plain),
             planned: self.is_planned == Some(true),
             quantized,
+            tiled,
             counting: device.counting,
             notes: self.notes(),
         };

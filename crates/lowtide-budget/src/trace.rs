@@ -66,6 +66,8 @@ pub(crate) struct Trace {
     pub peak: Bytes,
     /// How far a plain step would have risen above that.
     pub plain_rise: Bytes,
+    /// The events during which whole products were held, with what tiling those would save.
+    pub inexact_savings: Vec<(usize, Bytes)>,
     pub traits: Traits,
 }
 
@@ -190,6 +192,7 @@ impl Tracer {
         *problem = Problem { events, ..Problem::default() };
         *fixed = fixed.first().map(|&it| FixedEvent { event: 0, ..it }).into_iter().collect();
         traits.is_partial = true;
+        self.trace.inexact_savings.clear();
         let trace = std::mem::take(&mut self.trace);
         *self = Tracer { trace, run: self.run, has_given_up: true, ..Tracer::default() };
     }
@@ -212,6 +215,18 @@ impl Tracer {
     /// A plain step would now have `bytes` in use.
     pub fn note_plain_usage(&mut self, bytes: Bytes) {
         self.trace.plain_rise.raise_to(bytes.above(self.trace.start));
+    }
+
+    /// See [`Trace::inexact_savings`].
+    pub fn note_inexact_saving(&mut self, bytes: Bytes) {
+        let event = self.trace.problem.events.len().checked_sub(1);
+        let Some(event) = event.filter(|_| bytes > Bytes::ZERO && !self.has_given_up) else {
+            return;
+        };
+        match self.trace.inexact_savings.last_mut().filter(|it| it.0 == event) {
+            Some((_, saving)) => saving.raise_to(bytes),
+            None => self.trace.inexact_savings.push((event, bytes)),
+        }
     }
 
     pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId) {

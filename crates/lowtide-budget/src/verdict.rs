@@ -276,6 +276,28 @@ impl Judge {
         self.fail(Shortfall::Step, floor)
     }
 
+    /// Takes back the last verdict, since the next iteration will be run another way.
+    pub fn forgive(&mut self) {
+        self.case.floor = None;
+        self.case.overshot.push(Digest::default());
+        self.case.evidence = FloorEvidence {
+            unfreeable: self.case.start,
+            is_incomplete: true,
+            traces: Vec::new(),
+            ..self.case.evidence
+        };
+    }
+
+    /// The floor with matrix products tiled too, if the step has any that would lower it. `trace`
+    /// is of the iteration in progress.
+    pub fn inexact_floor(&self, trace: Option<&Trace>) -> Result<Option<Floor>, PlanError> {
+        let mut evidence = self.case.evidence.clone();
+        evidence.traces.extend(trace.cloned().map(Arc::new));
+        let Some(evidence) = evidence.without_whole_products() else { return Ok(None) };
+        let floor = evidence.floor()?;
+        Ok(self.case.floor.is_none_or(|exact| floor.bytes < exact.bytes).then_some(floor))
+    }
+
     fn fail(&mut self, shortfall: Shortfall, floor: Floor) -> Verdict {
         self.case.floor = Some(floor);
         Ok(Some((shortfall, floor)))

@@ -24,6 +24,9 @@ pub struct Run {
     /// Instead of --budget, the most growth within a step.
     #[arg(long, value_name = "SIZE", value_parser = limit, conflicts_with = "budget")]
     pub extra: Option<String>,
+    /// Also tile matrix products, so that logits never exist. Results then agree only to rounding.
+    #[arg(long)]
+    pub inexact: bool,
     /// Check every op against a reference, and name any that makes a gradient wrong. It is slow.
     #[arg(long)]
     pub audit: bool,

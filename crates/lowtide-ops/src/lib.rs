@@ -9,6 +9,7 @@ mod costs;
 pub mod cuda;
 pub mod custom;
 mod derivatives;
+pub mod rows;
 mod rules;
 mod shapes;
 mod tables;

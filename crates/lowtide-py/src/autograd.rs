@@ -49,6 +49,8 @@ impl Drop for Successors {
 #[derive(Default)]
 pub struct AutogradGraph<'py> {
     pub nodes: Vec<Node>,
+    /// The Python object of each.
+    pub objects: Vec<Bound<'py, PyAny>>,
     /// The tensors that will be given gradients.
     pub leaves: Vec<Bound<'py, PyAny>>,
 }
@@ -105,15 +107,17 @@ impl<'py> Walk<'py> {
 }
 
 /// `accumulates` is false for `autograd.grad`, which keeps every gradient that it was asked for.
+/// The edges of a node that is older than `first` are left out.
 pub fn read_graph<'py>(
     roots: Vec<Bound<'py, PyAny>>,
     accumulates: bool,
+    first: u64,
 ) -> PyResult<AutogradGraph<'py>> {
     let (mut walk, mut leaves) = (Walk::default(), Vec::new());
     for root in roots {
         walk.reach(root, 0)?;
     }
-    while let Some((_, index)) = walk.unread.pop() {
+    while let Some((_, index)) = walk.unread.pop().filter(|it| it.0 >= first) {
         let (object, depth) = walk.objects[index].clone();
         let py = object.py();
         for edge in object.getattr(intern!(py, "next_functions"))?.cast::<PyTuple>()? {
@@ -132,7 +136,8 @@ pub fn read_graph<'py>(
         }
     }
     walk.break_chains()?;
-    Ok(AutogradGraph { nodes: walk.nodes, leaves })
+    let objects = walk.objects.into_iter().map(|it| it.0).collect();
+    Ok(AutogradGraph { nodes: walk.nodes, objects, leaves })
 }
 
 fn gradient(metadata: &Bound<'_, PyAny>) -> PyResult<Gradient> {

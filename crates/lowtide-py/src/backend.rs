@@ -28,6 +28,7 @@ use crate::tensors::{
     Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
     version_of,
 };
+use crate::tiles::Program;
 use crate::torch::bindings;
 use crate::updates::UpdateHooks;
 
@@ -128,6 +129,8 @@ pub enum Call {
     Bits { packs: bool, bytes: u64, kind: Arc<Kind> },
     /// Stores floats of this kind as FP8 in `bytes` bytes, or the reverse.
     Quantize { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
+    /// Runs a chain of row-wise ops, a tile at a time.
+    Sweep(Arc<Program>),
     /// Any other op. Calls that are alike share one record.
     Run(Arc<Run>),
 }
@@ -285,7 +288,12 @@ impl Torch {
         self.pages.digest(&joined, bytes_of(&joined)?, device).map(Checksum::Device)
     }
 
-    fn made(&self, storage: Bound<'_, PyAny>, bytes: u64, kind: &Arc<Kind>) -> PyResult<Buffer> {
+    pub fn made(
+        &self,
+        storage: Bound<'_, PyAny>,
+        bytes: u64,
+        kind: &Arc<Kind>,
+    ) -> PyResult<Buffer> {
         if self.counts_results {
             count_storage(&storage)?;
         }
@@ -416,6 +424,7 @@ impl Backend for Torch {
                         Ok(vec![self.made(storage, *bytes, kind)?])
                     })
                 }
+                Call::Sweep(program) => program.run(py, self, inputs),
                 Call::Run(run) => self.run_again(py, run, inputs),
             })
         })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_budget::failures::Terms;
-use lowtide_budget::{Budget, DeviceProfile, DeviceTag, Report};
+use lowtide_budget::{Budget, DeviceProfile, DeviceTag, Precision, Report};
 use lowtide_codec::DigestPlan;
 use lowtide_text::{Counting, Limit, LimitKind, Tally};
 use lowtide_units::Bytes;
@@ -21,7 +21,7 @@ use crate::torch::bindings;
 pub struct BudgetState {
     limit: Limit,
     kind: LimitKind,
-    is_lossy: bool,
+    precision: Precision,
     budget: Option<Budget>,
     /// Those of the latest block.
     pub terms: Option<Terms>,
@@ -33,15 +33,16 @@ pub struct BudgetState {
 #[pymethods]
 impl BudgetState {
     #[new]
-    fn new(text: &str, is_extra: bool, is_lossy: bool) -> PyResult<Self> {
+    fn new(text: &str, is_extra: bool, is_lossy: bool, is_inexact: bool) -> PyResult<Self> {
+        let precision = Precision { is_lossy, is_inexact };
         let kind = if is_extra { LimitKind::Extra } else { LimitKind::Total };
         let limit =
             Limit::parse(text).map_err(|it| PyValueError::new_err(format!("{kind}: {it}")))?;
         Ok(BudgetState {
             limit,
             kind,
-            is_lossy,
-            budget: Some(Budget::new(limit, kind, is_lossy)),
+            precision,
+            budget: Some(Budget::new(limit, kind, precision)),
             terms: None,
             tally: Tally::default(),
             last: None,
@@ -78,7 +79,7 @@ impl BudgetState {
 
     /// Starts afresh if a session still has the budget, after an internal error or on another thread.
     fn recover(&mut self) {
-        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind, self.is_lossy));
+        self.budget.get_or_insert_with(|| Budget::new(self.limit, self.kind, self.precision));
     }
 }
 
@@ -173,6 +174,12 @@ impl StepReport {
     #[getter]
     fn rounded_bytes(&self) -> u64 {
         self.0.summary.quantized.iter().flatten().map(|it| it.bytes.0).sum()
+    }
+
+    /// The size of the results that began a chain of tiled ops, counted in elements.
+    #[getter]
+    fn tiled_elements(&self) -> u64 {
+        self.0.summary.tiled.iter().map(|it| it.count * it.rows * it.width).sum()
     }
 
     /// The least limit that could work. The first use takes a search.

@@ -42,6 +42,8 @@ pub struct Device {
     pub is_rocm: bool,
     /// `None` where ops are timed.
     pub speeds: Option<Speeds>,
+    /// A GPU's, or 0.
+    pub multiprocessors: u64,
     pub settings: Vec<Setting>,
     /// The hook on the way to its default generator, if there is one.
     pub generator_hook: Option<Generator>,
@@ -82,6 +84,10 @@ impl Device {
             is_cuda: kind == "cuda",
             is_rocm: object.getattr("is_rocm")?.extract()?,
             speeds: speeds_of(&object)?,
+            multiprocessors: object
+                .getattr("hardware")?
+                .get_item(1)
+                .map_or(Ok(0), |it| it.extract())?,
             settings: object.getattr("settings")?.extract()?,
             generator_hook: object.getattr("has_generator_hook")?.is_truthy()?.then_some(generator),
             current_stream: object.getattr("current_stream")?.extract()?,

@@ -32,6 +32,7 @@ use crate::torch::{Bindings, bindings};
 const SCALAR_BYTES: Bytes = Bytes(16);
 
 /// One call of an operator.
+#[derive(Clone, Copy)]
 pub struct Invocation<'a, 'py> {
     pub func: &'a Bound<'py, PyAny>,
     pub args: &'a Bound<'py, PyTuple>,

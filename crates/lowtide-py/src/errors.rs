@@ -11,15 +11,17 @@ use crate::torch::bindings;
 pub type SessionResult<T> = Result<T, Error<PyErr>>;
 
 pub fn to_python(py: Python<'_>, error: Error<PyErr>) -> PyErr {
-    let exception = match error {
-        Error::Backend(error) => return error,
-        Error::Plan(error) => return planner_error(error),
+    match error {
+        Error::Backend(error) => error,
+        Error::Plan(error) => planner_error(error),
         // `failures::explained` has seen to those that can come.
-        Error::Budget(shortage) => return internal_error(&format!("{shortage:?}")),
-        Error::Replay(failure) => {
-            bindings(py).and_then(|torch| torch.replay_error.bind(py).call1((failure.to_string(),)))
-        }
-    };
+        Error::Budget(shortage) => internal_error(&format!("{shortage:?}")),
+        Error::Replay(failure) => replay_error(py, failure.to_string()),
+    }
+}
+
+pub fn replay_error(py: Python<'_>, message: String) -> PyErr {
+    let exception = bindings(py).and_then(|torch| torch.replay_error.bind(py).call1((message,)));
     exception.map_or_else(|error| error, PyErr::from_value)
 }
 

@@ -18,6 +18,7 @@ use crate::tensors::{
     Layout, attribute_of, detached, detached_in_sight, is_plain_type, key_of, storage_of,
     version_of,
 };
+use crate::tiles::{SavedRows, is_deferred};
 use crate::torch::{Bindings, bindings};
 
 /// What lowtide's saved-tensor hooks pass between them.
@@ -26,6 +27,7 @@ pub struct Handle(Mutex<Arc<Contents>>);
 
 enum Contents {
     Ours(SavedTensor),
+    Deferred(Box<SavedRows>),
     /// The user has registered hooks for this one tensor.
     Users {
         packed: Py<PyAny>,
@@ -35,7 +37,13 @@ enum Contents {
 
 impl Handle {
     pub fn pack(shared: &Arc<SharedSession>, tensor: &Bound<'_, PyAny>) -> PyResult<Handle> {
-        Ok(Handle(Mutex::new(Arc::new(Contents::Ours(SavedTensor::pack(shared, tensor)?)))))
+        let is_deferred = is_deferred(bindings(tensor.py())?, tensor) && !shared.is_reentered();
+        let contents =
+            match is_deferred.then(|| SavedRows::pack(shared, tensor)).transpose()?.flatten() {
+                Some(rows) => Contents::Deferred(Box::new(rows)),
+                None => Contents::Ours(SavedTensor::pack(shared, tensor)?),
+            };
+        Ok(Handle(Mutex::new(Arc::new(contents))))
     }
 
     fn contents(&self) -> MutexGuard<'_, Arc<Contents>> {
@@ -49,6 +57,7 @@ impl Handle {
         let contents = self.contents().clone();
         match &*contents {
             Contents::Ours(saved) => saved.unpack(py),
+            Contents::Deferred(saved) => saved.unpack(py),
             Contents::Users { packed, unpack } => unpack.bind(py).call1((packed,)),
         }
     }
@@ -58,7 +67,7 @@ impl Handle {
         let contents = self.contents().clone();
         match &*contents {
             Contents::Ours(saved) => saved.as_original(unpacked),
-            Contents::Users { .. } => Ok(unpacked),
+            Contents::Deferred(_) | Contents::Users { .. } => Ok(unpacked),
         }
     }
 
@@ -157,7 +166,7 @@ impl SavedTensor {
     fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
         let tensor = &self.versioned(py);
-        self.check_version(tensor)?;
+        check_version(tensor, self.version, self.layout.as_deref())?;
         self.check_requires_grad(torch, py)?;
         let Some((shared, id)) = &self.registration else { return Ok(tensor.clone()) };
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
@@ -235,28 +244,33 @@ impl SavedTensor {
         let own = self.tensor.as_ref().map(|tensor| tensor.bind(py).clone());
         own.or_else(|| self.original.as_ref()?.tensor(py)).expect("it holds one or the other")
     }
+}
 
-    fn check_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let now = version_of(tensor)?;
-        if now == self.version {
-            return Ok(());
+/// Raises as autograd would, unless `tensor` is at the `expected` version. A `layout` overrides its shape.
+pub fn check_version(
+    tensor: &Bound<'_, PyAny>,
+    expected: u64,
+    layout: Option<&Layout>,
+) -> PyResult<()> {
+    let now = version_of(tensor)?;
+    if now == expected {
+        return Ok(());
+    }
+    let py = tensor.py();
+    let shape = match layout {
+        Some(layout) => format!("{:?}", layout.shape.sizes),
+        None => {
+            format!("{:?}", attribute_of(tensor, intern!(py, "shape"))?.extract::<Vec<i64>>()?)
         }
-        let py = tensor.py();
-        let shape = match &self.layout {
-            Some(layout) => format!("{:?}", layout.shape.sizes),
-            None => {
-                format!("{:?}", attribute_of(tensor, intern!(py, "shape"))?.extract::<Vec<i64>>()?)
-            }
-        };
-        // The first words are autograd's own, which users search for and tests match.
-        Err(PyRuntimeError::new_err(format!(
-            "one of the variables needed for gradient computation has been modified by an inplace \
+    };
+    // The first words are autograd's own, which users search for and tests match.
+    Err(PyRuntimeError::new_err(format!(
+        "one of the variables needed for gradient computation has been modified by an inplace \
              operation: [{} {shape}] is at version {now}; expected version {} instead.\nhelp: \
              torch.autograd.set_detect_anomaly(True) shows the op that saved it",
-            attribute_of(tensor, intern!(py, "dtype"))?,
-            self.version
-        )))
-    }
+        attribute_of(tensor, intern!(py, "dtype"))?,
+        expected
+    )))
 }
 
 impl Drop for SavedTensor {
@@ -276,7 +290,7 @@ fn needs_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy()
 }
 
-fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
+pub fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
     let node = Some(torch.current_node.bind(py).call0()?).filter(|node| !node.is_none());
     node.map(|node| node.call_method0(intern!(py, "_sequence_nr"))?.extract()).transpose()
 }

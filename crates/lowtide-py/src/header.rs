@@ -42,6 +42,23 @@ impl Header {
         Some(header).filter(|header| header.rank <= MOST_DIMENSIONS)
     }
 
+    /// Gives a tensor whose header can be read these dispatch `keys`, or takes them away.
+    pub fn set_keys(torch: &Bindings, tensor: &Bound<'_, PyAny>, keys: u64, has_them: bool) {
+        let Some(offset) = torch.header_offset else { return };
+        // SAFETY: as in `of`. PyTorch changes the same word in the same way when it makes a subclass.
+        unsafe {
+            let implementation = tensor.as_ptr().cast::<*mut u8>().add(2).read();
+            let own = &raw mut (*implementation.add(offset).cast::<Header>()).dispatch_keys;
+            *own = if has_them { *own | keys } else { *own & !keys };
+        }
+    }
+
+    /// Whether the dispatcher would treat both alike, but for these `keys`.
+    pub fn is_like(&self, other: &Header, keys: u64) -> bool {
+        (self.dtype_and_device, self.dispatch_keys | keys)
+            == (other.dtype_and_device, other.dispatch_keys | keys)
+    }
+
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint(self.dtype_and_device, self.dispatch_keys)
     }

@@ -40,6 +40,7 @@ mod sites;
 mod streams;
 mod subclasses;
 mod tensors;
+mod tiles;
 mod torch;
 mod updates;
 
@@ -90,6 +91,8 @@ mod _native {
     use crate::recorder::Recorder;
     #[pymodule_export]
     use crate::refusals::hook_refusals;
+    #[pymodule_export]
+    use crate::tiles::exports as tiles;
     #[pymodule_export]
     use crate::torch::bind;
 

@@ -3,6 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use lowtide_ops::rows::RowOp;
 use lowtide_ops::{Argument, CompiledGraph, Rule, Schema};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -31,6 +32,8 @@ pub struct Operator {
     /// A digest of the name, the same on every thread.
     pub signature: u64,
     pub rule: Rule,
+    /// What it does with rows, if it may be tiled.
+    pub rows: Option<RowOp>,
     /// Its result sizes can be asked of the meta device without running users' code.
     pub is_aten: bool,
     /// It stands for a whole compiled region.
@@ -111,11 +114,13 @@ impl Operators {
             // They all have one name.
             schema.name.hash(&mut signature);
         }
+        let rule = Rule::of(&schema);
         let operator = Arc::new(Operator {
+            rows: RowOp::of(&it.full_name, &rule),
             index: self.by_index.len() as u32,
             name: it.full_name,
             signature: signature.finish(),
-            rule: Rule::of(&schema),
+            rule,
             is_aten: schema.namespace == "aten",
             is_compiled: schema.namespace == "compiled",
             argument_names: schema.arguments.into_iter().map(|argument| argument.name).collect(),

@@ -20,12 +20,14 @@ use crate::custom::function::FunctionCall;
 use crate::custom::watch;
 use crate::dispatch::Invocation;
 use crate::failures::{Refused, explained, message};
+use crate::guard::within;
 use crate::handle::Handle;
 use crate::hooks::gauge_of;
 use crate::originals;
 use crate::refusals::allocator_of;
 use crate::shared::SharedSession;
 use crate::tensors::key_of;
+use crate::tiles::{self, Hooks, Outcome};
 use crate::torch::bindings;
 use crate::updates::UpdateHooks;
 
@@ -54,35 +56,31 @@ impl Recorder {
 
     #[pyo3(signature = (func, types, args, kwargs=None))]
     fn __torch_dispatch__<'py>(
-        &self,
+        this: &Bound<'py, Self>,
         func: &Bound<'py, PyAny>,
         types: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let torch = bindings(func.py())?;
+        let (torch, recorder) = (bindings(func.py())?, this.get());
+        let call = Invocation { func, args, kwargs };
+        if tiles::has_deferred(torch, types) {
+            let outcome = tiles::meet_deferred(Some(recorder), &call);
+            originals::forget_last_op();
+            return match outcome.map_err(|error| recorder.deferred_op_failed(func, error))? {
+                Outcome::Done(result) => Ok(result),
+                Outcome::Plain(args) if types.len()? == 1 => {
+                    recorder.record(&Invocation { args: &args, ..call }, false)
+                }
+                // Another subclass may come first.
+                Outcome::Plain(args) => within(this.clone().into_any(), || func.call(args, kwargs)),
+            };
+        }
         if let Some(answer) = torch.defer_to_subclass(func, types, args, kwargs)? {
             originals::forget_last_op();
             return Ok(answer);
         }
-        if self.session.is_reentered() {
-            return func.call(args, kwargs);
-        }
-        let py = func.py();
-        let operator =
-            self.session.with(py, |session| Ok(session.backend().operators.get(func)?))?;
-        let call = Invocation { func, args, kwargs };
-        let index = operator.index;
-        let is_view = operator.rule.class == OpClass::View;
-        let result = match operator.is_dispatched {
-            true => lowtide_hooks::as_dispatched(|has_own_keys| {
-                call.dispatch(self, operator, has_own_keys, None)
-            }),
-            false => call.dispatch(self, operator, false, None),
-        }
-        .map_err(|error| self.op_failed(py, index, error))?;
-        originals::note_op(torch, &result, is_view)?;
-        Ok(result)
+        recorder.record(&call, true)
     }
 
     /// Runs the forward of a custom Function. Returns what it returns, and what it saves.
@@ -91,6 +89,10 @@ impl Recorder {
         forward: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        if self.session.tiles.is_active() && !self.session.is_reentered() {
+            let name: String = forward.getattr(intern!(forward.py(), "name"))?.extract()?;
+            tiles::before_function(&self.session, &name, args)?;
+        }
         FunctionCall { recorder: self, forward, args }.run()
     }
 
@@ -145,6 +147,11 @@ impl Recorder {
         })?;
         self.replace_guess(relocate.map(|relocate| Guess { tag, relocate }));
         Ok(ceiling)
+    }
+
+    /// Comes before `exit`, and frees the deferred tensors that are left from what may change.
+    fn end_tiles(&self, py: Python<'_>, has_failed: bool) -> PyResult<()> {
+        self.session.tiles.end_block(py, &self.session, has_failed)
     }
 
     /// Closes the block, leaves its report in `state`, and returns a warning if one is due.
@@ -232,9 +239,15 @@ impl Recorder {
             extent = Digest::of((extent, newest.wrapping_sub(sequence)));
         }
         let request = Request { extent, retains_graph, creates_graph };
+        Hooks::before_backward(py, &self.session)?;
         let wants_graph = self.session.with(py, |session| backward::prepare(session, request))?;
-        let graph = wants_graph.then(|| torch.unseen(py, || read_graph(roots, accumulates)));
-        let AutogradGraph { nodes, leaves } = graph.transpose()?.unwrap_or_default();
+        let tiled = Hooks::first_node(&self.session).filter(|_| !creates_graph);
+        let first = if wants_graph { Some(0) } else { tiled };
+        let graph = first.map(|first| torch.unseen(py, || read_graph(roots, accumulates, first)));
+        let (mut graph, mut hooks) = (graph.transpose()?.unwrap_or_default(), Hooks::default());
+        let hooked = tiled.map_or(Ok(()), |_| hooks.install(py, &self.session, &mut graph));
+        let AutogradGraph { nodes, leaves, .. } =
+            if wants_graph { graph } else { AutogradGraph::default() };
         let begun = self.session.with(py, |session| {
             let gradients = session.backend().gradient_storages(&leaves).map_err(Into::into);
             let protected = gradients.and_then(|storages| {
@@ -245,7 +258,9 @@ impl Recorder {
             backward::begin(session, &nodes, request).and(protected)
         });
         drop(nodes);
-        let result = begun.and_then(|()| engine.call0());
+        let result = begun.and(hooked).and_then(|()| engine.call0());
+        let unhooked = hooks.remove(py, &self.session, result.is_ok());
+        let result = result.and_then(|result| unhooked.map(|()| result));
         let ended = self.session.with(py, |session| {
             if result.is_err() {
                 failures::note_error(session);
@@ -272,7 +287,13 @@ impl Recorder {
 
     /// Somebody has taken a raw pointer to `storage`.
     fn expose(&self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
-        if self.session.is_reentered() || watch::defer_exposure(key_of(storage)) {
+        if self.session.is_reentered() {
+            return Ok(());
+        }
+        if self.session.tiles.is_active() {
+            self.session.tiles.before_write(&self.session, storage)?;
+        }
+        if watch::defer_exposure(key_of(storage)) {
             return Ok(());
         }
         self.tell(storage.py(), |session| forward::expose(session, key_of(storage)))
@@ -332,6 +353,47 @@ impl Recorder {
 }
 
 impl Recorder {
+    /// Runs an op on ordinary tensors, or defers it if it `may_begin_chain`.
+    fn record<'py>(
+        &self,
+        call: &Invocation<'_, 'py>,
+        may_begin_chain: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let Invocation { func, args, kwargs } = *call;
+        if self.session.is_reentered() {
+            return func.call(args, kwargs);
+        }
+        let (py, torch) = (func.py(), bindings(func.py())?);
+        let operator =
+            self.session.with(py, |session| Ok(session.backend().operators.get(func)?))?;
+        let index = operator.index;
+        let is_view = operator.rule.class == OpClass::View;
+        let run = || {
+            if self.session.tiles.is_active() {
+                tiles::before_op(&self.session, &operator, call)?;
+            }
+            if may_begin_chain && let Some(result) = tiles::begin_chain(self, &operator, call)? {
+                originals::forget_last_op();
+                return Ok(result);
+            }
+            let result = match operator.is_dispatched {
+                true => lowtide_hooks::as_dispatched(|has_own_keys| {
+                    call.dispatch(self, operator, has_own_keys, None)
+                }),
+                false => call.dispatch(self, operator, false, None),
+            }?;
+            originals::note_op(torch, &result, is_view).map(|()| result)
+        };
+        run().map_err(|error| self.op_failed(py, index, error))
+    }
+
+    fn deferred_op_failed(&self, func: &Bound<'_, PyAny>, error: PyErr) -> PyErr {
+        match self.session.with(func.py(), |session| Ok(session.backend().operators.get(func)?)) {
+            Ok(operator) => self.op_failed(func.py(), operator.index, error),
+            Err(_) => error,
+        }
+    }
+
     /// Runs `work`, which cannot fail, on the session.
     fn tell<T>(&self, py: Python<'_>, work: impl FnOnce(&mut Session<Torch>) -> T) -> PyResult<T> {
         self.session.with(py, |session| Ok(work(session)))

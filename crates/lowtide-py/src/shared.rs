@@ -13,6 +13,7 @@ use pyo3::sync::MutexExt;
 use crate::backend::Torch;
 use crate::errors::{SessionResult, internal_error, to_python};
 use crate::failures::explained;
+use crate::tiles::Registry;
 
 /// Work that a destructor asks for. It can run at any moment, also while the session is in use.
 pub enum Chore {
@@ -21,6 +22,7 @@ pub enum Chore {
 }
 
 pub struct SharedSession {
+    pub tiles: Registry,
     session: Mutex<Session<Torch>>,
     /// The thread that has the lock, or 0.
     user: AtomicUsize,
@@ -37,6 +39,7 @@ fn this_thread() -> usize {
 impl SharedSession {
     pub fn new() -> SharedSession {
         SharedSession {
+            tiles: Registry::default(),
             session: Mutex::new(Session::new(Torch::default())),
             user: AtomicUsize::new(0),
             chores: Mutex::new(Vec::new()),

@@ -25,6 +25,7 @@ pub struct Bindings {
     pub set_neg: Py<PyAny>,
     pub storage_address: Py<PyAny>,
     below_autograd: ReusedGuard,
+    below_views: ReusedGuard,
     no_torch_function: ReusedGuard,
     pub has_function_mode: Py<PyAny>,
     pub dispatch_mode_count: Py<PyAny>,
@@ -53,6 +54,7 @@ pub struct Bindings {
     pub is_autocast_caching: Py<PyAny>,
     pub set_autocast_caching: Py<PyAny>,
     pub python: Interpreter,
+    pub tiles: crate::tiles::Bindings,
     pub is_refusal: Py<PyAny>,
     pub rehearsal: Py<PyAny>,
     pub scramble: Py<PyAny>,
@@ -98,6 +100,14 @@ impl Bindings {
     /// Runs `work` with autograd, autocast and every mode off, so that nobody sees its ops.
     pub fn unseen<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         self.below_autograd.around(py, || self.without_overrides(py, work))
+    }
+
+    /// The same as [`Bindings::unseen`], but autograd also hears of no view and no write.
+    pub fn bare<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let tracer = self.set_eval_frame.call1(py, (py.None(),))?;
+        let result = self.below_views.around(py, || self.without_overrides(py, work));
+        self.set_eval_frame.call1(py, (tracer,))?;
+        result
     }
 
     /// Runs `work` without `__torch_function__`, which is still on inside a dispatch handler if the
@@ -176,7 +186,7 @@ impl Bindings {
         Ok(mode_count > 1 && self.is_tracing.call0(py)?.is_truthy(py)?)
     }
 
-    fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
+    pub fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
         for class in types.try_iter()? {
             if !class?.getattr(intern!(types.py(), "__torch_dispatch__"))?.is(&self.no_dispatch) {
                 return Ok(true);

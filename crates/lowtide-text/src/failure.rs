@@ -67,6 +67,10 @@ pub struct BudgetFailure {
     pub offset: Bytes,
     /// What would do.
     pub floor: Floor,
+    /// What would do with `exact=False`, if that was measured and is less.
+    pub inexact_floor: Option<Floor>,
+    /// The budget keeps every bit.
+    pub is_exact: bool,
     /// Present if the device itself ran out of memory.
     pub refusal: Option<Refusal>,
     /// Where it ran short.

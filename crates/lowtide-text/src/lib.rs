@@ -14,6 +14,7 @@ mod size;
 mod step;
 mod table;
 mod tally;
+mod tiled;
 mod tradeoff;
 
 pub use census::{Census, Optimizer};
@@ -28,4 +29,5 @@ pub use size::{Bytes, Limit, LimitError, LimitKind};
 pub use step::{Counting, StepSummary};
 pub use table::table;
 pub use tally::Tally;
+pub use tiled::{Tiled, changed_since_deferred, product_differs};
 pub use tradeoff::{Choice, tradeoff_table};

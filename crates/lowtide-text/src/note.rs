@@ -22,6 +22,8 @@ pub enum Note {
     CompiledWhole(Bytes),
     /// This custom op, or the forward of this custom Function, is not run again.
     CustomKept(String, Hazard),
+    /// This op or call has read a tensor of these bytes that was to be made only by tiles.
+    MadeWhole(String, Bytes),
 }
 
 impl fmt::Display for Note {
@@ -54,6 +56,11 @@ impl fmt::Display for Note {
                 f,
                 "{name} is not run again because it {hazard}, so its results are kept; where running \
                  it twice is harmless, put torch.utils.checkpoint around its layer"
+            ),
+            Note::MadeWhole(reader, bytes) => write!(
+                f,
+                "{reader} needs all of a tensor of {bytes} at once, which lowtide would otherwise \
+                 have made a few rows at a time"
             ),
             Note::CompiledWhole(bytes) => write!(
                 f,

@@ -6,6 +6,7 @@ use crate::note::{Note, Notes};
 use crate::quantized::{Quantizations, Quantized};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
+use crate::tiled::{Tiled, Tilings};
 
 /// How the bytes were counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,8 @@ pub struct StepSummary {
     pub recomputed_ops: u64,
     /// What was stored as FP8; `None` unless the budget is lossy.
     pub quantized: Option<Vec<Quantized>>,
+    /// What was made a tile of rows at a time.
+    pub tiled: Vec<Tiled>,
     /// The time spent recording and recomputing, as a share of the plain step's.
     pub slowdown: f64,
     /// Whether a plan from an earlier step was followed throughout.
@@ -84,6 +87,10 @@ impl StepSummary {
         if let Some(quantized) = &self.quantized {
             rows.insert(4, row("quantized", Quantizations(quantized).total()));
         }
+        let tiled = (!self.tiled.is_empty()).then_some(Tilings(&self.tiled));
+        if let Some(tiled) = &tiled {
+            rows.insert(4, row("tiled", tiled.total()));
+        }
         if self.overshoot() > Bytes::ZERO {
             rows.insert(2, row("OVERSHOOT", format!("{:#} over", self.overshoot())));
         }
@@ -98,8 +105,9 @@ impl StepSummary {
         };
         let (rows, holders) = (table(rows, &[]), Held("held at the peak", holders.rows()));
         let quantized = quantized.map_or(String::new(), |it| format!("\n{}", Quantizations(it)));
+        let tiled = tiled.map_or(String::new(), |it| format!("\n{it}"));
         format!(
-            "lowtide step on {} ({policy})\n{rows}\n{holders}{quantized}{}",
+            "lowtide step on {} ({policy})\n{rows}\n{holders}{tiled}{quantized}{}",
             self.device,
             Notes(&self.notes)
         )

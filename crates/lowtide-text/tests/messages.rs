@@ -27,6 +27,8 @@ fn holders() -> Holders {
 
 fn failure() -> BudgetFailure {
     BudgetFailure {
+        inexact_floor: None,
+        is_exact: true,
         device: "cuda:0".into(),
         kind: LimitKind::Total,
         limit: None,
@@ -55,6 +57,7 @@ fn failure() -> BudgetFailure {
 
 fn step() -> StepSummary {
     StepSummary {
+        tiled: Vec::new(),
         device: "cuda:0".into(),
         kind: LimitKind::Total,
         limit: Some(Bytes(600_000_000)),

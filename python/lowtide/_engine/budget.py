@@ -51,6 +51,8 @@ class Budget:
         extra: Instead of ``total``, the most growth above what was live on entry.
         device: The device to count. By default, the one on which the step runs.
         simulate_oom: On CPU, run out of memory at the limit, as a card of that size would.
+        exact: If false, matrix products may be made a tile of rows at a time, so that logits never
+            exist. Results then agree to rounding, and the report says what was tiled.
         lossy: With ``"fp8"``, a saved activation may be stored as FP8 when that is cheaper than
             recomputing it. Gradients are then approximate, and the report says what was quantized.
     """
@@ -64,6 +66,7 @@ class Budget:
         extra: Size | None = None,
         device: torch.device | str | int | None = None,
         simulate_oom: bool = False,
+        exact: bool = True,
         lossy: Literal["fp8"] | None = None,
     ) -> None:
         if total is not None and extra is not None:
@@ -76,10 +79,15 @@ class Budget:
                 f'lossy must be "fp8" or None, not {lossy!r}\n'
                 "help: leave it out for bit-identical gradients"
             )
-        self._lossy = lossy
+        if not isinstance(exact, bool):
+            raise TypeError(
+                f"exact must be True or False, not {exact!r}\n"
+                "help: leave it out for bit-identical gradients"
+            )
+        self._exact, self._lossy = exact, lossy
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
         limit = _as_text(self._name, self._limit)
-        self._state = _native.BudgetState(limit, extra is not None, lossy is not None)
+        self._state = _native.BudgetState(limit, extra is not None, lossy is not None, not exact)
         if simulate_oom and self._state.is_min:
             raise ValueError(
                 'simulate_oom needs a limit to run out of memory at, and "min" has none\n'
@@ -113,7 +121,8 @@ class Budget:
         device = f", device='{self._named_device.torch_device}'" if self._named_device else ""
         simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
         lossy = f", lossy={self._lossy!r}" if self._lossy else ""
-        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated}{lossy})"
+        exact = "" if self._exact else ", exact=False"
+        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated}{exact}{lossy})"
 
     def attach(self, model: torch.nn.Module) -> steps.Attachment:
         """Budgets every step of ``model``, under any trainer, until the result's ``remove()``.
@@ -155,6 +164,7 @@ class Budget:
                 device = self._device or devices.likely()
                 self._open_on(recorder, device, is_guess=True)
             stack.push(functools.partial(self._close, recorder, floor is None))
+            stack.push(functools.partial(_end_tiles, recorder))
             device.prepare()
             if floor is None:
                 stack.enter_context(recorder.recording(shadow_hooks=False))
@@ -194,6 +204,11 @@ class Budget:
             self._state.recover()
         elif warning := failures.close(recorder, self._state, error, is_marked):
             warnings.warn(warning, RuntimeWarning, stacklevel=6)
+
+
+def _end_tiles(recorder: session.Recorder, kind: type[BaseException] | None, *_: object) -> None:
+    if not recorder.is_broken:
+        recorder.end_tiles(kind is not None)
 
 
 def _as_text(name: str, size: Size | None) -> str:

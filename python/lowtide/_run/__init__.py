@@ -17,6 +17,7 @@ from lowtide._run.script import VARIABLE, rank_from_environment
 def run(
     budget: str | None,
     extra: str | None,
+    inexact: bool,
     audit: bool,
     report: Path | None,
     force: bool,
@@ -30,7 +31,7 @@ def run(
         own = _native.report_path(report, rank_from_environment())
         if obstacle := _native.report_obstacle(own, force):
             return _refuse(obstacle)
-    options = {"total": budget, "extra": extra, "audit": audit, "force": force}
+    options = {"total": budget, "extra": extra, "inexact": inexact, "audit": audit, "force": force}
     os.environ[VARIABLE] = json.dumps({**options, "report": report and str(report)})
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

@@ -30,6 +30,7 @@ _EXPANDED = (
 class Options:
     total: str | None
     extra: str | None
+    inexact: bool
     audit: bool
     report: str | None
     force: bool
@@ -71,7 +72,8 @@ class Run:
         from lowtide._engine import steps
 
         if self._options.total != "off":
-            self._budget = lowtide.Budget(self._options.total, extra=self._options.extra)
+            total, extra = self._options.total, self._options.extra
+            self._budget = lowtide.Budget(total, extra=extra, exact=not self._options.inexact)
         self._attachment = steps.attach(self._begin_step, None)
         if not self._options.is_child:
             self._start_tools()

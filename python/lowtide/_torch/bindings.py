@@ -12,6 +12,7 @@ from lowtide._compat import C, fallback, interrupts, selftest, table
 from lowtide._errors import BudgetError, ReplayError
 from lowtide._torch import (
     census,
+    deferred,
     describe,
     devices,
     dynamo,
@@ -54,6 +55,8 @@ class Bindings:
         below_python = C._dispatch_keyset_full_after(C.DispatchKey.Python)
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
+        views = key_set("ADInplaceOrView")
+        self.below_views = functools.partial(C._ForceDispatchKeyGuard, usual - views, skipped | views)
         self.no_torch_function = C.DisableTorchFunction
         self.has_function_mode = C._is_torch_function_mode_enabled
         self.dispatch_mode_count = C._len_torch_dispatch_stack
@@ -83,6 +86,7 @@ class Bindings:
         self.is_autocast_caching = torch.is_autocast_cache_enabled
         self.set_autocast_caching = torch.set_autocast_cache_enabled
         self.python = python_code.Interpreter()
+        self.tiles = deferred.Bindings(key_set("Python", "PythonTLSSnapshot").raw_repr())
         self.is_refusal = devices.Device.is_refusal
         self.rehearsal, self.scramble = rehearsal.Rehearsal, rehearsal.scramble
 
@@ -120,7 +124,7 @@ def bind() -> bool:
     try:
         bindings = Bindings()
         selftest.run(bindings)
-        dynamo.hide(dynamo.__name__, interrupts.__name__, modes.__name__)
+        dynamo.hide(deferred.__name__, dynamo.__name__, interrupts.__name__, modes.__name__)
     except (AttributeError, RuntimeError, TypeError, selftest.Surprise) as error:
         fallback.give_up(table.ENGINE, error)
         return False

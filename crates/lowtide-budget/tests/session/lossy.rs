@@ -10,7 +10,14 @@ use crate::toy::{Driver, Mix, Tensor, allocate, quantize};
 const SIZE: u64 = 100_000;
 
 fn lossy(limit: Limit, asynchronous: bool) -> Driver {
-    Driver::with(Budget::new(limit, LimitKind::Extra, true), asynchronous)
+    Driver::with(
+        Budget::new(
+            limit,
+            LimitKind::Extra,
+            lowtide_budget::Precision { is_lossy: true, is_inexact: false },
+        ),
+        asynchronous,
+    )
 }
 
 /// A seeded chain with skips and in-place ops. Returns the report and how many saved values came

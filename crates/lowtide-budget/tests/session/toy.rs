@@ -255,7 +255,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(limit: Limit, asynchronous: bool) -> Driver {
-        Driver::with(Budget::new(limit, LimitKind::Extra, false), asynchronous)
+        Driver::with(Budget::new(limit, LimitKind::Extra, Default::default()), asynchronous)
     }
 
     pub fn with(budget: Budget, asynchronous: bool) -> Driver {

@@ -1,0 +1,326 @@
+//! Decides which results are deferred, and how large their tiles are.
+//!
+//! A *deferred* tensor is not made when its op is called. The row-wise ops that follow are deferred
+//! too, until one has a narrow result. A *sweep* then runs the chain a tile of rows at a time. To
+//! the tape, a sweep is one op.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lowtide_tape::{Backend, Site};
+use lowtide_text::{Note, Tiled};
+use lowtide_tile::{Demand, Role, Widths};
+use lowtide_units::{Bytes, Digest, Nanos};
+
+use crate::device::DeviceTag;
+use crate::error::Done;
+use crate::intent::Intent;
+use crate::session::Session;
+use crate::step::Step;
+use crate::trace::Signature;
+
+/// A smaller result is never deferred.
+pub const FEWEST_ELEMENTS: u64 = 1 << 18;
+const FEWEST_ROWS: u64 = 16;
+/// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
+const BYTES_PER_LOGIT: u64 = 12;
+/// The backward of a gated MLP holds about this many tensors of its middle's size.
+const COPIES_OF_A_MIDDLE: u64 = 8;
+
+/// A sum of sizes, each of which counts for as long as its [`Counted`] lives.
+#[derive(Clone, Default)]
+pub struct Count(Arc<AtomicU64>);
+
+/// See [`Count`].
+pub struct Counted(Count, Bytes);
+
+impl Count {
+    /// Adds `bytes`.
+    pub fn add(&self, bytes: Bytes) -> Counted {
+        self.0.fetch_add(bytes.0, Relaxed);
+        Counted(self.clone(), bytes)
+    }
+
+    pub(crate) fn get(&self) -> Bytes {
+        Bytes(self.0.load(Relaxed))
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(self.1.0, Relaxed);
+    }
+}
+
+/// What one step's deferred tensors add up to.
+#[derive(Clone, Default)]
+pub struct Counts {
+    /// What they would take if they were made.
+    pub deferred: Count,
+    /// The products among them that will be made whole.
+    pub products: Count,
+    /// Those that have been.
+    pub cached: Count,
+    /// What tiling those would save.
+    pub inexact_saving: Count,
+}
+
+/// What a step knows of its tiling.
+#[derive(Default)]
+pub(crate) struct Tiling {
+    pub counts: Counts,
+    pub tiled: Vec<Tiled>,
+    /// Something was not tiled, on an estimate that there was room.
+    pub has_trusted_room: bool,
+}
+
+/// What a budget has learned of it.
+#[derive(Default)]
+pub(crate) struct Lessons {
+    pub widths: Widths,
+    /// A step has not fitted, so no estimate of room is trusted any more.
+    pub distrusts_room: bool,
+    /// Compiled code reads the loss, so that cannot wait for its backward.
+    needs_loss: bool,
+}
+
+/// An op whose result could begin a chain.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// Where it runs.
+    pub device: DeviceTag,
+    /// The rows of its result.
+    pub rows: u64,
+    /// Their width.
+    pub width: u64,
+    /// The bytes of an element.
+    pub item_bytes: u64,
+    /// What kind of op it is.
+    pub seed: Seed,
+    /// What [`role_of`] has said.
+    pub role: Role,
+}
+
+/// See [`Candidate::seed`].
+#[derive(Clone, Copy, Debug)]
+pub enum Seed {
+    /// A matrix product.
+    Product {
+        /// How many elements it sums over.
+        inner: u64,
+        /// It has a batch of right factors, and cannot be tiled.
+        is_batched: bool,
+        /// Its right factor needs a gradient.
+        trains_weight: bool,
+    },
+    /// A log-softmax or a logsumexp.
+    Loss,
+    /// Any other row-wise op.
+    Other,
+}
+
+/// How a result is deferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// It is made a tile at a time.
+    Tiled,
+    /// It is made whole when it is needed, and may be freed or overwritten while its user holds it.
+    Whole {
+        /// What making it by tiles would save.
+        inexact_saving: Bytes,
+    },
+}
+
+fn lessons<B: Backend>(session: &mut Session<B>) -> Option<&mut Lessons> {
+    Some(&mut session.step.as_mut()?.learned_mut().tiling)
+}
+
+/// An embedding table has so many `rows`.
+pub fn note_vocabulary<B: Backend>(session: &mut Session<B>, rows: Option<u64>) {
+    lessons(session).zip(rows).into_iter().for_each(|(it, rows)| it.widths.note_vocabulary(rows));
+}
+
+/// Tensors of this `width`, or else losses, are not to be deferred again.
+pub fn rule_out<B: Backend>(session: &mut Session<B>, width: Option<u64>) {
+    match (lessons(session), width) {
+        (Some(lessons), Some(width)) => lessons.widths.rule_out(width),
+        (Some(lessons), None) => lessons.needs_loss = true,
+        (None, _) => {}
+    }
+}
+
+/// Whether a loss may wait for its backward.
+pub fn may_wait<B: Backend>(session: &mut Session<B>) -> bool {
+    lessons(session).is_some_and(|it| !it.needs_loss)
+}
+
+/// The open step's counts, and whether its results have to keep their bits.
+pub fn terms<B: Backend>(session: &Session<B>) -> Option<(Counts, bool)> {
+    session.step.as_ref().map(|step| (step.tiling.counts.clone(), step.is_exact()))
+}
+
+/// Whether a forward's ops may be deferred now.
+pub fn may_defer<B: Backend>(session: &Session<B>) -> bool {
+    session.in_step() && !session.in_backward() && !session.in_region() && session.depths.keep == 0
+}
+
+/// Whether the running code's weights will be gone when it returns.
+pub fn is_in_sharded_unit<B: Backend>(session: &Session<B>) -> bool {
+    session.units.current() != 0
+}
+
+/// Comes for each op that could begin a chain, with its result's rows and width. `None` if that is
+/// not worth considering.
+pub fn role_of<B: Backend>(
+    session: &mut Session<B>,
+    (rows, width): (u64, u64),
+    seed: Seed,
+) -> Option<Role> {
+    let (is_open, is_recording) = (may_defer(session), session.is_recording());
+    let widths = &mut lessons(session).filter(|_| is_open)?.widths;
+    let role = match seed {
+        Seed::Product { inner, .. } => widths.note_product(inner, width),
+        Seed::Loss => widths.note_loss(width),
+        Seed::Other => widths.role_of(width).filter(|_| is_recording),
+    };
+    let is_exact = session.step.as_ref()?.is_exact();
+    let is_large = rows >= FEWEST_ROWS && rows.saturating_mul(width) >= FEWEST_ELEMENTS;
+    let is_allowed = role != Some(Role::Middle) || !(is_exact || is_in_sharded_unit(session));
+    role.filter(|_| is_large && is_allowed && !session.is_passing_through())
+}
+
+/// Whether, and how, to begin a chain with `candidate`.
+pub fn consider<B: Backend>(
+    session: &mut Session<B>,
+    candidate: Candidate,
+) -> Done<Option<Way>, B> {
+    let Candidate { device, rows, width, item_bytes, seed, role } = candidate;
+    let (elements, allowance) = (Bytes(rows * width), session.policy().allowance());
+    let (tape, Some(step)) = (&mut session.tape, session.step.as_mut()) else { return Ok(None) };
+    if step.device().tag != device {
+        return Ok(None);
+    }
+    step.observe(tape)?;
+    let counts = step.tiling.counts.clone();
+    let lasting = step.lasting(tape.graph()).above(counts.cached.get());
+    let (bytes, is_under_way) = (elements * item_bytes, counts.deferred.get() > Bytes::ZERO);
+    let plain = lasting + tape.store().plain_saved_bytes() + elements * BYTES_PER_LOGIT;
+    let Seed::Product { inner, is_batched, trains_weight } = seed else {
+        return Ok((is_under_way || !trusts_room(step, plain)).then_some(Way::Tiled));
+    };
+    let weight = Bytes(inner * width);
+    let least = lasting + allowance + if trains_weight { weight * item_bytes } else { Bytes::ZERO };
+    if role == Role::Middle {
+        let is_adapter = width > 32 * inner;
+        let is_long = rows >= 4 * inner && !is_batched && (is_under_way || !is_adapter);
+        let is_tiled =
+            is_long && (is_adapter || !trusts_room(step, least + bytes * COPIES_OF_A_MIDDLE));
+        return Ok(is_tiled.then_some(Way::Tiled));
+    }
+    if !is_under_way && trusts_room(step, plain + bytes) {
+        return Ok(None);
+    }
+    // A gradient in half precision is summed over tiles in float32.
+    let sums = if trains_weight && item_bytes < 4 { weight * 4 } else { Bytes::ZERO };
+    let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums) };
+    let need = least + counts.products.get() + bytes + bytes / 4;
+    let is_whole = step.is_exact() || inexact_saving < bytes / 4 || trusts_room(step, need);
+    Ok(Some(if is_whole { Way::Whole { inexact_saving } } else { Way::Tiled }))
+}
+
+/// Whether the step counts on having room for `bytes` in all.
+fn trusts_room<B: Backend>(step: &mut Step<B>, bytes: Bytes) -> bool {
+    let is_trusted = !step.learned().tiling.distrusts_room && Some(bytes) <= step.judge().target();
+    step.tiling.has_trusted_room |= is_trusted;
+    is_trusted
+}
+
+/// An op that `needs_grad`, or not, has been deferred.
+pub fn note_deferred<B: Backend>(session: &mut Session<B>, needs_grad: bool) -> Done<(), B> {
+    if needs_grad && !session.in_backward() {
+        session.start_recording()?;
+    }
+    session.sample().map(drop)
+}
+
+/// A chain begins at `site`, with a result of so many rows and columns.
+pub fn note_chain<B: Backend>(
+    session: &mut Session<B>,
+    site: Site,
+    (rows, width): (u64, u64),
+    is_product: bool,
+) {
+    let site = session.tape.describer().describe(site);
+    let Some(Tiling { tiled, .. }) = session.step.as_mut().map(|step| &mut step.tiling) else {
+        return;
+    };
+    let is_alike = |it: &&mut Tiled| {
+        (it.width, it.is_product, &it.site.line) == (width, is_product, &site.line)
+    };
+    match tiled.iter_mut().find(is_alike) {
+        Some(known) => (known.count, known.rows) = (known.count + 1, known.rows.max(rows)),
+        None => tiled.push(Tiled { site, count: 1, rows, width, tile_rows: 0, is_product }),
+    }
+}
+
+/// `reader` needs all of a deferred tensor of so many `bytes`.
+pub fn note_made_whole<B: Backend>(session: &mut Session<B>, reader: &str, bytes: Bytes) {
+    session.note(Note::MadeWhole(reader.to_owned(), bytes));
+}
+
+/// What the step could still take if it kept only what it must, in order not to thrash.
+fn room<B: Backend>(session: &mut Session<B>) -> Done<Bytes, B> {
+    session.observe()?;
+    let (allowance, graph) = (session.policy().allowance(), session.tape.graph());
+    let trusting = session.step.as_ref().filter(|step| !step.learned().tiling.distrusts_room);
+    let room = trusting.and_then(|step| Some(step.judge().target()?.above(step.lasting(graph))));
+    Ok(room.unwrap_or_default().above(allowance))
+}
+
+/// Whether whole products should make way for `bytes` more.
+pub fn is_short_of<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done<bool, B> {
+    Ok(room(session)? < bytes)
+}
+
+/// The rows of a tile, for a sweep of matrices of these `widths` that also makes `results`.
+pub fn tile_rows<B: Backend>(
+    session: &mut Session<B>,
+    (demand, widths): (&Demand, &[u64]),
+    results: Bytes,
+    is_on_host: bool,
+) -> Done<u64, B> {
+    let rows = demand.tile_rows(room(session)?.above(results) / 2, is_on_host);
+    if let Some(Tiling { tiled, .. }) = session.step.as_mut().map(|it| &mut it.tiling) {
+        for tiled in tiled.iter_mut().filter(|it| widths.contains(&it.width)) {
+            tiled.tile_rows = tiled.tile_rows.max(rows.min(tiled.rows));
+        }
+    }
+    Ok(rows)
+}
+
+/// Makes room for `bytes` that are taken in the middle of an event, as by a sweep in backward.
+pub fn make_room<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done<(), B> {
+    session.sample()?;
+    let Some(step) = session.step.as_ref() else { return Ok(()) };
+    // A measurement of the event has these bytes in it already.
+    match step.cursor().is_some() {
+        true => session.make_room(bytes),
+        false => session.make_room(bytes + step.reserved_but_unused(session.tape.graph())),
+    }
+}
+
+/// Tiles that had been made before were made again, at this `cost`.
+pub fn note_repeated<B: Backend>(session: &mut Session<B>, cost: Nanos) {
+    session.step.iter_mut().for_each(|step| step.note_overhead(cost));
+}
+
+/// How a sweep in forward is recorded. `work` tells it from others.
+pub fn intent<B: Backend>(
+    session: &Session<B>,
+    (work, signature): (Digest, Signature),
+    site: Site,
+    repeats: bool,
+) -> Intent {
+    let is_replayable = repeats && session.is_recording();
+    Intent { work, signature, site, is_replayable, returns_fresh: true, ..Intent::default() }
+}

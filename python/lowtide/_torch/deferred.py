@@ -1,0 +1,166 @@
+"""Tensors that are made a tile of rows at a time, and the PyTorch calls that their tiles need.
+
+The `tiles` module of the `lowtide-py` crate does the rest. It calls these with autograd off.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowtide import _native
+from lowtide._compat import C
+from lowtide._torch import modes
+
+# These reach a tensor's memory without the dispatcher, or ask for its class.
+_RAW_METHODS = """
+    __array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ _typed_storage apply_
+    as_subclass const_data_ptr data_ptr is_shared map2_ map_ numpy share_memory_ storage tolist
+    untyped_storage
+""".split()
+_NO_MEMORY = (
+    "lowtide makes this tensor a few rows at a time, so it has no memory to point at\n"
+    "help: call tensor.data_ptr() first, which makes all of it, or put the code that makes it "
+    "inside `with lowtide.keep():`"
+)
+_IGNORED = -100
+# A GPU's kernels read a row in vectors of up to so many bytes.
+_VECTOR_BYTES = 32
+
+
+class Deferred(torch.Tensor):
+    """A tensor without memory. It becomes a plain `Tensor` when something needs all of it."""
+
+    __torch_function__ = C._disabled_torch_function_impl
+    __torch_dispatch__: Any = staticmethod(_native.tiles.dispatch)
+
+
+def _reading_whole(name: str) -> Callable[..., Any]:
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        _native.tiles.make_whole(self, f"Tensor.{name}")
+        return getattr(self, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in _RAW_METHODS:
+    if hasattr(torch.Tensor, _name):
+        setattr(Deferred, _name, _reading_whole(_name))
+
+
+def given_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that reads its arguments' memory without the dispatcher."""
+    name = getattr(function, "__qualname__", "a function")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _native.tiles.make_whole((*args, *kwargs.values()), name)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def traced_whole(wrap: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps Dynamo's look at an input. It would run a subclass's ops eagerly, to other bits."""
+
+    @functools.wraps(wrap)
+    def __call__(builder: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is Deferred:
+            _native.tiles.make_whole(value, "torch.compile", lasting=True)
+        return wrap(builder, value, *args, **kwargs)
+
+    return __call__
+
+
+class _InNode(modes.Mode):
+    """It is on while the autograd node of a deferred op runs."""
+
+    __torch_dispatch__: Any = staticmethod(_native.tiles.dispatch_in_node)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Asking for that would import the compiler.
+
+
+def hollow(like: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+    tensor: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+        Deferred, sizes, dtype=like.dtype, device=like.device
+    )
+    storage = C.TensorBase.untyped_storage(tensor)
+    C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
+    return tensor
+
+
+def number_rows(first: int, sizes: list[int], device: torch.device | None) -> torch.Tensor:
+    count = torch.Size(sizes).numel()
+    return torch.arange(first, first + count, device=device or "cpu").view(sizes)
+
+
+def copy_rows(target: torch.Tensor, to: list[int], source: torch.Tensor, rows: list[int]) -> None:
+    places, origins = torch.tensor([to, rows], device=target.device)
+    target.index_copy_(0, places, source.index_select(0, origins))
+
+
+def skew(tile: torch.Tensor, elements: int) -> torch.Tensor:
+    """`tile` or a copy, contiguous and so many `elements` past an aligned address."""
+    vector = _VECTOR_BYTES // tile.itemsize
+    if tile.is_contiguous() and int(tile.storage_offset()) % vector == elements:
+        return tile
+    return tile.new_empty(elements + tile.numel())[elements:].view(tile.shape).copy_(tile)
+
+
+def sum_type(like: torch.Tensor) -> torch.Tensor:
+    """An empty tensor of the type in which tiles like this are added up."""
+    return like.to(torch.promote_types(like.dtype, torch.float32))
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds `left.T @ right` to `total`, without rounding it to the factors' type."""
+    if left.dtype != total.dtype and _widens_products(total.device):
+        torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.T.to(total.dtype), right.to(total.dtype))
+
+
+@functools.cache
+def _widens_products(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def nll_of_rows(
+    losses: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+) -> Any:
+    """What `nll_loss_forward` returns, from each row's unweighted loss.
+
+    It is given a class for each distinct weight, so it adds the same terms in the same order.
+    """
+    is_ignored = target.long() == ignored
+    classes = torch.zeros_like(target, dtype=torch.long)
+    if weight is not None:
+        weights = weight[target.long().masked_fill(is_ignored, 0)]
+        weight, classes = weights.unique(return_inverse=True)
+    picked = losses.neg()[:, None].expand(-1, 1 if weight is None else len(weight))
+    classes = classes.masked_fill(is_ignored, _IGNORED)
+    return torch.ops.aten.nll_loss_forward(picked, classes, weight, reduction, _IGNORED)
+
+
+def explain(error: BaseException, why: str) -> None:
+    """Adds to an allocator's refusal."""
+    if isinstance(error, RuntimeError) and "memory" in str(error):
+        error.args = (f"{error}\nnote: {why}",)
+
+
+class Bindings:
+    """Mirrored by `tiles::Bindings` in the `lowtide-py` crate."""
+
+    def __init__(self, handler_keys: int) -> None:
+        self.deferred_type, self.handler_keys = Deferred, handler_keys
+        self.mode, self.aten = _InNode(), torch.ops.aten
+        self.hollow, self.number_rows, self.copy_rows = hollow, number_rows, copy_rows
+        self.skew, self.sum_type, self.add_product = skew, sum_type, add_product
+        self.nll_of_rows, self.explain = nll_of_rows, explain
