@@ -11,7 +11,8 @@ CORE = [
     f"test_{name}.py"
     for name in (
         *("accelerator", "attach", "budget", "checkpoint", "chunked", "compiled", "fallbacks"),
-        *("compat", "failures", "gpu_models", "interrupts", "random_programs", "traps_*"),
+        *("compat", "failures", "gpu_models", "interrupts", "random_programs", "tiling"),
+        "traps_*",
     )
 ]
 # These need the mock GPU with values, and join the core suite there.

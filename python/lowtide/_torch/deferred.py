@@ -75,7 +75,8 @@ def traced_whole(wrap: Callable[..., Any]) -> Callable[..., Any]:
 class _InNode(modes.Mode):
     """It is on while the autograd node of a deferred op runs."""
 
-    __torch_dispatch__: Any = staticmethod(_native.tiles.dispatch_in_node)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _native.tiles.dispatch_in_node(func, types, args, kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
