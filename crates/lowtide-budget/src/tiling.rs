@@ -11,6 +11,7 @@ use lowtide_tape::{Backend, Site};
 use lowtide_text::{Note, Tiled};
 use lowtide_tile::{Demand, Role, Widths};
 use lowtide_units::{Bytes, Digest, Nanos};
+use rustc_hash::FxHashSet;
 
 use crate::device::DeviceTag;
 use crate::error::Done;
@@ -26,6 +27,8 @@ const FEWEST_ROWS: u64 = 16;
 const BYTES_PER_LOGIT: u64 = 12;
 /// The backward of a gated MLP holds about this many tensors of its middle's size.
 const COPIES_OF_A_MIDDLE: u64 = 8;
+/// Tiles may always take one part in this many of what is in use, which saves many launches.
+const NEGLIGIBLE: u64 = 32;
 
 /// A sum of sizes, each of which counts for as long as its [`Counted`] lives.
 #[derive(Clone, Default)]
@@ -69,9 +72,25 @@ pub struct Counts {
 #[derive(Default)]
 pub(crate) struct Tiling {
     pub counts: Counts,
-    pub tiled: Vec<Tiled>,
+    tiled: Vec<Tiled>,
+    /// The rows and the width of the middles of MLPs that are tiled.
+    middles: FxHashSet<(u64, u64)>,
+    /// The largest deferred tensor that had to be made, and who read it.
+    made_whole: Option<(String, Bytes)>,
     /// Something was not tiled, on an estimate that there was room.
     pub has_trusted_room: bool,
+}
+
+impl Tiling {
+    /// The chains of which some tile was made.
+    pub fn tiled(&self) -> Vec<Tiled> {
+        self.tiled.iter().filter(|it| it.tile_rows > 0).cloned().collect()
+    }
+
+    pub fn with_note(&self, mut notes: Vec<Note>) -> Vec<Note> {
+        notes.extend(self.made_whole.clone().map(|(reader, bytes)| Note::MadeWhole(reader, bytes)));
+        notes
+    }
 }
 
 /// What a budget has learned of it.
@@ -185,7 +204,7 @@ pub fn role_of<B: Backend>(
     };
     let is_exact = session.step.as_ref()?.is_exact();
     let is_large = rows >= FEWEST_ROWS && rows.saturating_mul(width) >= FEWEST_ELEMENTS;
-    let is_allowed = role != Some(Role::Middle) || !(is_exact || is_in_sharded_unit(session));
+    let is_allowed = role == Some(Role::Logits) || !(is_exact || is_in_sharded_unit(session));
     role.filter(|_| is_large && is_allowed && !session.is_passing_through())
 }
 
@@ -210,11 +229,12 @@ pub fn consider<B: Backend>(
     };
     let weight = Bytes(inner * width);
     let least = lasting + allowance + if trains_weight { weight * item_bytes } else { Bytes::ZERO };
-    if role == Role::Middle {
-        let is_adapter = width > 32 * inner;
-        let is_long = rows >= 4 * inner && !is_batched && (is_under_way || !is_adapter);
-        let is_tiled =
-            is_long && (is_adapter || !trusts_room(step, least + bytes * COPIES_OF_A_MIDDLE));
+    if role != Role::Logits {
+        let is_tiled = match role {
+            Role::Adapter => is_under_way && step.tiling.middles.contains(&(rows, width)),
+            _ => rows >= 4 * inner && !trusts_room(step, least + bytes * COPIES_OF_A_MIDDLE),
+        } && !is_batched;
+        step.tiling.middles.extend(is_tiled.then_some((rows, width)));
         return Ok(is_tiled.then_some(Way::Tiled));
     }
     if !is_under_way && trusts_room(step, plain + bytes) {
@@ -265,7 +285,16 @@ pub fn note_chain<B: Backend>(
 
 /// `reader` needs all of a deferred tensor of so many `bytes`.
 pub fn note_made_whole<B: Backend>(session: &mut Session<B>, reader: &str, bytes: Bytes) {
-    session.note(Note::MadeWhole(reader.to_owned(), bytes));
+    let largest = session.step.as_mut().map(|step| &mut step.tiling.made_whole);
+    if let Some(largest) = largest.filter(|it| it.as_ref().is_none_or(|it| it.1 < bytes)) {
+        *largest = Some((reader.to_owned(), bytes));
+    }
+}
+
+/// The rows and the width of each middle that the step tiles. Any gradient of such a shape may be
+/// tiled too, even if its tensor was made whole, as for dropout.
+pub fn middles<B: Backend>(session: &Session<B>) -> Vec<(u64, u64)> {
+    session.step.iter().flat_map(|step| &step.tiling.middles).copied().collect()
 }
 
 /// What the step could still take if it kept only what it must, in order not to thrash.
@@ -289,7 +318,11 @@ pub fn tile_rows<B: Backend>(
     results: Bytes,
     is_on_host: bool,
 ) -> Done<u64, B> {
-    let rows = demand.tile_rows(room(session)?.above(results) / 2, is_on_host);
+    let in_use = session.step.as_ref().map(|step| {
+        step.judge().shown(step.meter().now()).above(session.tape.graph().private_bytes())
+    });
+    let room = (room(session)?.above(results) / 2).max(in_use.unwrap_or_default() / NEGLIGIBLE);
+    let rows = demand.tile_rows(room, is_on_host);
     if let Some(Tiling { tiled, .. }) = session.step.as_mut().map(|it| &mut it.tiling) {
         for tiled in tiled.iter_mut().filter(|it| widths.contains(&it.width)) {
             tiled.tile_rows = tiled.tile_rows.max(rows.min(tiled.rows));

@@ -66,6 +66,8 @@ pub struct Gradient {
     pub bytes: Bytes,
     /// Its last dimension.
     pub width: u64,
+    /// The product of the others.
+    pub rows: u64,
     /// Its second dimension, if it has three or more, as a convolution's weight does.
     pub channels: Option<u64>,
     /// Its size in float32 with its last two dimensions padded to whole tiles, if it has four.
@@ -90,7 +92,8 @@ impl Gradient {
         let channels = sizes.get(1).copied().filter(|_| sizes.len() >= 3);
         let (bytes, is_half) = (bytes_of(sizes, item_bytes), item_bytes == 2);
         let (width, tiled_bytes) = (sizes.last().copied().unwrap_or(1), Bytes(tiled_bytes));
-        Gradient { bytes: Bytes(bytes), width, channels, tiled_bytes, is_half, shape }
+        let rows = bytes_of(&sizes[..sizes.len().saturating_sub(1)], 1);
+        Gradient { bytes: Bytes(bytes), width, rows, channels, tiled_bytes, is_half, shape }
     }
 }
 

@@ -74,12 +74,13 @@ const EXACT: OpSet = OpSet(
      logical_or logical_not bitwise_and bitwise_or bitwise_not",
 );
 /// Pointwise, although not tagged so in every release.
-const UNTAGGED: OpSet = OpSet("_to_copy copy fill zero masked_fill gelu gelu_backward");
+const UNTAGGED: OpSet =
+    OpSet("_to_copy copy fill zero masked_fill gelu gelu_backward native_dropout_backward");
 /// Derivatives that are made of such ops, and give the same bits for a subclass as for a tensor.
 const NODES: OpSet = OpSet(
     "Abs Add Addmm Alias Amax Amin AsStrided Bmm Cat Clamp ClampMax ClampMin Clone Div Exp Expand \
      Expm1 Gather Gelu Index Log Log1P LogSoftmax Logsumexp Max Maximum Mean Min Minimum Mm Mul \
-     NanToNum Neg NllLoss Permute Pow Reciprocal Relu ReshapeAlias Rsub Select Sigmoid Silu Slice \
+     NanToNum NativeDropout Neg NllLoss Permute Pow Reciprocal Relu ReshapeAlias Rsub Select Sigmoid Silu Slice \
      Softmax Split SplitWithSizes Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Topk Transpose Unbind \
      UnsafeView Unsqueeze View Where Xlogy",
 );

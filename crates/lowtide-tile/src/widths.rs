@@ -7,6 +7,8 @@ pub const NARROWEST: u64 = 256;
 /// With no other evidence, a product makes logits if it is this wide, and widens this much.
 const WIDE: u64 = 2000;
 const WIDENING: u64 = 8;
+/// No MLP narrows its middle as much as this.
+const NARROWING: u64 = 32;
 
 /// What a product's result is to its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +17,8 @@ pub enum Role {
     Logits,
     /// Another product will narrow it again.
     Middle,
+    /// It will be added to that of the layer beside it, as in LoRA.
+    Adapter,
 }
 
 /// See the module's description.
@@ -23,6 +27,8 @@ pub struct Widths {
     /// Those that a product has summed over.
     inner: FxHashSet<u64>,
     widest_inner: u64,
+    /// The inner size and the width of the last two products.
+    last: [(u64, u64); 2],
     /// The rows of embedding tables.
     vocabularies: FxHashSet<u64>,
     /// Those that a loss has normalized.
@@ -53,13 +59,25 @@ impl Widths {
         self.inner.insert(inner);
         self.widest_inner = self.widest_inner.max(inner);
         let is_known = self.is_known(width);
+        let [layer, down] = self.last;
+        self.last = [down, (inner, width)];
+        // A quantized layer has no product of its own.
+        let is_adapter =
+            down.1 == inner && (layer == (down.0, width) || down.0 >= NARROWING * inner);
         let is_logits = match self.inner.contains(&width) {
             true => self.losses.contains(&width) && width >= 2 * WIDENING * inner,
-            // An adapter widens too, but only as far as the layer beside it.
-            false => is_known || width >= WIDE.max(WIDENING * inner).max(2 * self.widest_inner),
+            false => {
+                is_known
+                    || (!is_adapter
+                        && width >= WIDE.max(WIDENING * inner).max(2 * self.widest_inner))
+            }
         };
         let widens = width >= NARROWEST.max(2 * inner) && !self.ruled_out.contains(&width);
-        widens.then_some(if is_logits { Role::Logits } else { Role::Middle })
+        widens.then_some(match (is_logits, is_adapter) {
+            (true, _) => Role::Logits,
+            (false, true) => Role::Adapter,
+            (false, false) => Role::Middle,
+        })
     }
 
     /// What rows of this width are, whatever has made them.
@@ -83,10 +101,12 @@ mod tests {
         widths.note_vocabulary(32_000);
         // A table of positions is as long as the model is wide.
         widths.note_vocabulary(4096);
-        let layer =
-            [(4096, 4096), (4096, 16), (16, 4096), (16, 1024), (4096, 14_336), (14_336, 4096)];
-        let roles = layer.map(|(inner, width)| widths.note_product(inner, width));
-        assert!(!roles.contains(&Some(Role::Logits)));
+        let mut layer = |inner, width| {
+            [(inner, width), (inner, 256), (256, width)].map(|it| widths.note_product(it.0, it.1))
+        };
+        assert_eq!(layer(4096, 4096), [None, None, Some(Role::Adapter)]);
+        assert_eq!(layer(4096, 14_336), [Some(Role::Middle), None, Some(Role::Adapter)]);
+        assert_eq!(layer(14_336, 4096), [None, None, Some(Role::Adapter)]);
         assert_eq!(widths.note_product(4096, 32_000), Some(Role::Logits));
     }
 }

@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use lowtide_budget::{Node, tiling};
 use lowtide_ops::rows;
 use lowtide_units::Bytes;
 use pyo3::intern;
@@ -116,14 +117,26 @@ impl Hooks {
         shared: &Arc<SharedSession>,
         graph: &mut AutogradGraph<'_>,
     ) -> PyResult<()> {
-        let known = shared.tiles.nodes();
+        let (known, middles) =
+            (shared.tiles.nodes(), shared.with(py, |it| Ok(tiling::middles(it)))?);
+        let middle_of = |node: &Node| {
+            node.gradients
+                .iter()
+                .find(|it| middles.contains(&(it.rows, it.width)))
+                .map(|it| it.width)
+        };
         let mut tiled = FxHashMap::<usize, TiledNode>::default();
         for (index, node) in graph.nodes.iter().enumerate() {
-            let own = known.get(&node.sequence).filter(|_| rows::may_tile_node(&node.name));
             let is_wide = |it: &&TiledNode| node.gradients.iter().any(|own| own.width == it.width);
-            let rebased =
-                || known.values().find(is_wide).filter(|_| rows::rebases_view(&node.name));
-            tiled.extend(own.or_else(rebased).map(|&it| (index, it)));
+            let sent = || node.edges.iter().find_map(|edge| middle_of(&graph.nodes[edge.node]));
+            let found = match known.get(&node.sequence) {
+                _ if rows::rebases_view(&node.name) => known.values().find(is_wide).copied(),
+                _ if !rows::may_tile_node(&node.name) => None,
+                Some(&known) => Some(known),
+                None => (middle_of(node).map(|width| TiledNode { width, narrows: false }))
+                    .or_else(|| sent().map(|width| TiledNode { width, narrows: true })),
+            };
+            tiled.extend(found.map(|it| (index, it)));
         }
         let addresses: rustc_hash::FxHashSet<_> =
             tiled.keys().map(|&it| graph.objects[it].as_ptr()).collect();

@@ -69,8 +69,7 @@ impl SavedRows {
         let deferred = Deferred::of(&whole)?.expect("it has just been made");
         let tensor = deferred.view(&whole, &self.layout)?;
         if backward::running(py)?.is_none() {
-            deferred
-                .fill(py, Reader { name: "a backward that lowtide cannot tile", site: None })?;
+            deferred.fill(py, Reader { name: "a backward that is not tiled", site: None })?;
         }
         Ok(tensor)
     }
