@@ -26,7 +26,7 @@ pub struct Shortage {
     /// The least limit that could work.
     pub floor: Floor,
     pub(crate) inexact_floor: Option<Floor>,
-    pub(crate) is_exact: bool,
+    pub(crate) tiled_logits: Option<Bytes>,
     pub(crate) moment: Moment,
     pub(crate) stage: Stage,
     pub(crate) notes: Vec<Note>,
@@ -48,7 +48,7 @@ impl Shortage {
             terms,
             floor,
             inexact_floor: None,
-            is_exact: true,
+            tiled_logits: None,
             moment,
             stage,
             notes: Vec::new(),
@@ -72,7 +72,7 @@ impl Shortage {
         census: Census,
         refusal: Option<(Refusal, Option<u64>)>,
     ) -> BudgetFailure {
-        let Shortage { terms, floor, inexact_floor, is_exact, mut moment, stage, notes } = self;
+        let Shortage { terms, floor, inexact_floor, tiled_logits, mut moment, stage, notes } = self;
         let (mut refusal, node) = refusal.unzip();
         let mut room = terms.ceiling.unwrap_or(moment.total);
         let mut made_node = None;
@@ -98,7 +98,7 @@ impl Shortage {
             offset: terms.offset,
             floor,
             inexact_floor,
-            is_exact,
+            tiled_logits,
             stage,
             site: site.filter(|_| made_node != Some(0)),
             refusal,

@@ -156,8 +156,12 @@ impl Solved {
             (None, None) => planner.lowest(MIN_FORWARDS),
         };
         // Where the search for the lowest peak stopped early, no plan at all may be lower.
-        let is_of_use =
-            |it: &Solution| room.is_some() || !it.was_cut_short || it.limit <= trace.peak;
+        let is_of_use = |it: &Solution| {
+            room.is_some()
+                || trace.traits.was_planned
+                || !it.was_cut_short
+                || it.limit <= trace.peak
+        };
         Ok(Solved { room, solution: solution?.filter(is_of_use).map(Arc::new), effort })
     }
 

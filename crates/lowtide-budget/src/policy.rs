@@ -131,13 +131,13 @@ impl<'a, B: Backend> Policy<'a, B> {
     /// less what the work in hand takes, to stay below a checkpoint around each block.
     fn kept_at_least(&self, step: &Step<B>, need: Bytes) -> Bytes {
         let saved = self.tape.store().plain_saved_bytes();
-        let most = self.allowance() / 5 * 4;
+        let most = self.allowance() / 4 * 3;
         let Some(tracer) = step.tracer() else { return most };
         let in_hand = step.meter().now().above(self.tape.graph().evictable_bytes()) + need;
         let left = most.above(in_hand.above(tracer.trace().start));
         // In forward, keeping too little costs one more forward, as when logits take all the room.
-        // In backward it costs one for each layer, so about as much as the blocks' inputs stays.
-        if self.backward.is_some() { left.max(most.min(saved / 16)) } else { left }
+        // In backward it costs one for each layer, so some of the blocks' inputs always stay.
+        if self.backward.is_some() { left.max((most / 3).min(saved / 16)) } else { left }
     }
 
     /// Roughly how many ops away the next unpack of `id` is.

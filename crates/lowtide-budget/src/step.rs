@@ -454,6 +454,7 @@ impl<B: Backend> Step<B> {
             Iteration::Recorded(mut recorded) => {
                 recorded.tracer.traits().is_partial |= is_partial;
                 let is_planned = recorded.tracer.cursor().is_some();
+                recorded.tracer.traits().was_planned = is_planned;
                 let (trace, cached) = recorded.tracer.finish();
                 let trace = Arc::new(trace);
                 totals.note_recorded(&trace, is_planned, &self.device);
@@ -575,8 +576,8 @@ impl<B: Backend> Step<B> {
             }
             _ => None,
         };
-        let is_exact = self.is_exact();
-        let shortage = Shortage { terms, floor, inexact_floor, is_exact, moment, stage, notes };
+        let tiled_logits = self.tiling.tiled_logits(self.is_exact());
+        let shortage = Shortage { terms, floor, inexact_floor, tiled_logits, moment, stage, notes };
         Err(Error::Budget(Box::new(shortage)))
     }
 

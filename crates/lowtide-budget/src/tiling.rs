@@ -75,6 +75,8 @@ pub(crate) struct Tiling {
     tiled: Vec<Tiled>,
     /// The rows and the width of the middles of MLPs that are tiled.
     middles: FxHashSet<(u64, u64)>,
+    /// Present if logits were deferred: the most that `exact=False` would have saved on one product.
+    inexact_saving: Option<Bytes>,
     /// The largest deferred tensor that had to be made, and who read it.
     made_whole: Option<(String, Bytes)>,
     /// Something was not tiled, on an estimate that there was room.
@@ -85,6 +87,12 @@ impl Tiling {
     /// The chains of which some tile was made.
     pub fn tiled(&self) -> Vec<Tiled> {
         self.tiled.iter().filter(|it| it.tile_rows > 0).cloned().collect()
+    }
+
+    /// See [`lowtide_text::BudgetFailure::tiled_logits`].
+    pub fn tiled_logits(&self, is_exact: bool) -> Option<Bytes> {
+        let saving = self.inexact_saving.filter(|_| self.made_whole.is_none());
+        saving.map(|it| if is_exact { it } else { Bytes::ZERO })
     }
 
     pub fn with_note(&self, mut notes: Vec<Note>) -> Vec<Note> {
@@ -245,6 +253,10 @@ pub fn consider<B: Backend>(
     let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums) };
     let need = least + counts.products.get() + bytes + bytes / 4;
     let is_whole = step.is_exact() || inexact_saving < bytes / 4 || trusts_room(step, need);
+    step.tiling.inexact_saving = step
+        .tiling
+        .inexact_saving
+        .max(Some(if inexact_saving < bytes / 4 { Bytes::ZERO } else { inexact_saving }));
     Ok(Some(if is_whole { Way::Whole { inexact_saving } } else { Way::Tiled }))
 }
 
@@ -263,13 +275,16 @@ pub fn note_deferred<B: Backend>(session: &mut Session<B>, needs_grad: bool) -> 
     session.sample().map(drop)
 }
 
-/// A chain begins at `site`, with a result of so many rows and columns.
+/// A chain has begun at `site`, with `candidate` deferred in this `way`.
 pub fn note_chain<B: Backend>(
     session: &mut Session<B>,
     site: Site,
-    (rows, width): (u64, u64),
-    is_product: bool,
+    candidate: Candidate,
+    way: Way,
 ) {
+    let Candidate { rows, width, item_bytes, seed, .. } = candidate;
+    let is_product = way == Way::Tiled && matches!(seed, Seed::Product { .. });
+    let bytes = Bytes(rows * width * item_bytes);
     let site = session.tape.describer().describe(site);
     let Some(Tiling { tiled, .. }) = session.step.as_mut().map(|step| &mut step.tiling) else {
         return;
@@ -278,8 +293,11 @@ pub fn note_chain<B: Backend>(
         (it.width, it.is_product, &it.site.line) == (width, is_product, &site.line)
     };
     match tiled.iter_mut().find(is_alike) {
-        Some(known) => (known.count, known.rows) = (known.count + 1, known.rows.max(rows)),
-        None => tiled.push(Tiled { site, count: 1, rows, width, tile_rows: 0, is_product }),
+        Some(known) => {
+            (known.count, known.rows) = (known.count + 1, known.rows.max(rows));
+            known.bytes += bytes;
+        }
+        None => tiled.push(Tiled { site, count: 1, bytes, rows, width, tile_rows: 0, is_product }),
     }
 }
 

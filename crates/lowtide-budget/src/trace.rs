@@ -83,6 +83,8 @@ pub(crate) struct Traits {
     /// Its backward saved tensors too, as a reentrant checkpoint does.
     pub saves_in_backward: bool,
     pub has_checkpoints: bool,
+    /// It followed a plan, so its peak is not what it would have reached without one.
+    pub was_planned: bool,
 }
 
 /// An earlier iteration that covers the present one, and its plan if the sizes are near enough.

@@ -11,6 +11,8 @@
 mod arena;
 #[cfg(target_os = "linux")]
 mod dispatcher;
+#[cfg(target_os = "linux")]
+mod extensions;
 mod gauge;
 mod generators;
 mod handle;
@@ -34,6 +36,8 @@ mod threads;
 
 #[cfg(target_os = "linux")]
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
+#[cfg(target_os = "linux")]
+pub use extensions::hook_extensions;
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 pub use generators::{DrawWatch, Drawn, Generator};
 pub use handle::{PoolHandle, cached_bytes};
@@ -106,6 +110,12 @@ pub fn hide_modes(_: usize) -> bool {
 /// Always fails on this operating system.
 #[cfg(not(target_os = "linux"))]
 pub fn hook_refusals(_: Remedies) -> Result<(), HookError> {
+    Err(HookError::Unsupported)
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hook_extensions(_: fn(*mut std::ffi::c_void) -> bool) -> Result<(), HookError> {
     Err(HookError::Unsupported)
 }
 

@@ -176,10 +176,10 @@ impl StepReport {
         self.0.summary.quantized.iter().flatten().map(|it| it.bytes.0).sum()
     }
 
-    /// The size of the results that began a chain of tiled ops, counted in elements.
+    /// The size of the results, such as logits, whose further ops ran in tiles of rows.
     #[getter]
-    fn tiled_elements(&self) -> u64 {
-        self.0.summary.tiled.iter().map(|it| it.count * it.rows * it.width).sum()
+    fn tiled_bytes(&self) -> u64 {
+        self.0.summary.tiled.iter().map(|it| it.bytes.0).sum()
     }
 
     /// The least limit that could work. The first use takes a search.

@@ -69,8 +69,8 @@ pub struct BudgetFailure {
     pub floor: Floor,
     /// What would do with `exact=False`, if that was measured and is less.
     pub inexact_floor: Option<Floor>,
-    /// The budget keeps every bit.
-    pub is_exact: bool,
+    /// Present if the ops on the logits were all tiled: what `exact=False` would save besides.
+    pub tiled_logits: Option<Bytes>,
     /// Present if the device itself ran out of memory.
     pub refusal: Option<Refusal>,
     /// Where it ran short.

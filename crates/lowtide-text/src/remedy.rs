@@ -38,7 +38,7 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     if case.is_crowded() {
         found.extend(case.shrink_model());
         found.extend(case.store_frozen());
-        found.extend(case.chunk_loss());
+        found.extend(case.tile_products().or_else(|| case.chunk_loss()));
     } else if failure.stage == Stage::Update {
         found.extend(case.expand_segments());
         found.extend(case.drop_outputs());
@@ -46,7 +46,7 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     } else {
         found.extend(case.lower_limit());
         found.extend(case.expand_segments());
-        found.extend(case.chunk_loss());
+        found.extend(case.tile_products().or_else(|| case.chunk_loss()));
         found.extend(case.drop_cache().or_else(|| case.drop_outputs()));
         found.extend(case.drop_roots());
         // The batch comes last if it has little room to begin with.
@@ -79,7 +79,11 @@ impl Case<'_> {
         let gradients = if is_cut_short { census.trained } else { census.gradients };
         let fixed = holders.lasting() + gradients + missing;
         let varying = wanted.above(holders.lasting() + holders.gradients.min(census.trained));
-        let whole = |it: &Logits| Bytes(it.rows).saturating_mul(it.width * BYTES_PER_LOGIT);
+        let whole = |it: &Logits| {
+            failure
+                .tiled_logits
+                .unwrap_or(Bytes(it.rows).saturating_mul(it.width * BYTES_PER_LOGIT))
+        };
         let (logits, activations) = match (&failure.logits, refusal) {
             (Some(logits), Some(_)) if failure.is_at_logits => {
                 let held = holders.logits + requested;
@@ -176,8 +180,24 @@ impl Case<'_> {
         })
     }
 
+    fn tile_products(&self) -> Option<String> {
+        let BudgetFailure { inexact_floor, tiled_logits, refusal, kind, .. } = self.failure;
+        let gain = match (inexact_floor, tiled_logits) {
+            (Some(floor), _) => format!("would need about {kind}={:#}", floor.bytes),
+            (None, Some(saving)) if refusal.is_some() && self.matters(*saving) => {
+                format!("would save {saving}")
+            }
+            _ => return None,
+        };
+        Some(format!(
+            "with Budget(..., exact=False) or lowtide run --inexact, the logits are never made whole, \
+             and the step {gain}; results then agree only to rounding"
+        ))
+    }
+
     fn chunk_loss(&self) -> Option<String> {
-        let Logits { rows, width, head, .. } = self.failure.logits.as_ref()?;
+        let untiled = self.failure.logits.as_ref().filter(|_| self.failure.tiled_logits.is_none());
+        let Logits { rows, width, head, .. } = untiled?;
         let spare = self.spare().above(self.activations);
         let size = 1 << (spare.0 / 4 / (width * BYTES_PER_LOGIT).max(1)).clamp(32, 1024).ilog2();
         let head = head.as_ref().map_or(String::new(), |head| format!(" from {head}"));

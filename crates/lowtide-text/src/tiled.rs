@@ -14,6 +14,8 @@ pub struct Tiled {
     pub site: OpSite,
     /// How many there were.
     pub count: u64,
+    /// The size of all their first results.
+    pub bytes: Bytes,
     /// The most rows that one had.
     pub rows: u64,
     /// Their width.
@@ -60,7 +62,7 @@ impl Tilings<'_> {
 
 impl fmt::Display for Tilings<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |Tiled { site, count, rows, width, tile_rows, is_product }: &Tiled| {
+        let row = |Tiled { site, count, rows, width, tile_rows, is_product, .. }: &Tiled| {
             let start = if *is_product { "from" } else { "after" };
             let place = match count {
                 1 => site.to_string(),

@@ -28,7 +28,7 @@ fn holders() -> Holders {
 fn failure() -> BudgetFailure {
     BudgetFailure {
         inexact_floor: None,
-        is_exact: true,
+        tiled_logits: None,
         device: "cuda:0".into(),
         kind: LimitKind::Total,
         limit: None,

@@ -13,7 +13,7 @@ import torch
 from lowtide import _native
 from lowtide._compat import interrupts
 from lowtide._engine import failures, session, steps
-from lowtide._torch import devices, pool
+from lowtide._torch import deferred, devices, pool
 
 Size = int | float | str
 _opening = threading.RLock()
@@ -207,6 +207,7 @@ class Budget:
 
 
 def _end_tiles(recorder: session.Recorder, kind: type[BaseException] | None, *_: object) -> None:
+    deferred.unguard()
     if not recorder.is_broken:
         recorder.end_tiles(kind is not None)
 

@@ -9,6 +9,7 @@ from . import check as check
 from . import files as files
 from . import fp8 as fp8
 from . import profile as profile
+from . import tiles as tiles
 
 VERSION: str
 WIDEST_ROW: int
@@ -47,6 +48,9 @@ class StepReport:
     def rounded_bytes(self) -> int:
         """The size of saved tensors that `lossy="fp8"` quantized. If 0, gradients are exact."""
     @property
+    def tiled_bytes(self) -> int:
+        """The size of the results, such as logits, whose further ops ran in tiles of rows."""
+    @property
     def floor_bytes(self) -> int:
         """The least limit that could work. The first use takes a search."""
     def _tradeoff(self) -> tuple[list[Choice], str]: ...
@@ -57,7 +61,7 @@ class BudgetState:
     is_auto: bool
     is_min: bool
     is_total: bool
-    def __new__(cls, text: str, is_extra: bool, is_lossy: bool) -> Self: ...
+    def __new__(cls, text: str, is_extra: bool, is_lossy: bool, is_inexact: bool) -> Self: ...
     def summary(self, title: str) -> str: ...
     def note_failure(self, message: str) -> None: ...
     def recover(self) -> None: ...
@@ -92,6 +96,7 @@ class Recorder:
         free: int,
         relocate: Callable[[Any], None] | None = None,
     ) -> int | None: ...
+    def end_tiles(self, has_failed: bool) -> None: ...
     def exit(
         self, state: BudgetState, raised: bool, refused: object, is_marked: bool
     ) -> str | None: ...

@@ -3,14 +3,16 @@
 The `tiles` module of the `lowtide-py` crate does the rest. It calls these with autograd off.
 """
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from lowtide import _native
-from lowtide._compat import C
+from lowtide._compat import C, fallback, patches, table
 from lowtide._torch import modes
 
 # These reach a tensor's memory without the dispatcher, or ask for its class.
@@ -47,6 +49,27 @@ def _reading_whole(name: str) -> Callable[..., Any]:
 for _name in _RAW_METHODS:
     if hasattr(torch.Tensor, _name):
         setattr(Deferred, _name, _reading_whole(_name))
+
+
+class _Thread(threading.local):
+    guards: contextlib.ExitStack | None = None
+
+
+_thread = _Thread()
+
+
+def guard() -> bool:
+    """Comes before a chain begins, and returns whether it may. It lasts until `unguard`."""
+    if _thread.guards is None and fallback.works(table.TILING):
+        _thread.guards = contextlib.ExitStack()
+        _thread.guards.enter_context(patches.installed(table.TILING))
+    return _thread.guards is not None
+
+
+def unguard() -> None:
+    guards, _thread.guards = _thread.guards, None
+    if guards is not None:
+        guards.close()
 
 
 def given_whole(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,6 +185,7 @@ class Bindings:
     def __init__(self, handler_keys: int) -> None:
         self.deferred_type, self.handler_keys = Deferred, handler_keys
         self.mode, self.aten = _InNode(), torch.ops.aten
+        self.guard = guard
         self.hollow, self.number_rows, self.copy_rows = hollow, number_rows, copy_rows
         self.skew, self.sum_type, self.add_product = skew, sum_type, add_product
         self.nll_of_rows, self.explain = nll_of_rows, explain

@@ -12,6 +12,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 
 use super::backward::{self, Running};
 use super::deferred::{Deferred, Reader};
+use super::extensions;
 use super::lift::Lift;
 use crate::dispatch::Invocation;
 use crate::header::Header;
@@ -242,11 +243,13 @@ pub fn begin_chain<'py>(
     let Some(way) = shared.with(py, |session| tiling::consider(session, candidate))? else {
         return Ok(None);
     };
+    if !torch.helper(py, &torch.tiles.guard, ())?.is_truthy()? {
+        return Ok(None);
+    }
+    extensions::watch(shared);
     let result = lift.run(&[], Some((way, width)))?;
     if let Some(site) = lift.site.filter(|_| result.is_some()) {
-        let is_product = way == Way::Tiled && matches!(seed, Seed::Product { .. });
-        shared
-            .with(py, |session| Ok(tiling::note_chain(session, site, (rows, width), is_product)))?;
+        shared.with(py, |session| Ok(tiling::note_chain(session, site, candidate, way)))?;
     }
     Ok(result)
 }

@@ -8,6 +8,7 @@ mod backward;
 mod cache;
 mod deferred;
 mod entry;
+mod extensions;
 mod job;
 mod kernels;
 mod leaves;
@@ -56,6 +57,7 @@ pub struct Bindings {
     pub handler_keys: u64,
     pub mode: Py<PyAny>,
     pub aten: Py<PyAny>,
+    pub guard: Py<PyAny>,
     pub hollow: Py<PyAny>,
     pub number_rows: Py<PyAny>,
     pub copy_rows: Py<PyAny>,
