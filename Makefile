@@ -68,7 +68,7 @@ stress: $(VENV)/built $(VENV)/tools
 bench: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
 	$(BIN)/python benchmarks/frontier.py --held-out
-	for name in limits planning overhead graphs compiled contrastive pool snapshots audit; do \
+	for name in limits planning overhead graphs compiled tiling contrastive pool snapshots audit; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	for part in codec layers compiled flux; do \
 		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done

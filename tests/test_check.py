@@ -65,7 +65,7 @@ def raising(error, when):
 
 
 def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path):
-    names = "meter,checksum,attention,bert,llama,resnet,unet,streams,lstm,triton,fp8,auto,audit"
+    names = "meter,checksum,attention,bert,llama,resnet,unet,streams,lstm,triton,tiling,fp8,auto,audit"
     program = "import sys; sys.modules['numpy'] = None; import lowtide.__main__"
     done = subprocess.run(
         [sys.executable, "-c", program, "check", "--device", "cpu", "--json", "--only", names],
@@ -81,7 +81,7 @@ def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path):
     found = document["cases"]
     assert [it["name"] for it in found if it["verdict"] == "passed"] == [
         *("meter", "checksum", "attention-math", "bert", "llama", "resnet-default", "unet"),
-        *("lstm", "fp8-tensorwise", "fp8-rowwise", "audit"),
+        *("lstm", "tiling-gpt2", "fp8-tensorwise", "fp8-rowwise", "audit"),
     ]
     assert {it["evidence"]["cause"] for it in found if it["verdict"] != "passed"} == {"missing"}
     assert list(tmp_path.iterdir()) == []

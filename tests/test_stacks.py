@@ -46,8 +46,9 @@ def test_trainer_peft_accelerate_and_diffusers(tmp_path):
         pytest.importorskip(name)
     shares, summary = compare(tmp_path, "hugging_face.py")
     assert max(shares["Trainer"], shares["diffusers"]) < 0.6
+    assert shares["Trainer, tiled"] < 0.4
     assert shares["Trainer, checkpointed"] <= 1.01
-    assert "lowtide: 15 steps on cpu" in summary
+    assert "lowtide: 21 steps on cpu" in summary
 
 
 def test_lightning_and_compiled_blocks(tmp_path):
@@ -59,10 +60,10 @@ def test_lightning_and_compiled_blocks(tmp_path):
 
 def test_ddp_and_fsdp2_with_a_report_for_each_rank(tmp_path):
     shares, summary = compare(tmp_path, "ranks.py", TORCHRUN, ["--report", tmp_path / "out.html"])
-    assert len(shares) == 10
+    assert len(shares) == 14
     assert max(shares.values()) < 0.6, shares
     for rank in range(2):
-        assert f"lowtide, rank {rank}: 15 steps" in summary
+        assert f"lowtide, rank {rank}: 21 steps" in summary
         assert "<html" in (tmp_path / f"out.rank{rank}.html").read_text()
 
 

@@ -10,10 +10,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 
-def trainer(name, **options):
+def trainer(name, words=64, layers=6, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=64, num_hidden_layers=6, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=words, num_hidden_layers=layers, **sizes))
     model = get_peft_model(model, LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM"))
     rows = [{"input_ids": it, "labels": it} for it in torch.randint(64, (24, 128))]
     with tempfile.TemporaryDirectory() as folder:
@@ -23,6 +23,7 @@ def trainer(name, **options):
             gradient_accumulation_steps=2,
             num_train_epochs=1,
             eval_strategy="steps",
+            per_device_eval_batch_size=1,
             eval_steps=2,
             save_strategy="no",
             report_to=[],
@@ -52,4 +53,5 @@ def diffusion():
 
 trainer("Trainer")
 trainer("Trainer, checkpointed", gradient_checkpointing=True)
+trainer("Trainer, tiled", words=4001, layers=1, bf16=True, label_smoothing_factor=0.1)
 diffusion()

@@ -64,6 +64,37 @@ def routed(model):
     return fsdp(WithAuxiliaryLoss(*model.insert(2, Routed())))
 
 
+class Language(nn.Module):
+    """Its logits are most of its memory, and its head is its embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.block = nn.Embedding(4001, 64), Block()
+        self.head = nn.Linear(64, 4001, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.block(self.embedding(tokens)))
+
+
+def run_language(name, wrap):
+    torch.manual_seed(0)
+    model = wrap(Language())
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train():
+        for tokens in torch.randint(4001, (3, 512 + 256 * dist.get_rank())):
+            nn.functional.cross_entropy(model(tokens).float() / 8, tokens.roll(1)).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    report(name, train, model)
+
+
+def sharded(model):
+    fully_shard(model.block, mesh=mesh)
+    return fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
 dist.init_process_group("gloo")
 mesh, half = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16)
 run("DDP", ddp)
@@ -71,4 +102,6 @@ run("FSDP2", fsdp)
 run("FSDP2, nested, in bf16", lambda model: fsdp(model, nested=True, mp_policy=half))
 run("FSDP2, two forwards", fsdp, forwards=2)
 run("FSDP2, an auxiliary loss", routed)
+run_language("DDP, tiled", nn.parallel.DistributedDataParallel)
+run_language("FSDP2, tiled", sharded)
 dist.destroy_process_group()

@@ -251,12 +251,10 @@ pub fn consider<B: Backend>(
     // A gradient in half precision is summed over tiles in float32.
     let sums = if trains_weight && item_bytes < 4 { weight * 4 } else { Bytes::ZERO };
     let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums) };
+    let inexact_saving = if inexact_saving < bytes / 4 { Bytes::ZERO } else { inexact_saving };
     let need = least + counts.products.get() + bytes + bytes / 4;
-    let is_whole = step.is_exact() || inexact_saving < bytes / 4 || trusts_room(step, need);
-    step.tiling.inexact_saving = step
-        .tiling
-        .inexact_saving
-        .max(Some(if inexact_saving < bytes / 4 { Bytes::ZERO } else { inexact_saving }));
+    let is_whole = step.is_exact() || inexact_saving == Bytes::ZERO || trusts_room(step, need);
+    step.tiling.inexact_saving = step.tiling.inexact_saving.max(Some(inexact_saving));
     Ok(Some(if is_whole { Way::Whole { inexact_saving } } else { Way::Tiled }))
 }
 

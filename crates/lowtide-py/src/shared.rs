@@ -95,6 +95,14 @@ impl SharedSession {
         }
     }
 
+    /// [`SharedSession::with`], for `work` that only takes note of something.
+    pub fn tell(&self, py: Python<'_>, work: impl FnOnce(&mut Session<Torch>)) -> PyResult<()> {
+        self.with(py, |session| {
+            work(session);
+            Ok(())
+        })
+    }
+
     /// Does `chore` now, or as soon as whoever is using the session has finished.
     pub fn request(&self, py: Python<'_>, chore: Chore) {
         self.chores.lock().unwrap_or_else(PoisonError::into_inner).push(chore);

@@ -45,8 +45,12 @@ pub trait Kernels<P: Parts> {
     ) -> Result<Self::Tile, Self::Error>;
 
     /// Copies `runs` of rows into a new tile.
-    fn copy(&mut self, to: &Self::Tile, from: &Self::Tile, runs: &[Run])
-    -> Result<(), Self::Error>;
+    fn copy(
+        &mut self,
+        to: &mut Self::Tile,
+        from: &Self::Tile,
+        runs: &[Run],
+    ) -> Result<(), Self::Error>;
 }
 
 /// A tile that more than one node reads.
@@ -128,7 +132,7 @@ impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
             return self.tile(&node.inputs[source], from..from + length);
         }
         let is_full = runs.iter().map(|run| run.length).sum::<u64>() == count;
-        let tile = self.kernels.allocate(node, count, !is_full)?;
+        let mut tile = self.kernels.allocate(node, count, !is_full)?;
         // Rows that lie close together in their source are made together, with those between them.
         let span = self.tile_rows.max(count);
         runs.sort_by_key(|run| (run.source, run.from));
@@ -140,7 +144,7 @@ impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
             let end = near.iter().map(|run| run.from + run.length).max().unwrap_or(start);
             near.iter_mut().for_each(|run| run.from -= start);
             let made = self.tile(&node.inputs[source], start..end)?;
-            self.kernels.copy(&tile, &made, near)?;
+            self.kernels.copy(&mut tile, &made, near)?;
             rest = far;
         }
         Ok(tile)

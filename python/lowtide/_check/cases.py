@@ -153,6 +153,24 @@ def compiled(target: Target) -> Trained:
     return Trial(Job(target, model)).run()
 
 
+def tiling(vocabulary: int, target: Target) -> Trained:
+    # An odd width gives each row another alignment, and a GPU splits the widest rows over blocks.
+    sizes = (2**27 // vocabulary, 256, vocabulary) if target.is_large else (256, 16, 4099)
+    if not target.is_large and vocabulary > 2**17:
+        raise Skip("the small models have no rows that are split over blocks")
+    return Trial(Job(target, lambda: models.Head(*sizes), autocast=True), _tiled).run()
+
+
+@contextlib.contextmanager
+def _tiled(
+    device: torch.device, plain: int, checkpoint: int | None
+) -> Iterator[tuple[lowtide.Budget, int | None]]:
+    with forced(device, plain, checkpoint) as (budget, limit):
+        yield budget, limit
+    if budget.last is not None and not budget.last.tiled_bytes:
+        raise Skip("lowtide tiles nothing here by default")
+
+
 def fp8(recipe: str, target: Target) -> Trained:
     # No size is a multiple of 16, which is what the scaled matmul asks for.
     rows, width, hidden = (4099, 1001, 4003) if target.is_large else (67, 72, 131)
@@ -243,6 +261,8 @@ CASES: dict[str, Case] = {
     "lstm": lstm,
     "triton": triton,
     "compile": compiled,
+    "tiling-gpt2": functools.partial(tiling, 50_257),
+    "tiling-qwen": functools.partial(tiling, 151_936),
     "fp8-tensorwise": functools.partial(fp8, "tensorwise"),
     "fp8-rowwise": functools.partial(fp8, "rowwise"),
     "auto": auto,

@@ -103,6 +103,24 @@ class TwoStreams(nn.Module):
         return late * prompt
 
 
+class Head(nn.Module):
+    """A language model's head, with each kind of op that is tiled along a row."""
+
+    def __init__(self, rows: int, width: int, vocabulary: int) -> None:
+        super().__init__()
+        self.blocks = Stack(mlp(width, 4 * width) for _ in range(2))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.hidden = _data(torch.randn(2, rows // 2, width))
+        self.labels = _data(torch.randint(vocabulary, (2, rows // 2 - 1)))
+
+    def forward(self) -> Tensor:
+        logits = self.head(self.blocks(self.hidden))[:, :-1].float().tanh() * 30
+        loss = F.cross_entropy(logits.flatten(0, 1), self.labels.flatten(), label_smoothing=0.1)
+        entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
+        total: Tensor = loss + entropy.mean()
+        return total
+
+
 @dataclass(frozen=True)
 class Shape:
     """The sizes of a transformer and of its batch."""

@@ -72,8 +72,7 @@ impl NodeHooks {
         for (result, reader) in results.iter().zip(&self.readers) {
             let Some(deferred) = Deferred::of(&result)? else { continue };
             if reader.is_some() || deferred.node().is_none() {
-                deferred
-                    .fill(py, Reader { name: reader.as_deref().unwrap_or_default(), site: None })?;
+                deferred.fill(py, Reader { name: reader.as_deref(), site: None })?;
             }
         }
         Ok(())

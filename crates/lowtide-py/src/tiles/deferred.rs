@@ -70,8 +70,8 @@ struct Owner(Arc<Deferred>);
 /// Who needs a deferred tensor's elements.
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
-    /// As in `aten.sort.default`.
-    pub name: &'a str,
+    /// As in `aten.sort.default`. It has none if the user is not to be told of it.
+    pub name: Option<&'a str>,
     /// See [`Place::site`].
     pub site: Option<Site>,
 }
@@ -178,9 +178,8 @@ impl Deferred {
             Some(Contents::Rows(node, pins)) => (node, pins),
         };
         let bytes = Bytes(node.bytes());
-        if !reader.name.is_empty() {
-            self.shared
-                .with(py, |session| Ok(tiling::note_made_whole(session, reader.name, bytes)))?;
+        if let Some(name) = reader.name {
+            self.shared.tell(py, |session| tiling::note_made_whole(session, name, bytes))?;
         }
         let jobs = [Arc::new(Job::whole(&node))];
         // Otherwise the step's plain peak would have it twice.
@@ -188,11 +187,12 @@ impl Deferred {
         let made =
             Sweep::new(self.place(reader.site), &jobs, true).run(py).inspect_err(|error| {
                 *locked(&self.fate.counted) = counted;
-                let why = lowtide_text::Note::MadeWhole(reader.name.to_owned(), bytes).to_string();
+                let Some(name) = reader.name else { return };
+                let why = lowtide_text::Note::MadeWhole(name.to_owned(), bytes).to_string();
                 let explain =
                     |torch: &Bindings| torch.tiles.explain.call1(py, (error.value(py), why));
                 // The error itself matters more than a failure to add to it.
-                let _ = (!reader.name.is_empty()).then(|| bindings(py).and_then(explain));
+                let _ = bindings(py).and_then(explain);
             })?;
         self.settle(&storage_of(&made[0])?)
     }

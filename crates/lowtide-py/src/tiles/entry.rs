@@ -38,7 +38,7 @@ pub fn has_deferred(torch: &Bindings, types: &Bound<'_, PyAny>) -> bool {
 
 fn deferred_in(call: &Invocation<'_, '_>) -> PyResult<Vec<Arc<Deferred>>> {
     let (torch, mut found) = (bindings(call.func.py())?, Vec::new());
-    let mut note = |tensor: &Bound<'_, PyAny>| Ok(found.extend(Deferred::of(tensor)?));
+    let mut note = |tensor: &Bound<'_, PyAny>| Deferred::of(tensor).map(|it| found.extend(it));
     each_tensor(torch, call.args, &mut note)?;
     call.kwargs.iter().try_for_each(|it| each_tensor(torch, &it.values(), &mut note))?;
     Ok(found)
@@ -79,7 +79,7 @@ pub fn meet_deferred<'py>(
     // The gradient of a whole product is meant to be made whole.
     let is_meant = matches!(operator.rows, Some(RowOp::Product(_))) && !lift.is_forward;
     for deferred in deferred_in(&Invocation { args: &args, ..*call })? {
-        deferred.fill(py, Reader { name: if is_meant { "" } else { name }, site })?;
+        deferred.fill(py, Reader { name: (!is_meant).then_some(name), site })?;
     }
     Ok(Outcome::Plain(args))
 }
@@ -109,9 +109,9 @@ pub fn make_whole(value: &Bound<'_, PyAny>, reader: &str, lasting: bool) -> PyRe
         let Some(deferred) = Deferred::of(tensor)? else { return Ok(()) };
         if lasting {
             let width = deferred.node().map(|node| node.width);
-            deferred.shared.with(py, |session| Ok(tiling::rule_out(session, width)))?;
+            deferred.shared.tell(py, |session| tiling::rule_out(session, width))?;
         }
-        deferred.fill(py, Reader { name: reader, site: None })
+        deferred.fill(py, Reader { name: Some(reader), site: None })
     })
 }
 
@@ -202,7 +202,7 @@ pub fn begin_chain<'py>(
         Some(RowOp::Embedding) => {
             let rows = shape_of(torch, &call.args.get_item(0)?)?.map(|it| as_matrix(&it.sizes).0);
             return shared
-                .with(py, |session| Ok(tiling::note_vocabulary(session, rows)))
+                .tell(py, |session| tiling::note_vocabulary(session, rows))
                 .map(|()| None);
         }
         Some(
@@ -249,7 +249,7 @@ pub fn begin_chain<'py>(
     extensions::watch(shared);
     let result = lift.run(&[], Some((way, width)))?;
     if let Some(site) = lift.site.filter(|_| result.is_some()) {
-        shared.with(py, |session| Ok(tiling::note_chain(session, site, candidate, way)))?;
+        shared.tell(py, |session| tiling::note_chain(session, site, candidate, way))?;
     }
     Ok(result)
 }

@@ -193,13 +193,13 @@ impl<'py> Kernels<TorchParts> for Tiler<'py> {
         if is_zero { tile.call_method0(intern!(self.py, "zero_")) } else { Ok(tile) }
     }
 
-    fn copy(&mut self, to: &Self::Tile, from: &Self::Tile, runs: &[Run]) -> PyResult<()> {
+    fn copy(&mut self, to: &mut Self::Tile, from: &Self::Tile, runs: &[Run]) -> PyResult<()> {
         const MOST_COPIES: usize = 4;
         if runs.len() > MOST_COPIES {
             let rows = |first: fn(&Run) -> u64| -> Vec<u64> {
                 runs.iter().flat_map(|run| first(run)..first(run) + run.length).collect()
             };
-            let args = (to, rows(|run| run.to), from, rows(|run| run.from));
+            let args = (&*to, rows(|run| run.to), from, rows(|run| run.from));
             return self.torch.tiles.copy_rows.call1(self.py, args).map(drop);
         }
         for &Run { to: target, from: source, length, .. } in runs {

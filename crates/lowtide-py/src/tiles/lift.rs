@@ -7,7 +7,7 @@ use lowtide_budget::tiling::{self, Counts, Way};
 use lowtide_ops::rows::RowOp;
 use lowtide_ops::{OpClass, OpShapes, TensorShape};
 use lowtide_tape::{Shape, Shaping, Site};
-use lowtide_tile::{Body, Grain, Lead, RowMap, RowView};
+use lowtide_tile::{Body, Grain, RowView};
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -18,7 +18,8 @@ use super::backward::{self, TiledNode};
 use super::deferred::{Contents, Deferred, Fate};
 use super::job::{Job, Output};
 use super::kernels::{Arg, Op, Tiler, new_empty};
-use super::leaves::{Pins, Stored};
+use super::leaves::Pins;
+use super::operand::{Operand, pick};
 use super::pending::{self, Pending};
 use super::sweep::{Place, Sweep};
 use super::{Node, losses, products, rearrange, rowwise};
@@ -40,29 +41,6 @@ macro_rules! need {
     };
 }
 pub(super) use need;
-
-/// A tensor argument.
-pub struct Operand<'py> {
-    pub tensor: Bound<'py, PyAny>,
-    pub layout: Layout,
-    /// Present if it is deferred: all of its storage.
-    pub node: Option<Arc<Node>>,
-}
-
-impl Operand<'_> {
-    pub fn sizes(&self) -> &[i64] {
-        &self.layout.shape.sizes
-    }
-
-    /// Its sizes before the last.
-    pub fn lead(&self) -> &[i64] {
-        &self.sizes()[..self.sizes().len().saturating_sub(1)]
-    }
-
-    pub fn width(&self) -> u64 {
-        self.sizes().last().map_or(1, |&it| it as u64)
-    }
-}
 
 /// What an op comes to.
 pub enum Lifted<'py> {
@@ -214,8 +192,7 @@ impl<'a, 'py> Lift<'a, 'py> {
             shape = Shape { shaping, elements: rows * width, width };
         }
         if self.operator.rule.class != OpClass::View {
-            self.shared
-                .with(self.py, |session| Ok(session.makers().note_op(site, shape, sequence)))?;
+            self.shared.tell(self.py, |session| session.makers().note_op(site, shape, sequence))?;
         }
         let narrows = shape.width < width && !self.is_exact;
         Ok(sequence.map(|sequence| (sequence, TiledNode { width, narrows })))
@@ -355,71 +332,6 @@ impl<'a, 'py> Lift<'a, 'py> {
         Ok(parts.filter(|it| !it.layout.kind.is_complex && !it.layout.kind.is_neg))
     }
 
-    pub fn stored(&self, operand: &Operand<'py>) -> PyResult<Stored> {
-        let parts = Parts { storage: storage_of(&operand.tensor)?, layout: operand.layout.clone() };
-        if let Some(copy) = Stored::copy_if_cheap(&operand.tensor, &parts)? {
-            return Ok(copy);
-        }
-        let leaf = self.shared.tiles.leaf(&operand.tensor, &parts)?;
-        // FSDP2 frees a unit's weights under their owner.
-        if leaf.is_weight() && self.shared.with(self.py, |it| Ok(tiling::is_in_sharded_unit(it)))? {
-            super::registry::copy_leaf(self.py, self.shared, &leaf)?;
-        }
-        Ok(Stored { leaf, layout: parts.layout })
-    }
-
-    /// A plain tensor that each tile gets whole.
-    pub fn constant(&self, operand: &Operand<'py>) -> PyResult<Option<Arc<Node>>> {
-        need!(operand.node.is_none().then_some(()));
-        let kind = operand.layout.kind.clone();
-        let shape = (0, 0, kind.item_bytes);
-        Ok(Some(Node::new(kind, shape, Body::Constant(self.stored(operand)?), Vec::new())))
-    }
-
-    /// The rows of a tensor, once its sizes before the last are broadcast to `lead`.
-    pub fn rows(&self, operand: &Operand<'py>, lead: &[i64]) -> PyResult<Option<Arc<Node>>> {
-        let Layout { shape, offset, kind } = &operand.layout;
-        let Some(node) = &operand.node else {
-            let lead = need!(Lead::broadcast(shape, lead));
-            let (step, rows) = match lead.single_step() {
-                Some(step) => (step, lead.rows()),
-                None => (lead.common_step(), lead.reach() / lead.common_step() + 1),
-            };
-            let mut stored = self.stored(operand)?;
-            stored.layout.shape.sizes = smallvec![rows as i64, operand.width() as i64];
-            stored.layout.shape.strides = smallvec![step as i64, *need!(shape.strides.last())];
-            let sizes = (rows, operand.width(), kind.item_bytes);
-            let node = Node::new(kind.clone(), sizes, Body::Stored(stored), Vec::new());
-            let uneven =
-                lead.single_step().is_none().then(|| lead.offsets().map(|it| Some((0, it / step))));
-            return Ok(Some(uneven.map_or(node.clone(), |rows| pick(vec![node], rows.collect()))));
-        };
-        let view = need!(RowView::of(shape, *offset, node.width, lead));
-        let mut node = node.clone();
-        if !view.has_all(node.rows) {
-            node = pick(
-                vec![node],
-                view.lead.offsets().map(|it| Some((0, view.first + it))).collect(),
-            );
-        }
-        if view.columns != (0..node.width) {
-            let args = vec![
-                Arg::Tile,
-                self.value(1)?,
-                self.value(view.columns.start)?,
-                self.value(view.columns.end)?,
-            ];
-            let body = Body::Op(Op::new(self.aten("slice")?, args), Grain::ANY);
-            node = Node::new(
-                kind.clone(),
-                (node.rows, operand.width(), kind.item_bytes),
-                body,
-                vec![node],
-            );
-        }
-        Ok(Some(node))
-    }
-
     pub fn value(&self, value: impl IntoPyObject<'py>) -> PyResult<Arg> {
         value.into_py_any(self.py).map(Arg::Value)
     }
@@ -432,7 +344,10 @@ impl<'a, 'py> Lift<'a, 'py> {
     pub fn own_op(&self, args: Vec<Arg>, kind: &Kind) -> PyResult<Option<Op>> {
         let (py, mut has_tensor) = (self.py, false);
         let kwargs = self.call.kwargs.map(PyDictMethods::copy).transpose()?;
-        let mut note = |_: &Bound<'_, PyAny>| Ok(has_tensor = true);
+        let mut note = |_: &Bound<'_, PyAny>| {
+            has_tensor = true;
+            Ok(())
+        };
         kwargs.iter().try_for_each(|it| each_tensor(self.torch, &it.values(), &mut note))?;
         let is_light = self.operator.rule.class == OpClass::Pointwise;
         let capture = |settings: &mut crate::backend_state::LastSettings| {
@@ -477,12 +392,10 @@ impl<'a, 'py> Lift<'a, 'py> {
             let is_tile = |it: &Layout| matches!(it.shape.sizes[..], [0] | [0, (1..)]);
             let layout =
                 layout.filter(|it| is_tile(it) && tag.is_none_or(|tag| tag == it.kind.device.tag));
-            Ok(outputs.push(
-                layout.map(|it| Output {
-                    sizes: [lead, &it.shape.sizes[1..]].concat(),
-                    kind: it.kind,
-                }),
-            ))
+            let output =
+                |it: Layout| Output { sizes: [lead, &it.shape.sizes[1..]].concat(), kind: it.kind };
+            outputs.push(layout.map(output));
+            Ok(())
         })?;
         Ok(outputs.into_iter().collect::<Option<Vec<_>>>().filter(|it| !it.is_empty()))
     }
@@ -523,25 +436,4 @@ impl<'a, 'py> Lift<'a, 'py> {
         let call = OpShapes { inputs, result, is_transposed: false, uses_tf32: false };
         kind.device.speeds.unwrap_or_default().op_nanos(&self.operator.rule, call)
     }
-}
-
-/// Rows of `sources`, which are alike in all but their length.
-pub fn pick(sources: Vec<Arc<Node>>, map: RowMap) -> Arc<Node> {
-    let (kind, shape) =
-        (sources[0].kind.clone(), (map.rows(), sources[0].width, sources[0].item_bytes));
-    Node::new(kind, shape, Body::Pick(map), sources)
-}
-
-/// The sizes to which all of these broadcast.
-pub fn broadcast<'a>(all: impl IntoIterator<Item = &'a [i64]>) -> Option<Vec<i64>> {
-    let mut reversed = Vec::new();
-    for sizes in all {
-        reversed.resize(reversed.len().max(sizes.len()), 1);
-        for (known, &size) in reversed.iter_mut().zip(sizes.iter().rev()) {
-            *known =
-                if *known == 1 || size == *known { size } else { (size == 1).then_some(*known)? };
-        }
-    }
-    reversed.reverse();
-    Some(reversed)
 }

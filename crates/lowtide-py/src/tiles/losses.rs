@@ -24,14 +24,14 @@ fn column(lift: &Lift<'_, '_>, index: usize, rows: i64) -> PyResult<Option<std::
         need!(lift.operand(index)?.filter(|it| it.node.is_none() && it.sizes() == [rows]));
     vector.layout.shape.sizes.push(1);
     vector.layout.shape.strides.push(1);
-    lift.rows(&vector, &[rows])
+    vector.rows(lift, &[rows])
 }
 
 /// Each row's loss is picked from its tile. PyTorch's own kernel then adds those up, in its order.
 pub fn nll<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     let (py, input) = (lift.py, need!(lift.operand(0)?.filter(|it| it.sizes().len() == 2)));
     let (lead, kind) = (input.lead(), &input.layout.kind);
-    let inputs = vec![need!(lift.rows(&input, lead)?), need!(column(lift, 1, lead[0])?)];
+    let inputs = vec![need!(input.rows(lift, lead)?), need!(column(lift, 1, lead[0])?)];
     let (reduction, ignored): (i64, i64) =
         (need!(lift.arg(3)).extract()?, need!(lift.arg(4)).extract()?);
     if lift.arg(2).is_some() {
@@ -97,7 +97,7 @@ pub fn nll_backward<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> 
             inputs.push(need!(column(lift, index, lead[0])?));
             Arg::Vector
         } else if is_tensor(lift.torch, &arg)? {
-            inputs.push(need!(lift.constant(&need!(lift.read(arg)?))?));
+            inputs.push(need!(need!(lift.read(arg)?).constant(lift)?));
             Arg::Tile
         } else {
             Arg::Value(arg.unbind())

@@ -14,6 +14,7 @@ mod kernels;
 mod leaves;
 mod lift;
 mod losses;
+mod operand;
 mod pending;
 mod products;
 mod rearrange;

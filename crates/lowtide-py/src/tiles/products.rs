@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use super::cache::Cache;
 use super::job::{Collect, Job, Output};
 use super::kernels::{Arg, Nature, Op, is_tiled_product};
-use super::lift::{Lift, Lifted, Operand, need};
+use super::lift::{Lift, Lifted, need};
+use super::operand::Operand;
 use super::{Graph, Node};
 
 /// The left factor is the argument with the index `first`. `way` is given if no factor is deferred.
@@ -73,7 +74,7 @@ fn whole<'py>(
         .then_some(())
     );
     let inputs =
-        need!(operands.iter().map(|it| lift.constant(it)).collect::<PyResult<Option<Vec<_>>>>()?);
+        need!(operands.iter().map(|it| it.constant(lift)).collect::<PyResult<Option<Vec<_>>>>()?);
     let kind = left.layout.kind.clone();
     let shape = (left.lead().iter().product::<i64>() as u64, right.width(), kind.item_bytes);
     op.cost = lift.cost(&inputs, shape, &kind);
@@ -97,8 +98,8 @@ fn by_rows<'py>(
     let [bias @ .., left, right] = operands else { return Ok(None) };
     need!(has_plain_bias(operands).then_some(()));
     let mut inputs: Vec<Option<Arc<Node>>> =
-        bias.iter().map(|it| lift.constant(it)).collect::<PyResult<_>>()?;
-    inputs.extend([lift.rows(left, left.lead())?, lift.constant(right)?]);
+        bias.iter().map(|it| it.constant(lift)).collect::<PyResult<_>>()?;
+    inputs.extend([left.rows(lift, left.lead())?, right.constant(lift)?]);
     let inputs = need!(inputs.into_iter().collect::<Option<Vec<_>>>());
     let output =
         Output { kind: left.layout.kind.clone(), sizes: vec![left.sizes()[0], right.sizes()[1]] };
@@ -129,7 +130,7 @@ fn over_rows<'py>(
     transposed.layout.shape.sizes.reverse();
     transposed.layout.shape.strides.reverse();
     let nodes =
-        vec![need!(lift.rows(&transposed, right.lead())?), need!(lift.rows(right, right.lead())?)];
+        vec![need!(transposed.rows(lift, right.lead())?), need!(right.rows(lift, right.lead())?)];
     let outputs = vec![Output {
         kind: left.layout.kind.clone(),
         sizes: vec![left.sizes()[0], right.sizes()[1]],

@@ -13,7 +13,8 @@ use pyo3::{IntoPyObjectExt, intern};
 
 use super::job::{Collect, Job, Output};
 use super::kernels::{Arg, Nature, Op, op_of};
-use super::lift::{Lift, Lifted, Operand, broadcast, need, pick};
+use super::lift::{Lift, Lifted, need};
+use super::operand::{Operand, broadcast, pick};
 use super::{Node, rowwise};
 use crate::tensors::is_tensor;
 
@@ -124,7 +125,7 @@ fn rearranged<'py>(
     let (mut sizes, numbers) =
         need!(read_numbers(lift, lift.call_bare(&PyTuple::new(lift.py, args)?))?);
     let nodes = need!(
-        sources.iter().map(|it| lift.rows(it, it.lead())).collect::<PyResult<Option<Vec<_>>>>()?
+        sources.iter().map(|it| it.rows(lift, it.lead())).collect::<PyResult<Option<Vec<_>>>>()?
     );
     let starts: Vec<u64> = nodes
         .iter()
@@ -179,7 +180,7 @@ pub fn pad<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     rowwise::conclude(
         lift,
         (op, Grain::ANY),
-        vec![need!(lift.rows(&gradient, gradient.lead())?)],
+        vec![need!(gradient.rows(lift, gradient.lead())?)],
         gradient.lead(),
     )
 }
@@ -236,8 +237,8 @@ pub fn index<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     };
     let map = rows.iter().map(|&number| Some((0, number.checked_sub(1)?))).collect();
     let inputs = vec![
-        pick(vec![need!(lift.rows(&operand, operand.lead())?)], map),
-        need!(lift.rows(&columns, columns.lead())?),
+        pick(vec![need!(operand.rows(lift, operand.lead())?)], map),
+        need!(columns.rows(lift, columns.lead())?),
     ];
     let op = Op::new(lift.aten("gather")?, vec![Arg::Tile, lift.value(1)?, Arg::Tile]);
     let output = Output { kind: operand.layout.kind, sizes };
@@ -253,7 +254,7 @@ pub fn index<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
 /// The derivative of [`index`], which adds to zeros. No row may get more than one term.
 pub fn index_put<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     let (py, target, values) = (lift.py, need!(lift.operand(0)?), need!(lift.operand(2)?));
-    let zeros = need!(lift.rows(&target, target.lead())?.filter(|_| target.node.is_some()));
+    let zeros = need!(target.rows(lift, target.lead())?.filter(|_| target.node.is_some()));
     let is_zero = op_of(&zeros).is_some_and(|op| op.nature == Nature::Zeros);
     let is_alike = values.layout.kind.dtype_address == target.layout.kind.dtype_address;
     need!((is_zero && is_alike && need!(lift.arg(3)).is_truthy()?).then_some(()));
@@ -277,7 +278,7 @@ pub fn index_put<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
                 (values.lead() == &sizes[..sizes.len() - 1] && values.width() == target.width())
                     .then_some(())
             );
-            let values = need!(spread(&rows, need!(lift.rows(&values, values.lead())?)));
+            let values = need!(spread(&rows, need!(values.rows(lift, values.lead())?)));
             (Op::new(lift.aten("add")?, vec![Arg::Tile, Arg::Tile]), vec![zeros.clone(), values])
         }
         Picked::Elements(sizes, rows, columns) => {
@@ -287,7 +288,7 @@ pub fn index_put<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
                 .bare(py, || values.tensor.call_method1(intern!(py, "reshape"), (-1, 1)))?;
             let mut inputs = vec![zeros.clone()];
             for operand in [columns, need!(lift.read(values)?)] {
-                inputs.push(need!(spread(&rows, need!(lift.rows(&operand, operand.lead())?))));
+                inputs.push(need!(spread(&rows, need!(operand.rows(lift, operand.lead())?))));
             }
             (
                 Op::new(

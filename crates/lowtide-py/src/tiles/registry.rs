@@ -141,7 +141,7 @@ impl Registry {
             let mut leaves = leaves_of([&node]);
             leaves.retain(|leaf| at_risk(leaf) && leaf.original(py).is_some());
             if leaves.iter().map(|leaf| leaf.bytes).sum::<u64>() > node.bytes() {
-                deferred.fill(py, Reader { name: "", site: None })?;
+                deferred.fill(py, Reader { name: None, site: None })?;
             } else {
                 leaves.iter().try_for_each(|leaf| copy_leaf(py, shared, leaf))?;
             }

@@ -11,7 +11,8 @@ use pyo3::types::{PyDict, PyTuple};
 use super::Node;
 use super::job::{Collect, Finish, Job, Output};
 use super::kernels::{Arg, Op};
-use super::lift::{Lift, Lifted, Operand, broadcast, need};
+use super::lift::{Lift, Lifted, need};
+use super::operand::{Operand, broadcast};
 use crate::tensors::is_tensor;
 
 /// A result is wide if its rows are at least this long, and this share of its arguments' rows.
@@ -90,8 +91,8 @@ pub fn pointwise<'py>(lift: &Lift<'_, 'py>, is_exact: bool) -> PyResult<Option<L
     for (_, operand) in &operands {
         // A scalar has to stay one, since it has less of a say in the result's type.
         inputs.push(need!(match operand.sizes() {
-            [] => lift.constant(operand)?,
-            _ => lift.rows(operand, lead)?,
+            [] => operand.constant(lift)?,
+            _ => operand.rows(lift, lead)?,
         }));
     }
     let kind = need!(inputs.iter().find(|it| it.rows > 0)).kind.clone();
@@ -161,7 +162,7 @@ pub fn along<'py>(
             Grain { alignment: ALIGNED_ROWS, least: if along == Along::Softmax { 1 } else { sums } }
         }
     };
-    let inputs = operands.iter().map(|(_, operand)| lift.rows(operand, lead));
+    let inputs = operands.iter().map(|(_, operand)| operand.rows(lift, lead));
     let inputs = need!(inputs.collect::<PyResult<Option<Vec<_>>>>()?);
     conclude(lift, (need!(lift.own_op(args, &first.layout.kind)?), grain), inputs, lead)
 }
@@ -194,7 +195,7 @@ fn across_rows<'py>(
     along: Along,
 ) -> PyResult<Option<Lifted<'py>>> {
     let (py, lead, kind) = (lift.py, operand.lead(), &operand.layout.kind);
-    let node = need!(lift.rows(operand, lead)?);
+    let node = need!(operand.rows(lift, lead)?);
     let keeps = lift.arg(2).map_or(Ok(false), |it| it.is_truthy())?;
     let has_own_type = lift.keyword("dtype").is_none();
     if named.iter().copied().eq(0..lead.len() as i64) && !named.is_empty() {
@@ -234,13 +235,7 @@ pub fn logical<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     let operand = need!(lift.operand(0)?);
     let name = if lift.operator.name.contains("any") { "any" } else { "all" };
     let op = Op::new(lift.aten(name)?, vec![Arg::Tile, lift.value(-1)?]);
-    finished(
-        lift,
-        op,
-        need!(lift.rows(&operand, operand.lead())?),
-        operand.lead(),
-        same_op_on(lift),
-    )
+    finished(lift, op, need!(operand.rows(lift, operand.lead())?), operand.lead(), same_op_on(lift))
 }
 
 /// Runs the op with another first argument, and none of its keywords.

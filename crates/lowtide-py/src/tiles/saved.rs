@@ -69,7 +69,7 @@ impl SavedRows {
         let deferred = Deferred::of(&whole)?.expect("it has just been made");
         let tensor = deferred.view(&whole, &self.layout)?;
         if backward::running(py)?.is_none() {
-            deferred.fill(py, Reader { name: "a backward that is not tiled", site: None })?;
+            deferred.fill(py, Reader { name: Some("a backward that is not tiled"), site: None })?;
         }
         Ok(tensor)
     }
