@@ -41,7 +41,7 @@ def assert_as_near(results, plain, reference):
 def test_a_loss_keeps_its_bits_in_a_fraction_of_the_peak_or_agrees_in_less(loss_of):
     # Each loss takes one of the two types.
     dtype = (torch.float32, torch.bfloat16)[losses.ALL.index(loss_of) % 2]
-    batch = Batch(length=129, vocabulary=1031, width=8, dtype=dtype, bias=loss_of.__name__ < "e")
+    batch = Batch(length=257, vocabulary=1031, width=8, dtype=dtype, bias=loss_of.__name__ < "e")
     exact = copy.deepcopy(batch)
     exact.hidden = batch.hidden.detach().double().requires_grad_()
     exact.head.double(), exact.frozen.double()
@@ -148,7 +148,7 @@ def test_an_error_gives_a_floor_that_works_and_the_lower_one_of_the_inexact_opti
         batch.train(losses.cross_entropy)
     floor = raised.value.floor_bytes
     lower = int(re.search(r"exact=False.*extra=.*\((\d+) bytes\)", str(raised.value))[1])
-    assert lower <= floor - 0.9 * 4 * batch.tokens.numel() * batch.vocabulary
+    assert lower <= floor - 0.85 * 4 * batch.tokens.numel() * batch.vocabulary
     for limit, exact in ((floor, True), (lower, False)):
         batch.take_gradients()
         budget = lowtide.Budget(extra=limit, exact=exact)

@@ -15,9 +15,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-import torch.utils.dlpack
 from harness import DEVICE, ON_CPU, Plain, outcome
 from losses import Batch
+from torch.utils.dlpack import to_dlpack
 
 pytestmark = pytest.mark.skipif(DEVICE == "mps", reason="only products are tiled on MPS")
 
@@ -61,6 +61,11 @@ class Doubling(torch.autograd.Function):
         return gradient * 2
 
 
+def below_python(x):
+    with torch._C._DisableTorchDispatch():
+        return x.detach() * 2
+
+
 READERS = {
     "print": lambda x: repr(x) + f"{x[0, 0, 0]:.3f}",
     "list": lambda x: x[1, 2].tolist(),
@@ -75,12 +80,14 @@ READERS = {
     "bytes": lambda x: x.detach().view(torch.int32) + 1,
     "function": Doubling.apply,
     "thread": on_a_thread,
+    "no dispatch": below_python,
 }
 if ON_CPU:
     READERS |= {
         "numpy": lambda x: torch.tensor(x.detach().numpy()),
         "pointer": through_pointer,
         "dlpack": lambda x: torch.from_dlpack(x.detach()).clone(),
+        "capsule": lambda x: torch.from_dlpack(to_dlpack(x.detach())).clone(),
     }
 
 
@@ -113,10 +120,10 @@ def test_a_tensor_that_has_been_read_whole_is_a_plain_one():
 
 
 @pytest.mark.cpu
-def test_scripts_capsules_and_compiled_code_get_plain_tensors():
+def test_scripts_and_compiled_code_get_plain_tensors():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scripted = torch.jit.CompilationUnit("def f(x):\n  return x.sin().sum()").f
+        scripted = torch.jit.CompilationUnit("def f(x):\n  return x.sin().sum()\n").f
     graphs = []
     compiled = torch.compile(
         lambda x: x.cos().sum(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
@@ -125,9 +132,8 @@ def test_scripts_capsules_and_compiled_code_get_plain_tensors():
     def step(block, batch):
         for _ in range(3):
             with block:
-                capsule = torch.utils.dlpack.to_dlpack(batch.teacher())
                 (scripted(batch.logits()) + compiled(batch.logits())).backward()
-        return torch.from_dlpack(capsule), batch.take_gradients()
+        return batch.take_gradients()
 
     assert_identical(step, is_tiled=False)
     assert len(graphs) <= 2
@@ -142,7 +148,7 @@ def write_weight(batch, logits, hidden):
 
 
 def write_labels(batch, logits, hidden):
-    batch.mask.logical_not_()
+    batch.mask.data.logical_not_()
 
 
 def write_logits(batch, logits, hidden):

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use lowtide_tape::{Backend, Site};
 use lowtide_text::{Note, Tiled};
-use lowtide_tile::{Demand, Role, Widths};
+use lowtide_tile::{Demand, Role, Widths, smallest_tile};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::FxHashSet;
 
@@ -20,9 +20,10 @@ use crate::session::Session;
 use crate::step::Step;
 use crate::trace::Signature;
 
-/// A smaller result is never deferred.
+/// A smaller result never begins a chain.
 pub const FEWEST_ELEMENTS: u64 = 1 << 18;
-const FEWEST_ROWS: u64 = 16;
+/// A shorter one is never deferred.
+pub const FEWEST_ROWS: u64 = 16;
 /// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
 const BYTES_PER_LOGIT: u64 = 12;
 /// The backward of a gated MLP holds about this many tensors of its middle's size.
@@ -250,7 +251,10 @@ pub fn consider<B: Backend>(
     }
     // A gradient in half precision is summed over tiles in float32.
     let sums = if trains_weight && item_bytes < 4 { weight * 4 } else { Bytes::ZERO };
-    let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums) };
+    // Its tiles are then held beside the product's gradients.
+    let tiles = Bytes(smallest_tile(rows) * width * 2 * BYTES_PER_LOGIT);
+    let tiles = tiles.max(step.judge().shown(lasting) / NEGLIGIBLE);
+    let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums + tiles) };
     let inexact_saving = if inexact_saving < bytes / 4 { Bytes::ZERO } else { inexact_saving };
     let need = least + counts.products.get() + bytes + bytes / 4;
     let is_whole = step.is_exact() || inexact_saving == Bytes::ZERO || trusts_room(step, need);

@@ -16,6 +16,6 @@ pub use evaluate::{Evaluator, Kernels};
 pub use graph::Graph;
 pub use map::{RowMap, Run};
 pub use node::{Body, Grain, Node, Parts};
-pub use sizing::Demand;
+pub use sizing::{Demand, smallest_tile};
 pub use view::{Lead, RowView, is_in_order};
 pub use widths::{NARROWEST, Role, Widths};

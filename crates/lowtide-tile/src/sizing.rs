@@ -11,6 +11,11 @@ const ROWS_OF_A_FAST_PRODUCT: u64 = 2048;
 const FASTEST_ON_HOST: Bytes = Bytes(2 << 20);
 const FASTEST_ON_DEVICE: Bytes = Bytes(128 << 20);
 
+/// The rows of the smallest tile that is worth having, in a matrix of so many `rows`.
+pub fn smallest_tile(rows: u64) -> u64 {
+    (rows / MOST_TILES).clamp(2, ROWS_OF_A_FAIR_PRODUCT)
+}
+
 /// What a sweep asks of its tiles.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
@@ -36,7 +41,7 @@ impl Demand {
             (false, true) => FASTEST_ON_HOST.0 / self.widest_row.0.max(1),
             (false, false) => FASTEST_ON_DEVICE.0 / self.widest_row.0.max(1),
         };
-        let smallest = (self.rows / MOST_TILES).min(ROWS_OF_A_FAIR_PRODUCT);
+        let smallest = smallest_tile(self.rows);
         let rows = (room.0 / self.row_bytes.0.max(1)).max(smallest).min(fastest).max(2);
         // A power of two stays the same when the room changes a little.
         (1 << rows.ilog2()).max(self.least_rows).next_multiple_of(self.alignment.max(1))

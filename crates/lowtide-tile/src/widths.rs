@@ -7,6 +7,8 @@ pub const NARROWEST: u64 = 256;
 /// With no other evidence, a product makes logits if it is this wide, and widens this much.
 const WIDE: u64 = 2000;
 const WIDENING: u64 = 8;
+/// Or else if it is this many times as wide as any that a product has summed over.
+const OUTLYING: u64 = 32;
 /// No MLP narrows its middle as much as this.
 const NARROWING: u64 = 32;
 
@@ -64,13 +66,11 @@ impl Widths {
         // A quantized layer has no product of its own.
         let is_adapter =
             down.1 == inner && (layer == (down.0, width) || down.0 >= NARROWING * inner);
+        let is_outlier = width >= WIDE.max(WIDENING * inner).max(2 * self.widest_inner)
+            || width >= OUTLYING * self.widest_inner;
         let is_logits = match self.inner.contains(&width) {
             true => self.losses.contains(&width) && width >= 2 * WIDENING * inner,
-            false => {
-                is_known
-                    || (!is_adapter
-                        && width >= WIDE.max(WIDENING * inner).max(2 * self.widest_inner))
-            }
+            false => is_known || (is_outlier && !is_adapter),
         };
         let widens = width >= NARROWEST.max(2 * inner) && !self.ruled_out.contains(&width);
         widens.then_some(match (is_logits, is_adapter) {

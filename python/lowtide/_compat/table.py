@@ -91,7 +91,7 @@ ENGINE = Feature(
         _C._get_deterministic_algorithms_warn_only _C._get_dispatch_mode _C._get_dispatch_stack_at
         _C._get_fp32_precision_getter _C._get_mkldnn_enabled _C._has_storage _C._is_fwd_grad_enabled
         _C._is_torch_function_mode_enabled _C._len_torch_dispatch_stack _C._set_conj
-        _C._disabled_torch_function_impl _C._set_default_dtype
+        _C._disabled_torch_function_impl _C._dispatch_key_parse _C._set_default_dtype
         _C._set_deterministic_algorithms _C._set_fp32_precision_setter
         _C._set_grad_enabled _C._set_neg _int_mm _ops.OpOverload
         default_generator._cdata Tensor._base Tensor._is_zerotensor Tensor._version
@@ -154,13 +154,16 @@ ATTACH = Feature(
 
 TILING = Feature(
     "tiling",
-    names="_C._set_storage_data_ptr_access_error_msg Tensor._make_wrapper_subclass",
+    names="""
+        _C._ExcludeDispatchKeyGuard _C._set_storage_data_ptr_access_error_msg
+        Tensor._make_wrapper_subclass
+    """,
     patches=(
         *_patches(
             "_torch.deferred:given_whole",
             "make a deferred argument whole",
-            *("_C.ScriptFunction.__call__", "_C.ScriptMethod.__call__"),
-            *("to_dlpack", "torch.utils.dlpack:to_dlpack"),
+            "_C.ScriptFunction.__call__",
+            "_C.ScriptMethod.__call__",
         ),
         Patch(
             "torch._dynamo.variables.builder:VariableBuilder.__call__",

@@ -54,6 +54,7 @@ class Bindings:
         usual = key_set("BackendSelect", "ADInplaceOrView")
         below_python = C._dispatch_keyset_full_after(C.DispatchKey.Python)
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
+        skipped |= deferred.last_resort()
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
         views = key_set("ADInplaceOrView")
         self.below_views = functools.partial(C._ForceDispatchKeyGuard, usual - views, skipped | views)
@@ -86,7 +87,7 @@ class Bindings:
         self.is_autocast_caching = torch.is_autocast_cache_enabled
         self.set_autocast_caching = torch.set_autocast_cache_enabled
         self.python = python_code.Interpreter()
-        self.tiles = deferred.Bindings(key_set("Python", "PythonTLSSnapshot").raw_repr())
+        self.tiles = deferred.Bindings(key_set("Python", "PythonTLSSnapshot"))
         self.is_refusal = devices.Device.is_refusal
         self.rehearsal, self.scramble = rehearsal.Rehearsal, rehearsal.scramble
 

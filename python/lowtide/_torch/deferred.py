@@ -26,6 +26,8 @@ _NO_MEMORY = (
     "help: call tensor.data_ptr() first, which makes all of it, or put the code that makes it "
     "inside `with lowtide.keep():`"
 )
+# It ranks between Python's key and the backends', and PyTorch registers nothing under it.
+_SPARE_KEY = "CustomRNGKeyId"
 _IGNORED = -100
 # A GPU's kernels read a row in vectors of up to so many bytes.
 _VECTOR_BYTES = 32
@@ -51,6 +53,27 @@ for _name in _RAW_METHODS:
         setattr(Deferred, _name, _reading_whole(_name))
 
 
+def last_resort() -> Any:
+    """The dispatch key that gets a deferred tensor's op if the caller has switched Python's off."""
+    return C.DispatchKeySet(C._dispatch_key_parse(_SPARE_KEY))
+
+
+@functools.cache
+def _register_last_resort() -> tuple[torch.library.Library, ...]:
+    def run_whole(op: Any, *args: Any, **kwargs: Any) -> Any:
+        _native.tiles.make_whole((*args, *kwargs.values()), str(op))
+        with C._ExcludeDispatchKeyGuard(last_resort()):
+            return op(*args, **kwargs)
+
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(run_whole, _SPARE_KEY)
+    # A composite kernel outranks a fallback, and these reach the storage without another op.
+    for name in ("_unsafe_view", "alias", "copy_", "detach"):
+        op = getattr(torch.ops.aten, name).default
+        aten.impl(op, functools.partial(run_whole, op), _SPARE_KEY)
+    return others, aten
+
+
 class _Thread(threading.local):
     guards: contextlib.ExitStack | None = None
 
@@ -61,6 +84,7 @@ _thread = _Thread()
 def guard() -> bool:
     """Comes before a chain begins, and returns whether it may. It lasts until `unguard`."""
     if _thread.guards is None and fallback.works(table.TILING):
+        _register_last_resort()
         _thread.guards = contextlib.ExitStack()
         _thread.guards.enter_context(patches.installed(table.TILING))
     return _thread.guards is not None
@@ -182,8 +206,8 @@ def explain(error: BaseException, why: str) -> None:
 class Bindings:
     """Mirrored by `tiles::Bindings` in the `lowtide-py` crate."""
 
-    def __init__(self, handler_keys: int) -> None:
-        self.deferred_type, self.handler_keys = Deferred, handler_keys
+    def __init__(self, python_keys: Any) -> None:
+        self.deferred_type, self.handler_keys = Deferred, (python_keys | last_resort()).raw_repr()
         self.mode, self.aten = _InNode(), torch.ops.aten
         self.guard = guard
         self.hollow, self.number_rows, self.copy_rows = hollow, number_rows, copy_rows

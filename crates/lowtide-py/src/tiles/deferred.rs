@@ -92,6 +92,7 @@ impl Deferred {
         let torch = bindings(py)?;
         let tensor =
             torch.bare(py, || torch.tiles.hollow.bind(py).call1((kind.empty(py), sizes)))?;
+        Header::set_keys(torch, &tensor, torch.tiles.handler_keys, true);
         let deferred = Arc::new(Deferred {
             shared: shared.clone(),
             stream: kind.device.current_stream(py)?,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_budget::tiling::{self, Candidate, FEWEST_ELEMENTS, Seed, Way};
+use lowtide_budget::tiling::{self, Candidate, FEWEST_ELEMENTS, FEWEST_ROWS, Seed, Way};
 use lowtide_ops::TensorShape;
 use lowtide_ops::rows::{Along, RowOp};
 use lowtide_tile::NARROWEST;
@@ -246,7 +246,7 @@ pub fn begin_chain<'py>(
     if !torch.helper(py, &torch.tiles.guard, ())?.is_truthy()? {
         return Ok(None);
     }
-    extensions::watch(shared);
+    extensions::watch(py, shared);
     let result = lift.run(&[], Some((way, width)))?;
     if let Some(site) = lift.site.filter(|_| result.is_some()) {
         shared.tell(py, |session| tiling::note_chain(session, site, candidate, way))?;
@@ -262,9 +262,7 @@ pub fn continue_chain<'py>(
     let (py, Running { shared, node, .. }) = (call.func.py(), running);
     let torch = bindings(py)?;
     let operator = shared.with(py, |session| Ok(session.backend().operators.get(call.func)?))?;
-    let is_wide = |(rows, width): (u64, u64)| {
-        width == node.width && rows.saturating_mul(width) >= FEWEST_ELEMENTS
-    };
+    let is_wide = |(rows, width): (u64, u64)| width == node.width && rows >= FEWEST_ROWS;
     let has_wide_result = match operator.rows {
         _ if operator.rule.writes.contains(&true) => false,
         Some(RowOp::Product(0)) if node.narrows => {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use lowtide_budget::tiling::FEWEST_ELEMENTS;
+use lowtide_budget::tiling::FEWEST_ROWS;
 use lowtide_ops::rows::Fill;
 use lowtide_tile::{Body, Grain, RowMap, is_in_order};
 use pyo3::prelude::*;
@@ -37,7 +37,7 @@ pub fn constant<'py>(
     let has_rows = sizes.last() == Some(&(width as i64))
         || (sizes.len() == 1 && elements.is_multiple_of(width));
     need!(
-        (lift.may_defer && has_rows && elements >= FEWEST_ELEMENTS && sizes.len() <= 5)
+        (lift.may_defer && has_rows && elements / width >= FEWEST_ROWS && sizes.len() <= 5)
             .then_some(())
     );
     if name.contains("strided") {
