@@ -73,7 +73,7 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"rows": 4096, "width": 256, "vocabulary": 32000, "rounds": 3}.items():
+    for option, default in {"rows": 4096, "width": 768, "vocabulary": 32000, "rounds": 2}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     torch.set_num_threads(1)
     torch.manual_seed(0)

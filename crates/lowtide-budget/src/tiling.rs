@@ -336,13 +336,18 @@ pub fn tile_rows<B: Backend>(
     session: &mut Session<B>,
     (demand, widths): (&Demand, &[u64]),
     results: Bytes,
-    is_on_host: bool,
 ) -> Done<u64, B> {
     let in_use = session.step.as_ref().map(|step| {
         step.judge().shown(step.meter().now()).above(session.tape.graph().private_bytes())
     });
-    let room = (room(session)?.above(results) / 2).max(in_use.unwrap_or_default() / NEGLIGIBLE);
-    let rows = demand.tile_rows(room, is_on_host);
+    let room = room(session)?.above(results);
+    let negligible = in_use.unwrap_or_default() / NEGLIGIBLE;
+    let mut rows = demand.tile_rows(room, negligible);
+    if let Some(step) = session.step.as_ref().filter(|step| !step.judge().has_leeway())
+        && let Some(target) = step.judge().target()
+    {
+        rows = demand.squeezed(rows, target.above(step.lasting(session.tape.graph()) + results));
+    }
     if let Some(Tiling { tiled, .. }) = session.step.as_mut().map(|it| &mut it.tiling) {
         for tiled in tiled.iter_mut().filter(|it| widths.contains(&it.width)) {
             tiled.tile_rows = tiled.tile_rows.max(rows.min(tiled.rows));

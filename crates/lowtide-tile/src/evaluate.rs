@@ -44,7 +44,7 @@ pub trait Kernels<P: Parts> {
         is_zero: bool,
     ) -> Result<Self::Tile, Self::Error>;
 
-    /// Copies `runs` of rows into a new tile.
+    /// Copies `runs` of rows into a new tile, or one that a product has made.
     fn copy(
         &mut self,
         to: &mut Self::Tile,
@@ -66,12 +66,19 @@ pub struct Evaluator<'a, P: Parts, K: Kernels<P>> {
     kernels: &'a mut K,
     tile_rows: u64,
     shared: FxHashMap<usize, Shared<K::Tile>>,
+    given: FxHashMap<usize, (Range<u64>, K::Tile)>,
 }
 
 impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
     /// No node is asked for many more than `tile_rows` at once.
-    pub fn new(graph: &'a Graph<P>, kernels: &'a mut K, tile_rows: u64) -> Self {
-        Evaluator { graph, kernels, tile_rows, shared: FxHashMap::default() }
+    pub(crate) fn new(graph: &'a Graph<P>, kernels: &'a mut K, tile_rows: u64) -> Self {
+        let (shared, given) = Default::default();
+        Evaluator { graph, kernels, tile_rows, shared, given }
+    }
+
+    /// `tile` has these `rows` of `node`.
+    pub(crate) fn give(&mut self, node: &Node<P>, rows: Range<u64>, tile: K::Tile) {
+        self.given.insert(node.id(), (rows, tile));
     }
 
     /// These `rows` of `node`.
@@ -104,6 +111,11 @@ impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
         node: &Node<P>,
         rows: Range<u64>,
     ) -> Result<(Range<u64>, K::Tile), K::Error> {
+        let given = self.given.get(&node.id());
+        if let Some(given) = given.filter(|(own, _)| own.start <= rows.start && rows.end <= own.end)
+        {
+            return Ok(given.clone());
+        }
         Ok(match &node.body {
             Body::Stored(stored) => (rows.clone(), self.kernels.stored(stored, Some(rows))?),
             Body::Constant(stored) => (0..u64::MAX, self.kernels.stored(stored, None)?),

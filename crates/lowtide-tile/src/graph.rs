@@ -66,11 +66,8 @@ impl<P: Parts> Graph<P> {
     }
 
     /// What a sweep asks of its tiles.
-    pub fn demand(&self) -> Demand {
-        let own = |node: &Node<P>| match node.body {
-            Body::Op(..) | Body::Pick(_) => node.row_bytes(),
-            _ => 0,
-        };
+    pub(crate) fn demand(&self) -> Demand {
+        let own = Node::made_row_bytes;
         let mut peaks = FxHashMap::<usize, u64>::default();
         let mut demand = Demand::default();
         for node in &self.nodes {
@@ -104,9 +101,14 @@ impl<P: Parts> Graph<P> {
         demand
     }
 
-    /// Whether each row of `root` depends on no other row of `source` than the one in its place.
-    /// Its tiles may then be written over `source` as they are made.
+    /// Whether the tiles of `root` may be written over `source` as they are made.
     pub fn may_overwrite(&self, root: &Node<P>, source: &Node<P>) -> bool {
+        (root.rows, root.row_bytes()) == (source.rows, source.row_bytes())
+            && self.reads_in_place(root, source)
+    }
+
+    /// Whether each row of `root` depends on no other row of `source` than the one in its place.
+    pub(crate) fn reads_in_place(&self, root: &Node<P>, source: &Node<P>) -> bool {
         // For each node that depends on `source`, the row there that each of its own depends on.
         let mut origins = FxHashMap::<usize, Rc<[Option<u64>]>>::default();
         origins.insert(source.id(), (0..source.rows).map(Some).collect());
@@ -141,7 +143,6 @@ impl<P: Parts> Graph<P> {
             origins.insert(node.id(), own);
         }
         let is_in_place = |(row, origin): (u64, &Option<u64>)| origin.is_none_or(|it| it == row);
-        (root.rows, root.row_bytes()) == (source.rows, source.row_bytes())
-            && origins.get(&root.id()).is_none_or(|own| (0..).zip(own.iter()).all(is_in_place))
+        origins.get(&root.id()).is_none_or(|own| (0..).zip(own.iter()).all(is_in_place))
     }
 }

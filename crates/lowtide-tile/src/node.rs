@@ -20,6 +20,12 @@ pub trait Parts {
     type Op;
     /// The whole result of an op, for as long as that is kept.
     type Cache;
+
+    /// Whether it is a matrix product, whose result is always a new tensor.
+    fn multiplies(op: &Self::Op) -> bool;
+
+    /// Whether a tile of the one can hold rows of the other.
+    fn are_alike(first: &Self::Kind, second: &Self::Kind) -> bool;
 }
 
 /// The tiles on which an op gives the bits that it gives on the whole.
@@ -99,9 +105,19 @@ impl<P: Parts> Node<P> {
         self.depth > DEEPEST || self.ops > MOST_OPS
     }
 
+    /// Whether it is a matrix product that runs on tiles.
+    pub fn multiplies(&self) -> bool {
+        matches!(&self.body, Body::Op(op, _) if P::multiplies(op))
+    }
+
     /// The bytes of one row.
     pub fn row_bytes(&self) -> u64 {
         self.width * self.item_bytes
+    }
+
+    /// The same, unless its rows exist without being made.
+    pub(crate) fn made_row_bytes(&self) -> u64 {
+        if matches!(self.body, Body::Op(..) | Body::Pick(_)) { self.row_bytes() } else { 0 }
     }
 
     /// The bytes of all of them.

@@ -2,14 +2,19 @@
 
 use lowtide_units::Bytes;
 
-/// The smallest tiles are this share of their matrix, so that they add little to a peak.
+/// Unless a limit leaves no choice, a tile is at least this share of its matrix.
 const MOST_TILES: u64 = 64;
+/// A limit may make it this many times smaller still.
+const MOST_SQUEEZED: u64 = 8;
 /// A product of this many rows is nearly as fast as a larger one.
 const ROWS_OF_A_FAIR_PRODUCT: u64 = 256;
 const ROWS_OF_A_FAST_PRODUCT: u64 = 2048;
 /// On the CPU a tile is fastest in the cache. An accelerator's has to outlast its launch.
 const FASTEST_ON_HOST: Bytes = Bytes(2 << 20);
 const FASTEST_ON_DEVICE: Bytes = Bytes(128 << 20);
+const STRIPS_ON_HOST: u64 = 16;
+const STRIPS_ON_DEVICE: u64 = 4;
+const FEWEST_ROWS_OF_A_STRIP: u64 = 4;
 
 /// The rows of the smallest tile that is worth having, in a matrix of so many `rows`.
 pub fn smallest_tile(rows: u64) -> u64 {
@@ -23,6 +28,8 @@ pub struct Demand {
     pub rows: u64,
     /// What it holds at once, for each row of a tile.
     pub row_bytes: Bytes,
+    /// Likewise for each row of a strip.
+    pub strip_row_bytes: Bytes,
     /// The largest row that it makes.
     pub widest_row: Bytes,
     /// With fewer rows than this, some op would run on more than the tile.
@@ -31,24 +38,58 @@ pub struct Demand {
     pub alignment: u64,
     /// It has a matrix product.
     pub multiplies: bool,
+    /// It runs on the CPU.
+    pub is_on_host: bool,
 }
 
 impl Demand {
-    /// The fastest tile that takes at most `room`, or else the smallest that is worth having.
-    pub fn tile_rows(&self, room: Bytes, is_on_host: bool) -> u64 {
-        let fastest = match (self.multiplies, is_on_host) {
-            (true, _) => ROWS_OF_A_FAST_PRODUCT,
-            (false, true) => FASTEST_ON_HOST.0 / self.widest_row.0.max(1),
-            (false, false) => FASTEST_ON_DEVICE.0 / self.widest_row.0.max(1),
+    /// The fastest tile that takes at most half of `room`, or what is `negligible`, or else the
+    /// smallest that is worth having. A product that would be slow takes all of the room.
+    pub fn tile_rows(&self, room: Bytes, negligible: Bytes) -> u64 {
+        let fastest = if self.multiplies { ROWS_OF_A_FAST_PRODUCT } else { self.fastest_rows() };
+        let smallest = 1 << smallest_tile(self.rows).min(fastest).ilog2();
+        let fair = if self.multiplies { ROWS_OF_A_FAIR_PRODUCT } else { 0 };
+        let fits = |&rows: &u64| {
+            self.bytes(rows) <= negligible.max(if rows <= fair { room } else { room / 2 })
         };
-        let smallest = smallest_tile(self.rows);
-        let rows = (room.0 / self.row_bytes.0.max(1)).max(smallest).min(fastest).max(2);
-        // A power of two stays the same when the room changes a little.
-        (1 << rows.ilog2()).max(self.least_rows).next_multiple_of(self.alignment.max(1))
+        let rows = sizes_from(fastest).take_while(|&rows| rows > smallest).find(fits);
+        self.valid(rows.unwrap_or(smallest))
+    }
+
+    /// A smaller tile than `tile_rows`, if only that fits in `room` and is not far too slow.
+    pub fn squeezed(&self, tile_rows: u64, room: Bytes) -> u64 {
+        let smaller = sizes_from(tile_rows).take_while(|rows| rows * MOST_SQUEEZED >= tile_rows);
+        let mut sizes = [tile_rows].into_iter().chain(smaller.map(|rows| self.valid(rows)));
+        sizes.find(|&rows| self.bytes(rows) <= room).unwrap_or(tile_rows)
+    }
+
+    /// The rows of a strip in such a tile.
+    pub fn strip_rows(&self, tile_rows: u64) -> u64 {
+        let strips = if self.is_on_host { STRIPS_ON_HOST } else { STRIPS_ON_DEVICE };
+        let rows = (tile_rows / strips).min(self.fastest_rows()).max(FEWEST_ROWS_OF_A_STRIP);
+        self.valid(rows).min(tile_rows)
     }
 
     /// What tiles of so many rows take.
     pub fn bytes(&self, tile_rows: u64) -> Bytes {
-        self.row_bytes * (tile_rows + self.alignment).min(self.rows)
+        let widened = |rows: u64| (rows + self.alignment.saturating_sub(1)).min(self.rows);
+        self.row_bytes * widened(tile_rows)
+            + self.strip_row_bytes * widened(self.strip_rows(tile_rows))
     }
+
+    fn fastest_rows(&self) -> u64 {
+        let bytes = if self.is_on_host { FASTEST_ON_HOST } else { FASTEST_ON_DEVICE };
+        (bytes.0 / self.widest_row.0.max(1)).max(2)
+    }
+
+    fn valid(&self, rows: u64) -> u64 {
+        rows.max(self.least_rows).next_multiple_of(self.alignment.max(1))
+    }
+}
+
+/// Falling, from at most `most`. There are few, so that a size lasts when the room changes a little.
+fn sizes_from(most: u64) -> impl Iterator<Item = u64> {
+    let step = |rows: u64| ((1 << rows.ilog2()) / 8).max(2);
+    let rounded = move |rows: u64| (rows >= 2).then(|| rows - rows % step(rows));
+    std::iter::successors(rounded(most), move |&rows| rounded(rows - 1))
 }

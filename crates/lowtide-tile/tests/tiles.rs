@@ -1,9 +1,11 @@
 //! Random graphs give the same rows by tiles as they do whole, also over their own source.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use lowtide_tile::{Body, Evaluator, Grain, Graph, Kernels, Node, Parts, Run};
+use lowtide_tile::{Body, Grain, Kernels, Node, Parts, Reading, Run, Schedule};
 
 /// A row is one number, and an op mixes its inputs with a salt.
 struct Numbers;
@@ -13,6 +15,14 @@ impl Parts for Numbers {
     type Stored = Vec<u64>;
     type Op = (u64, Grain, u64);
     type Cache = ();
+
+    fn multiplies(op: &Self::Op) -> bool {
+        op.1 == Grain::ANY
+    }
+
+    fn are_alike((): &(), (): &()) -> bool {
+        true
+    }
 }
 
 type Matrix = Arc<Node<Numbers>>;
@@ -22,7 +32,7 @@ fn mix(salt: u64, inputs: &[Vec<u64>], row: usize) -> u64 {
 }
 
 /// It holds the one node that is made whole.
-struct Machine(Vec<u64>);
+struct Machine(Rc<RefCell<Vec<u64>>>);
 
 impl Kernels<Numbers> for Machine {
     type Tile = Vec<u64>;
@@ -33,7 +43,7 @@ impl Kernels<Numbers> for Machine {
     }
 
     fn whole(&mut self, _: &Node<Numbers>) -> Result<Vec<u64>, ()> {
-        Ok(self.0.clone())
+        Ok(self.0.borrow().clone())
     }
 
     fn run(
@@ -72,11 +82,13 @@ fn random_graph(random: &mut fastrand::Rng) -> Vec<(Matrix, Vec<u64>)> {
         (node(Body::Whole((0, Grain::ANY, rows), ()), vec![]), product),
         (node(Body::Stored(stored.clone()), vec![]), stored),
     ];
-    for _ in 0..random.usize(1..8) {
-        let (inputs, values): (Vec<_>, Vec<_>) =
-            (0..random.usize(1..3)).map(|_| all[random.usize(..all.len())].clone()).unzip();
+    for _ in 0..random.usize(1..10) {
+        let (inputs, values): (Vec<_>, Vec<_>) = (0..random.usize(1..3))
+            .map(|_| all[random.usize(..all.len()).max(random.usize(..all.len()))].clone())
+            .unzip();
         all.push(if random.bool() {
-            let grain = Grain { alignment: random.u64(1..5), least: random.u64(1..9) };
+            let grain = Grain { alignment: random.u64(1..5), least: random.u64(2..9) };
+            let grain = if random.u8(..4) == 0 { Grain::ANY } else { grain };
             let salt = random.u64(..);
             let values = (0..rows as usize).map(|row| mix(salt, &values, row)).collect();
             (node(Body::Op((salt, grain, rows), grain), inputs), values)
@@ -95,24 +107,51 @@ fn random_graph(random: &mut fastrand::Rng) -> Vec<(Matrix, Vec<u64>)> {
     all
 }
 
+fn reading(node: &Matrix, multiplies: bool) -> Reading<'_, Numbers> {
+    Reading { nodes: std::slice::from_ref(node), multiplies }
+}
+
 #[test]
-fn tiles_equal_the_whole_and_overwrite_only_what_is_no_longer_needed() {
+fn tiles_and_strips_equal_the_whole() {
+    let (mut random, mut with_strips) = (fastrand::Rng::with_seed(0), 0);
+    for _ in 0..5000 {
+        let all = random_graph(&mut random);
+        let roots = [&all[all.len() - 1], &all[all.len() - 2]];
+        let schedule =
+            Schedule::of(&[reading(&roots[0].0, random.bool()), reading(&roots[1].0, false)]);
+        let mut found = [Vec::new(), Vec::new()];
+        let sizes = (random.u64(1..30), random.u64(1..6));
+        let ran = schedule.run(
+            &mut Machine(Rc::new(all[0].1.clone().into())),
+            sizes,
+            |index, evaluator, rows| {
+                evaluator.tile(&roots[index].0, rows).map(|tile| found[index].extend(tile))
+            },
+        );
+        assert_eq!((ran, found), (Ok(()), roots.map(|it| it.1.clone())));
+        with_strips += usize::from(schedule.demand(true).strip_row_bytes.0 > 0);
+    }
+    assert!(with_strips > 200, "{with_strips}");
+}
+
+#[test]
+fn tiles_overwrite_only_what_is_no_longer_needed() {
     let (mut random, mut overwritten) = (fastrand::Rng::with_seed(0), 0);
     for _ in 0..2000 {
         let all = random_graph(&mut random);
         let ((source, product), (root, expected)) = (&all[0], &all[all.len() - 1]);
-        let (graph, mut machine) = (Graph::of([root]), Machine(product.clone()));
-        let (overwrites, tile_rows) = (graph.may_overwrite(root, source), random.u64(1..20));
-        let mut found = Vec::new();
-        for start in (0..root.rows).step_by(tile_rows as usize) {
-            let rows = start..root.rows.min(start + tile_rows);
-            found.extend(Evaluator::new(&graph, &mut machine, tile_rows).tile(root, rows).unwrap());
-            if overwrites {
-                machine.0[..found.len()].copy_from_slice(&found);
-            }
+        let schedule = Schedule::of(&[reading(root, false)]);
+        if schedule.graph().wholes().count() > 0 && schedule.graph().may_overwrite(root, source) {
+            let memory = Rc::new(RefCell::new(product.clone()));
+            let sizes = (random.u64(1..20), random.u64(1..6));
+            let ran = schedule.run(&mut Machine(memory.clone()), sizes, |_, evaluator, rows| {
+                let tile = evaluator.tile(root, rows.clone())?;
+                memory.borrow_mut()[rows.start as usize..rows.end as usize].copy_from_slice(&tile);
+                Ok(())
+            });
+            assert_eq!((ran, &*memory.borrow()), (Ok(()), expected));
+            overwritten += 1;
         }
-        assert_eq!(&found, expected);
-        overwritten += usize::from(overwrites && graph.wholes().count() > 0);
     }
     assert!(overwritten > 200, "{overwritten}");
 }

@@ -158,8 +158,18 @@ def skew(tile: torch.Tensor, elements: int) -> torch.Tensor:
 
 
 def sum_type(like: torch.Tensor) -> torch.Tensor:
-    """An empty tensor of the type in which tiles like this are added up."""
+    """`like`, in the type in which such tiles are added up."""
     return like.to(torch.promote_types(like.dtype, torch.float32))
+
+
+def new_total(like: torch.Tensor, sizes: list[int], is_one_row: bool) -> torch.Tensor:
+    """PyTorch sums rows pairwise. Adding tiles in turn is as near only with more bits."""
+    is_double = is_one_row and like.device.type != "mps"
+    return sum_type(like).new_zeros(sizes, dtype=torch.float64 if is_double else None)
+
+
+def add_rows(total: torch.Tensor, tile: torch.Tensor) -> None:
+    total.add_(sum_type(tile).sum(0))
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
@@ -211,5 +221,6 @@ class Bindings:
         self.mode, self.aten = _InNode(), torch.ops.aten
         self.guard = guard
         self.hollow, self.number_rows, self.copy_rows = hollow, number_rows, copy_rows
-        self.skew, self.sum_type, self.add_product = skew, sum_type, add_product
+        self.skew, self.sum_type, self.new_total = skew, sum_type, new_total
+        self.add_rows, self.add_product = add_rows, add_product
         self.nll_of_rows, self.explain = nll_of_rows, explain

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use lowtide_tile::Evaluator;
+use lowtide_tile::{Evaluator, Reading};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::kernels::{Tiler, new_empty};
-use super::{Graph, Node, TorchParts};
+use super::{Node, Schedule, TorchParts};
 use crate::tensors::Kind;
 use crate::torch::bindings;
 
@@ -68,6 +68,7 @@ impl Job {
     /// The most that its results take at once.
     pub fn bytes(&self) -> u64 {
         let sums = |it: &Output| match (self.collect, it.kind.item_bytes) {
+            (Collect::Sum, item_bytes) => it.bytes() / item_bytes * 20,
             (Collect::Rows, _) | (_, 4..) => 0,
             (_, item_bytes) => it.bytes() / item_bytes * 4,
         };
@@ -77,12 +78,10 @@ impl Job {
     fn allocate<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let allocate = |Output { kind, sizes }: &Output| match self.collect {
             Collect::Rows => new_empty(py, kind, sizes),
-            _ => bindings(py)?
-                .tiles
-                .sum_type
-                .bind(py)
-                .call1((kind.empty(py),))?
-                .call_method1(intern!(py, "new_zeros"), (&sizes[..],)),
+            _ => {
+                let args = (kind.empty(py), &sizes[..], self.collect == Collect::Sum);
+                bindings(py)?.tiles.new_total.bind(py).call1(args)
+            }
         };
         self.outputs.iter().map(allocate).collect()
     }
@@ -108,8 +107,7 @@ impl Job {
                 }
             }
             Collect::Sum => {
-                let wide = tile.call_method1(intern!(py, "type_as"), (&outputs[0],))?;
-                outputs[0].call_method1(intern!(py, "add_"), (wide.call_method1("sum", (0,))?,))?;
+                bindings(py)?.tiles.add_rows.call1(py, (&outputs[0], tile))?;
             }
             Collect::Product => {
                 let right = evaluator.tile(&self.nodes[1], rows)?;
@@ -135,23 +133,26 @@ impl Job {
     }
 }
 
+pub fn schedule(jobs: &[Arc<Job>]) -> Schedule {
+    let readings = jobs
+        .iter()
+        .map(|job| Reading { nodes: &job.nodes, multiplies: job.collect == Collect::Product });
+    Schedule::of(&readings.collect::<Vec<_>>())
+}
+
 /// Runs `jobs`, which have the same rows, and returns the result of each. The first may write its
 /// one output `over` a tensor.
 pub fn run<'py>(
     tiler: &mut Tiler<'py>,
     py: Python<'py>,
-    (jobs, graph): (&[Arc<Job>], &Graph),
-    tile_rows: u64,
+    (jobs, schedule): (&[Arc<Job>], &Schedule),
+    tile_and_strip: (u64, u64),
     mut over: Option<Bound<'py, PyAny>>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let allocate = |job: &Arc<Job>| over.take().map_or_else(|| job.allocate(py), |it| Ok(vec![it]));
     let outputs = jobs.iter().map(allocate).collect::<PyResult<Vec<_>>>()?;
-    let rows = jobs[0].rows();
-    for start in (0..rows).step_by(tile_rows as usize) {
-        let mut evaluator = Evaluator::new(graph, tiler, tile_rows);
-        for (job, outputs) in jobs.iter().zip(&outputs) {
-            job.add_tile(&mut evaluator, start..rows.min(start + tile_rows), outputs)?;
-        }
-    }
+    schedule.run(tiler, tile_and_strip, |index, evaluator, rows| {
+        jobs[index].add_tile(evaluator, rows, &outputs[index])
+    })?;
     jobs.iter().zip(outputs).map(|(job, outputs)| job.conclude(outputs)).collect()
 }

@@ -98,11 +98,6 @@ pub fn op_of(node: &Node) -> Option<&Op> {
     }
 }
 
-/// Whether it is a matrix product that runs on tiles.
-pub fn is_tiled_product(node: &Node) -> bool {
-    matches!(&node.body, Body::Op(op, _) if op.nature == Nature::Product)
-}
-
 pub fn new_empty<'py>(py: Python<'py>, kind: &Kind, sizes: &[i64]) -> PyResult<Bound<'py, PyAny>> {
     kind.empty(py).call_method1(intern!(py, "new_empty"), (sizes,))
 }

@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 
 use super::deferred::Deferred;
 use super::job::{Collect, Finish, Job, Output};
-use super::kernels::{Arg, is_tiled_product, new_empty};
+use super::kernels::{Arg, new_empty};
 use super::lift::{Lift, Lifted, need};
 use super::pending::Pending;
 use super::{Graph, Node, rowwise};
@@ -60,7 +60,7 @@ pub fn nll<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     let losses = Output { kind: kind.clone(), sizes: lead.to_vec() };
     let node =
         lift.node(need!(lift.own_op(args, kind)?), Grain::ANY, inputs, lead[0] as u64, &losses);
-    let is_costly = Graph::of([&node]).nodes().iter().any(|it| is_tiled_product(it));
+    let is_costly = Graph::of([&node]).nodes().iter().any(|it| it.multiplies());
     let mut job =
         Job { nodes: vec![node], collect: Collect::Rows, outputs: vec![losses], finish: None };
     if !(is_costly

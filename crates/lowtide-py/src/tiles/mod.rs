@@ -45,10 +45,19 @@ impl lowtide_tile::Parts for TorchParts {
     type Stored = leaves::Stored;
     type Op = kernels::Op;
     type Cache = cache::Cache;
+
+    fn multiplies(op: &kernels::Op) -> bool {
+        op.nature == kernels::Nature::Product
+    }
+
+    fn are_alike(first: &Arc<Kind>, second: &Arc<Kind>) -> bool {
+        (first.dtype_address, first.device.tag) == (second.dtype_address, second.device.tag)
+    }
 }
 
 type Node = lowtide_tile::Node<TorchParts>;
 type Graph = lowtide_tile::Graph<TorchParts>;
+type Schedule = lowtide_tile::Schedule<TorchParts>;
 
 /// Mirrors `lowtide._torch.deferred.Bindings`.
 #[derive(FromPyObject)]
@@ -64,6 +73,8 @@ pub struct Bindings {
     pub copy_rows: Py<PyAny>,
     pub skew: Py<PyAny>,
     pub sum_type: Py<PyAny>,
+    pub new_total: Py<PyAny>,
+    pub add_rows: Py<PyAny>,
     pub add_product: Py<PyAny>,
     pub nll_of_rows: Py<PyAny>,
     pub explain: Py<PyAny>,

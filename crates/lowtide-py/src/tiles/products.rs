@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use lowtide_budget::tiling::Way;
-use lowtide_tile::{Body, Grain};
+use lowtide_tile::{Body, Grain, Parts};
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
 
 use super::cache::Cache;
 use super::job::{Collect, Job, Output};
-use super::kernels::{Arg, Nature, Op, is_tiled_product};
+use super::kernels::{Arg, Nature, Op};
 use super::lift::{Lift, Lifted, need};
 use super::operand::Operand;
-use super::{Graph, Node};
+use super::{Graph, Node, TorchParts};
 
 /// The left factor is the argument with the index `first`. `way` is given if no factor is deferred.
 pub fn product<'py>(
@@ -23,10 +23,7 @@ pub fn product<'py>(
     let operands = (0..first + 2).map(|index| lift.operand(index));
     let operands = need!(operands.collect::<PyResult<Option<Vec<_>>>>()?);
     let [.., left, right] = &operands[..] else { return Ok(None) };
-    let is_alike = |it: &Operand<'_>| {
-        let (own, other) = (&it.layout.kind, &left.layout.kind);
-        (own.dtype_address, own.device.tag) == (other.dtype_address, other.device.tag)
-    };
+    let is_alike = |it: &Operand<'_>| TorchParts::are_alike(&it.layout.kind, &left.layout.kind);
     let inner = right.lead().last().map(|&it| it as u64);
     need!((operands.iter().all(is_alike) && inner == Some(left.width())).then_some(()));
     let op = need!(lift.own_op(operands.iter().map(|_| Arg::Tile).collect(), &left.layout.kind)?);
@@ -36,7 +33,7 @@ pub fn product<'py>(
     }
     // Beside a whole product, tiling this one would change bits and save nothing.
     let graph = Graph::of(operands.iter().filter_map(|it| it.node.as_ref()));
-    let is_tiled = way.is_some() || graph.nodes().iter().any(|it| is_tiled_product(it));
+    let is_tiled = way.is_some() || graph.nodes().iter().any(|it| it.multiplies());
     need!(
         (is_tiled && !lift.is_exact && left.sizes().len() == 2 && right.sizes().len() == 2)
             .then_some(())

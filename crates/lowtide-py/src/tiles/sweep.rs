@@ -13,9 +13,9 @@ use pyo3::prelude::*;
 
 use super::cache::Cache;
 use super::job::{self, Collect, Job};
-use super::kernels::{Tiler, is_tiled_product, matrix_of, op_of};
+use super::kernels::{Tiler, matrix_of, op_of};
 use super::leaves::{Leaf, leaves_of};
-use super::{Graph, Node};
+use super::{Node, Schedule};
 use crate::backend::{Buffer, Call, Torch};
 use crate::devices::{Device, StreamId};
 use crate::shared::SharedSession;
@@ -37,7 +37,8 @@ pub struct Program {
     job: Arc<Job>,
     /// One for each of its inputs.
     leaves: Vec<Arc<Leaf>>,
-    tile_rows: u64,
+    /// The rows of each.
+    tile_and_strip: (u64, u64),
     stream: Option<StreamId>,
 }
 
@@ -48,21 +49,22 @@ impl Program {
         backend: &mut Torch,
         inputs: &[&Buffer],
     ) -> PyResult<Vec<Buffer>> {
-        let (graph, torch) = (Graph::of(&self.job.nodes), bindings(py)?);
+        let jobs = std::slice::from_ref(&self.job);
+        let (schedule, torch) = (job::schedule(jobs), bindings(py)?);
         let replay = || {
             let mut tiler = Tiler::new(py)?;
             for (leaf, buffer) in self.leaves.iter().zip(inputs) {
                 tiler.substitute(leaf, buffer.acquire(py, false)?.clone());
             }
             let mut results = None;
-            for (node, _) in graph.wholes() {
+            for (node, _) in schedule.graph().wholes() {
                 let whole = tiler.make_whole(node)?;
                 tiler.set_whole(node, &storage_of(&whole)?)?;
                 results = Arc::ptr_eq(node, &self.job.nodes[0]).then(|| vec![whole]);
             }
-            let jobs = (std::slice::from_ref(&self.job), &graph);
-            let results =
-                results.map_or_else(|| job::run(&mut tiler, py, jobs, self.tile_rows, None), Ok)?;
+            let jobs = (jobs, &schedule);
+            let results = results
+                .map_or_else(|| job::run(&mut tiler, py, jobs, self.tile_and_strip, None), Ok)?;
             Ok(fresh_in(backend, &results[0])?.into_iter().map(|it| it.buffer).collect())
         };
         self.job.nodes[0].kind.device.on_stream(py, self.stream, || torch.bare(py, replay))
@@ -91,7 +93,7 @@ fn fresh_in(backend: &mut Torch, result: &Bound<'_, PyAny>) -> PyResult<Vec<Fres
 pub struct Sweep<'a> {
     place: Place<'a>,
     jobs: &'a [Arc<Job>],
-    graph: Graph,
+    schedule: Schedule,
     demand: Demand,
     /// Its one job makes all of a deferred tensor.
     fills: bool,
@@ -99,7 +101,7 @@ pub struct Sweep<'a> {
 
 /// What has been decided about a sweep.
 struct Sizes {
-    tile_rows: u64,
+    tile_and_strip: (u64, u64),
     growth: Bytes,
     /// The whole product that its result takes the place of.
     overwritten: Option<Arc<Node>>,
@@ -107,15 +109,14 @@ struct Sizes {
 
 impl<'a> Sweep<'a> {
     pub fn new(place: Place<'a>, jobs: &'a [Arc<Job>], fills: bool) -> Sweep<'a> {
-        let graph = Graph::of(jobs.iter().flat_map(|job| &job.nodes));
-        let mut demand = graph.demand();
-        demand.multiplies = graph.nodes().iter().any(|node| is_tiled_product(node));
+        let schedule = job::schedule(jobs);
+        let mut demand = schedule.demand(jobs[0].nodes[0].kind.device.is_cpu);
         // Sums may take a copy of their tile in float32.
         for job in jobs.iter().filter(|job| job.collect != Collect::Rows) {
             let halves = job.nodes.iter().filter(|node| node.item_bytes < 4);
             demand.row_bytes += Bytes(halves.map(|node| 4 * node.width).sum());
         }
-        Sweep { place, jobs, graph, demand, fills }
+        Sweep { place, jobs, schedule, demand, fills }
     }
 
     fn device(&self) -> &Device {
@@ -146,8 +147,14 @@ impl<'a> Sweep<'a> {
         if recording.is_none() {
             shared.with(py, |session| tiling::make_room(session, sizes.growth))?;
         }
-        let ops =
-            || self.graph.nodes().iter().filter(|it| self.will_run(it)).filter_map(|it| op_of(it));
+        let ops = || {
+            self.schedule
+                .graph()
+                .nodes()
+                .iter()
+                .filter(|it| self.will_run(it))
+                .filter_map(|it| op_of(it))
+        };
         let expected: Nanos = ops().map(|op| op.cost).sum();
         let repeated: Nanos = ops().filter(|op| op.has_run.load(Relaxed)).map(|op| op.cost).sum();
         let started = Instant::now();
@@ -169,11 +176,11 @@ impl<'a> Sweep<'a> {
                     .and(tiling::make_room(session, Bytes::ZERO))
                     .map(|()| session.in_step());
             };
-            let (job, tile_rows, stream) =
-                (self.jobs[0].clone(), sizes.tile_rows, self.place.stream);
+            let (job, tile_and_strip, stream) =
+                (self.jobs[0].clone(), sizes.tile_and_strip, self.place.stream);
             let call = pending
                 .wants_call()
-                .then(|| Call::Sweep(Arc::new(Program { job, leaves, tile_rows, stream })));
+                .then(|| Call::Sweep(Arc::new(Program { job, leaves, tile_and_strip, stream })));
             match fresh {
                 Ok(fresh) => {
                     let ran = Ran { call, fresh: fresh.into_iter().flatten().collect(), cost };
@@ -186,7 +193,8 @@ impl<'a> Sweep<'a> {
         let results = results?;
         // No limit would count them, or the tape will make them again for itself.
         if !in_step? || repeats {
-            self.graph
+            self.schedule
+                .graph()
                 .wholes()
                 .try_for_each(|(node, cache)| cache.take(py, shared, node).map(drop))?;
         }
@@ -200,11 +208,10 @@ impl<'a> Sweep<'a> {
     /// Frees the whole products that are in the way, and chooses the tiles.
     fn size_up(&self, py: Python<'_>) -> PyResult<Sizes> {
         let shared = self.place.shared;
-        let absent = self.graph.wholes().filter(|(_, cache)| !cache.is_kept());
+        let absent = self.schedule.graph().wholes().filter(|(_, cache)| !cache.is_kept());
         let absent = Bytes(absent.map(|(node, _)| node.bytes()).sum());
         let results = Bytes(self.jobs.iter().map(|job| job.bytes()).sum());
-        let least_tiles =
-            self.demand.bytes(self.demand.tile_rows(Bytes::ZERO, self.device().is_cpu));
+        let least_tiles = self.demand.bytes(self.demand.tile_rows(Bytes::ZERO, Bytes::ZERO));
         let (is_short, in_backward) = shared.with(py, |session| {
             Ok((
                 tiling::is_short_of(session, absent + results + least_tiles)?,
@@ -213,16 +220,17 @@ impl<'a> Sweep<'a> {
         })?;
         if is_short {
             let is_needed =
-                |node: &Arc<Node>| self.graph.wholes().any(|it| Arc::ptr_eq(it.0, node));
+                |node: &Arc<Node>| self.schedule.graph().wholes().any(|it| Arc::ptr_eq(it.0, node));
             shared.tiles.free_products(py, shared, |node| !is_needed(node))?;
         }
         let overwritten = self.overwritten(is_short || in_backward, in_backward);
         let lasting = absent + if overwritten.is_some() { Bytes::ZERO } else { results };
-        let widths: Vec<u64> = self.graph.nodes().iter().map(|node| node.width).collect();
-        let tile_rows = shared.with(py, |session| {
-            tiling::tile_rows(session, (&self.demand, &widths), lasting, self.device().is_cpu)
-        })?;
-        Ok(Sizes { tile_rows, growth: lasting + self.demand.bytes(tile_rows), overwritten })
+        let widths: Vec<u64> =
+            self.schedule.graph().nodes().iter().map(|node| node.width).collect();
+        let tile_rows = shared
+            .with(py, |session| tiling::tile_rows(session, (&self.demand, &widths), lasting))?;
+        let tile_and_strip = (tile_rows, self.demand.strip_rows(tile_rows));
+        Ok(Sizes { tile_and_strip, growth: lasting + self.demand.bytes(tile_rows), overwritten })
     }
 
     /// A gradient takes the place of its own product, and anything else that of a constant one.
@@ -230,9 +238,11 @@ impl<'a> Sweep<'a> {
         let root = &self.jobs[0].nodes[0];
         let is_fit = |(node, cache): &(&Arc<Node>, &Cache)| match Arc::ptr_eq(node, root) {
             true => true,
-            false => is_wanted && cache.is_private() && self.graph.may_overwrite(root, node),
+            false => {
+                is_wanted && cache.is_private() && self.schedule.graph().may_overwrite(root, node)
+            }
         };
-        let fit = self.graph.wholes().filter(|_| self.fills).filter(is_fit);
+        let fit = self.schedule.graph().wholes().filter(|_| self.fills).filter(is_fit);
         fit.max_by_key(|(_, cache)| cache.needs_grad == in_backward).map(|it| it.0.clone())
     }
 
@@ -243,7 +253,7 @@ impl<'a> Sweep<'a> {
         // ROCm's products may add atomically.
         self.jobs.len() == 1
             && !self.device().is_rocm
-            && self.graph.wholes().all(is_alone)
+            && self.schedule.graph().wholes().all(is_alone)
             && sizes.overwritten.as_ref().is_none_or(is_own)
     }
 
@@ -261,11 +271,12 @@ impl<'a> Sweep<'a> {
                 leaves.push(leaf);
             }
         }
-        let nodes = self.graph.nodes().iter();
+        let nodes = self.schedule.graph().nodes().iter();
         let steps: Vec<_> = nodes.map(|node| (node.item_bytes, self.will_run(node))).collect();
         let structure = Digest::of((site.op, steps, sizes.overwritten.is_some()));
-        let size = Bytes(self.graph.nodes().iter().map(|node| node.bytes()).max().unwrap_or(0));
-        let work = Digest::of((structure, size, sizes.tile_rows, sizes.growth));
+        let size =
+            Bytes(self.schedule.graph().nodes().iter().map(|node| node.bytes()).max().unwrap_or(0));
+        let work = Digest::of((structure, size, sizes.tile_and_strip, sizes.growth));
         let pending = self.place.shared.with(py, |session| {
             let intent =
                 tiling::intent(session, (work, Signature { structure, size }), site, repeats);
@@ -277,7 +288,7 @@ impl<'a> Sweep<'a> {
     fn compute<'py>(&self, py: Python<'py>, sizes: &Sizes) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (shared, mut tiler) = (self.place.shared, Tiler::new(py)?);
         let (mut over, mut _kept) = (None, None);
-        for (node, cache) in self.graph.wholes() {
+        for (node, cache) in self.schedule.graph().wholes() {
             let storage = cache.storage(py, shared, &mut tiler, node)?;
             tiler.set_whole(node, &storage)?;
             if sizes.overwritten.as_ref().is_some_and(|it| Arc::ptr_eq(it, node)) {
@@ -293,7 +304,7 @@ impl<'a> Sweep<'a> {
                 return Ok(Vec::from_iter(over));
             }
         }
-        job::run(&mut tiler, py, (self.jobs, &self.graph), sizes.tile_rows, over)
+        job::run(&mut tiler, py, (self.jobs, &self.schedule), sizes.tile_and_strip, over)
     }
 }
 
