@@ -68,7 +68,9 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
     for name, found in gradients.items():
         error = (found - gradients["plain"]).norm() / gradients["plain"].norm()
         bits = f"off by {error:.0e}" if error else "identical"
-        print(f"  {name:48} {peaks[name] / MIB:5.0f} MiB {times[name] / times['plain']:5.2f}  {bits}")
+        print(
+            f"  {name:48} {peaks[name] / MIB:5.0f} MiB {times[name] / times['plain']:5.2f}  {bits}"
+        )
 
 
 if __name__ == "__main__":

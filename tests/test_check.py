@@ -65,7 +65,9 @@ def raising(error, when):
 
 
 def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path):
-    names = "meter,checksum,attention,bert,llama,resnet,unet,streams,lstm,triton,tiling,fp8,auto,audit"
+    names = (
+        "meter,checksum,attention,bert,llama,resnet,unet,streams,lstm,triton,tiling,fp8,auto,audit"
+    )
     program = "import sys; sys.modules['numpy'] = None; import lowtide.__main__"
     done = subprocess.run(
         [sys.executable, "-c", program, "check", "--device", "cpu", "--json", "--only", names],

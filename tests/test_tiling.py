@@ -27,7 +27,9 @@ def measure(block, train):
 
 
 def error_of(results, reference):
-    return [torch.dist(it.double(), exact).item() for it, exact in zip(results, reference, strict=True)]
+    return [
+        torch.dist(it.double(), exact).item() for it, exact in zip(results, reference, strict=True)
+    ]
 
 
 def assert_as_near(results, plain, reference):

@@ -30,12 +30,16 @@ OPS = {
     "bitwise_and": lambda x, y: (x > 0) & (y > 0),
     "bitwise_or": lambda x, y: (x > 0) | (y > 0),
 }
-BINARY = "add sub mul div clamp_min clamp_max maximum minimum eq ne lt le gt ge logical_and logical_or"
+BINARY = (
+    "add sub mul div clamp_min clamp_max maximum minimum eq ne lt le gt ge logical_and logical_or"
+)
 
 
 def listed():
     source = Path(__file__).parents[1] / "crates/lowtide-ops/src/rows.rs"
-    return re.findall(r"\w+", re.search(r'EXACT: OpSet = OpSet\(\s*"([^"]*)"', source.read_text())[1])
+    return re.findall(
+        r"\w+", re.search(r'EXACT: OpSet = OpSet\(\s*"([^"]*)"', source.read_text())[1]
+    )
 
 
 def calls(name):

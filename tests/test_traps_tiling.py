@@ -126,7 +126,9 @@ def test_scripts_and_compiled_code_get_plain_tensors():
         scripted = torch.jit.CompilationUnit("def f(x):\n  return x.sin().sum()\n").f
     graphs = []
     compiled = torch.compile(
-        lambda x: x.cos().sum(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+        lambda x: x.cos().sum(),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
     )
 
     def step(block, batch):
