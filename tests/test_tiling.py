@@ -91,7 +91,8 @@ def test_a_language_model_is_tiled_under_its_own_loss_while_its_output_is_held(n
     peak, results = measure(lowtide.Budget(extra="min"), train)
     assert list(map(bits, results)) == list(map(bits, plain))
     assert peak <= 0.4 * plain_peak
-    peak, results = measure(lowtide.Budget(extra="min", exact=False), train)
+    peak, results = measure(budget := lowtide.Budget(extra="min", exact=False), train)
+    assert budget.last.plain_peak_bytes == pytest.approx(plain_peak, rel=0.03)
     assert peak <= 0.12 * plain_peak
     torch.testing.assert_close(results, plain)
 

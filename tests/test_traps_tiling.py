@@ -306,9 +306,9 @@ def test_bad_calls_raise_what_they_would_plainly():
 def test_running_out_of_memory_for_a_reader_says_why():
     batch = Batch(sequences=16)
     budget = lowtide.Budget(extra="4MB", exact=False, simulate_oom=True)
-    with pytest.raises(lowtide.BudgetError, match=r"Tensor.numpy needs all of a tensor of 8.1 MiB"):
-        with budget:
-            batch.logits().detach().numpy()
+    why = r"Tensor.numpy needs all of a tensor of 8.1 MiB"
+    with pytest.raises(lowtide.BudgetError, match=why), budget:
+        batch.logits().detach().numpy()
 
 
 def test_a_loss_that_waits_for_its_backward_can_be_read_at_any_time():

@@ -55,13 +55,8 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
     with deterministic() if where.type == "cuda" else contextlib.nullcontext():
         runs = [train("plain", contextlib.nullcontext())]
         runs.append(train("per-block checkpointing", contextlib.nullcontext(), checkpointing=True))
-        budget = lowtide.Budget(extra=1.01 * max(runs[1].peak, 1), device=where)
-        try:
-            runs.append(train("lowtide", budget))
-        except lowtide.BudgetError as error:
-            print(f"At this size lowtide needs {error.floor_bytes} bytes; trying again with those.")
-            budget = lowtide.Budget(extra=error.floor_bytes, device=where)
-            runs.append(train("lowtide", budget))
+        budget = lowtide.Budget(extra="min", device=where)
+        runs.append(train("lowtide", budget))
         is_identical = runs[-1].equals(runs[0])
         if not is_identical:
             runs.append(train("plain, again", contextlib.nullcontext()))
@@ -69,7 +64,7 @@ def run(model: str | None, steps: int, batch: int, length: int, device: str | No
     rows = [(it.name, it.peak, it.seconds, it.loss, it.equals(runs[0])) for it in runs]
     print(f"\n{_native.demo_table(rows)}\n")
     print("Peaks are the growth during forward and backward, as PyTorch itself measures it.")
-    print(f"lowtide was given the peak of checkpointing plus 1%. Its own report:\n\n{budget.last}")
+    print(f"lowtide was asked for its lowest peak. Its own report:\n\n{budget.last}")
     if is_identical:
         return 0
     plain_repeats = runs[-1].equals(runs[0])

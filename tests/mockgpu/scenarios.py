@@ -16,7 +16,7 @@ torch.backends.cudnn.enabled = False
 
 
 class Transformer(nn.Module):
-    def __init__(self, words=2048):
+    def __init__(self, words=2000):
         super().__init__()
         self.embed, self.head = nn.Embedding(words, 512), nn.Linear(512, words)
         layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(12))

@@ -43,14 +43,20 @@ class Speller(nn.Module):
         return self.out(hidden) if has_head else hidden
 
 
+def untiled_loss(model, ids):
+    hidden = model(ids, has_head=False)
+    with lowtide.keep():
+        return F.cross_entropy(model.out(hidden), ids)
+
+
 def stack(layers):
     """Each layer's weight takes 64 MiB."""
     return nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(layers)))
 
 
-def train(way, model, loss_of, optimizer=None, limit=None):
+def train(way, model, loss_of, optimizer=None, limit=None, exact=True):
     """Two steps. Returns the class and the text of the error, if there is one."""
-    budget = lowtide.Budget(limit)
+    budget = lowtide.Budget(limit, exact=exact)
     torch.cuda.empty_cache()
     try:
         with budget.attach(model) if way == "attached" else contextlib.nullcontext():
@@ -86,10 +92,10 @@ def first_help(text):
         (8192, r"in backward.*\n.*\n  in LogSoftmaxBackward0, the backward of aten._log_softmax"),
     ],
 )
-def test_logits_are_named_and_both_remedies_work(way, tokens, place):
+def test_logits_that_are_not_tiled_are_named_and_both_remedies_work(way, tokens, place):
     model, ids = Speller(), torch.zeros(tokens, dtype=torch.long)
     before = torch.cuda.memory_allocated()
-    kind, text = train(way, model, lambda: F.cross_entropy(model(ids), ids))
+    kind, text = train(way, model, lambda: untiled_loss(model, ids))
     assert torch.cuda.memory_allocated() - before < 40 * MIB
     assert kind is lowtide.BudgetError
     assert f"refused {tokens * 200_000 / GIB:.2f} GiB for logits\n  at {__file__}:" in text
@@ -102,8 +108,20 @@ def test_logits_are_named_and_both_remedies_work(way, tokens, place):
     chunked = lowtide.chunked(loss_of, size=size)
     assert train(way, model, lambda: chunked(model(ids, False), ids).mean()) is None
     fewer = ids[: int(re.search(r"try (\d+) tokens", text)[1])]
-    assert train(way, model, lambda: F.cross_entropy(model(fewer), fewer)) is None
+    assert train(way, model, lambda: untiled_loss(model, fewer)) is None
     assert len(fewer) > 4 * GIB / 200_000 / 3 / 2
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_tiled_logits_are_named_and_both_remedies_work(way):
+    model, ids = Speller(), torch.zeros(32768, dtype=torch.long)
+    _, text = train(way, model, lambda: F.cross_entropy(model(ids), ids))
+    assert f"refused 6.10 GiB for logits\n  at {__file__}:" in text
+    assert "exact=False" in first_help(text) and "chunked" not in text
+    assert train(way, model, lambda: F.cross_entropy(model(ids), ids), exact=False) is None
+    fewer = ids[: int(re.search(r"try (\d+) tokens", text)[1])]
+    assert train(way, model, lambda: F.cross_entropy(model(fewer), fewer)) is None
+    assert len(fewer) > 4 * GIB / 200_000 / 2
 
 
 def test_a_cache_of_keys_and_values_is_named_and_going_without_it_works():
@@ -214,7 +232,11 @@ def test_memory_that_another_holds():
 def test_a_limit_names_the_logits_at_its_peak():
     model, ids = Speller(), torch.zeros(2048, dtype=torch.long)
     _, text = train("block", model, lambda: F.cross_entropy(model(ids), ids), limit="600MiB")
-    assert held(text, "logits") == pytest.approx(3 * 2048 * 200_000, rel=0.02)
+    # They are tiled, so there is one copy, beside the head's gradients and their workspace.
+    assert 1 < held(text, "logits") / (2048 * 200_000) < 1.5
+    inexact = re.search(r"exact=False.* total=.*\((\d+) bytes", text)[1]
+    loss_of = lambda: F.cross_entropy(model(ids), ids)  # noqa: E731
+    assert train("block", model, loss_of, limit=int(inexact), exact=False) is None
     fewer = ids[: int(re.search(r"try (\d+) tokens", text)[1])]
     assert (
         train("block", model, lambda: F.cross_entropy(model(fewer), fewer), limit="600MiB") is None
@@ -239,7 +261,7 @@ def test_the_report_tells_weights_from_state_and_groups_layers():
 def test_accelerates_finder_finds_a_batch_size(way):
     model, budget = Speller(), lowtide.Budget()
 
-    @find_executable_batch_size(starting_batch_size=8000)
+    @find_executable_batch_size(starting_batch_size=24000)
     def step(tokens):
         ids = torch.zeros(tokens, dtype=torch.long)
         with budget if way == "block" else contextlib.nullcontext():
@@ -247,7 +269,7 @@ def test_accelerates_finder_finds_a_batch_size(way):
         return tokens
 
     with budget.attach(model) if way == "attached" else contextlib.nullcontext():
-        assert 5500 < step() < 7200
+        assert 16000 < step() < 21000
 
 
 def test_fragments():

@@ -293,15 +293,14 @@ impl<B: Backend> Step<B> {
             judge.note_incomplete();
             return Ok(None);
         }
-        let counts = &self.tiling.counts;
-        let plain = (busy + saved + counts.deferred.get()).above(counts.cached.get());
+        let plain = self.tiling.untiled(busy + saved, busy.above(transient) + saved);
         self.totals.note_plain_usage(plain);
         self.busiest.raise_to(busy);
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
                 recorded.tracer.note_peak(reading.peak);
                 recorded.tracer.note_plain_usage(plain);
-                recorded.tracer.note_inexact_saving(counts.inexact_saving.get());
+                recorded.tracer.note_inexact_saving(self.tiling.counts.inexact_saving.get());
                 recorded.tracer.note_usage(busy, self.probe.map(|probe| probe.base));
                 recorded.most_saved.raise_to(saved);
                 recorded.is_over_budget |= !is_trial && judge.is_passed_by(busy);

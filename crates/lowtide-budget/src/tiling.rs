@@ -26,6 +26,8 @@ pub const FEWEST_ELEMENTS: u64 = 1 << 18;
 pub const FEWEST_ROWS: u64 = 16;
 /// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
 const BYTES_PER_LOGIT: u64 = 12;
+/// A loss that takes less than one part in this many of the room is left alone.
+const MINOR: u64 = 4;
 /// The backward of a gated MLP holds about this many tensors of its middle's size.
 const COPIES_OF_A_MIDDLE: u64 = 8;
 /// Tiles may always take one part in this many of what is in use, which saves many launches.
@@ -33,7 +35,13 @@ const NEGLIGIBLE: u64 = 32;
 
 /// A sum of sizes, each of which counts for as long as its [`Counted`] lives.
 #[derive(Clone, Default)]
-pub struct Count(Arc<AtomicU64>);
+pub struct Count(Arc<Sum>);
+
+#[derive(Default)]
+struct Sum {
+    now: AtomicU64,
+    most: AtomicU64,
+}
 
 /// See [`Count`].
 pub struct Counted(Count, Bytes);
@@ -41,18 +49,23 @@ pub struct Counted(Count, Bytes);
 impl Count {
     /// Adds `bytes`.
     pub fn add(&self, bytes: Bytes) -> Counted {
-        self.0.fetch_add(bytes.0, Relaxed);
+        self.0.most.fetch_max(self.0.now.fetch_add(bytes.0, Relaxed) + bytes.0, Relaxed);
         Counted(self.clone(), bytes)
     }
 
     pub(crate) fn get(&self) -> Bytes {
-        Bytes(self.0.load(Relaxed))
+        Bytes(self.0.now.load(Relaxed))
+    }
+
+    /// The most that it has been since the last call.
+    fn take_most(&self) -> Bytes {
+        Bytes(self.0.most.swap(0, Relaxed)).max(self.get())
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.0.fetch_sub(self.1.0, Relaxed);
+        self.0.0.now.fetch_sub(self.1.0, Relaxed);
     }
 }
 
@@ -82,9 +95,18 @@ pub(crate) struct Tiling {
     made_whole: Option<(String, Bytes)>,
     /// Something was not tiled, on an estimate that there was room.
     pub has_trusted_room: bool,
+    /// The meter's last peak has tiles in it.
+    has_swept: bool,
 }
 
 impl Tiling {
+    /// What an untiled step would have used since the last call, given this step's `peak` and what
+    /// it uses `now`.
+    pub fn untiled(&mut self, peak: Bytes, now: Bytes) -> Bytes {
+        let own = if std::mem::take(&mut self.has_swept) { now } else { peak };
+        (own + self.counts.deferred.take_most()).above(self.counts.cached.get())
+    }
+
     /// The chains of which some tile was made.
     pub fn tiled(&self) -> Vec<Tiled> {
         self.tiled.iter().filter(|it| it.tile_rows > 0).cloned().collect()
@@ -232,7 +254,8 @@ pub fn consider<B: Backend>(
     let counts = step.tiling.counts.clone();
     let lasting = step.lasting(tape.graph()).above(counts.cached.get());
     let (bytes, is_under_way) = (elements * item_bytes, counts.deferred.get() > Bytes::ZERO);
-    let plain = lasting + tape.store().plain_saved_bytes() + elements * BYTES_PER_LOGIT;
+    let loss = elements * BYTES_PER_LOGIT;
+    let plain = lasting + (tape.store().plain_saved_bytes() + loss).min(allowance + loss * MINOR);
     let Seed::Product { inner, is_batched, trains_weight } = seed else {
         return Ok((is_under_way || !trusts_room(step, plain)).then_some(Way::Tiled));
     };
@@ -367,9 +390,12 @@ pub fn make_room<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done<(),
     }
 }
 
-/// Tiles that had been made before were made again, at this `cost`.
-pub fn note_repeated<B: Backend>(session: &mut Session<B>, cost: Nanos) {
-    session.step.iter_mut().for_each(|step| step.note_overhead(cost));
+/// A sweep has ended. It took the time `repeated` for tiles that had been made before.
+pub fn note_sweep<B: Backend>(session: &mut Session<B>, repeated: Nanos) {
+    if let Some(step) = &mut session.step {
+        step.note_overhead(repeated);
+        step.tiling.has_swept = true;
+    }
 }
 
 /// How a sweep in forward is recorded. `work` tells it from others.

@@ -55,10 +55,10 @@ pub enum Training {
         #[arg(long)]
         model: Option<String>,
         /// Optimizer steps for each way.
-        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
         steps: u32,
         /// Sequences in a batch.
-        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+        #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
         batch: u32,
         /// Tokens in a sequence.
         #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]

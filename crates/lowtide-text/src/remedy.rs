@@ -190,8 +190,8 @@ impl Case<'_> {
             _ => return None,
         };
         Some(format!(
-            "with Budget(..., exact=False) or lowtide run --inexact, the logits are never made whole, \
-             and the step {gain}; results then agree only to rounding"
+            "with Budget(..., exact=False) or lowtide run --inexact, wide products are made a few \
+             rows at a time, and the step {gain}; results then agree only to rounding"
         ))
     }
 

@@ -16,11 +16,11 @@ from lowtide._compat import C, fallback, patches, table
 from lowtide._torch import modes
 
 # These reach a tensor's memory without the dispatcher, or ask for its class.
-_RAW_METHODS = """
-    __array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ _typed_storage apply_
-    as_subclass const_data_ptr data_ptr is_shared map2_ map_ numpy share_memory_ storage tolist
-    untyped_storage
-""".split()
+_RAW_METHODS = (
+    "__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__",
+    "_typed_storage", "apply_", "as_subclass", "const_data_ptr", "data_ptr", "is_shared", "map2_",
+    "map_", "numpy", "share_memory_", "storage", "tolist", "untyped_storage",
+)  # fmt: skip
 _NO_MEMORY = (
     "lowtide makes this tensor a few rows at a time, so it has no memory to point at\n"
     "help: call tensor.data_ptr() first, which makes all of it, or put the code that makes it "

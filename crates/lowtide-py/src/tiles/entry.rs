@@ -86,10 +86,10 @@ pub fn meet_deferred<'py>(
 
 /// The `__torch_dispatch__` of deferred tensors, for where the recorder is not on.
 #[pyfunction]
-#[pyo3(signature = (func, _types, args, kwargs=None))]
+#[pyo3(signature = (func, types, args, kwargs=None))]
 pub fn dispatch<'py>(
     func: &Bound<'py, PyAny>,
-    _types: &Bound<'py, PyAny>,
+    #[expect(unused_variables, reason = "PyTorch passes it")] types: &Bound<'py, PyAny>,
     args: &Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<Bound<'py, PyAny>> {

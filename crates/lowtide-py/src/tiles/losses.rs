@@ -63,13 +63,13 @@ pub fn nll<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
     let is_costly = Graph::of([&node]).nodes().iter().any(|it| it.multiplies());
     let mut job =
         Job { nodes: vec![node], collect: Collect::Rows, outputs: vec![losses], finish: None };
-    if !(is_costly
+    let waits = is_costly
         && reduction != NO_REDUCTION
         && lift.may_defer
         && lift.is_forward
-        && lift.needs_grad()?)
-        || !lift.shared.with(py, |session| Ok(lowtide_budget::tiling::may_wait(session)))?
-    {
+        && lift.needs_grad()?
+        && lift.shared.with(py, |session| Ok(lowtide_budget::tiling::may_wait(session)))?;
+    if !waits {
         return Ok(Some(Lifted::Job(Job { finish: Some(reduce), ..job })));
     }
     // Backward needs the total weight, but not the loss.

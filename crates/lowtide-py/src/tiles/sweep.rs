@@ -164,7 +164,7 @@ impl<'a> Sweep<'a> {
             None => Nanos(started.elapsed().as_nanos() as u64),
         };
         let in_step = shared.with(py, |session| {
-            tiling::note_repeated(
+            tiling::note_sweep(
                 session,
                 Nanos((cost.0 as f64 * repeated.share_of(expected)) as u64),
             );
