@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 import sys
 import time
@@ -76,6 +77,8 @@ def _load(name: str | None) -> tuple[Any, list[int]]:
     """A model and some text in its tokens. Without the hub, the default model starts at random."""
     # Otherwise transformers downloads kernels for a GPU, and lowtide cannot recompute those.
     os.environ["USE_HUB_KERNELS"] = "NO"
+    # transformers imports optional packages, whose deprecations are no matter for a demo.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     try:
         import transformers
     except ImportError:
