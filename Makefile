@@ -18,6 +18,9 @@ ifeq ($(DEVICE),mock)
 TORCH_DEVICE := cuda
 LAUNCHER := MOCK_CUDA_VALUES=1 OMP_NUM_THREADS=1 tests/mockgpu/run
 SUITE := --core $(if $(SLOW),,-k 'not thousand')
+# Unless SLOW is set, the second pass has only the tests whose kernels depend on that mode.
+AGAIN := $(if $(SLOW),,-k '(accelerator or gpu_models or random_programs or recurrent or replay \
+	or mockgpu or test_tiling.py) and not thousand')
 else
 TORCH_DEVICE := $(DEVICE)
 endif
@@ -34,7 +37,7 @@ demo: $(VENV)/built
 test: test-rust $(VENV)/built $(VENV)/tools
 	$(call pytest,$(VENV),--durations 10 $(SUITE))
 ifneq ($(DEVICE),cpu)
-	LOWTIDE_TEST_DETERMINISTIC=0 $(call pytest,$(VENV),$(SUITE))
+	LOWTIDE_TEST_DETERMINISTIC=0 $(call pytest,$(VENV),$(SUITE) $(AGAIN))
 endif
 
 test-rust:

@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.skipif(not shutil.which("cargo"), reason="the example needs cargo")
 
 
-@pytest.mark.parametrize("name", ["RL1", "RL2", "CM1", "CM2"])
+@pytest.mark.parametrize("name", [pytest.param("RL1", marks=pytest.mark.slow), "RL2", "CM1", "CM2"])
 def test_published_graphs_are_matched(name):
     path = graphs.DEFAULT_GRAPHS / f"{name}.json"
     if not path.exists():
