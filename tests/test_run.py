@@ -133,3 +133,13 @@ def test_processes_that_the_script_starts_are_covered(run):
     done = run(source, "--budget", "min", "train.py")
     assert done.stderr.count("lowtide: 1 step on cpu") == 2, done.stderr
     assert done.stderr.count("no training step was seen") == 1
+
+
+@pytest.mark.parametrize(("options", "row"), [([], "tiled  "), (["--inexact"], "tiled inexactly")])
+def test_the_summary_says_how_steps_were_tiled(run, options, row):
+    source = """
+    import torch
+    logits = torch.nn.Linear(16, 4000)(torch.randn(512, 16))
+    torch.nn.functional.cross_entropy(logits, torch.arange(512)).backward()
+    """
+    assert f"\n  {row}" in run(source, "--extra", "min", *options, "train.py").stderr

@@ -324,3 +324,36 @@ def test_a_loss_that_waits_for_its_backward_can_be_read_at_any_time():
         assert type(second) is torch.Tensor
     batch.head.weight.data.zero_()
     assert [second.item(), unused.item()] == pytest.approx([expected, expected])
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="it needs streams")
+def test_a_tensor_may_be_read_on_another_stream():
+    def step(block, batch):
+        side = torch.cuda.Stream()
+        with block:
+            logits = batch.logits()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                best = (logits.detach() * 2).max(-1).values
+            torch.cuda.current_stream().wait_stream(side)
+            losses.cross_entropy(batch, logits).backward()
+        return best, batch.take_gradients()
+
+    assert_identical(step, is_tiled=False)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_an_extension_may_take_the_pointer(tmp_path):
+    from torch.utils.cpp_extension import load_inline
+
+    source = "float last(at::Tensor x) { return x.data_ptr<float>()[x.numel() - 1]; }"
+    extension = load_inline("reader", source, functions="last", build_directory=str(tmp_path))
+
+    def step(block, batch):
+        with block:
+            logits = batch.logits()
+            losses.cross_entropy(batch, logits).backward()
+            return extension.last(logits / 3), batch.take_gradients()
+
+    assert_identical(step)

@@ -12,6 +12,8 @@ pub struct Tally {
     failed: u64,
     overshot: u64,
     quantized: u64,
+    /// The steps that were tiled to the same bits, and those whose products were tiled too.
+    tiled: [u64; 2],
     recomputed_ops: u64,
     plain_peak: Bytes,
     /// The step with the highest peak.
@@ -30,6 +32,8 @@ impl Tally {
         self.failed += u64::from(failed);
         self.overshot += u64::from(!failed && step.overshoot() > Bytes::ZERO);
         self.quantized += u64::from(step.quantized.as_ref().is_some_and(|it| !it.is_empty()));
+        let is_inexact = step.tiled.iter().any(|it| it.is_product);
+        self.tiled[usize::from(is_inexact)] += u64::from(!step.tiled.is_empty());
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
         if !failed {
@@ -39,6 +43,7 @@ impl Tally {
         for note in &step.notes {
             let is_alike = |known: &Note| match (known, note) {
                 (Note::CompiledWhole(_), Note::CompiledWhole(_)) => true,
+                (Note::MadeWhole(known, _), Note::MadeWhole(reader, _)) => known == reader,
                 _ => known == note,
             };
             if !self.notes.iter().any(is_alike) {
@@ -80,6 +85,8 @@ impl Tally {
             rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
         }
         for (name, count) in [
+            ("tiled", self.tiled[0]),
+            ("tiled inexactly", self.tiled[1]),
             ("quantized to FP8", self.quantized),
             ("OVERSHOOT", self.overshot),
             ("FAILED", self.failed),
