@@ -142,6 +142,16 @@ pub fn has_exact_scalars(name: &str, alpha: Option<f64>, second: Option<f64>) ->
     }
 }
 
+/// Whether the op, as in `aten.is_set_to.default`, looks at a storage beyond its tensor's elements.
+pub fn reads_storage(name: &str) -> bool {
+    name.contains("as_strided") || name.contains("is_set_to") || name.contains("_reshape_alias")
+}
+
+/// Whether an op along a row returns some of its elements, which may then be compared with it.
+pub fn returns_elements(name: &str) -> bool {
+    name.split('.').nth(1).is_some_and(|it| OpSet("max min amax amin topk gather").contains(it))
+}
+
 /// Whether the autograd node with this name, as in `MulBackward0`, may be given deferred tensors.
 pub fn may_tile_node(name: &str) -> bool {
     let Some((formula, number)) = name.rsplit_once("Backward") else { return false };

@@ -33,6 +33,9 @@ pub trait Kernels<P: Parts> {
         inputs: Vec<Self::Tile>,
     ) -> Result<Self::Tile, Self::Error>;
 
+    /// Present if `op` has to run on the same blocks of so many rows in every sweep.
+    fn block_rows(&self, op: &P::Op) -> Option<u64>;
+
     /// Some of a tile's rows.
     fn narrow(&mut self, tile: &Self::Tile, rows: Range<u64>) -> Result<Self::Tile, Self::Error>;
 
@@ -121,13 +124,37 @@ impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
             Body::Constant(stored) => (0..u64::MAX, self.kernels.stored(stored, None)?),
             Body::Whole(..) => (0..node.rows, self.kernels.whole(node)?),
             Body::Pick(map) => (rows.clone(), self.pick(node, map, rows)?),
-            Body::Op(op, grain) => {
-                let rows = grain.widen(rows, node.rows);
-                let inputs = node.inputs.iter().map(|input| self.tile(input, rows.clone()));
-                let inputs = inputs.collect::<Result<_, _>>()?;
-                (rows.clone(), self.kernels.run(op, rows.end - rows.start, inputs)?)
-            }
+            Body::Op(op, grain) => match self.kernels.block_rows(op) {
+                Some(block) => (rows.clone(), self.by_blocks(node, op, rows, block)?),
+                None => {
+                    let rows = grain.widen(rows, node.rows);
+                    (rows.clone(), self.run(node, op, rows)?)
+                }
+            },
         })
+    }
+
+    fn run(&mut self, node: &Node<P>, op: &P::Op, rows: Range<u64>) -> Result<K::Tile, K::Error> {
+        let inputs = node.inputs.iter().map(|input| self.tile(input, rows.clone()));
+        let inputs = inputs.collect::<Result<_, _>>()?;
+        self.kernels.run(op, rows.end - rows.start, inputs)
+    }
+
+    fn by_blocks(
+        &mut self,
+        node: &Node<P>,
+        op: &P::Op,
+        rows: Range<u64>,
+        block: u64,
+    ) -> Result<K::Tile, K::Error> {
+        let mut tile = self.kernels.allocate(node, rows.end - rows.start, false)?;
+        for first in (rows.start - rows.start % block..rows.end).step_by(block as usize) {
+            let made = self.run(node, op, first..node.rows.min(first + block))?;
+            let (start, end) = (first.max(rows.start), rows.end.min(first + block));
+            let (to, from) = (start - rows.start, start - first);
+            self.kernels.copy(&mut tile, &made, &[Run { to, source: 0, from, length: end - start }])?;
+        }
+        Ok(tile)
     }
 
     fn pick(

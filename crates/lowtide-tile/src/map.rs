@@ -48,6 +48,12 @@ impl RowMap {
         self.rows
     }
 
+    /// Whether neighbouring rows often come from far back in their source, as in a shuffle.
+    pub(crate) fn is_scattered(&self) -> bool {
+        let goes_back = |it: &&[Run]| it[0].source == it[1].source && it[1].from < it[0].from;
+        self.runs.windows(2).filter(goes_back).count() as u64 > self.rows / 16
+    }
+
     /// The parts of its runs that lie in `rows`, counted from the start of that range.
     pub fn runs_in(&self, rows: Range<u64>) -> impl Iterator<Item = Run> + '_ {
         let first = self.runs.partition_point(|run| run.to + run.length <= rows.start);

@@ -9,6 +9,8 @@ use crate::map::RowMap;
 const DEEPEST: u32 = 96;
 /// A chain that would take more ops than this for one tile is not worth deferring.
 const MOST_OPS: u32 = 1 << 12;
+/// A tile of shuffled rows takes about this many tiles of their source.
+const SCATTERED: u32 = 64;
 
 /// What the tensor library keeps in nodes.
 pub trait Parts {
@@ -92,7 +94,8 @@ impl<P: Parts> Node<P> {
     ) -> Arc<Node<P>> {
         let depth = 1 + inputs.iter().map(|it| it.depth).max().unwrap_or(0);
         let each = inputs.iter().map(|it| it.ops);
-        let ops = match body {
+        let ops = match &body {
+            Body::Pick(map) if map.is_scattered() => each.max().unwrap_or(0).saturating_mul(SCATTERED),
             Body::Pick(_) => each.max().unwrap_or(0),
             _ => each.fold(0, u32::saturating_add),
         };

@@ -26,6 +26,8 @@ pub fn smallest_tile(rows: u64) -> u64 {
 pub struct Demand {
     /// The rows of its longest matrix.
     pub rows: u64,
+    /// What it holds whatever the size of a tile.
+    pub fixed_bytes: Bytes,
     /// What it holds at once, for each row of a tile.
     pub row_bytes: Bytes,
     /// Likewise for each row of a strip.
@@ -73,7 +75,7 @@ impl Demand {
     /// What tiles of so many rows take.
     pub fn bytes(&self, tile_rows: u64) -> Bytes {
         let widened = |rows: u64| (rows + self.alignment.saturating_sub(1)).min(self.rows);
-        self.row_bytes * widened(tile_rows)
+        self.fixed_bytes + self.row_bytes * widened(tile_rows)
             + self.strip_row_bytes * widened(self.strip_rows(tile_rows))
     }
 

@@ -56,6 +56,10 @@ impl Kernels<Numbers> for Machine {
         Ok((0..rows as usize).map(|row| mix(salt, &inputs, row)).collect())
     }
 
+    fn block_rows(&self, op: &bool) -> Option<u64> {
+        op.then_some(4)
+    }
+
     fn narrow(&mut self, tile: &Vec<u64>, rows: Range<u64>) -> Result<Vec<u64>, ()> {
         Ok(tile[rows.start as usize..rows.end as usize].to_vec())
     }

@@ -53,6 +53,14 @@ for _name in _RAW_METHODS:
         setattr(Deferred, _name, _reading_whole(_name))
 
 
+def _set_data(self: Deferred, data: torch.Tensor) -> None:
+    _native.tiles.make_whole((self, data), "Tensor.data")
+    self.data = data
+
+
+setattr(Deferred, "data", property(vars(C.TensorBase)["data"].__get__, _set_data))  # noqa: B010
+
+
 def last_resort() -> Any:
     """The dispatch key that gets a deferred tensor's op if the caller has switched Python's off."""
     return C.DispatchKeySet(C._dispatch_key_parse(_SPARE_KEY))

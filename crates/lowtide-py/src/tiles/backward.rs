@@ -168,10 +168,11 @@ impl Hooks {
 
     /// An optimizer may step from a hook, where nobody sees it write.
     pub fn before_backward(py: Python<'_>, shared: &SharedSession) -> PyResult<()> {
-        match shared.tiles.is_active() {
-            true => shared.tiles.secure(py, shared, |leaf| leaf.is_trained),
-            false => Ok(()),
+        if shared.tiles.is_active() {
+            shared.tiles.secure(py, shared, |leaf| leaf.is_trained)?;
+            shared.tiles.keep_filled(py);
         }
+        Ok(())
     }
 
     /// Backward has ended. If it `has_completed`, no loss waits any longer.

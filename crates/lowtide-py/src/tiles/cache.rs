@@ -4,14 +4,13 @@
 use std::sync::{Arc, Mutex};
 
 use lowtide_budget::tiling::{Counted, Counts};
-use lowtide_tape::{Backend, Comparison};
 use lowtide_text::product_differs;
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
 
 use super::kernels::Tiler;
-use super::{Node, locked};
-use crate::backend::{Buffer, Checksum};
+use super::{Node, checksum, leaves, locked};
+use crate::backend::Checksum;
 use crate::errors::replay_error;
 use crate::shared::SharedSession;
 use crate::tensors::{is_sole_reference, storage_of};
@@ -63,18 +62,13 @@ impl Cache {
         }
         let Counts { cached, inexact_saving, .. } = &self.counts;
         let _counted = [cached.add(Bytes(node.bytes())), inexact_saving.add(self.inexact_saving)];
+        leaves::verify(py, shared, &node.inputs)?;
         let storage = storage_of(&tiler.make_whole(node)?)?;
-        let expected = locked(&self.checksum).clone();
-        let is_same = shared.with(py, |session| {
-            let backend = session.backend();
-            let buffer = backend.made(storage.clone(), node.bytes(), &node.kind)?;
-            Ok(match expected.map(|it| backend.verify(&buffer, &it)).transpose()? {
-                None | Some(Comparison::Same) => true,
-                Some(Comparison::Different) => false,
-                Some(Comparison::Later(pending)) => backend.first_mismatch(&[pending])?.is_none(),
-            })
+        shared.with(py, |session| {
+            Ok(session.backend().made(storage.clone(), node.bytes(), &node.kind).map(drop)?)
         })?;
-        if !is_same {
+        let expected = locked(&self.checksum).clone();
+        if !checksum::matches(shared, &storage, &node.kind, expected)? {
             return Err(replay_error(py, product_differs(node.rows, node.width)));
         }
         let _earlier =
@@ -91,8 +85,7 @@ impl Cache {
     ) -> PyResult<Option<Kept>> {
         let storage = locked(&self.kept).as_ref().map(|it| it.storage.bind(py).clone());
         if let Some(storage) = storage.filter(|_| locked(&self.checksum).is_none()) {
-            let buffer = Buffer::new(storage, node.bytes(), node.kind.clone())?;
-            let checksum = shared.with(py, |session| Ok(session.backend().checksum(&buffer)?))?;
+            let checksum = checksum::of(shared, &storage, &node.kind)?;
             *locked(&self.checksum) = Some(checksum);
         }
         Ok(locked(&self.kept).take())

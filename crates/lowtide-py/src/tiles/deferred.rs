@@ -50,6 +50,11 @@ impl Fate {
     pub fn new(counted: Option<Counted>) -> Arc<Fate> {
         Arc::new(Fate { counted: Mutex::new(counted), ..Fate::default() })
     }
+
+    /// Whether autograd has saved a tensor on the storage.
+    pub fn is_saved(self: &Arc<Fate>) -> bool {
+        Arc::strong_count(self) > 1
+    }
 }
 
 /// See the module's description.
@@ -214,7 +219,11 @@ impl Deferred {
             }
             Ok(())
         })?;
-        self.shared.tiles.add_filled(storage, &self.fate)
+        self.shared.tiles.add_filled(storage, &self.fate)?;
+        if !self.shared.with(py, |session| Ok(session.in_step() && !session.in_backward()))? {
+            self.shared.tiles.keep_filled(py);
+        }
+        Ok(())
     }
 
     /// A plain tensor that equals `tensor`, for an op that only reads it, unless making all of the

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lowtide_budget::tiling::{self, Candidate, FEWEST_ELEMENTS, FEWEST_ROWS, Seed, Way};
 use lowtide_ops::TensorShape;
-use lowtide_ops::rows::{Along, RowOp};
+use lowtide_ops::rows::{self, Along, RowOp};
 use lowtide_tile::NARROWEST;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -67,6 +67,7 @@ pub fn meet_deferred<'py>(
 
     let (site, name) = (lift.site, operator.name.as_str());
     let only_reads = operator.is_aten
+        && !rows::reads_storage(name)
         && operator.rule.class != lowtide_ops::OpClass::View
         && !operator.rule.writes.contains(&true)
         && backward::running(py)?.is_none();

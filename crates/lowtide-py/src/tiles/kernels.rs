@@ -1,11 +1,11 @@
 //! Runs PyTorch's ops on tiles. All of it is called [bare](Bindings::bare).
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use lowtide_ops::TensorShape;
-use lowtide_tile::{Body, Kernels, Run};
+use lowtide_tile::{Body, Kernels, Run, smallest_tile};
 use lowtide_units::Nanos;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::leaves::{Leaf, Stored};
-use super::{Node, TorchParts};
+use super::{Graph, Node, TorchParts};
 use crate::backend_state::BackendState;
 use crate::tensors::{Kind, Layout};
 use crate::torch::{Bindings, bindings};
@@ -47,19 +47,44 @@ pub struct Op {
     pub cost: Nanos,
     pub nature: Nature,
     pub has_run: AtomicBool,
+    /// Present once a product has been [pinned](pin): when that was, and the rows of its blocks.
+    pub pinned: OnceLock<(u64, u64)>,
+}
+
+/// Counts the products that have been pinned. A replay ignores those after its first run.
+static PINS: AtomicU64 = AtomicU64::new(0);
+
+/// A product rounds differently on tiles of another size. Once some of its elements have been
+/// returned they may be compared with it, so from now on it is made in blocks that never change.
+/// Returns whether each row of `node` then has the same bits in every sweep.
+pub fn pin(node: &Arc<Node>) -> bool {
+    let graph = Graph::of([node]);
+    let ops = || graph.nodes().iter().filter_map(|it| Some((it, op_of(it)?)));
+    let is_steady = ops().all(|(_, op)| op.nature != Nature::Unsteady);
+    for (node, op) in ops().filter(|(node, _)| is_steady && node.multiplies()) {
+        op.pinned.get_or_init(|| (PINS.fetch_add(1, Relaxed), 1 << smallest_tile(node.rows).ilog2()));
+    }
+    is_steady
+}
+
+/// See [`Tiler::pins`].
+pub fn pins() -> u64 {
+    PINS.load(Relaxed)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Nature {
     Product,
     Zeros,
+    /// A row's bits depend on its place in a tile.
+    Unsteady,
     Other,
 }
 
 impl Op {
     pub fn new(function: Py<PyAny>, args: Vec<Arg>) -> Op {
-        let (kwargs, state, cost, has_run) = Default::default();
-        Op { function, args, kwargs, state, cost, nature: Nature::Other, has_run }
+        let (kwargs, state, cost, has_run, pinned) = Default::default();
+        Op { function, args, kwargs, state, cost, nature: Nature::Other, has_run, pinned }
     }
 
     pub fn run<'py>(
@@ -112,6 +137,8 @@ pub fn matrix_of(node: &Node) -> Layout {
 
 /// What one sweep reads.
 pub struct Tiler<'py> {
+    /// How many products had been pinned when it first ran.
+    pub pins: u64,
     py: Python<'py>,
     torch: &'static Bindings,
     storages: FxHashMap<*const Leaf, Bound<'py, PyAny>>,
@@ -121,7 +148,7 @@ pub struct Tiler<'py> {
 impl<'py> Tiler<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Tiler<'py>> {
         let (storages, wholes) = Default::default();
-        Ok(Tiler { py, torch: bindings(py)?, storages, wholes })
+        Ok(Tiler { pins: pins(), py, torch: bindings(py)?, storages, wholes })
     }
 
     /// Has it read `storage` in place of the one that `leaf` knows.
@@ -169,6 +196,10 @@ impl<'py> Kernels<TorchParts> for Tiler<'py> {
 
     fn run(&mut self, op: &Op, rows: u64, inputs: Vec<Self::Tile>) -> PyResult<Self::Tile> {
         op.run(self.py, rows, inputs)
+    }
+
+    fn block_rows(&self, op: &Op) -> Option<u64> {
+        op.pinned.get().filter(|(when, _)| *when < self.pins).map(|&(_, rows)| rows)
     }
 
     fn narrow(&mut self, tile: &Self::Tile, rows: Range<u64>) -> PyResult<Self::Tile> {

@@ -1,23 +1,26 @@
 //! The real tensors that deferred ones are made from.
 //!
 //! An op reads its arguments when it is called, but a deferred one reads them later. So a leaf is
-//! copied before anything writes to it, and a write that nobody announced is an error.
+//! copied before anything writes to it, and a write that nobody announced is an error. Its version
+//! shows most of those, and its checksum the rest.
 
 use std::sync::{Arc, Mutex};
 
 use lowtide_budget::forward::{Access, Operand};
 use lowtide_ops::TensorShape;
 use lowtide_text::changed_since_deferred;
+use lowtide_tile::Body;
 use lowtide_units::Bytes;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use smallvec::smallvec;
 
-use super::{Graph, Node, locked};
-use crate::backend::{Source, Torch};
+use super::{Graph, Node, checksum, locked};
+use crate::backend::{Checksum, Source, Torch};
 use crate::devices::StreamId;
 use crate::errors::{internal_error, replay_error};
+use crate::shared::SharedSession;
 use crate::tensors::{
     Kind, Layout, Parts, attribute_of, bytes_of, is_parameter, key_of, storage_of, version_of,
 };
@@ -38,6 +41,8 @@ pub struct Leaf {
     pub is_trained: bool,
     stream: Option<StreamId>,
     state: Mutex<State>,
+    /// Of the bytes that it was given, for as long as anyone else could have written to them.
+    checksum: Mutex<Option<Checksum>>,
 }
 
 enum State {
@@ -88,6 +93,7 @@ impl Stored {
             is_trained: false,
             stream: device.current_stream(py)?,
             state: Mutex::new(State::Copy(copy.unbind())),
+            checksum: Mutex::new(None),
         };
         Ok(Some(Stored { leaf: Arc::new(leaf), layout: Layout { offset, ..layout.clone() } }))
     }
@@ -100,7 +106,7 @@ fn weight_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAn
 }
 
 impl Leaf {
-    pub fn new(tensor: &Bound<'_, PyAny>, Parts { storage, layout }: &Parts<'_>) -> PyResult<Leaf> {
+    pub fn new(shared: &SharedSession, tensor: &Bound<'_, PyAny>, Parts { storage, layout }: &Parts<'_>) -> PyResult<Leaf> {
         let (py, torch) = (tensor.py(), bindings(tensor.py())?);
         let version = torch.unseen(py, || match version_of(tensor) {
             Ok(now) => Ok(Some(Arc::new((layout.kind.version_probe(tensor)?.unbind(), now)))),
@@ -118,6 +124,7 @@ impl Leaf {
             is_trained,
             stream: layout.kind.device.current_stream(py)?,
             state: Mutex::new(State::Original { storage: weak, pinned: None, version }),
+            checksum: Mutex::new(Some(checksum::of(shared, storage, &layout.kind)?)),
         })
     }
 
@@ -151,6 +158,18 @@ impl Leaf {
         Ok(storage)
     }
 
+    /// Fails unless it still has the bytes that it was given.
+    pub fn verify(&self, py: Python<'_>, shared: &SharedSession) -> PyResult<()> {
+        let expected = locked(&self.checksum).clone();
+        if !checksum::matches(shared, &self.storage(py)?, &self.kind, expected)? {
+            return Err(replay_error(py, changed_since_deferred(Bytes(self.bytes))));
+        }
+        if self.original(py).is_none() {
+            let _needless = locked(&self.checksum).take();
+        }
+        Ok(())
+    }
+
     /// From now on it reads a copy. One that cannot be read any more is left to raise when it is.
     pub fn copy(&self, py: Python<'_>) -> PyResult<()> {
         let Some(storage) = self.original(py).filter(|_| self.storage(py).is_ok()) else {
@@ -177,10 +196,17 @@ impl Leaf {
 
     /// The tape has given back what was saved, which it may have made again.
     pub fn restore(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let weak = PyWeakrefReference::new(&storage_of(tensor)?)?.unbind();
-        if let State::Original { storage, pinned: None, .. } = &mut *locked(&self.state) {
-            *storage = weak;
-        }
+        let given = storage_of(tensor)?;
+        let weak = PyWeakrefReference::new(&given)?.unbind();
+        let is_new = self.original(tensor.py()).is_none_or(|it| !it.is(&given));
+        let _needless = match &mut *locked(&self.state) {
+            State::Original { storage, pinned: None, .. } if is_new => {
+                *storage = weak;
+                // The tape checks what it makes.
+                locked(&self.checksum).take()
+            }
+            _ => None,
+        };
         Ok(())
     }
 
@@ -222,6 +248,16 @@ pub fn leaves_of<'a>(nodes: impl IntoIterator<Item = &'a Arc<Node>>) -> Vec<Arc<
     let graph = Graph::of(nodes);
     let leaves = graph.stored().map(|stored| &stored.leaf);
     leaves.filter(|leaf| seen.insert(Arc::as_ptr(leaf))).cloned().collect()
+}
+
+/// [Verifies](Leaf::verify) those of `nodes` that are leaves.
+pub fn verify<'a>(
+    py: Python<'_>,
+    shared: &SharedSession,
+    nodes: impl IntoIterator<Item = &'a Arc<Node>>,
+) -> PyResult<()> {
+    let is_leaf = |it: &&Arc<Node>| matches!(it.body, Body::Stored(_) | Body::Constant(_));
+    leaves_of(nodes.into_iter().filter(is_leaf)).iter().try_for_each(|it| it.verify(py, shared))
 }
 
 /// Keeps leaves in memory.

@@ -139,11 +139,11 @@ impl<'a, 'py> Lift<'a, 'py> {
             None if !deferred.is_empty() => self.call_bare(self.call.args)?,
             None => return Ok(None),
         };
-        let needs_grad =
-            node.flatten().map(|(sequence, node)| self.shared.tiles.add_node(sequence, node));
+        let node = node.flatten();
+        node.iter().for_each(|&(sequence, node)| self.shared.tiles.add_node(sequence, node));
         if self.site.is_some() && op != RowOp::View {
             self.shared
-                .with(self.py, |session| tiling::note_deferred(session, needs_grad.is_some()))?;
+                .with(self.py, |session| tiling::note_deferred(session, node.is_some()))?;
         }
         Ok(Some(result))
     }
@@ -278,15 +278,20 @@ impl<'a, 'py> Lift<'a, 'py> {
         let Layout { shape, offset, .. } = &target.layout;
         let view = need!(RowView::of(shape, *offset, whole.width, target.lead()));
         // What autograd has saved of it would have to change too.
-        need!(
-            (view.columns == (0..whole.width) && Arc::strong_count(&deferred.fate) == 1)
-                .then_some(())
-        );
+        need!((view.columns == (0..whole.width) && !deferred.fate.is_saved()).then_some(()));
+        // PyTorch refuses some overlaps of a source and the target, and reads others as it writes.
+        for source in self.call.args.iter().skip(1) {
+            let is_own = Deferred::of(&source)?.is_some_and(|it| Arc::ptr_eq(&it, &deferred));
+            if is_own && deferred.layout_of(&source)? != target.layout {
+                return Ok(None);
+            }
+        }
         let mut origins: Vec<_> = (0..whole.rows).map(|row| Some((0, row))).collect();
         for (row, offset) in (0..).zip(view.lead.offsets()) {
-            need!(
-                origins[(view.first + offset) as usize].replace((1, row)).filter(|old| old.0 == 0)
-            );
+            let earlier = origins[(view.first + offset) as usize].replace((1, row));
+            if earlier.is_some_and(|(source, _)| source == 1) {
+                return Ok(None);
+            }
         }
         let is_whole = view.has_all(whole.rows);
         deferred.assign(

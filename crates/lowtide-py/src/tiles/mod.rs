@@ -6,6 +6,7 @@
 
 mod backward;
 mod cache;
+mod checksum;
 mod deferred;
 mod entry;
 mod extensions;

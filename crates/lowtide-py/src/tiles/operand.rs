@@ -40,7 +40,7 @@ impl Operand<'_> {
         if let Some(copy) = Stored::copy_if_cheap(&self.tensor, &parts)? {
             return Ok(copy);
         }
-        let leaf = lift.shared.tiles.leaf(&self.tensor, &parts)?;
+        let leaf = lift.shared.tiles.leaf(lift.shared, &self.tensor, &parts)?;
         // FSDP2 frees a unit's weights under their owner.
         if leaf.is_weight() && lift.shared.with(lift.py, |it| Ok(tiling::is_in_sharded_unit(it)))? {
             super::registry::copy_leaf(lift.py, lift.shared, &leaf)?;

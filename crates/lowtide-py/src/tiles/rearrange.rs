@@ -12,7 +12,7 @@ use pyo3::types::PyTuple;
 use pyo3::{IntoPyObjectExt, intern};
 
 use super::job::{Collect, Job, Output};
-use super::kernels::{Arg, Nature, Op, op_of};
+use super::kernels::{Arg, Nature, Op, op_of, pin};
 use super::lift::{Lift, Lifted, need};
 use super::operand::{Operand, broadcast, pick};
 use super::{Node, rowwise};
@@ -240,6 +240,7 @@ pub fn index<'py>(lift: &Lift<'_, 'py>) -> PyResult<Option<Lifted<'py>>> {
         pick(vec![need!(operand.rows(lift, operand.lead())?)], map),
         need!(columns.rows(lift, columns.lead())?),
     ];
+    need!(pin(&inputs[0]).then_some(()));
     let op = Op::new(lift.aten("gather")?, vec![Arg::Tile, lift.value(1)?, Arg::Tile]);
     let output = Output { kind: operand.layout.kind, sizes };
     let node = lift.node(op, Grain::ANY, inputs, rows.len() as u64, &output);

@@ -65,11 +65,21 @@ impl Registry {
 
     /// A deferred storage has been made as `storage`.
     pub(super) fn add_filled(&self, storage: &Bound<'_, PyAny>, fate: &Arc<Fate>) -> PyResult<()> {
-        if Arc::strong_count(fate) > 1 {
+        if fate.is_saved() {
             let entry = (PyWeakrefReference::new(storage)?.unbind(), Arc::downgrade(fate));
             locked(&self.entries).filled.insert(key_of(storage), entry);
         }
         Ok(())
+    }
+
+    /// Writes go unseen from here on, so autograd keeps the tensors that the user's code has made.
+    pub(super) fn keep_filled(&self, py: Python<'_>) {
+        let filled = std::mem::take(&mut locked(&self.entries).filled);
+        for (storage, fate) in filled.into_values() {
+            if let Some((storage, fate)) = storage.bind(py).upgrade().zip(fate.upgrade()) {
+                *locked(&fate.written) = Some(storage.unbind());
+            }
+        }
     }
 
     pub(super) fn add_node(&self, sequence: u64, node: TiledNode) {
@@ -86,13 +96,17 @@ impl Registry {
     }
 
     /// The leaf for the storage of `tensor`, as that is now.
-    pub(super) fn leaf(&self, tensor: &Bound<'_, PyAny>, parts: &Parts<'_>) -> PyResult<Arc<Leaf>> {
-        if let Some(leaf) =
-            self.leaf_on(&parts.storage).filter(|it| it.storage(tensor.py()).is_ok())
-        {
+    pub(super) fn leaf(
+        &self,
+        shared: &SharedSession,
+        tensor: &Bound<'_, PyAny>,
+        parts: &Parts<'_>,
+    ) -> PyResult<Arc<Leaf>> {
+        let is_intact = |leaf: &Arc<Leaf>| leaf.verify(tensor.py(), shared).is_ok();
+        if let Some(leaf) = self.leaf_on(&parts.storage).filter(is_intact) {
             return Ok(leaf);
         }
-        let leaf = Arc::new(Leaf::new(tensor, parts)?);
+        let leaf = Arc::new(Leaf::new(shared, tensor, parts)?);
         self.is_active.store(true, Relaxed);
         locked(&self.entries).leaves.insert(key_of(&parts.storage), Arc::downgrade(&leaf));
         Ok(leaf)
@@ -164,11 +178,11 @@ impl Registry {
             false => pending::run_all(py, shared).and_then(|()| self.secure(py, shared, |_| true)),
         };
         let freed = self.free_products(py, shared, |_| true);
+        self.keep_filled(py);
         let mut entries = locked(&self.entries);
         entries.nodes.clear();
         entries.leaves.retain(|_, leaf| leaf.strong_count() > 0);
-        entries.filled.retain(|_, (_, fate)| fate.strong_count() > 0);
-        self.is_active.store(!entries.leaves.is_empty() || !entries.filled.is_empty(), Relaxed);
+        self.is_active.store(!entries.leaves.is_empty(), Relaxed);
         secured.and(if has_failed { Ok(()) } else { freed })
     }
 }

@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use super::Node;
 use super::job::{Collect, Finish, Job, Output};
-use super::kernels::{Arg, Op};
+use super::kernels::{Arg, Nature, Op, pin};
 use super::lift::{Lift, Lifted, need};
 use super::operand::{Operand, broadcast};
 use crate::tensors::is_tensor;
@@ -97,7 +97,32 @@ pub fn pointwise<'py>(lift: &Lift<'_, 'py>, is_exact: bool) -> PyResult<Option<L
     }
     let kind = need!(inputs.iter().find(|it| it.rows > 0)).kind.clone();
     let op = need!(lift.own_op(tile_args(lift, &operands), &kind)?);
-    conclude(lift, (op, Grain::ANY), inputs, lead)
+    let grain = pointwise_grain(&operands).filter(|_| is_exact);
+    conclude(lift, need!(with_grain(lift, op, grain)), inputs, lead)
+}
+
+/// In half precision, the CPU rounds an integer operand first, unless it has one value for all
+/// elements. A tile must not change which of the two it is.
+fn pointwise_grain(operands: &[(usize, Operand<'_>)]) -> Option<Grain> {
+    let all = || operands.iter().map(|it| (&it.1.layout.kind, &it.1.layout.shape));
+    let has_halves = all().any(|(kind, _)| kind.is_float && kind.item_bytes < 4);
+    let mut integers = all()
+        .filter(|(kind, shape)| !kind.is_float && !kind.is_boolean && !shape.sizes.is_empty())
+        .peekable();
+    match has_halves && integers.peek().is_some() {
+        true => integers
+            .all(|(_, shape)| shape.extent() > shape.item_bytes)
+            .then_some(Grain { alignment: 1, least: 2 }),
+        false => Some(Grain::ANY),
+    }
+}
+
+/// An op that keeps its bits on no `grain` may still be tiled if that is not asked for.
+fn with_grain(lift: &Lift<'_, '_>, op: Op, grain: Option<Grain>) -> Option<(Op, Grain)> {
+    match grain {
+        Some(grain) => Some((op, grain)),
+        None => (!lift.is_exact).then_some((Op { nature: Nature::Unsteady, ..op }, Grain::ANY)),
+    }
 }
 
 /// The dimensions that an argument names, in order.
@@ -139,32 +164,41 @@ pub fn along<'py>(
         args[index] =
             if arg.extract::<i64>().is_ok() { lift.value(-1)? } else { lift.value([-1])? };
     }
-    let device = &first.layout.kind.device;
+    // A narrow result is made once, so its rounding matters only if it has to be exact.
     let grain = match along {
-        _ if !lift.is_exact => Grain::ANY,
-        Along::Moves => Grain::ANY,
-        // A single row is shared among threads, and a strided one is summed in another order.
-        _ if device.is_cpu => {
-            need!(
-                (along == Along::Softmax || first.layout.shape.strides.last() == Some(&1))
-                    .then_some(())
-            );
-            Grain { alignment: 1, least: 2 }
-        }
-        // Its factor is the number of rows over the number of elements, each rounded to a float.
-        Along::Mean => return Ok(None),
-        _ => {
-            need!((device.is_cuda && !device.is_rocm).then_some(()));
-            for (index, operand) in &operands {
-                args[*index] = Arg::Skewed(need!(skew_of(operand, along)));
-            }
-            let sums = rows::least_rows_of_a_sum(first.width(), device.multiprocessors);
-            Grain { alignment: ALIGNED_ROWS, least: if along == Along::Softmax { 1 } else { sums } }
-        }
+        Along::Sum | Along::Mean | Along::LogSumExp if !lift.is_exact => Some(Grain::ANY),
+        _ => grain_along(&operands, along, &mut args),
     };
     let inputs = operands.iter().map(|(_, operand)| operand.rows(lift, lead));
     let inputs = need!(inputs.collect::<PyResult<Option<Vec<_>>>>()?);
-    conclude(lift, (need!(lift.own_op(args, &first.layout.kind)?), grain), inputs, lead)
+    need!((!rows::returns_elements(&lift.operator.name) || pin(&inputs[0])).then_some(()));
+    let op = need!(lift.own_op(args, &first.layout.kind)?);
+    conclude(lift, need!(with_grain(lift, op, grain)), inputs, lead)
+}
+
+/// The tiles on which such an op keeps its bits, if any. It may change how `args` are passed.
+fn grain_along(operands: &[(usize, Operand<'_>)], along: Along, args: &mut [Arg]) -> Option<Grain> {
+    let first = &operands[0].1;
+    let device = &first.layout.kind.device;
+    match along {
+        Along::Moves => Some(Grain::ANY),
+        // A single row is shared among threads, and a strided one is summed in another order.
+        _ if device.is_cpu => {
+            let is_dense = along == Along::Softmax || first.layout.shape.strides.last() == Some(&1);
+            is_dense.then_some(Grain { alignment: 1, least: 2 })
+        }
+        // Its factor is the number of rows over the number of elements, each rounded to a float.
+        Along::Mean => None,
+        _ if !device.is_cuda || device.is_rocm => None,
+        _ => {
+            for (index, operand) in operands {
+                args[*index] = Arg::Skewed(skew_of(operand, along)?);
+            }
+            let sums = rows::least_rows_of_a_sum(first.width(), device.multiprocessors);
+            let least = if along == Along::Softmax { 1 } else { sums };
+            Some(Grain { alignment: ALIGNED_ROWS, least })
+        }
+    }
 }
 
 /// How many elements past an aligned address a GPU's kernel would find the first row, if the rows

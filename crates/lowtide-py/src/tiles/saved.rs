@@ -65,7 +65,7 @@ impl SavedRows {
         }
         let contents = Contents::Rows(self.node.clone(), Arc::new(Pins::of(py, [&self.node])));
         let output = Job::whole(&self.node).outputs.remove(0);
-        let whole = Deferred::create(py, &self.shared, output, contents, Fate::new(None))?;
+        let whole = Deferred::create(py, &self.shared, output, contents, self.fate.clone())?;
         let deferred = Deferred::of(&whole)?.expect("it has just been made");
         let tensor = deferred.view(&whole, &self.layout)?;
         if backward::running(py)?.is_none() {

@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 
 use super::cache::Cache;
 use super::job::{self, Collect, Job};
-use super::kernels::{Tiler, matrix_of, op_of};
-use super::leaves::{Leaf, leaves_of};
+use super::kernels::{Tiler, matrix_of, op_of, pins};
+use super::leaves::{self, Leaf, leaves_of};
 use super::{Node, Schedule};
 use crate::backend::{Buffer, Call, Torch};
 use crate::devices::{Device, StreamId};
@@ -39,6 +39,8 @@ pub struct Program {
     leaves: Vec<Arc<Leaf>>,
     /// The rows of each.
     tile_and_strip: (u64, u64),
+    /// See [`Tiler::pins`].
+    pins: u64,
     stream: Option<StreamId>,
 }
 
@@ -53,6 +55,7 @@ impl Program {
         let (schedule, torch) = (job::schedule(jobs), bindings(py)?);
         let replay = || {
             let mut tiler = Tiler::new(py)?;
+            tiler.pins = self.pins;
             for (leaf, buffer) in self.leaves.iter().zip(inputs) {
                 tiler.substitute(leaf, buffer.acquire(py, false)?.clone());
             }
@@ -116,6 +119,10 @@ impl<'a> Sweep<'a> {
             let halves = job.nodes.iter().filter(|node| node.item_bytes < 4);
             demand.row_bytes += Bytes(halves.map(|node| 4 * node.width).sum());
         }
+        let blocks = schedule.graph().nodes().iter().filter_map(|it| {
+            Some(Bytes(op_of(it)?.pinned.get()?.1 * it.row_bytes()))
+        });
+        demand.fixed_bytes = blocks.max().unwrap_or_default();
         Sweep { place, jobs, schedule, demand, fills }
     }
 
@@ -180,7 +187,7 @@ impl<'a> Sweep<'a> {
                 (self.jobs[0].clone(), sizes.tile_and_strip, self.place.stream);
             let call = pending
                 .wants_call()
-                .then(|| Call::Sweep(Arc::new(Program { job, leaves, tile_and_strip, stream })));
+                .then(|| Call::Sweep(Arc::new(Program { job, leaves, tile_and_strip, pins: pins(), stream })));
             match fresh {
                 Ok(fresh) => {
                     let ran = Ran { call, fresh: fresh.into_iter().flatten().collect(), cost };
@@ -288,6 +295,9 @@ impl<'a> Sweep<'a> {
     fn compute<'py>(&self, py: Python<'py>, sizes: &Sizes) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (shared, mut tiler) = (self.place.shared, Tiler::new(py)?);
         let (mut over, mut _kept) = (None, None);
+        let tiled = self.schedule.graph().nodes().iter().filter(|it| !matches!(it.body, Body::Whole(..)));
+        let roots = self.jobs.iter().flat_map(|job| &job.nodes);
+        leaves::verify(py, shared, tiled.flat_map(|it| &it.inputs).chain(roots))?;
         for (node, cache) in self.schedule.graph().wholes() {
             let storage = cache.storage(py, shared, &mut tiler, node)?;
             tiler.set_whole(node, &storage)?;
