@@ -3,7 +3,7 @@
 usage: python tiling.py [--rows N] [--width N] [--vocabulary N] [--rounds N]
 
 The exact form gets 0.4 of the plain peak as its limit. `exact=False` gets the peak of each peer in
-turn, plus 1%. All variants run on one thread, and `race.py` says how they are timed.
+turn, plus 1%, or its floor if that is higher. All variants run on one thread, and `race.py` says how they are timed.
 """
 
 import argparse
@@ -60,8 +60,12 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
         peers["linear_cross_entropy"] = fused
     for name, loss in peers.items():
         add(name, loss, None)
-        budget = lowtide.Budget(extra=SLACK * peaks[name], exact=False)
-        add(f"exact=False at the peak of {name}", plain, budget)
+        name_here, limit = f"exact=False at the peak of {name}", SLACK * peaks[name]
+        try:
+            add(name_here, plain, lowtide.Budget(extra=limit, exact=False))
+        except lowtide.BudgetError as error:
+            budget = lowtide.Budget(extra=error.floor_bytes, exact=False)
+            add("exact=False at its floor, above that peak", plain, budget)
 
     print(f"{rows} x {width} x {vocabulary}, with a {'trained' if is_trained else 'frozen'} head")
     times = dict(zip(steps, race.seconds_of(list(steps.values()), rounds), strict=True))
@@ -75,7 +79,7 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"rows": 4096, "width": 768, "vocabulary": 32000, "rounds": 2}.items():
+    for option, default in {"rows": 2048, "width": 1024, "vocabulary": 32000, "rounds": 2}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     torch.set_num_threads(1)
     torch.manual_seed(0)

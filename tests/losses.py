@@ -152,6 +152,18 @@ def distilled_by_token(batch, logits):
     return (terms.sum(-1) * batch.mask).mean() + cross_entropy(batch, logits)
 
 
+def jensen_shannon(batch, logits):
+    student, teacher = (upcast(it).log_softmax(-1) for it in (logits, batch.teacher()))
+    mixture = torch.logsumexp(torch.stack([student - 0.5, teacher - 0.9]), dim=0)
+    terms = (F.kl_div(mixture, it, reduction="none", log_target=True) for it in (student, teacher))
+    return sum(terms)[batch.mask].sum() / batch.mask.sum()
+
+
+def banned(batch, logits):
+    logits[..., -5:] = -1e4
+    return F.cross_entropy(upcast(logits).flatten(0, 1), batch.tokens.flatten() // 2)
+
+
 def entropy(batch, logits):
     logits = upcast(logits)
     return (logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)).mean()
@@ -173,5 +185,5 @@ def top_k(batch, logits):
 ALL = [
     *(cross_entropy, summed, unreduced, smoothed, weighted, shifted, capped, unpadded, masked),
     *(indexed, with_z_loss, trainer_smoothed, with_metrics, dpo, grpo, distilled),
-    *(distilled_by_token, entropy, by_hand, top_k),
+    *(distilled_by_token, entropy, by_hand, top_k, jensen_shannon, banned),
 ]

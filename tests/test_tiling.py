@@ -205,3 +205,36 @@ def test_the_middle_of_an_mlp_is_tiled_only_if_inexact(dropout, share):
 def test_exact_takes_only_a_boolean():
     with pytest.raises(TypeError, match="exact must be True or False, not 'no'"):
         lowtide.Budget(exact="no")
+
+
+def test_a_head_may_be_an_einsum():
+    batch = Batch(length=257, vocabulary=1031, width=8)
+    batch.logits = lambda: torch.einsum("btd,vd->btv", batch.hidden, batch.head.weight)
+    plain_peak, plain = measure(contextlib.nullcontext(), lambda: batch.train(losses.summed))
+    budget = lowtide.Budget(extra="min", exact=False)
+    peak, results = measure(budget, lambda: batch.train(losses.summed))
+    assert peak <= 0.12 * plain_peak
+    torch.testing.assert_close(results, plain)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_loss_that_cannot_be_tiled_takes_no_more_than_it_plainly_does(exact):
+    batch = Batch(length=257)
+
+    def train():
+        F.cross_entropy(batch.logits().transpose(1, 2), batch.labels).backward()
+        return batch.take_gradients()
+
+    plain_peak = measure(contextlib.nullcontext(), train)[0]
+    assert measure(lowtide.Budget(extra="min", exact=exact), train)[0] <= 1.02 * plain_peak
+
+
+@pytest.mark.parametrize("then", [torch.clone, torch.sigmoid, lambda x: x.softmax(-1)])
+def test_inexact_logits_equal_their_own_maximum(then):
+    batch = Batch(width=128, vocabulary=4099)
+    with lowtide.Budget(extra="min", exact=False):
+        scores = then(batch.logits()[batch.mask])
+        best = scores.amax(-1, keepdim=True)
+        assert (scores == best).any(-1).all()
+        best.sum().backward()
+    assert batch.hidden.grad[batch.mask].any(-1).all()

@@ -357,3 +357,65 @@ def test_an_extension_may_take_the_pointer(tmp_path):
             return extension.last(logits / 3), batch.take_gradients()
 
     assert_identical(step)
+
+
+def assigned(logits):
+    earlier = logits.detach()
+    logits.data = logits.data * 2
+    return earlier.clone(), logits
+
+
+def written_in_a_hook(logits):
+    capped = logits.tanh()
+    loss = capped.logsumexp(-1).sum()
+    capped.register_hook(lambda _: capped.data.mul_(0.5).new_empty(0).sum().item() or None)
+    return loss.backward()
+
+
+def times_integers(logits):
+    halves, counts = logits.bfloat16(), torch.arange(301, 431).view(2, 65, 1)
+    return (halves * counts[0, 0]).logsumexp(-1), (logits.bfloat16() / counts).max(-1).values
+
+
+ODD_USES = [
+    *(assigned, written_in_a_hook, times_integers),
+    lambda x: torch.as_strided_copy((x * 2)[1, 40:], (5, 5), (2053, 1), 7),
+    lambda x: x.detach()[0].add_(x.detach()[1]).clone(),
+]
+
+
+@pytest.mark.parametrize("use", ODD_USES)
+def test_odd_uses_keep_their_bits(use):
+    def step(block, batch):
+        with block:
+            results = use(batch.logits())
+        return results, batch.take_gradients()
+
+    assert_identical(step, is_tiled=False)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("ending", ["backward", "failure"])
+def test_a_write_that_leaves_the_version_alone_is_an_error(exact, ending):
+    batch = Batch(width=64)
+    with contextlib.suppress(ZeroDivisionError), lowtide.Budget(extra="min", exact=exact):
+        logits = batch.logits()
+        loss = logits.logsumexp(-1).sum()
+        if ending == "failure":
+            raise ZeroDivisionError
+        del logits
+    batch.head.weight.data.mul_(2)
+    with pytest.raises(lowtide.ReplayError, match="had put off"):
+        logits.tolist() if ending == "failure" else loss.backward()
+
+
+def test_a_lossy_budget_may_tile():
+    batch = Batch(sequences=16, width=256)
+    batch.logits = lambda: batch.head(batch.hidden.sin().cos().exp())
+    expected = batch.train(losses.cross_entropy)
+    budget = lowtide.Budget(extra="min", lossy="fp8")
+    for _ in range(3):
+        with budget:
+            found = batch.train(losses.cross_entropy)
+        assert all((it - own).norm() < 0.1 * own.norm() for it, own in zip(found, expected))
+    assert budget.last.tiled_bytes > 0

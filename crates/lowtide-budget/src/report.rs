@@ -45,6 +45,8 @@ impl FloorEvidence {
         let lowered = self.traces.iter().map(|trace| {
             let mut trace = Trace::clone(trace);
             for &(event, saving) in &trace.inexact_savings {
+                // The smallest tiles of some losses are larger than was allowed for.
+                let saving = saving - saving / 32;
                 let event = &mut trace.problem.events[event];
                 (event.idle, event.busy) = (event.idle.above(saving), event.busy.above(saving));
                 event.busy.raise_to(trace.start);

@@ -570,7 +570,7 @@ impl<B: Backend> Step<B> {
         };
         let (terms, notes) = (self.terms(), self.tiling.with_note(self.totals.notes()));
         let inexact_floor = match shortfall {
-            Shortfall::Step if self.is_exact() => {
+            Shortfall::Step if self.is_exact() && !self.tiling.has_untileable => {
                 self.judge().inexact_floor(self.tracer().map(Tracer::trace)).map_err(Error::Plan)?
             }
             _ => None,

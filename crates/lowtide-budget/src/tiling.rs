@@ -93,6 +93,8 @@ pub(crate) struct Tiling {
     inexact_saving: Option<Bytes>,
     /// The largest deferred tensor that had to be made, and who read it.
     made_whole: Option<(String, Bytes)>,
+    /// One had to be made that `exact=False` would not have spared.
+    pub has_untileable: bool,
     /// Something was not tiled, on an estimate that there was room.
     pub has_trusted_room: bool,
     /// The meter's last peak has tiles in it.
@@ -332,6 +334,11 @@ pub fn note_made_whole<B: Backend>(session: &mut Session<B>, reader: &str, bytes
     if let Some(largest) = largest.filter(|it| it.as_ref().is_none_or(|it| it.1 < bytes)) {
         *largest = Some((reader.to_owned(), bytes));
     }
+}
+
+/// A deferred tensor is made whole for a reader that could not take tiles with `exact=False` either.
+pub fn note_untileable<B: Backend>(session: &mut Session<B>) {
+    session.step.iter_mut().for_each(|step| step.tiling.has_untileable = true);
 }
 
 /// The rows and the width of each middle that the step tiles. Any gradient of such a shape may be

@@ -79,8 +79,8 @@ const UNTAGGED: OpSet =
 /// Derivatives that are made of such ops, and give the same bits for a subclass as for a tensor.
 const NODES: OpSet = OpSet(
     "Abs Add Addmm Alias Amax Amin AsStrided Bmm Cat Clamp ClampMax ClampMin Clone Div Exp Expand \
-     Expm1 Gather Gelu Index Log Log1P LogSoftmax Logsumexp Max Maximum Mean Min Minimum Mm Mul \
-     NanToNum NativeDropout Neg NllLoss Permute Pow Reciprocal Relu ReshapeAlias Rsub Select Sigmoid Silu Slice \
+     Expm1 Gather Gelu Index Log Log1P Logaddexp LogSoftmax Logsumexp Max Maximum Mean Min Minimum Mm Mul \
+     NanToNum Nansum NativeDropout Neg NllLoss Permute Pow Reciprocal Relu ReshapeAlias Rsub Select Sigmoid Silu Slice \
      Softmax Split SplitWithSizes Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Topk Transpose Unbind \
      UnsafeView Unsqueeze View Where Xlogy",
 );
@@ -105,7 +105,9 @@ impl RowOp {
                 RowOp::Along(2, Along::Softmax)
             }
             ("logsumexp", _) => RowOp::Along(1, Along::LogSumExp),
-            ("sum", "default" | "dim_IntList") => RowOp::Along(1, Along::Sum),
+            ("sum", "default" | "dim_IntList") | ("nansum", "default") => {
+                RowOp::Along(1, Along::Sum)
+            }
             ("mean", "default" | "dim") => RowOp::Along(1, Along::Mean),
             ("max" | "min" | "any" | "all", "dim")
             | ("amax" | "amin" | "argmax" | "argmin" | "gather", _)
@@ -129,6 +131,11 @@ impl RowOp {
             ("embedding", _) => RowOp::Embedding,
             _ => return None,
         })
+    }
+
+    /// Whether a call that cannot be tiled to the same bits may still be tiled to rounding.
+    pub fn may_be_inexact(self) -> bool {
+        matches!(self, RowOp::Pointwise { .. } | RowOp::Along(_, Along::Sum | Along::Mean))
     }
 }
 

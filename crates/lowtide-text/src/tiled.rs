@@ -34,7 +34,7 @@ pub fn changed_since_deferred(bytes: Bytes) -> String {
     format!(
         "cannot make a tensor that lowtide had put off: an input of {bytes} has been modified by an \
          inplace operation, or resized, where lowtide could not copy it first (in backward, on \
-         another thread, or after the budget's block)\n{KEEP}"
+         another thread, through NumPy, or after the budget's block)\n{KEEP}"
     )
 }
 

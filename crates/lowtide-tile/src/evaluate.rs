@@ -152,7 +152,11 @@ impl<'a, P: Parts, K: Kernels<P>> Evaluator<'a, P, K> {
             let made = self.run(node, op, first..node.rows.min(first + block))?;
             let (start, end) = (first.max(rows.start), rows.end.min(first + block));
             let (to, from) = (start - rows.start, start - first);
-            self.kernels.copy(&mut tile, &made, &[Run { to, source: 0, from, length: end - start }])?;
+            self.kernels.copy(
+                &mut tile,
+                &made,
+                &[Run { to, source: 0, from, length: end - start }],
+            )?;
         }
         Ok(tile)
     }

@@ -95,7 +95,9 @@ impl<P: Parts> Node<P> {
         let depth = 1 + inputs.iter().map(|it| it.depth).max().unwrap_or(0);
         let each = inputs.iter().map(|it| it.ops);
         let ops = match &body {
-            Body::Pick(map) if map.is_scattered() => each.max().unwrap_or(0).saturating_mul(SCATTERED),
+            Body::Pick(map) if map.is_scattered() => {
+                each.max().unwrap_or(0).saturating_mul(SCATTERED)
+            }
             Body::Pick(_) => each.max().unwrap_or(0),
             _ => each.fold(0, u32::saturating_add),
         };

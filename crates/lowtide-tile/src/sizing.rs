@@ -75,7 +75,8 @@ impl Demand {
     /// What tiles of so many rows take.
     pub fn bytes(&self, tile_rows: u64) -> Bytes {
         let widened = |rows: u64| (rows + self.alignment.saturating_sub(1)).min(self.rows);
-        self.fixed_bytes + self.row_bytes * widened(tile_rows)
+        self.fixed_bytes
+            + self.row_bytes * widened(tile_rows)
             + self.strip_row_bytes * widened(self.strip_rows(tile_rows))
     }
 

@@ -56,8 +56,8 @@ impl Kernels<Numbers> for Machine {
         Ok((0..rows as usize).map(|row| mix(salt, &inputs, row)).collect())
     }
 
-    fn block_rows(&self, op: &bool) -> Option<u64> {
-        op.then_some(4)
+    fn block_rows(&self, &(salt, grain, _): &(u64, Grain, u64)) -> Option<u64> {
+        (grain == Grain::ANY && salt % 2 == 0).then_some(4)
     }
 
     fn narrow(&mut self, tile: &Vec<u64>, rows: Range<u64>) -> Result<Vec<u64>, ()> {

@@ -182,6 +182,7 @@ def add_rows(total: torch.Tensor, tile: torch.Tensor) -> None:
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """Adds `left.T @ right` to `total`, without rounding it to the factors' type."""
+    total = total.view(total.shape[-2:])
     if left.dtype != total.dtype and _widens_products(total.device):
         torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
     else:
@@ -192,6 +193,10 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
 def _widens_products(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def logsumexp_of_pair(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.stack([first, second]).logsumexp(0)
 
 
 def nll_of_rows(
@@ -227,7 +232,7 @@ class Bindings:
     def __init__(self, python_keys: Any) -> None:
         self.deferred_type, self.handler_keys = Deferred, (python_keys | last_resort()).raw_repr()
         self.mode, self.aten = _InNode(), torch.ops.aten
-        self.guard = guard
+        self.guard, self.logsumexp_of_pair = guard, logsumexp_of_pair
         self.hollow, self.number_rows, self.copy_rows = hollow, number_rows, copy_rows
         self.skew, self.sum_type, self.new_total = skew, sum_type, new_total
         self.add_rows, self.add_product = add_rows, add_product

@@ -200,6 +200,10 @@ impl Deferred {
                 // The error itself matters more than a failure to add to it.
                 let _ = bindings(py).and_then(explain);
             })?;
+        // Its reader may well make two more of its size.
+        if reader.name.is_some() && self.shared.with(py, |it| tiling::is_short_of(it, bytes * 2))? {
+            self.shared.tiles.free_products(py, &self.shared, |_| true)?;
+        }
         self.settle(&storage_of(&made[0])?)
     }
 
@@ -232,6 +236,7 @@ impl Deferred {
         &self,
         tensor: &Bound<'py, PyAny>,
         site: Option<Site>,
+        may_lend: bool,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let Some(Contents::Rows(node, _pins)) = self.contents() else { return Ok(None) };
         let (py, mut layout) = (tensor.py(), self.layout_of(tensor)?);
@@ -239,7 +244,9 @@ impl Deferred {
         let first = layout.offset / node.width / ALIGNED_ROWS * ALIGNED_ROWS;
         let end = (layout.offset + layout.shape.extent() / node.item_bytes).div_ceil(node.width);
         let storage = match &node.body {
-            Body::Whole(_, cache) if is_here => sweep::lend(py, &self.shared, &node, cache)?,
+            Body::Whole(_, cache) if is_here && (may_lend || cache.is_kept()) => {
+                sweep::lend(py, &self.shared, &node, cache)?
+            }
             _ if end <= first || 2 * (end - first) > node.rows => return Ok(None),
             _ => {
                 let map: RowMap = (first..end).map(|row| Some((0, row))).collect();

@@ -71,15 +71,24 @@ pub fn meet_deferred<'py>(
         && operator.rule.class != lowtide_ops::OpClass::View
         && !operator.rule.writes.contains(&true)
         && backward::running(py)?.is_none();
+    // A recorded op would keep a whole product that it was lent, unless its result is small.
+    let may_lend = match operator.rows {
+        Some(RowOp::Along(_, Along::Sum | Along::Mean)) => true,
+        Some(_) => false,
+        None => !lift.needs_grad()?,
+    };
     let mut args: Vec<_> = call.args.iter().collect();
     for arg in args.iter_mut().filter(|_| only_reads) {
-        let excerpt = Deferred::of(arg)?.map(|it| it.excerpt(arg, site)).transpose()?;
+        let excerpt = Deferred::of(arg)?.map(|it| it.excerpt(arg, site, may_lend)).transpose()?;
         excerpt.flatten().into_iter().for_each(|excerpt| *arg = excerpt);
     }
     let args = PyTuple::new(py, args)?;
     // The gradient of a whole product is meant to be made whole.
     let is_meant = matches!(operator.rows, Some(RowOp::Product(_))) && !lift.is_forward;
     for deferred in deferred_in(&Invocation { args: &args, ..*call })? {
+        if !is_meant && !operator.rows.is_some_and(RowOp::may_be_inexact) {
+            shared.tell(py, tiling::note_untileable)?;
+        }
         deferred.fill(py, Reader { name: (!is_meant).then_some(name), site })?;
     }
     Ok(Outcome::Plain(args))
@@ -108,6 +117,7 @@ pub fn make_whole(value: &Bound<'_, PyAny>, reader: &str, lasting: bool) -> PyRe
     let py = value.py();
     each_tensor(bindings(py)?, value, &mut |tensor| {
         let Some(deferred) = Deferred::of(tensor)? else { return Ok(()) };
+        deferred.shared.tell(py, tiling::note_untileable)?;
         if lasting {
             let width = deferred.node().map(|node| node.width);
             deferred.shared.tell(py, |session| tiling::rule_out(session, width))?;
@@ -197,7 +207,8 @@ pub fn begin_chain<'py>(
             let right = call.args.get_item(left + 1)?;
             let trains_weight =
                 width >= NARROWEST && needs_grad(&right)? && torch.may_build_graph(py)?;
-            let is_batched = operator.name.contains("bmm");
+            let is_batched =
+                shape_of(torch, &right)?.is_some_and(|it| as_matrix(&it.sizes).0 > inner);
             (right, (rows, width), Seed::Product { inner, is_batched, trains_weight })
         }
         Some(RowOp::Embedding) => {

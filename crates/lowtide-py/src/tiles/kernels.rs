@@ -1,8 +1,8 @@
 //! Runs PyTorch's ops on tiles. All of it is called [bare](Bindings::bare).
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use lowtide_ops::TensorShape;
 use lowtide_tile::{Body, Kernels, Run, smallest_tile};
@@ -62,7 +62,8 @@ pub fn pin(node: &Arc<Node>) -> bool {
     let ops = || graph.nodes().iter().filter_map(|it| Some((it, op_of(it)?)));
     let is_steady = ops().all(|(_, op)| op.nature != Nature::Unsteady);
     for (node, op) in ops().filter(|(node, _)| is_steady && node.multiplies()) {
-        op.pinned.get_or_init(|| (PINS.fetch_add(1, Relaxed), 1 << smallest_tile(node.rows).ilog2()));
+        op.pinned
+            .get_or_init(|| (PINS.fetch_add(1, Relaxed), 1 << smallest_tile(node.rows).ilog2()));
     }
     is_steady
 }

@@ -106,7 +106,11 @@ fn weight_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAn
 }
 
 impl Leaf {
-    pub fn new(shared: &SharedSession, tensor: &Bound<'_, PyAny>, Parts { storage, layout }: &Parts<'_>) -> PyResult<Leaf> {
+    pub fn new(
+        shared: &SharedSession,
+        tensor: &Bound<'_, PyAny>,
+        Parts { storage, layout }: &Parts<'_>,
+    ) -> PyResult<Leaf> {
         let (py, torch) = (tensor.py(), bindings(tensor.py())?);
         let version = torch.unseen(py, || match version_of(tensor) {
             Ok(now) => Ok(Some(Arc::new((layout.kind.version_probe(tensor)?.unbind(), now)))),

@@ -142,8 +142,7 @@ impl<'a, 'py> Lift<'a, 'py> {
         let node = node.flatten();
         node.iter().for_each(|&(sequence, node)| self.shared.tiles.add_node(sequence, node));
         if self.site.is_some() && op != RowOp::View {
-            self.shared
-                .with(self.py, |session| tiling::note_deferred(session, node.is_some()))?;
+            self.shared.with(self.py, |session| tiling::note_deferred(session, node.is_some()))?;
         }
         Ok(Some(result))
     }
@@ -272,13 +271,13 @@ impl<'a, 'py> Lift<'a, 'py> {
     }
 
     /// The op writes the rows of `node` to its first argument.
-    fn assign(&self, node: Arc<Node>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    fn assign(&self, mut node: Arc<Node>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let target = need!(self.operand(0)?);
         let (deferred, whole) = need!(Deferred::of(&target.tensor)?.zip(target.node.clone()));
         let Layout { shape, offset, .. } = &target.layout;
         let view = need!(RowView::of(shape, *offset, whole.width, target.lead()));
         // What autograd has saved of it would have to change too.
-        need!((view.columns == (0..whole.width) && !deferred.fate.is_saved()).then_some(()));
+        need!((!deferred.fate.is_saved()).then_some(()));
         // PyTorch refuses some overlaps of a source and the target, and reads others as it writes.
         for source in self.call.args.iter().skip(1) {
             let is_own = Deferred::of(&source)?.is_some_and(|it| Arc::ptr_eq(&it, &deferred));
@@ -294,6 +293,18 @@ impl<'a, 'py> Lift<'a, 'py> {
             }
         }
         let is_whole = view.has_all(whole.rows);
+        if view.columns != (0..whole.width) {
+            let own = view.lead.offsets().map(|it| Some((0, view.first + it)));
+            let rows =
+                if is_whole { whole.clone() } else { pick(vec![whole.clone()], own.collect()) };
+            let mut args = vec![Arg::Tile, Arg::Tile];
+            for value in [1, view.columns.start, view.columns.end] {
+                args.push(self.value(value)?);
+            }
+            let body = Body::Op(Op::new(self.aten("slice_scatter")?, args), Grain::ANY);
+            let shape = (rows.rows, whole.width, whole.item_bytes);
+            node = Node::new(whole.kind.clone(), shape, body, vec![rows, node]);
+        }
         deferred.assign(
             self.py,
             if is_whole { node } else { pick(vec![whole, node], origins.into_iter().collect()) },

@@ -77,6 +77,7 @@ pub struct Bindings {
     pub new_total: Py<PyAny>,
     pub add_rows: Py<PyAny>,
     pub add_product: Py<PyAny>,
+    pub logsumexp_of_pair: Py<PyAny>,
     pub nll_of_rows: Py<PyAny>,
     pub explain: Py<PyAny>,
 }

@@ -21,29 +21,39 @@ pub fn product<'py>(
     way: Option<Way>,
 ) -> PyResult<Option<Lifted<'py>>> {
     let operands = (0..first + 2).map(|index| lift.operand(index));
-    let operands = need!(operands.collect::<PyResult<Option<Vec<_>>>>()?);
+    let mut operands = need!(operands.collect::<PyResult<Option<Vec<_>>>>()?);
     let [.., left, right] = &operands[..] else { return Ok(None) };
     let is_alike = |it: &Operand<'_>| TorchParts::are_alike(&it.layout.kind, &left.layout.kind);
     let inner = right.lead().last().map(|&it| it as u64);
+    let rank = if lift.operator.name.contains("bmm") { 3 } else { 2 };
+    need!([left, right].iter().all(|it| it.sizes().len() == rank).then_some(()));
     need!((operands.iter().all(is_alike) && inner == Some(left.width())).then_some(()));
     let op = need!(lift.own_op(operands.iter().map(|_| Arg::Tile).collect(), &left.layout.kind)?);
-    let op = Op { nature: Nature::Product, ..op };
+    let mut op = Op { nature: Nature::Product, ..op };
     if let Some(Way::Whole { inexact_saving }) = way {
         return whole(lift, op, &operands, inexact_saving);
     }
     // Beside a whole product, tiling this one would change bits and save nothing.
     let graph = Graph::of(operands.iter().filter_map(|it| it.node.as_ref()));
     let is_tiled = way.is_some() || graph.nodes().iter().any(|it| it.multiplies());
-    need!(
-        (is_tiled && !lift.is_exact && left.sizes().len() == 2 && right.sizes().len() == 2)
-            .then_some(())
-    );
+    need!((is_tiled && !lift.is_exact).then_some(()));
+    // `einsum` multiplies batches of one matrix.
+    let batch = left.sizes()[..left.sizes().len() - 2].to_vec();
+    need!((batch.iter().all(|&it| it == 1) && right.sizes().starts_with(&batch)).then_some(()));
+    for Operand { layout, .. } in operands.iter_mut().filter(|_| !batch.is_empty()) {
+        layout.shape.sizes.remove(0);
+        layout.shape.strides.remove(0);
+        op.function = lift.aten("mm")?;
+    }
+    let [.., left, right] = &operands[..] else { return Ok(None) };
+    let sizes = [&batch[..], &[left.sizes()[0], right.sizes()[1]]].concat();
+    let output = Output { kind: left.layout.kind.clone(), sizes };
     let is_transposed =
         left.node.is_some() && left.layout.shape.strides[0] == 1 && left.sizes()[0] > 1;
     match right.node.is_some() || is_transposed {
-        true if first == 0 => over_rows(lift, left, right),
+        true if first == 0 => over_rows(lift, left, right, output),
         true => Ok(None),
-        false => by_rows(lift, op, &operands),
+        false => by_rows(lift, op, &operands, output),
     }
 }
 
@@ -62,14 +72,8 @@ fn whole<'py>(
     saving: Bytes,
 ) -> PyResult<Option<Lifted<'py>>> {
     let [.., left, right] = operands else { return Ok(None) };
-    let rank = if lift.operator.name.contains("bmm") { 3 } else { 2 };
-    let are_matrices = [left, right].iter().all(|it| it.sizes().len() == rank);
-    need!(
-        (are_matrices
-            && left.lead()[..rank - 2] == right.lead()[..rank - 2]
-            && has_plain_bias(operands))
-        .then_some(())
-    );
+    let batch = ..left.sizes().len() - 2;
+    need!((left.lead()[batch] == right.lead()[batch] && has_plain_bias(operands)).then_some(()));
     let inputs =
         need!(operands.iter().map(|it| it.constant(lift)).collect::<PyResult<Option<Vec<_>>>>()?);
     let kind = left.layout.kind.clone();
@@ -91,6 +95,7 @@ fn by_rows<'py>(
     lift: &Lift<'_, 'py>,
     op: Op,
     operands: &[Operand<'py>],
+    output: Output,
 ) -> PyResult<Option<Lifted<'py>>> {
     let [bias @ .., left, right] = operands else { return Ok(None) };
     need!(has_plain_bias(operands).then_some(()));
@@ -98,8 +103,6 @@ fn by_rows<'py>(
         bias.iter().map(|it| it.constant(lift)).collect::<PyResult<_>>()?;
     inputs.extend([left.rows(lift, left.lead())?, right.constant(lift)?]);
     let inputs = need!(inputs.into_iter().collect::<Option<Vec<_>>>());
-    let output =
-        Output { kind: left.layout.kind.clone(), sizes: vec![left.sizes()[0], right.sizes()[1]] };
     let node = lift.node(op, Grain::ANY, inputs, left.sizes()[0] as u64, &output);
     if right.width() >= left.width() {
         return Ok(Some(Lifted::Rows(node, output.sizes)));
@@ -118,6 +121,7 @@ fn over_rows<'py>(
     lift: &Lift<'_, 'py>,
     left: &Operand<'py>,
     right: &Operand<'py>,
+    output: Output,
 ) -> PyResult<Option<Lifted<'py>>> {
     let mut transposed = Operand {
         tensor: left.tensor.clone(),
@@ -128,9 +132,6 @@ fn over_rows<'py>(
     transposed.layout.shape.strides.reverse();
     let nodes =
         vec![need!(transposed.rows(lift, right.lead())?), need!(right.rows(lift, right.lead())?)];
-    let outputs = vec![Output {
-        kind: left.layout.kind.clone(),
-        sizes: vec![left.sizes()[0], right.sizes()[1]],
-    }];
+    let outputs = vec![output];
     lift.within_node(Job { nodes, collect: Collect::Product, outputs, finish: None }).map(Some)
 }

@@ -12,7 +12,7 @@ use super::Node;
 use super::job::{Collect, Finish, Job, Output};
 use super::kernels::{Arg, Nature, Op, pin};
 use super::lift::{Lift, Lifted, need};
-use super::operand::{Operand, broadcast};
+use super::operand::{Operand, broadcast, pick};
 use crate::tensors::is_tensor;
 
 /// A result is wide if its rows are at least this long, and this share of its arguments' rows.
@@ -53,7 +53,8 @@ pub fn conclude<'py>(
     let mut outputs = need!(lift.try_out(&op, &inputs, lead)?);
     let widest = inputs.iter().map(|it| it.width).max().unwrap_or(0);
     let node = lift.node(op, grain, inputs, lead.iter().product::<i64>() as u64, &outputs[0]);
-    Ok(Some(match outputs.len() == 1 && node.width >= WIDE.max(widest / WIDE_SHARE) {
+    let writes = lift.operator.rule.writes.contains(&true);
+    Ok(Some(match outputs.len() == 1 && (writes || node.width >= WIDE.max(widest / WIDE_SHARE)) {
         true => Lifted::Rows(node, outputs.remove(0).sizes),
         false => {
             Lifted::Job(Job { nodes: vec![node], collect: Collect::Rows, outputs, finish: None })
@@ -151,13 +152,12 @@ pub fn along<'py>(
         None if lift.operator.name.contains("topk") => vec![rank - 1],
         None => Vec::new(),
     };
+    if named == [0] && rank > 2 && first.sizes()[0] == 2 && along == Along::LogSumExp {
+        return of_pair(lift, first);
+    }
     if named != [rank - 1] {
         let is_sum = matches!(along, Along::Sum | Along::Mean) && first.layout.kind.is_float;
-        return if is_sum && !lift.is_exact {
-            across_rows(lift, first, &named, along)
-        } else {
-            Ok(None)
-        };
+        return if is_sum && !lift.is_exact { across_rows(lift, first, &named) } else { Ok(None) };
     }
     let mut args = tile_args(lift, &operands);
     if let Some(arg) = lift.arg(index) {
@@ -174,6 +174,20 @@ pub fn along<'py>(
     need!((!rows::returns_elements(&lift.operator.name) || pin(&inputs[0])).then_some(()));
     let op = need!(lift.own_op(args, &first.layout.kind)?);
     conclude(lift, need!(with_grain(lift, op, grain)), inputs, lead)
+}
+
+/// A `logsumexp` of two stacked tensors, which mixes distributions. Two terms add in either order.
+fn of_pair<'py>(lift: &Lift<'_, 'py>, pair: &Operand<'py>) -> PyResult<Option<Lifted<'py>>> {
+    let both = need!(pair.rows(lift, pair.lead())?);
+    let half = both.rows / 2;
+    let inputs = [0, half].map(|first| {
+        pick(vec![both.clone()], (first..first + half).map(|it| Some((0, it))).collect())
+    });
+    let keeps = lift.arg(2).map_or(Ok(false), |it| it.is_truthy())?;
+    let lead = [&[1][..usize::from(keeps)], &pair.lead()[1..]].concat();
+    let op = need!(lift.own_op(vec![Arg::Tile, Arg::Tile], &pair.layout.kind)?);
+    let op = Op { function: lift.torch.tiles.logsumexp_of_pair.clone_ref(lift.py), ..op };
+    conclude(lift, (op, Grain::ANY), inputs.into(), &lead)
 }
 
 /// The tiles on which such an op keeps its bits, if any. It may change how `args` are passed.
@@ -226,14 +240,13 @@ fn across_rows<'py>(
     lift: &Lift<'_, 'py>,
     operand: &Operand<'py>,
     named: &[i64],
-    along: Along,
 ) -> PyResult<Option<Lifted<'py>>> {
     let (py, lead, kind) = (lift.py, operand.lead(), &operand.layout.kind);
     let node = need!(operand.rows(lift, lead)?);
     let keeps = lift.arg(2).map_or(Ok(false), |it| it.is_truthy())?;
     let has_own_type = lift.keyword("dtype").is_none();
     if named.iter().copied().eq(0..lead.len() as i64) && !named.is_empty() {
-        need!((along == Along::Sum && has_own_type).then_some(()));
+        need!((lift.operator.name.starts_with("aten.sum") && has_own_type).then_some(()));
         let mut sizes = vec![1; if keeps { lead.len() } else { 0 }];
         sizes.push(node.width as i64);
         let outputs = vec![Output { kind: kind.clone(), sizes }];
@@ -246,7 +259,7 @@ fn across_rows<'py>(
     let (wide, kwargs) = (lift.torch.tiles.sum_type.bind(py), PyDict::new(py));
     kwargs
         .set_item(dtype, lift.torch.bare(py, || wide.call1((kind.empty(py),))?.getattr(dtype))?)?;
-    let name = if along == Along::Mean { "mean" } else { "sum" };
+    let name = need!(lift.operator.name.split('.').nth(1));
     let mut op = Op::new(lift.aten(name)?, vec![Arg::Tile, lift.value([-1])?, lift.value(true)?]);
     op.kwargs = Some(kwargs.unbind());
     let result_type =

@@ -119,9 +119,11 @@ impl<'a> Sweep<'a> {
             let halves = job.nodes.iter().filter(|node| node.item_bytes < 4);
             demand.row_bytes += Bytes(halves.map(|node| 4 * node.width).sum());
         }
-        let blocks = schedule.graph().nodes().iter().filter_map(|it| {
-            Some(Bytes(op_of(it)?.pinned.get()?.1 * it.row_bytes()))
-        });
+        let blocks = schedule
+            .graph()
+            .nodes()
+            .iter()
+            .filter_map(|it| Some(Bytes(op_of(it)?.pinned.get()?.1 * it.row_bytes())));
         demand.fixed_bytes = blocks.max().unwrap_or_default();
         Sweep { place, jobs, schedule, demand, fills }
     }
@@ -185,9 +187,9 @@ impl<'a> Sweep<'a> {
             };
             let (job, tile_and_strip, stream) =
                 (self.jobs[0].clone(), sizes.tile_and_strip, self.place.stream);
-            let call = pending
-                .wants_call()
-                .then(|| Call::Sweep(Arc::new(Program { job, leaves, tile_and_strip, pins: pins(), stream })));
+            let call = pending.wants_call().then(|| {
+                Call::Sweep(Arc::new(Program { job, leaves, tile_and_strip, pins: pins(), stream }))
+            });
             match fresh {
                 Ok(fresh) => {
                     let ran = Ran { call, fresh: fresh.into_iter().flatten().collect(), cost };
@@ -295,7 +297,8 @@ impl<'a> Sweep<'a> {
     fn compute<'py>(&self, py: Python<'py>, sizes: &Sizes) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (shared, mut tiler) = (self.place.shared, Tiler::new(py)?);
         let (mut over, mut _kept) = (None, None);
-        let tiled = self.schedule.graph().nodes().iter().filter(|it| !matches!(it.body, Body::Whole(..)));
+        let tiled =
+            self.schedule.graph().nodes().iter().filter(|it| !matches!(it.body, Body::Whole(..)));
         let roots = self.jobs.iter().flat_map(|job| &job.nodes);
         leaves::verify(py, shared, tiled.flat_map(|it| &it.inputs).chain(roots))?;
         for (node, cache) in self.schedule.graph().wholes() {
