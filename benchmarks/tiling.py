@@ -2,8 +2,9 @@
 
 usage: python tiling.py [--rows N] [--width N] [--vocabulary N] [--rounds N]
 
-The exact form gets 0.4 of the plain peak as its limit. `exact=False` gets the peak of each peer in
-turn, plus 1%, or its floor if that is higher. All variants run on one thread, and `race.py` says how they are timed.
+The exact form gets 0.4 of the plain peak as its limit, and `exact=False` gets the peak of each peer
+in turn, plus 1%. A limit that is out of reach gives way to the floor. All variants run on one
+thread, and `race.py` says how they are timed.
 """
 
 import argparse
@@ -51,30 +52,30 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
         steps[name], peaks[name] = step, max(peak_bytes(step) for _ in range(2))
         gradients[name] = torch.cat([it.grad.flatten() for it in leaves])
 
+    def add_budget(name: str, limit: float, exact: bool) -> None:
+        try:
+            add(name, plain, lowtide.Budget(extra=limit, exact=exact))
+        except lowtide.BudgetError as error:
+            add(f"{name} (its floor)", plain, lowtide.Budget(extra=error.floor_bytes, exact=exact))
+
     steps: dict[str, Step] = {}
     peaks, gradients = {}, {}
     add("plain", plain, None)
-    add("lowtide", plain, lowtide.Budget(extra=0.4 * peaks["plain"]))
+    add_budget("lowtide", 0.4 * peaks["plain"], exact=True)
     peers = {"checkpointed chunks": chunked}
     if hasattr(F, "linear_cross_entropy"):
         peers["linear_cross_entropy"] = fused
     for name, loss in peers.items():
         add(name, loss, None)
-        name_here, limit = f"exact=False at the peak of {name}", SLACK * peaks[name]
-        try:
-            add(name_here, plain, lowtide.Budget(extra=limit, exact=False))
-        except lowtide.BudgetError as error:
-            budget = lowtide.Budget(extra=error.floor_bytes, exact=False)
-            add("exact=False at its floor, above that peak", plain, budget)
+        add_budget(f"exact=False, beside {name}", SLACK * peaks[name], exact=False)
 
     print(f"{rows} x {width} x {vocabulary}, with a {'trained' if is_trained else 'frozen'} head")
     times = dict(zip(steps, race.seconds_of(list(steps.values()), rounds), strict=True))
     for name, found in gradients.items():
         error = (found - gradients["plain"]).norm() / gradients["plain"].norm()
         bits = f"off by {error:.0e}" if error else "identical"
-        print(
-            f"  {name:48} {peaks[name] / MIB:5.0f} MiB {times[name] / times['plain']:5.2f}  {bits}"
-        )
+        ratio = times[name] / times["plain"]
+        print(f"  {name:52} {peaks[name] / MIB:6.1f} MiB {ratio:5.2f}  {bits}")
 
 
 if __name__ == "__main__":
