@@ -43,19 +43,24 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
         return F.linear_cross_entropy(hidden, head.weight, labels, reduction="sum", options=options)
 
     def add(name: str, loss: Callable[[], torch.Tensor], budget: lowtide.Budget | None) -> None:
-        def step() -> None:
-            for leaf in leaves:
-                leaf.grad = None
+        def step() -> list[torch.Tensor]:
             with budget or contextlib.nullcontext():
                 (loss() / rows).backward()
+            # A step that began by freeing the last one's gradients would seem that much smaller.
+            found = [it.grad for it in leaves]
+            for leaf in leaves:
+                leaf.grad = None
+            return found
 
         steps[name], peaks[name] = step, max(peak_bytes(step) for _ in range(2))
-        gradients[name] = torch.cat([it.grad.flatten() for it in leaves])
+        gradients[name] = torch.cat([it.flatten() for it in step()])
 
     def add_budget(name: str, limit: float, exact: bool) -> None:
         try:
             add(name, plain, lowtide.Budget(extra=limit, exact=exact))
         except lowtide.BudgetError as error:
+            for leaf in leaves:
+                leaf.grad = None
             add(f"{name} (its floor)", plain, lowtide.Budget(extra=error.floor_bytes, exact=exact))
 
     steps: dict[str, Step] = {}
@@ -80,7 +85,7 @@ def compare(rows: int, width: int, vocabulary: int, rounds: int, is_trained: boo
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"rows": 2048, "width": 1024, "vocabulary": 32000, "rounds": 2}.items():
+    for option, default in {"rows": 2048, "width": 1024, "vocabulary": 16000, "rounds": 2}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     torch.set_num_threads(1)
     torch.manual_seed(0)
