@@ -403,7 +403,7 @@ def test_a_write_that_leaves_the_version_alone_is_an_error(exact, ending):
         loss = logits.logsumexp(-1).sum()
         if ending == "failure":
             raise ZeroDivisionError
-        del logits
+        logits = None
     batch.head.weight.data.mul_(2)
     with pytest.raises(lowtide.ReplayError, match="had put off"):
         logits.tolist() if ending == "failure" else loss.backward()
@@ -417,5 +417,6 @@ def test_a_lossy_budget_may_tile():
     for _ in range(3):
         with budget:
             found = batch.train(losses.cross_entropy)
-        assert all((it - own).norm() < 0.1 * own.norm() for it, own in zip(found, expected))
+        for it, own in zip(found, expected, strict=True):
+            assert (it - own).norm() < 0.1 * own.norm()
     assert budget.last.tiled_bytes > 0
