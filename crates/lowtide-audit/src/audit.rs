@@ -3,16 +3,20 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use lowtide_ops::{AuditRule, Role};
+use lowtide_ops::{AuditRule, Domain, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::formula::Disagreement;
 use crate::kernel::{Brief, Call, Outcome, Reproduction};
 use crate::schedule::{Names, Schedule};
-use crate::{Finding, Ledger, Place, Site, Spec, Tensor, Unchecked, Verdict, device_of};
+use crate::{
+    Finding, Ledger, Place, Site, Spec, Tensor, Unchecked, Verdict, derivative, device_of,
+};
 
 /// A step with more distinct calls than this starts again on its costlier checks.
 const SIGNATURES_KEPT: usize = 1 << 16;
+/// The name under which compiled graphs are counted.
+pub const COMPILED: &str = "torch.compile";
 
 /// Who called an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +47,8 @@ pub struct Audit {
     reproductions: FxHashMap<usize, Arc<Reproduction>>,
     /// The calls that have had the costlier checks in this step.
     signatures: FxHashSet<u64>,
+    /// The compiled graphs that have a finding, which took several compilations to make.
+    faulty_graphs: FxHashSet<u64>,
     was_in_backward: bool,
     /// The process that opened the block. Data-loader workers inherit the mode, and are left alone.
     process: u32,
@@ -59,6 +65,7 @@ impl Audit {
             ledger: Ledger::default(),
             reproductions: FxHashMap::default(),
             signatures: FxHashSet::default(),
+            faulty_graphs: FxHashSet::default(),
             was_in_backward: false,
             process: 0,
         }
@@ -122,9 +129,7 @@ impl Audit {
         in_backward: bool,
         in_checkpoint: bool,
     ) -> Option<Duty> {
-        if std::mem::replace(&mut self.was_in_backward, in_backward) && !in_backward {
-            self.signatures.clear();
-        }
+        self.note_phase(in_backward);
         let has_values = rule.role != Role::Bookkeeping;
         let is_checked = has_values && self.covers(&rule.op);
         let is_watched = self.schedule.is_due() && caller == Caller::Step && self.only.is_none();
@@ -195,8 +200,62 @@ impl Audit {
     ) {
         self.ledger.tally(&site.op, (found == Verdict::Unsure).then_some(Unchecked::NoReference));
         if let Verdict::Wrong(it) = found {
-            self.ledger.add(it.finding(site.clone(), positions[it.input], inputs));
+            let help = format!(
+                "correct {0}.backward; if this is deliberate, as in a straight-through estimator, \
+                 pass ignore=[{0}]",
+                site.op
+            );
+            self.ledger.add(it.finding(
+                site.clone(),
+                &positions[it.input].to_string(),
+                inputs,
+                help,
+            ));
         }
+    }
+
+    /// Whether to check PyTorch's derivative for this call, whose `tracked` operands need one.
+    pub fn wants_derivative(
+        &mut self,
+        site: &Place,
+        call: &Call,
+        operands: &[impl Tensor],
+        tracked: &[usize],
+    ) -> bool {
+        let is_lazy = operands.iter().any(|it| it.spec().is_conj || it.spec().is_neg);
+        let is_known = self.ledger.findings().iter().any(|finding| finding.place.op == site.op);
+        // Whether a formula holds may depend on what made its input, and so on the line.
+        let line = (call.rule.domain == Domain::Normalized).then_some(&site.location);
+        (self.schedule.is_due() && !tracked.is_empty() && !is_lazy && !is_known)
+            && derivative::is_claimed(call)
+            && self
+                .is_first(FxBuildHasher.hash_one((call.formula_signature(operands, tracked), line)))
+    }
+
+    /// Whether to compare the compiled graph with this identity with its eager run.
+    pub fn wants_graph(&mut self, graph: u64, inputs: &[Spec], in_backward: bool) -> bool {
+        self.note_phase(in_backward);
+        !self.faulty_graphs.contains(&graph)
+            && self.is_first(FxBuildHasher.hash_one((graph, inputs)))
+    }
+
+    /// Counts a comparison that found a difference.
+    pub fn blame_graph(&mut self, graph: u64, finding: Finding) {
+        self.faulty_graphs.insert(graph);
+        self.ledger.tally(COMPILED, None);
+        if !self.ignored.contains(&finding.place.op) {
+            self.report(finding);
+        }
+    }
+
+    /// Counts a comparison that found none.
+    pub fn pass(&mut self, name: &str) {
+        self.ledger.tally(name, None);
+    }
+
+    /// Adds a finding.
+    pub fn report(&mut self, finding: Finding) {
+        self.ledger.add(finding);
     }
 
     /// Adds a finding about a checkpoint, and says whether it counts.
@@ -208,6 +267,13 @@ impl Audit {
             self.ledger.add(finding.clone());
         }
         counts
+    }
+
+    /// A forward that follows a backward gets the costlier checks afresh.
+    fn note_phase(&mut self, in_backward: bool) {
+        if std::mem::replace(&mut self.was_in_backward, in_backward) && !in_backward {
+            self.signatures.clear();
+        }
     }
 
     /// Whether this is the step's first call with this signature.

@@ -31,8 +31,10 @@ pub enum Kind {
     StaleMemory,
     /// PyTorch's checkpoint's second run differs from its first.
     Recompute,
-    /// A custom Function's backward is not the derivative of its forward.
+    /// A backward is not the derivative of its forward.
     Formula,
+    /// A compiled region differs from its eager run.
+    Compiled,
 }
 
 /// The part of the step.
@@ -47,7 +49,7 @@ pub enum Phase {
 impl Kind {
     /// As users see it.
     pub fn name(self) -> &'static str {
-        ["kernel", "stale-memory", "recompute", "formula"][self as usize]
+        ["kernel", "stale-memory", "recompute", "formula", "compiled"][self as usize]
     }
 }
 

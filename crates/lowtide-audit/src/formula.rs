@@ -1,4 +1,4 @@
-//! Is a custom Function's backward the derivative of its forward?
+//! Is the backward of a custom Function, or of a built-in op, the derivative of its forward?
 //!
 //! For random `u` and `v`, backward gives `u·Jv` and so does a central difference along `v`. The
 //! second difference measures all that makes the latter unreliable: rounding, kinks and jumps. A
@@ -32,6 +32,9 @@ pub trait Function {
 
     /// The least precise floating-point type that any of its ops has made since the last call.
     fn take_precision(&mut self) -> Result<Dtype, Self::Error>;
+
+    /// Turns `direction` so that an input stays where the formula claims to hold.
+    fn constrain(&self, _input: usize, _direction: &mut [f64]) {}
 }
 
 /// Two values of one directional derivative.
@@ -59,7 +62,7 @@ fn norm(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// Random numbers of size about 1, none near zero.
-fn noise(random: &mut fastrand::Rng) -> f64 {
+pub(crate) fn noise(random: &mut fastrand::Rng) -> f64 {
     let value = random.f64() * 2.0 - 1.0;
     value + 0.5_f64.copysign(value)
 }
@@ -93,11 +96,48 @@ pub fn check<F: Function>(
             continue;
         }
         let mut point = Point { function, inputs: &inputs, centre, weights: Vec::new(), epsilon };
-        if let Some(verdict) = point.check(&outputs)? {
+        if let Some(verdict) = point.check(&random_gradients(&outputs), DIRECTIONS)? {
             return Ok(verdict);
         }
     }
     Ok(Verdict::Unsure)
+}
+
+/// Checks `function` in the dtypes of `inputs`. `gradients` are those of its outputs, where `None`
+/// stands for zeros. Without them, it is a quick look with random ones.
+pub(crate) fn check_as_is<F: Function>(
+    function: &mut F,
+    inputs: &[Array],
+    gradients: Option<&[Option<Array>]>,
+) -> Result<Verdict<Disagreement>, F::Error> {
+    let Some(outputs) = function.forward(&Vec::from_iter(inputs))? else {
+        return Ok(Verdict::Unsure);
+    };
+    let fit = |(output, gradient): (&Array, &Option<Array>)| {
+        let mut values = output.view().values();
+        let given = gradient.as_ref().map_or(Vec::new(), |it| it.view().values());
+        for (at, value) in values.iter_mut().enumerate() {
+            *value = given.get(at).copied().filter(|_| value.is_finite()).unwrap_or(0.0);
+        }
+        Array::from_values(output.spec().row_major(), &values)
+    };
+    let (weights, directions) = match gradients {
+        Some(given) => (outputs.iter().zip(given).map(fit).collect(), DIRECTIONS),
+        None => (random_gradients(&outputs), 1),
+    };
+    let centre = flatten(&outputs);
+    let mut point = Point { function, inputs, centre, weights: Vec::new(), epsilon: 0.0 };
+    Ok(point.check(&weights, directions)?.unwrap_or(Verdict::Unsure))
+}
+
+/// The same on every call, and zero where an output is not finite.
+pub(crate) fn random_gradients(outputs: &[Array]) -> Vec<Array> {
+    let mut random = fastrand::Rng::with_seed(0);
+    let weigh = |output: &Array| {
+        let dense = Array::converted(output.view(), output.spec().row_major());
+        dense.map(output.spec().dtype, |it| if it.is_finite() { noise(&mut random) } else { 0.0 })
+    };
+    outputs.iter().map(weigh).collect()
 }
 
 struct Point<'a, F> {
@@ -111,26 +151,21 @@ struct Point<'a, F> {
 
 impl<F: Function> Point<'_, F> {
     /// `None` if backward does not run in these dtypes.
-    fn check(&mut self, outputs: &[Array]) -> Result<Option<Verdict<Disagreement>>, F::Error> {
-        let mut random = fastrand::Rng::with_seed(0);
-        let mut weigh = |output: &Array| {
-            let dense = Array::converted(output.view(), output.spec().row_major());
-            dense.map(
-                output.spec().dtype,
-                |it| if it.is_finite() { noise(&mut random) } else { 0.0 },
-            )
-        };
-        let weights: Vec<_> = outputs.iter().map(&mut weigh).collect();
-        let Some(gradients) = self.function.backward(&Vec::from_iter(self.inputs), &weights)?
-        else {
+    fn check(
+        &mut self,
+        weights: &[Array],
+        directions: usize,
+    ) -> Result<Option<Verdict<Disagreement>>, F::Error> {
+        let mut random = fastrand::Rng::with_seed(1);
+        let Some(gradients) = self.function.backward(&Vec::from_iter(self.inputs), weights)? else {
             return Ok(None);
         };
-        self.weights = flatten(&weights);
+        self.weights = flatten(weights);
         self.epsilon = self.function.take_precision()?.epsilon();
         let mut verdict = Verdict::Right;
         for (input, gradient) in gradients.iter().enumerate() {
             let gradient = gradient.view().values();
-            for _ in 0..DIRECTIONS {
+            for _ in 0..directions {
                 match self.along(input, &gradient, &mut random)? {
                     Verdict::Right => {}
                     Verdict::Unsure => verdict = Verdict::Unsure,
@@ -160,7 +195,8 @@ impl<F: Function> Point<'_, F> {
                 0.0
             }
         };
-        let direction: Vec<_> = start.iter().map(|&it| length(it) * noise(random)).collect();
+        let mut direction: Vec<_> = start.iter().map(|&it| length(it) * noise(random)).collect();
+        self.function.constrain(input, &mut direction);
         let terms =
             || gradient.iter().zip(&direction).filter(|(_, v)| **v != 0.0).map(|(g, v)| g * v);
         let (backward, size) = (terms().sum::<f64>(), norm(terms()));
@@ -217,19 +253,28 @@ impl<F: Function> Point<'_, F> {
         let used = || (0..self.centre.len()).filter(|&at| self.weights[at] != 0.0);
         let slope = |at: usize| (above[at] - below[at]) / (2.0 * step);
         let bend = |at: usize| (above[at] + below[at] - 2.0 * self.centre[at]) / (2.0 * step);
-        let moved = used().filter(|&at| self.centre[at].abs() < 1e30).map(|at| self.centre[at]);
+        let weighted = |at: usize, value: f64| self.weights[at] * value;
+        let moved = used().filter(|&at| self.centre[at].abs() < 1e30);
+        let moved = moved.map(|at| weighted(at, self.centre[at]));
         let estimate = Estimate {
             value: used().map(|at| self.weights[at] * slope(at)).sum(),
-            noise: 4.0 * norm(used().map(bend)) + self.epsilon * norm(moved) / step,
-            scale: norm(used().map(slope)),
+            noise: 4.0 * norm(used().map(|at| weighted(at, bend(at))))
+                + self.epsilon * norm(moved) / step,
+            scale: norm(used().map(|at| weighted(at, slope(at)))),
         };
         Ok((estimate.value + estimate.noise).is_finite().then_some(estimate))
     }
 }
 
 impl Disagreement {
-    /// The finding for a Function at `place`, whose `argument` has the wrong gradient.
-    pub fn finding(&self, place: Place, argument: usize, inputs: Vec<Spec>) -> Finding {
+    /// The finding for a formula at `place`, whose `argument` has the wrong gradient.
+    pub fn finding(
+        &self,
+        place: Place,
+        argument: &str,
+        inputs: Vec<Spec>,
+        help: String,
+    ) -> Finding {
         let Disagreement { backward, difference, .. } = *self;
         let error = ((backward - difference) / difference).abs();
         let error = if error.is_nan() { f64::INFINITY } else { error };
@@ -246,11 +291,7 @@ impl Disagreement {
                 figure(backward),
                 figure(difference),
             ),
-            help: format!(
-                "correct {0}.backward; if this is deliberate, as in a straight-through estimator, \
-                 pass ignore=[{0}]",
-                place.op
-            ),
+            help,
             ..Finding::new(Kind::Formula, "wrong-derivative", place, error)
         }
     }

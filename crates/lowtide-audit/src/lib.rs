@@ -1,10 +1,12 @@
 //! Compares results, aligns op streams and words the findings.
 //!
 //! It knows tensors only as bytes and strides, behind [`Tensor`]. Whatever has to run an op does
-//! so through [`kernel::Bench`] or [`formula::Function`].
+//! so through [`kernel::Bench`], [`formula::Function`] or [`compiled::Graph`].
 
 mod array;
 mod audit;
+pub mod compiled;
+pub mod derivative;
 mod dtype;
 mod finding;
 pub mod formula;
@@ -19,7 +21,7 @@ mod tensor;
 mod words;
 
 pub use array::{Array, View, ViewMut};
-pub use audit::{Audit, Caller, Duty};
+pub use audit::{Audit, COMPILED, Caller, Duty};
 pub use dtype::Dtype;
 pub use finding::{Finding, Kind, Phase, Place, Site, Verdict};
 pub use ledger::{Ledger, Unchecked};

@@ -61,6 +61,11 @@ impl Spec {
         (0..dense.len()).all(|dim| self.sizes[dim] <= 1 || self.strides[dim] == dense[dim])
     }
 
+    /// Whether the reference would be given the very same thing.
+    pub(crate) fn is_as_for_reference(&self) -> bool {
+        self.dtype.widened() == self.dtype && self.device.is_none() && self.is_row_major()
+    }
+
     /// The same order of dimensions, and the same broadcasting, without gaps or overlap.
     pub fn packed(&self) -> Spec {
         self.relaid(&self.sizes, false)
@@ -72,9 +77,10 @@ impl Spec {
         if is_dense { self.packed() } else { self.row_major() }
     }
 
-    /// What the reference is given in place of this tensor.
+    /// What the reference is given in place of this tensor. It is contiguous, or a kernel's fault
+    /// with strides would be in the reference too.
     pub fn for_reference(&self) -> Spec {
-        Spec { dtype: self.dtype.widened(), device: None, ..self.packed() }
+        Spec { dtype: self.dtype.widened(), device: None, ..self.row_major() }
     }
 
     /// This layout at other sizes. With `keeps_gaps`, a dimension that was padded stays so.

@@ -47,7 +47,8 @@ fn audit(
         &["self".into()],
         &Rule::of(&Schema::default()),
     ));
-    let call = Call { rule, args: vec![(0, Arg::Tensor(0))], positional: 1, written: Vec::new() };
+    let args = vec![(0, Arg::Tensor(0))];
+    let call = Call { rule, args, positional: 1, written: Vec::new(), is_decomposed: false };
     let values: Vec<_> = (0..sizes[0] * sizes[1]).map(element).collect();
     let case = &Case {
         call,

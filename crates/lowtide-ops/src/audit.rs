@@ -38,6 +38,19 @@ pub enum Family {
     Reduction,
 }
 
+/// The inputs for which PyTorch's derivative of an op claims to be the true one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Domain {
+    /// All of them.
+    Whole,
+    /// Symmetric or Hermitian matrices.
+    Symmetric,
+    /// Log-probabilities that sum to 1 along their last dimension.
+    Normalized,
+    /// None: it is an estimator, or takes one argument for a function of another.
+    Empty,
+}
+
 /// How an audit treats an operator.
 #[derive(Clone, Debug)]
 pub struct AuditRule {
@@ -67,6 +80,14 @@ pub struct AuditRule {
     pub adds_rows: bool,
     /// Its last tensor argument is a grid of coordinates.
     pub samples_grid: bool,
+    /// It copies from the source pixel that a rounded coordinate falls on.
+    pub picks_nearest: bool,
+    /// PyTorch can compute it from other ops, none of which runs its kernel.
+    pub decomposes: bool,
+    /// It raises on arguments that do not fit together, so it may be tried at smaller sizes.
+    pub checks_sizes: bool,
+    /// Where its derivative holds.
+    pub domain: Domain,
     /// The only outputs with one right value. The others are scratch space or a free choice.
     defined: Option<&'static [usize]>,
 }
@@ -123,6 +144,33 @@ const FIRST_OUTPUT_ONLY: OpSet = OpSet(
     "log_sigmoid_forward _linalg_eigh _linalg_det _linalg_solve_ex multilabel_margin_loss_forward \
      _unique _unique2 unique_dim",
 );
+/// With their `_backward` ops. Other decompositions call the op's own kernel in the end.
+const DECOMPOSED: OpSet = OpSet(
+    "_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data _safe_softmax \
+     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training \
+     native_group_norm native_layer_norm _fused_rms_norm _weight_norm_interface renorm \
+     _prelu_kernel celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu \
+     log_sigmoid_forward log_sigmoid_backward logit mish sigmoid silu softplus softshrink \
+     tanh_backward threshold native_dropout_backward binary_cross_entropy \
+     binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss \
+     multi_margin_loss multilabel_margin_loss_forward nll_loss_forward nll_loss_backward \
+     nll_loss2d_forward nll_loss2d_backward embedding_dense_backward _adaptive_avg_pool2d \
+     max_pool2d_with_indices_backward reflection_pad1d reflection_pad2d reflection_pad3d \
+     replication_pad1d replication_pad2d replication_pad3d im2col col2im unfold_backward \
+     pixel_shuffle pixel_unshuffle channel_shuffle upsample_linear1d upsample_bilinear2d \
+     upsample_trilinear3d upsample_bicubic2d upsample_nearest1d upsample_nearest2d \
+     upsample_nearest3d grid_sampler_2d affine_grid_generator _euclidean_dist logsumexp \
+     logaddexp logaddexp2 xlogy sinc lerp addcmul addcdiv addr linalg_cross linalg_vector_norm \
+     _scaled_dot_product_flash_attention_for_cpu",
+);
+const SIZE_CHECKING: OpSet = OpSet(
+    "_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data _safe_softmax \
+     native_layer_norm native_layer_norm_backward native_batch_norm native_batch_norm_backward \
+     nll_loss_forward nll_loss_backward embedding_dense_backward sum mean var std logsumexp amax \
+     linalg_vector_norm mse_loss max_pool2d_with_indices avg_pool2d \
+     _scaled_dot_product_flash_attention_for_cpu",
+);
+const SYMMETRIC: OpSet = OpSet("cholesky linalg_cholesky_ex _linalg_eigh");
 
 impl AuditRule {
     /// Applies the tables to `op`, a full name, of which the tape knows `rule`.
@@ -180,6 +228,18 @@ impl AuditRule {
             is_backward,
             adds_rows: matches!(name, "embedding_dense_backward" | "index_add"),
             samples_grid: name.contains("grid_sampler"),
+            picks_nearest: name.contains("upsample_nearest"),
+            decomposes: each.is_none()
+                && (is_in(DECOMPOSED) || DECOMPOSED.contains(name.trim_end_matches("_backward"))),
+            checks_sizes: is_in(SIZE_CHECKING)
+                || !matches!(family, Family::Serial | Family::Resampling | Family::Reduction),
+            domain: match name {
+                _ if is_backward || name.contains("fake_quant") => Domain::Empty,
+                _ if name.contains("fused_moving_avg_obs") => Domain::Empty,
+                _ if name.contains("ctc_loss") => Domain::Normalized,
+                _ if is_in(SYMMETRIC) => Domain::Symmetric,
+                _ => Domain::Whole,
+            },
             defined,
         }
     }
@@ -219,6 +279,15 @@ impl AuditRule {
     pub fn takes(&self, parameter: &str) -> bool {
         self.parameters.iter().any(|own| own == parameter)
     }
+}
+
+/// Whether the autograd node with this name, as in `ViewBackward0`, only moves elements.
+pub fn only_moves(node: &str) -> bool {
+    const MOVING: OpSet = OpSet(
+        "Alias AsStrided Clone Expand Permute ReshapeAlias Select Slice Squeeze T ToCopy \
+         Transpose UnsafeView Unsqueeze View",
+    );
+    node.split_once("Backward").is_some_and(|(op, _)| MOVING.contains(op))
 }
 
 #[cfg(test)]

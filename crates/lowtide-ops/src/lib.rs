@@ -14,7 +14,7 @@ mod rules;
 mod shapes;
 mod tables;
 
-pub use audit::{AuditRule, Family, Role};
+pub use audit::{AuditRule, Domain, Family, Role, only_moves};
 pub use class::OpClass;
 pub use compiled::CompiledGraph;
 pub use costs::{Hardware, OpShapes, Speeds};

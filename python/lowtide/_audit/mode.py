@@ -9,7 +9,7 @@ import torch
 from torch.utils import _python_dispatch
 
 from lowtide import _native
-from lowtide._audit import functions, probe, regions, tools
+from lowtide._audit import compiled, functions, graphs, probe, regions, tools
 from lowtide._compat import fallback, interrupts, patches, table
 from lowtide._torch import bindings, dispatcher, dynamo, forwards, modes, pool
 
@@ -65,7 +65,7 @@ def _bind() -> None:
     _native.audit.bind(tools.Tools())
     dispatcher.hide(Auditor)
     pool.can_poison()
-    hooks = (forwards, functions, patches, probe, regions, tools)
+    hooks = (compiled, forwards, functions, graphs, patches, probe, regions, tools)
     dynamo.hide(__name__, *(module.__name__ for module in hooks))
 
 

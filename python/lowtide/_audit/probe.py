@@ -21,11 +21,11 @@ class Escape(RuntimeError):
     """The Function tried to do something that could not be undone."""
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if C._has_storage(tensor) else id(tensor)
 
 
@@ -37,6 +37,7 @@ class Fence(_python_dispatch.TorchDispatchMode):
         self.undo = undo
         self.own: set[int] = set()
         self.dtypes: set[torch.dtype] = set()
+        self.written: set[int] = set()
         self.has_escaped = False
 
     @classmethod
@@ -51,21 +52,39 @@ class Fence(_python_dispatch.TorchDispatchMode):
         written = [given.get(name) for name in written_names]
         # A backward that calls `backward` would add to the real weights' gradients.
         written.append(getattr(C._current_autograd_node(), "variable", None))
-        is_foreign = any(_storage(tensor) not in self.own for tensor in _tensors(written))
+        is_foreign = any(storage_id(tensor) not in self.own for tensor in tensors_in(written))
         if communicates or is_foreign:
             self.has_escaped = True
             raise Escape
+        self.written.update(map(storage_id, tensors_in(written)))
         if (generator := given.get("generator")) is not None:
             self.undo.enter_context(devices.rewinding(generator))
-        operands = _tensors(given)
+        operands = tensors_in(given)
         for weight in operands:
-            if weight.is_leaf and weight.requires_grad and _storage(weight) not in self.own:
+            if weight.is_leaf and weight.requires_grad and storage_id(weight) not in self.own:
                 self.undo.callback(setattr, weight, "grad", weight.grad)
         result = func(*args, **kwargs)
-        results = _tensors(result)
-        self.own |= {*map(_storage, results)} - {*map(_storage, [] if is_import else operands)}
+        results = tensors_in(result)
+        self.own |= {*map(storage_id, results)} - {*map(storage_id, [] if is_import else operands)}
         self.dtypes.update(it.dtype for it in results if it.is_floating_point() and it.numel() > 1)
         return result
+
+
+def generators_for(tensors: list[torch.Tensor]) -> list[torch.Generator]:
+    places = {torch.device("cpu"), *(it.device for it in tensors)}
+    return [known.generator for known in map(devices.find, places) if known]
+
+
+@interrupts.contextmanager
+def isolated(tensors: list[torch.Tensor]) -> Iterator[contextlib.ExitStack]:
+    """Hides work on these tensors' devices from modes, hooks and the compiler, and undoes draws."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(dynamo.untraced())
+        undo.enter_context(_python_dispatch._disable_current_modes())
+        for generator in generators_for(tensors):
+            undo.enter_context(devices.rewinding(generator))
+        undo.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda it: it))
+        yield undo
 
 
 class Probe:
@@ -114,20 +133,12 @@ class Probe:
 
     @interrupts.contextmanager
     def _isolated(self, own: list[torch.Tensor]) -> Iterator[None]:
-        device = self.inputs[0].device
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(dynamo.untraced())
-            undo.enter_context(_python_dispatch._disable_current_modes())
+        with isolated(self.inputs[:1]) as undo:
             _keep_python_state(undo, [*self.args, *self.kwargs.values()])
-            for known in filter(None, map(devices.find, {device, torch.device("cpu")})):
-                undo.enter_context(devices.rewinding(known.generator))
             undo.enter_context(C._DisableAutocast())
             undo.enter_context(torch.enable_grad())
-            undo.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda it: it)
-            )
             fence = undo.enter_context(Fence(undo))
-            fence.own.update(map(_storage, own))
+            fence.own.update(map(storage_id, own))
             yield
             if fence.has_escaped:
                 raise Escape

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lowtide import _native
+from lowtide._audit import derivatives
 from lowtide._compat import C, patches, table
 
 _DEVICE_TYPES = ("cuda", "mps", "xpu")
@@ -35,6 +36,8 @@ def name_of(item: Any) -> str | None:
 
 
 def is_op_or_function(name: str) -> bool:
+    if name == "torch.compile":
+        return True
     classes = [torch.autograd.Function]
     for known in classes:
         classes.extend(known.__subclasses__())
@@ -43,6 +46,18 @@ def is_op_or_function(name: str) -> bool:
     for part in parts:
         found = getattr(found, part, None)
     return isinstance(found, _OPS) or any(known.__name__ == name for known in classes)
+
+
+def has_reduced_precision(device: str, is_convolution: bool) -> bool:
+    """Whether the user lets float32 products round their inputs, as TF32 does."""
+    backend = {"cpu": "mkldnn", "cuda": "cuda"}.get(device.partition(":")[0])
+    kind = "conv" if is_convolution else "matmul"
+    return backend is not None and C._get_fp32_precision_getter(backend, kind) in ("tf32", "bf16")
+
+
+def has_room_on_device() -> bool:
+    """Whether an op may run a second time: under a budget, a GPU has no room for that."""
+    return not patches.is_installed(table.ENGINE)
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -64,6 +79,9 @@ class Tools:
         self.empty_strided = torch.empty_strided
         self.host_storage = functools.partial(torch.UntypedStorage, device="cpu")
         self.active = active
+        self.has_reduced_precision = has_reduced_precision
+        self.has_room_on_device = has_room_on_device
+        self.with_autograd = derivatives.Tracked
         self.version = str(torch.__version__)
 
     def device_name(self, tensor: torch.Tensor) -> str | None:
@@ -90,26 +108,16 @@ class Tools:
         blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
         blocks.clear()
 
-    def has_room_on_device(self) -> bool:
-        """Whether an op may run a second time: under a budget, a GPU has no room for that."""
-        return not patches.is_installed(table.ENGINE)
-
     def synchronize(self, device: torch.device | str) -> None:
         if (device := torch.device(device)).type != "cpu":
             torch.accelerator.synchronize(device)
 
-    def has_reduced_precision(self, device: str, is_convolution: bool) -> bool:
-        """Whether the user lets float32 products round their inputs, as TF32 does."""
-        backend = {"cpu": "mkldnn", "cuda": "cuda"}.get(device.partition(":")[0])
-        kind = "conv" if is_convolution else "matmul"
-        return backend is not None and C._get_fp32_precision_getter(backend, kind) in (
-            "tf32",
-            "bf16",
-        )
-
     def stand_in(self, op: str) -> Any:
         """The reference for an op that has no CPU kernel."""
         return {"aten.linear_backward.default": _linear_backward}[op]
+
+    def decomposition(self, op: Any) -> Any:
+        return torch._decomp.decomposition_table[op]
 
     def is_updating(self) -> bool:
         """Whether an optimizer is running, and not a module that its closure called."""

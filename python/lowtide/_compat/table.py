@@ -251,6 +251,8 @@ ESTIMATE = Feature(
 AUDIT = Feature(
     "audit",
     names="""
+        _decomp.decomposition_table _dynamo.eval_frame.innermost_backend
+        _dynamo.eval_frame.innermost_fn torch._inductor.config:triton.cudagraphs
         _C._DisableAutocast _ops.OpOverloadPacket nn.Module._call_impl
         torch.utils.checkpoint:_CachingTorchDispatchMode
         torch.utils.checkpoint:_StopRecomputationError
@@ -269,6 +271,13 @@ AUDIT = Feature(
                 ("_checkpoint_hook.__init__", "following_first_run"),
                 ("_recomputation_hook.__init__", "following_replay"),
                 ("CheckpointFunction.backward", "explaining"),
+            )
+        ),
+        *(
+            Patch(target, f"_audit.compiled:{wrapper}", "compare a compiled graph with its eager run")
+            for target, wrapper in (
+                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "remembering"),
+                ("torch._dynamo.eval_frame:_callback_from_stance", "announcing"),
             )
         ),
         Patch(_AFTER_UPDATE, "_audit.mode:counting_updates", "count steps"),

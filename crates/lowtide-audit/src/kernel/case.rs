@@ -66,6 +66,7 @@ impl Arg {
             Arg::Int(value) => value.hash(state),
             Arg::List(items) => items.iter().for_each(|item| item.hash_path(state)),
             Arg::Dtype(dtype) => dtype.hash(state),
+            Arg::Other(_, source) => source.hash(state),
             other => std::mem::discriminant(other).hash(state),
         }
     }
@@ -82,6 +83,8 @@ pub struct Call {
     pub positional: usize,
     /// The operands that the op writes to.
     pub written: Vec<usize>,
+    /// On the host, PyTorch's decomposition runs in place of the op's kernel.
+    pub is_decomposed: bool,
 }
 
 impl Call {
@@ -117,7 +120,7 @@ impl Call {
     }
 
     /// Whether the output with this index, of `total`, is a fresh result with no defined value.
-    pub(crate) fn is_scratch(&self, output: usize, total: usize) -> bool {
+    pub fn is_scratch(&self, output: usize, total: usize) -> bool {
         output < total - self.written.len() && self.leaves_open(output)
     }
 
@@ -142,6 +145,28 @@ impl Call {
             (spec.dtype, &spec.sizes, &spec.strides, &spec.device).hash(&mut state);
         }
         state.finish()
+    }
+
+    /// Equal for calls that take the same path through a derivative formula. Here an exponent or
+    /// the order of a norm does matter.
+    pub(crate) fn formula_signature(&self, operands: &[impl Tensor], tracked: &[usize]) -> u64 {
+        let mut state = FxHasher::default();
+        (self.signature(operands), tracked).hash(&mut state);
+        for (_, arg) in &self.args {
+            if let Arg::Float(value) = arg {
+                value.to_bits().hash(&mut state);
+            }
+        }
+        state.finish()
+    }
+
+    /// The call with `arg` for a parameter, whether or not it had one.
+    pub(crate) fn with(mut self, parameter: usize, arg: Arg) -> Call {
+        match self.args.iter_mut().find(|(own, _)| *own == parameter) {
+            Some((_, old)) => *old = arg,
+            None => self.args.push((parameter, arg)),
+        }
+        self
     }
 
     /// The name of the parameter that takes an operand, as in `indices` or `tensors[2]`.
@@ -208,6 +233,19 @@ pub struct Case {
     pub operands: Vec<Array>,
 }
 
+impl Case {
+    /// Its number of elements.
+    pub(crate) fn largest_operand(&self) -> usize {
+        self.operands.iter().map(|it| it.spec().elements()).max().unwrap_or(0)
+    }
+
+    /// The same case, for the op's decomposition.
+    pub(crate) fn decomposed(&self) -> Case {
+        let call = Call { is_decomposed: true, ..self.call.clone() };
+        Case { call, operands: self.operands.clone() }
+    }
+}
+
 /// The tensors that an op returned, then those that it wrote to. `None` where there is no tensor,
 /// or where a returned one is among the written.
 pub type Outputs = Vec<Option<Array>>;
@@ -215,9 +253,9 @@ pub type Outputs = Vec<Option<Array>>;
 /// Where and how to run a [`Case`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Venue {
-    /// On the host, in double precision.
+    /// On the host, contiguous and in double precision.
     Reference,
-    /// On the host, in the operands' own dtypes.
+    /// On the host, contiguous and in the operands' own dtypes.
     Host,
     /// As the user's step did.
     Device,

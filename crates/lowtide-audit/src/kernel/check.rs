@@ -3,6 +3,7 @@
 use lowtide_ops::Family;
 
 use super::blank::{unwritten_finding, uses_blanks};
+use super::decomposition::{Opinion, consult};
 use super::investigate::clobber_finding;
 use super::screen::are_equal;
 use super::{Call, Case, Fault, Lab, Outputs, Reproduction, Tolerance, Trial, Venue, investigate};
@@ -53,7 +54,7 @@ pub struct Context {
 /// What a call is owed, and what is known about it beforehand.
 pub struct Brief {
     pub(crate) repairs: bool,
-    /// The op has been found wrong before, so a deviation needs no trial.
+    /// The op has been found wrong before, so another fault needs no investigation.
     pub(crate) is_culprit: bool,
     /// It is the step's first call with these shapes, which also gets the costlier checks.
     pub(crate) is_first: bool,
@@ -73,6 +74,13 @@ pub enum Outcome {
     Repeated,
     /// A fault, with its script if it is the kernel's.
     Found(Box<Finding>, Option<Reproduction>),
+}
+
+impl Outcome {
+    /// Whether something was wrong with the call.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Outcome::Repeated | Outcome::Found(..))
+    }
 }
 
 /// What has to be copied before the op runs.
@@ -102,6 +110,16 @@ impl<T: Tensor> Copies<T> {
         let spares = originals.split_off(call.written.len());
         Ok(Copies { twins, originals, spares })
     }
+
+    /// The call with its operands as they were before it ran.
+    pub fn case(&self, call: &Call, operands: &[T]) -> Result<Case, T::Error> {
+        let operands = operands.iter().enumerate().map(|(index, operand)| {
+            let written = call.written.iter().position(|&written| written == index);
+            let copy = written.map_or(&self.twins[index], |at| &self.originals[at]);
+            copy.read(|view| Array::converted(view, operand.spec().clone()))
+        });
+        Ok(Case { call: call.clone(), operands: operands.collect::<Result<_, _>>()? })
+    }
 }
 
 /// Judges a call that has made `actual`, and repairs it if that is due. `None` without a reference.
@@ -110,7 +128,7 @@ pub fn check<B: Bench>(
     call: &Call,
     operands: &[B::Tensor],
     brief: &Brief,
-    copies: Copies<B::Tensor>,
+    copies: &Copies<B::Tensor>,
     actual: Live<B::Tensor>,
 ) -> Result<Option<Outcome>, B::Error> {
     let (inputs, outputs) =
@@ -145,7 +163,7 @@ struct Check<'a, B: Bench> {
     brief: &'a Brief,
     call: Call,
     operands: &'a [B::Tensor],
-    copies: Copies<B::Tensor>,
+    copies: &'a Copies<B::Tensor>,
     actual: Live<B::Tensor>,
     reference: Live<B::Tensor>,
     tolerance: Tolerance,
@@ -153,38 +171,57 @@ struct Check<'a, B: Bench> {
 
 impl<B: Bench> Check<'_, B> {
     fn judge(mut self) -> Result<Outcome, B::Error> {
-        let (looks_right, repairs) = (self.passes_screen(&self.actual)?, self.brief.repairs);
-        if self.brief.is_culprit {
-            let is_wrong = !looks_right || self.clobbered()?.is_some();
-            if is_wrong && repairs {
-                self.repair()?;
-            }
-            return Ok(if is_wrong { Outcome::Repeated } else { self.pass() });
-        }
-        if self.brief.is_first
-            && let Some((operand, after)) = self.clobbered()?
-        {
-            let (place, phase) = self.locate()?;
-            let (finding, script) =
-                clobber_finding(self.case()?, (operand, &after), repairs, place);
-            if repairs {
-                self.repair()?;
-            }
-            return Ok(Outcome::Found(Box::new(Finding { phase, ..finding }), Some(script)));
-        }
+        let Brief { is_first, is_culprit, .. } = *self.brief;
+        let looks_right = self.passes_screen(&self.actual)?;
         // A kernel that reuses its output buffer overwrites the result each time that it runs.
         let kept = (!looks_right).then(|| to_arrays(&self.actual)).transpose()?;
+        if (is_first || is_culprit)
+            && let Some((operand, after)) = self.clobbered()?
+        {
+            return self.blame_for_input(operand, &after, kept);
+        }
         let dirty = if self.brief.runs_dirty { self.suspect_dirty_run(looks_right)? } else { None };
-        if looks_right && dirty.is_none() && self.brief.blank.is_none() {
-            return Ok(self.pass());
+        let mut outcome = self.pass();
+        if !looks_right || dirty.is_some() || self.brief.blank.is_some() {
+            let kept = kept.map_or_else(|| to_arrays(&self.actual), Ok)?;
+            let tried = self.try_in_full(&kept, dirty);
+            self.put_back(&kept)?;
+            let proven;
+            (outcome, proven) = tried?;
+            self.repair(&proven)?;
         }
-        let kept = kept.map_or_else(|| to_arrays(&self.actual), Ok)?;
-        let outcome = self.try_in_full(&kept, dirty);
-        self.put_back(&kept)?;
-        if repairs && matches!(&outcome, Ok(Outcome::Found(it, _)) if it.blames_kernel()) {
-            self.repair()?;
+        if (is_first || is_culprit) && self.call.rule.decomposes && !outcome.is_fault() {
+            return self.try_decomposition(outcome);
         }
-        outcome
+        Ok(outcome)
+    }
+
+    fn blame_for_input(
+        &mut self,
+        operand: usize,
+        after: &Array,
+        suspect: Option<Outputs>,
+    ) -> Result<Outcome, B::Error> {
+        let (case, repairs) = (self.case()?, self.brief.repairs);
+        if repairs {
+            for (_, (operand, twin)) in self.read_only() {
+                if !operand.resembles(twin, 0.0)? {
+                    twin.read(|values| operand.write(values))??;
+                }
+            }
+            if let Some(outputs) = suspect {
+                let reference = to_arrays(&self.reference)?;
+                let mut trial = Trial::new(&case, &reference, &self.tolerance);
+                let proven = self.to_replace(&mut trial, &outputs)?;
+                self.repair(&proven)?;
+            }
+        }
+        if self.brief.is_culprit {
+            return Ok(Outcome::Repeated);
+        }
+        let (place, phase) = self.locate()?;
+        let (finding, script) = clobber_finding(case, (operand, after), repairs, place);
+        Ok(Outcome::Found(Box::new(Finding { phase, ..finding }), Some(script)))
     }
 
     fn passes_screen(&self, outputs: &Live<B::Tensor>) -> Result<bool, B::Error> {
@@ -196,14 +233,16 @@ impl<B: Bench> Check<'_, B> {
         Ok(true)
     }
 
-    /// A host kernel in double precision, or on integers, is its own reference.
+    /// A host kernel on contiguous doubles or integers is its own reference.
     fn pass(&self) -> Outcome {
-        let operands = self.operands.iter().zip(&self.copies.twins);
-        let mut all = operands.chain(pairs(&self.actual, &self.reference));
-        if all.any(|(a, b)| a.spec().dtype != b.spec().dtype || a.spec().device.is_some()) {
-            Outcome::Passed
-        } else {
+        let is_result_narrow = |it: &B::Tensor| it.spec().dtype != it.spec().dtype.widened();
+        let mut results = self.actual.iter().flatten();
+        if self.operands.iter().all(|it| it.spec().is_as_for_reference())
+            && !results.any(|it| is_result_narrow(it) || it.spec().device.is_some())
+        {
             Outcome::Skipped(Unchecked::NoReference)
+        } else {
+            Outcome::Passed
         }
     }
 
@@ -222,11 +261,12 @@ impl<B: Bench> Check<'_, B> {
         Ok((place, if is_update { Phase::Optimizer } else { Phase::Forward }))
     }
 
+    /// Also returns the outputs that are to be replaced.
     fn try_in_full(
         &mut self,
         actual: &Outputs,
         dirty: Option<Outputs>,
-    ) -> Result<Outcome, B::Error> {
+    ) -> Result<(Outcome, Vec<usize>), B::Error> {
         let (case, mut outcome) = (self.case()?, self.pass());
         let reference = to_arrays(&self.reference)?;
         if let Some((operand, source)) = &self.brief.blank
@@ -234,37 +274,84 @@ impl<B: Bench> Check<'_, B> {
         {
             let (place, phase) = self.locate()?;
             let finding = Finding { phase, ..unwritten_finding(&case, *operand, source, place) };
-            return Ok(Outcome::Found(Box::new(finding), None));
+            return Ok((Outcome::Found(Box::new(finding), None), Vec::new()));
         }
-        let mut trial = Trial::new(&case, &reference, &self.tolerance);
+        let tolerance = &self.tolerance.clone();
+        let mut trial = Trial::new(&case, &reference, tolerance);
         for (outputs, is_latent) in [(Some(actual), false), (dirty.as_ref(), true)] {
             let Some(outputs) = outputs else { continue };
-            let mismatch = match trial.judge(self.bench, outputs)? {
-                Verdict::Right => continue,
-                Verdict::Unsure => {
-                    outcome = Outcome::Skipped(Unchecked::IllConditioned);
-                    continue;
+            match trial.judge(self.bench, outputs)? {
+                Verdict::Right => {}
+                Verdict::Unsure => outcome = Outcome::Skipped(Unchecked::IllConditioned),
+                Verdict::Wrong(mismatch) => {
+                    let proven = self.to_replace(&mut trial, actual)?;
+                    let (case, reference, is_repaired) = (&case, &reference, self.brief.repairs);
+                    let fault = Fault {
+                        case,
+                        tolerance,
+                        reference,
+                        outputs,
+                        mismatch,
+                        is_latent,
+                        is_repaired,
+                    };
+                    return Ok((self.blame(fault)?, proven));
                 }
-                Verdict::Wrong(mismatch) => mismatch,
-            };
-            let (case, tolerance, reference) = (&case, &self.tolerance, &reference);
-            let (is_repaired, (place, phase)) = (self.brief.repairs, self.locate()?);
-            let fault =
-                Fault { case, tolerance, reference, outputs, mismatch, is_latent, is_repaired };
-            let (finding, script) = investigate(self.bench, fault, place)?;
-            return Ok(Outcome::Found(Box::new(Finding { phase, ..finding }), Some(script)));
+            }
         }
-        Ok(outcome)
+        Ok((outcome, Vec::new()))
     }
 
-    /// The call with its operands as they were before it ran.
-    fn case(&self) -> Result<Case, B::Error> {
-        let operands = self.operands.iter().enumerate().map(|(index, operand)| {
-            let written = self.call.written.iter().position(|&written| written == index);
-            let copy = written.map_or(&self.copies.twins[index], |at| &self.copies.originals[at]);
-            copy.read(|view| Array::converted(view, operand.spec().clone()))
+    /// Nothing is repaired on a decomposition's word alone: the fault may as well be its own.
+    fn try_decomposition(&mut self, so_far: Outcome) -> Result<Outcome, B::Error> {
+        let case = self.case()?;
+        let reference = &match (consult(self.bench, &case)?, &so_far) {
+            (Opinion::Differs(outputs), _) => outputs,
+            (Opinion::Agrees, Outcome::Skipped(Unchecked::NoReference)) => {
+                return Ok(Outcome::Passed);
+            }
+            _ => return Ok(so_far),
+        };
+        let (case, tolerance) = (&case.decomposed(), &self.tolerance.for_decomposition());
+        let outputs = &to_arrays(&self.actual)?;
+        let verdict = Trial::new(case, reference, tolerance).judge(self.bench, outputs)?;
+        let Verdict::Wrong(mismatch) = verdict else { return Ok(so_far) };
+        let (is_latent, is_repaired) = (false, false);
+        let outcome = self.blame(Fault {
+            case,
+            tolerance,
+            reference,
+            outputs,
+            mismatch,
+            is_latent,
+            is_repaired,
         });
-        Ok(Case { call: self.call.clone(), operands: operands.collect::<Result<_, _>>()? })
+        self.put_back(outputs)?;
+        outcome
+    }
+
+    fn blame(&mut self, fault: Fault<'_>) -> Result<Outcome, B::Error> {
+        if self.brief.is_culprit {
+            return Ok(Outcome::Repeated);
+        }
+        let (place, phase) = self.locate()?;
+        let (finding, script) = investigate(self.bench, fault, place)?;
+        Ok(Outcome::Found(Box::new(Finding { phase, ..finding }), Some(script)))
+    }
+
+    /// Each output has to be proven wrong by itself, even if the op is a known culprit.
+    fn to_replace(&mut self, trial: &mut Trial, actual: &Outputs) -> Result<Vec<usize>, B::Error> {
+        let mut proven = Vec::new();
+        for output in (0..actual.len()).filter(|_| self.brief.repairs) {
+            if let Verdict::Wrong(_) = trial.judge_output(self.bench, actual, output)? {
+                proven.push(output);
+            }
+        }
+        Ok(proven)
+    }
+
+    fn case(&self) -> Result<Case, B::Error> {
+        self.copies.case(&self.call, self.operands)
     }
 
     /// The operands in storages that the op has no right to change, with their twins.
@@ -318,14 +405,12 @@ impl<B: Bench> Check<'_, B> {
         Ok(())
     }
 
-    /// Puts the reference's values in place of the kernel's.
-    fn repair(&mut self) -> Result<(), B::Error> {
-        for (_, (operand, twin)) in self.read_only() {
-            if !operand.resembles(twin, 0.0)? {
-                twin.read(|values| operand.write(values))??;
-            }
-        }
-        for (actual, reference) in pairs(&self.actual, &self.reference) {
+    /// Puts the reference's values in place of the kernel's, in these outputs.
+    fn repair(&mut self, outputs: &[usize]) -> Result<(), B::Error> {
+        for &at in outputs {
+            let (Some(actual), Some(reference)) = (&self.actual[at], &self.reference[at]) else {
+                continue;
+            };
             let (found, expected) = (actual.spec(), reference.spec());
             let fits = found.sizes == expected.sizes;
             if fits && actual.aliases(self.operands) {

@@ -9,6 +9,12 @@ use crate::{Array, Finding, Kind, Place};
 /// Two runs agree if they are this much closer to each other than to the reference.
 const AGREEMENT: f64 = 0.01;
 
+const DISPUTED: &str = "the kernel gives this in float64 too, so nothing proves which of the two is \
+    right, and repair leaves it alone; write this step with other ops; finding.save(dir) writes a \
+    script for a bug report";
+const WIDEN: &str = "give this op its inputs and weights in a wider dtype, or train around it with \
+    audit(repair=True)";
+
 /// A result that a [trial](super::Trial) found wrong.
 #[allow(missing_docs)]
 pub struct Fault<'a> {
@@ -29,6 +35,8 @@ enum Nature {
     Stale,
     /// It did not happen again.
     Fleeting,
+    /// It shows only in long sums, and not in a wider dtype.
+    ShortOfBits,
 }
 
 impl Fault<'_> {
@@ -61,7 +69,11 @@ impl Fault<'_> {
     }
 
     fn message(&self, nature: Nature) -> String {
-        let Mismatch { output, error, wrong: (wrong, total), worst } = self.mismatch;
+        let Mismatch { output, error, wrong: (wrong, total), worst, .. } = self.mismatch;
+        let reference = match self.case.call.is_decomposed {
+            true => "PyTorch's decomposition of the op in float64",
+            false => "a float64 CPU reference",
+        };
         let is_alone = self.outputs.iter().flatten().count() == 1;
         let subject = if is_alone { "its result".into() } else { format!("its output {output}") };
         let sizes =
@@ -73,7 +85,7 @@ impl Fault<'_> {
                 sizes(self.reference)
             ),
             Some([found, expected]) => format!(
-                "{subject} is off by {} from a float64 CPU reference: {} of {} values are wrong, such as {found} for {expected}",
+                "{subject} is off by {} from {reference}: {} of {} values are wrong, such as {found} for {expected}",
                 relative(error),
                 count(wrong),
                 count(total),
@@ -87,6 +99,10 @@ impl Fault<'_> {
                 "{size}\nthe same inputs give other results on other runs, so it depends on what a reused buffer held"
             ),
             Nature::Fleeting => format!("{size}\nit was right when run again on the same inputs"),
+            Nature::ShortOfBits => format!(
+                "{size}\nit keeps a long sum in {}, where small terms are rounded away",
+                self.tolerance.precision.name()
+            ),
             Nature::Steady => size,
         }
     }
@@ -112,13 +128,18 @@ pub fn investigate<L: Lab>(
     fault: Fault<'_>,
     place: Place,
 ) -> Result<(Finding, Reproduction), L::Error> {
-    let nature = fault.nature(lab)?;
+    let mut nature = fault.nature(lab)?;
     let is_stale = nature == Nature::Stale;
     let (case, mismatch) = (fault.case.clone(), fault.mismatch.clone());
     let mut shrinker = Shrinker { lab, case, mismatch, tolerance: fault.tolerance, is_stale };
-    let triggers = if nature == Nature::Fleeting { Vec::new() } else { shrinker.run()? };
+    let (triggers, needs_dtype) =
+        if nature == Nature::Fleeting { (Vec::new(), false) } else { shrinker.run()? };
+    if nature == Nature::Steady && needs_dtype && shrinker.mismatch.has_long_sums {
+        nature = Nature::ShortOfBits;
+    }
     let (kind, cause) = match nature {
         Nature::Steady => (Kind::Kernel, "wrong-result"),
+        Nature::ShortOfBits => (Kind::Kernel, "low-precision-sum"),
         Nature::Fleeting => (Kind::Kernel, "intermittent"),
         Nature::Stale => (Kind::StaleMemory, "reused-buffer"),
     };
@@ -126,7 +147,11 @@ pub fn investigate<L: Lab>(
         inputs: fault.case.operands.iter().map(|it| it.spec().clone()).collect(),
         message: fault.message(nature),
         trigger: (!triggers.is_empty()).then(|| triggers.join("; ")),
-        help: help(&place.op, fault.is_repaired),
+        help: match nature {
+            _ if fault.case.call.is_decomposed => DISPUTED.into(),
+            Nature::ShortOfBits if !fault.is_repaired => WIDEN.into(),
+            _ => help(&place.op, fault.is_repaired),
+        },
         repaired: fault.is_repaired,
         ..Finding::new(kind, cause, place, fault.mismatch.error)
     };

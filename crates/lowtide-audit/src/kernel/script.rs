@@ -66,7 +66,8 @@ impl Reproduction {
         });
         let trigger = finding.trigger.iter().map(|trigger| format!("trigger: {trigger}"));
         let notes = finding.message.lines().map(String::from).chain(trigger);
-        let outputs = (0..8).filter(|&index| call.leaves_open(index));
+        let has_own_statistics = call.is_decomposed && !call.rule.is_backward;
+        let outputs = (0..8).filter(|&it| call.leaves_open(it) || (has_own_statistics && it > 0));
         TEMPLATE
             .replace("@OP@", &call.rule.op)
             .replace("@VERSION@", torch_version)
@@ -75,8 +76,16 @@ impl Reproduction {
             .replace("@SCRATCH@", &list(outputs.map(|index| index.to_string())))
             .replace("@LIMIT@", &format!("{:.1e}", self.error.min(1.0) / 4.0))
             .replace("@STALE@", &Arg::Bool(self.is_stale).source(&|_| String::new()))
-            .replace("@REFERENCE@", &arguments(&call.for_reference()))
+            .replace("@REFERENCE@", &reference(call))
             .replace("@ARGUMENTS@", &arguments(call))
+    }
+}
+
+fn reference(call: &Call) -> String {
+    let (op, arguments) = (&call.rule.op, arguments(&call.for_reference()));
+    match call.is_decomposed {
+        true => format!("torch._decomp.decomposition_table[torch.ops.{op}]({arguments})"),
+        false => format!("torch.ops.{op}({arguments})"),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::decomposition::reference_of;
 use super::{Arg, Case, Lab, Mismatch, Tolerance, Trial, Venue};
 use crate::words::{count, list, shape};
 use crate::{Array, Dtype, Spec, Verdict};
@@ -68,6 +69,20 @@ fn resized(case: &Case, old: usize, new: usize) -> Case {
     }
 }
 
+/// `case` with its largest sizes cut until no operand has more than `elements`, if that is needed
+/// and safe. The op may still refuse it.
+pub(crate) fn sample(case: &Case, elements: usize) -> Option<Case> {
+    let mut sample = None;
+    for size in sizes_of(case).into_iter().filter(|&it| it >= 16 && case.call.rule.checks_sizes) {
+        let last = sample.as_ref().unwrap_or(case);
+        if last.largest_operand() > elements {
+            // The remainder decides what a window or a block leaves over.
+            sample = Some(resized(last, size, 8 + size % 8));
+        }
+    }
+    sample
+}
+
 /// Runs the op at another shape, as an earlier step might have.
 pub fn prime<L: Lab>(lab: &mut L, case: &Case) -> Result<(), L::Error> {
     let Some(&size) = sizes_of(case).first() else { return Ok(()) };
@@ -79,21 +94,23 @@ pub fn prime<L: Lab>(lab: &mut L, case: &Case) -> Result<(), L::Error> {
 }
 
 impl<L: Lab> Shrinker<'_, L> {
-    /// Shrinks the case, and returns what was learnt about the trigger.
-    pub fn run(&mut self) -> Result<Vec<String>, L::Error> {
+    /// Shrinks the case. Returns what was learnt about the trigger, and whether the dtype is a part.
+    pub fn run(&mut self) -> Result<(Vec<String>, bool), L::Error> {
         let deadline = Instant::now() + PATIENCE;
         let mut triggers = Vec::new();
         for size in sizes_of(&self.case) {
             triggers.extend(self.bisect(size, deadline)?);
         }
         triggers.extend(self.try_layouts()?);
-        triggers.extend(self.try_dtypes()?);
-        Ok(triggers)
+        let dtype = self.try_dtypes()?;
+        let needs_dtype = dtype.is_some();
+        triggers.extend(dtype);
+        Ok((triggers, needs_dtype))
     }
 
     fn test(&mut self, case: &Case) -> Result<Attempt, L::Error> {
         // The reference goes first, because a device may not survive invalid arguments.
-        let Some(reference) = self.lab.run(case, Venue::Reference)? else {
+        let Some(reference) = reference_of(self.lab, case)? else {
             return Ok(Attempt::Unknown);
         };
         if self.is_stale {

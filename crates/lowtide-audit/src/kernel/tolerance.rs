@@ -56,6 +56,16 @@ impl Tolerance {
         Tolerance::new(&case.call, operands, std::iter::empty(), Some(self.precision))
     }
 
+    /// The tolerance against a decomposition, which may hold constants and coordinates in float32.
+    pub(crate) fn for_decomposition(&self) -> Tolerance {
+        Tolerance { precision: self.precision.coarser(Dtype::F32), ..self.clone() }
+    }
+
+    /// Whether a running sum in the working precision could lose a good part of `output`.
+    pub(crate) fn has_long_sums(&self, output: &Spec) -> bool {
+        output.dtype.rounds() && self.terms(output) * self.precision.epsilon() >= 0.25
+    }
+
     /// A tighter tolerance, from the indices in `case`.
     pub(crate) fn knowing(&self, case: &Case) -> Tolerance {
         let adds_rows = case.call.rule.adds_rows;
@@ -103,7 +113,7 @@ impl Tolerance {
             Family::Copy | Family::Arithmetic => 0.0,
             Family::Resampling => 4.0 * terms,
             Family::Pointwise | Family::Matmul => 2.0,
-            // Some kernels keep their running sums in 16 bits.
+            // Some kernels keep their running sums in 16 bits. A trial sets a bound on the loss.
             Family::Convolution | Family::Serial | Family::Reduction => terms.sqrt(),
         };
         if output.dtype.rounds() { self.usual(output) + extra * epsilon } else { 0.0 }

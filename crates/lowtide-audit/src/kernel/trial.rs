@@ -2,10 +2,12 @@
 //!
 //! An honest kernel returns the exact result for inputs that are off by rounding. So the reference
 //! is run on such inputs, and how far each element moves is added to that element's allowance.
-//! This covers cancellation, thresholds and ties without knowing anything about the op.
+//! This covers cancellation, thresholds and ties without knowing anything about the op. What
+//! an op's usual algorithm loses besides is measured on its decomposition, in the op's own dtype.
 
 use lowtide_ops::Family;
 
+use super::nearest::undecided;
 use super::screen::{MASK, are_comparable};
 use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
 use crate::{Array, Dtype, Verdict};
@@ -16,6 +18,8 @@ const NEIGHBOURS: usize = 32;
 const MEANINGLESS: f64 = 0.25;
 /// A device may be this much less accurate than the host is in the same dtype.
 const BEYOND_HOST: f64 = 4.0;
+/// However long its sums, a result may not lose this share of its norm, or one element that share.
+const MOST_LOST: (f64, f64) = (0.05, 0.25);
 
 /// How an output is wrong.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +32,8 @@ pub struct Mismatch {
     pub wrong: (usize, usize),
     /// The worst of them, as found and as expected. `None` if the shapes differ.
     pub worst: Option<(f64, f64)>,
+    /// Its sums are long enough for their rounding to be the cause.
+    pub has_long_sums: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -38,11 +44,15 @@ enum Probe {
     Tilt { roundings: f64 },
     /// Scalars and wider operands are rounded to the working precision.
     Round,
+    /// The op's decomposition runs in the same dtype.
+    Decompose,
+    /// Coordinates that lie on the border between two pixels fall on either side.
+    Stretch,
     /// The host's own kernel runs in the same dtype.
     Host,
 }
 
-const PROBES: [Probe; 8] = [
+const PROBES: [Probe; 10] = [
     Probe::Shake { seed: 1, roundings: 1.0 },
     Probe::Round,
     Probe::Shake { seed: 1, roundings: -1.0 },
@@ -50,6 +60,8 @@ const PROBES: [Probe; 8] = [
     Probe::Shake { seed: 2, roundings: -2.0 },
     Probe::Tilt { roundings: 1.0 },
     Probe::Tilt { roundings: -1.0 },
+    Probe::Decompose,
+    Probe::Stretch,
     Probe::Host,
 ];
 
@@ -60,6 +72,8 @@ pub struct Trial<'a> {
     tolerance: Tolerance,
     /// For each output and component, the furthest that a probe has moved it.
     movement: Vec<Vec<f32>>,
+    /// The same for the host's kernel, which may lose as much in a long sum and excuses no such loss.
+    on_host: Vec<Vec<f32>>,
     probes_run: usize,
 }
 
@@ -67,7 +81,8 @@ impl<'a> Trial<'a> {
     /// Runs nothing yet.
     pub fn new(case: &'a Case, reference: &'a Outputs, tolerance: &Tolerance) -> Trial<'a> {
         let movement = vec![Vec::new(); reference.len()];
-        Trial { case, reference, tolerance: tolerance.knowing(case), movement, probes_run: 0 }
+        let (tolerance, on_host) = (tolerance.knowing(case), movement.clone());
+        Trial { case, reference, tolerance, movement, on_host, probes_run: 0 }
     }
 
     /// Judges `outputs`, probing no more than it takes to excuse them.
@@ -77,40 +92,71 @@ impl<'a> Trial<'a> {
         outputs: &Outputs,
     ) -> Result<Verdict<Mismatch>, L::Error> {
         let mut verdict = Verdict::Right;
-        for (index, pair) in outputs.iter().zip(self.reference).enumerate() {
-            let (Some(actual), Some(reference)) = pair else { continue };
-            if screen(actual.view(), reference.view(), self.tolerance.usual(actual.spec())) {
-                continue;
-            }
-            if !are_comparable(actual.view(), reference.view()) {
-                let wrong = (0, 0);
-                let mismatch = Mismatch { output: index, error: f64::INFINITY, wrong, worst: None };
-                return Ok(Verdict::Wrong(mismatch));
-            }
-            let (found, expected) = (actual.view().values(), reference.view().values());
-            loop {
-                match self.weigh(index, actual, &found, &expected) {
-                    Verdict::Wrong(_) if self.probes_run < PROBES.len() => self.probe(lab)?,
-                    Verdict::Wrong(_) if self.may_overflow(&found, &expected) => {
-                        break verdict = Verdict::Unsure;
-                    }
-                    Verdict::Wrong(mismatch) => return Ok(Verdict::Wrong(mismatch)),
-                    Verdict::Unsure => break verdict = Verdict::Unsure,
-                    Verdict::Right => break,
-                }
+        for index in 0..outputs.len() {
+            match self.judge_output(lab, outputs, index)? {
+                Verdict::Right => {}
+                Verdict::Unsure => verdict = Verdict::Unsure,
+                wrong => return Ok(wrong),
             }
         }
         Ok(verdict)
     }
 
-    fn probe<L: Lab>(&mut self, lab: &mut L) -> Result<(), L::Error> {
-        let probe = PROBES[self.probes_run];
+    /// Judges one of them.
+    pub(crate) fn judge_output<L: Lab>(
+        &mut self,
+        lab: &mut L,
+        outputs: &Outputs,
+        output: usize,
+    ) -> Result<Verdict<Mismatch>, L::Error> {
+        let (Some(actual), Some(Some(reference))) = (&outputs[output], self.reference.get(output))
+        else {
+            return Ok(Verdict::Right);
+        };
+        if screen(actual.view(), reference.view(), self.tolerance.usual(actual.spec())) {
+            return Ok(Verdict::Right);
+        }
+        if !are_comparable(actual.view(), reference.view()) {
+            let (error, wrong) = (f64::INFINITY, (0, 0));
+            let mismatch = Mismatch { output, error, wrong, worst: None, has_long_sums: false };
+            return Ok(Verdict::Wrong(mismatch));
+        }
+        let (found, expected) = (actual.view().values(), reference.view().values());
+        loop {
+            match self.weigh(output, actual, &found, &expected) {
+                Verdict::Wrong(_) if self.probe(lab)? => {}
+                Verdict::Wrong(_) if self.may_overflow(&found, &expected) => {
+                    return Ok(Verdict::Unsure);
+                }
+                verdict => return Ok(verdict),
+            }
+        }
+    }
+
+    /// Runs the next probe that applies. Returns whether there was one.
+    fn probe<L: Lab>(&mut self, lab: &mut L) -> Result<bool, L::Error> {
+        let Case { call, operands } = self.case;
+        let Some(&probe) = PROBES.get(self.probes_run) else { return Ok(false) };
         self.probes_run += 1;
-        let is_on_device = self.case.operands.iter().any(|it| it.spec().device.is_some());
+        let is_on_device = operands.iter().any(|it| it.spec().device.is_some());
+        let as_peer = BEYOND_HOST / self.amplification();
         let (outputs, weight) = match probe {
-            Probe::Host if !is_on_device => return Ok(()),
-            Probe::Host => (lab.run(self.case, Venue::Host)?, BEYOND_HOST / self.amplification()),
+            Probe::Decompose if call.rule.decomposes => {
+                (lab.run(&self.case.decomposed(), Venue::Host)?, as_peer)
+            }
+            Probe::Host if is_on_device => (lab.run(self.case, Venue::Host)?, as_peer),
+            Probe::Stretch if call.rule.picks_nearest => {
+                let is_free = undecided(lab, self.case)?;
+                let movement = self.movement.iter_mut().flat_map(|it| it.iter_mut().zip(&is_free));
+                movement.filter(|(_, is_free)| **is_free).for_each(|(it, _)| *it = f32::INFINITY);
+                return Ok(true);
+            }
+            Probe::Decompose | Probe::Host | Probe::Stretch => return self.probe(lab),
             _ => (lab.run(&self.altered(probe), Venue::Reference)?, 1.0),
+        };
+        let record = match probe {
+            Probe::Host => &mut self.on_host,
+            _ => &mut self.movement,
         };
         for (index, pair) in outputs.unwrap_or_default().iter().zip(self.reference).enumerate() {
             let (Some(moved), Some(reference)) = pair else { continue };
@@ -118,14 +164,12 @@ impl<'a> Trial<'a> {
                 continue;
             }
             let (moved, expected) = (moved.view().values(), reference.view().values());
-            self.movement[index].resize(expected.len(), 0.0);
-            for ((most, moved), expected) in
-                self.movement[index].iter_mut().zip(moved).zip(expected)
-            {
+            record[index].resize(expected.len(), 0.0);
+            for ((most, moved), expected) in record[index].iter_mut().zip(moved).zip(expected) {
                 *most = most.max((weight * gap(moved, expected, f64::MAX)) as f32);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// How many input roundings the kernel's own error may be worth, at the least.
@@ -159,7 +203,7 @@ impl<'a> Trial<'a> {
                 let factor = |operand| if operand == 0 { 1.0 + roundings * epsilon } else { 1.0 };
                 Case { call: call.clone(), operands: self.widened(|at, value| value * factor(at)) }
             }
-            Probe::Round | Probe::Host => {
+            _ => {
                 let round = |arg: &Arg| match arg {
                     Arg::Float(value) => Some(Arg::Float(precision.round(*value))),
                     _ => None,
@@ -196,7 +240,9 @@ impl<'a> Trial<'a> {
         expected: &[f64],
     ) -> Verdict<Mismatch> {
         let (dtype, precision) = (actual.spec().dtype, self.tolerance.precision);
-        let movement = |at: usize| self.movement[output].get(at).map_or(0.0, |&it| f64::from(it));
+        let read = |record: &[f32], at: usize| record.get(at).map_or(0.0, |&it| f64::from(it));
+        let moved = |at: usize| read(&self.movement[output], at);
+        let movement = |at: usize| moved(at).max(read(&self.on_host[output], at));
         let relative = self.tolerance.worst(actual.spec());
         let gain =
             (relative / precision.epsilon().max(f64::MIN_POSITIVE)).max(self.amplification());
@@ -206,14 +252,31 @@ impl<'a> Trial<'a> {
         let absolute = dtype.underflow().max(precision.underflow())
             + 8.0 * precision.epsilon() * self.minuend();
 
+        let error = |at: usize| gap(found[at], expected[at], dtype.largest());
+        let size = typical(expected.iter().copied());
+
+        // The allowance grows with the number of terms, but a loss that matters is never excused.
+        let has_long_sums = self.tolerance.has_long_sums(actual.spec());
+        let shaken = typical((0..expected.len()).map(moved));
+        let unexplained = |at: usize| (error(at) - 4.0 * moved(at) - absolute).max(0.0);
+        let lost = typical((0..expected.len()).map(unexplained));
+        let has_lost_much = lost > MOST_LOST.0 * size + 2.0 * shaken;
+        let cap = |at: usize| match (has_long_sums, has_lost_much) {
+            (false, _) => f64::INFINITY,
+            (true, true) => MOST_LOST.0 * size + 4.0 * moved(at) + absolute,
+            (true, false) => {
+                MOST_LOST.1 * (expected[at].abs() + size) + 8.0 * (moved(at) + shaken) + absolute
+            }
+        };
+
         let (mut wrong, mut worst, mut most) = (0, None, 0.0);
         for start in (0..expected.len()).step_by(NEIGHBOURS) {
             let near = start..expected.len().min(start + NEIGHBOURS);
             let shared = typical(near.clone().map(spread)).max(everywhere) + absolute;
             for at in near {
-                let error = gap(found[at], expected[at], dtype.largest());
+                let error = error(at);
                 let allowance = match dtype.rounds() {
-                    true if expected[at].is_finite() => spread(at) + shared,
+                    true if expected[at].is_finite() => (spread(at) + shared).min(cap(at)),
                     true => gain * movement(at),
                     false if movement(at) > 0.0 => f64::INFINITY,
                     false => 0.0,
@@ -224,13 +287,13 @@ impl<'a> Trial<'a> {
                 }
             }
         }
-        let size = typical(expected.iter().copied());
         if wrong == 0 {
             let proves_nothing = dtype.rounds() && everywhere > MEANINGLESS * size;
             return if proves_nothing { Verdict::Unsure } else { Verdict::Right };
         }
         let error = distance(found, expected, dtype);
-        Verdict::Wrong(Mismatch { output, error, wrong: (wrong, expected.len()), worst })
+        let wrong = (wrong, expected.len());
+        Verdict::Wrong(Mismatch { output, error, wrong, worst, has_long_sums })
     }
 
     /// Kernels differ in what they make of NaNs and infinities, and in where they overflow.
@@ -239,6 +302,9 @@ impl<'a> Trial<'a> {
         let is_finite = |values: &[f64]| values.iter().all(|value| value.is_finite());
         if family == Family::Copy {
             return false;
+        }
+        if self.case.call.is_decomposed && !(is_finite(found) && is_finite(expected)) {
+            return true;
         }
         // Past this, a product of a few operands may not fit. Kernels compute float16 in float32.
         let limit = match precision {
@@ -256,7 +322,7 @@ impl<'a> Trial<'a> {
 }
 
 /// How far apart two numbers are, in a type where everything from `largest` up is infinite.
-fn gap(first: f64, second: f64, largest: f64) -> f64 {
+pub(crate) fn gap(first: f64, second: f64, largest: f64) -> f64 {
     match (first.clamp(-largest, largest) - second.clamp(-largest, largest)).abs() {
         gap if !gap.is_nan() => gap,
         _ if first.is_finite() || second.is_finite() => f64::INFINITY,
@@ -265,7 +331,7 @@ fn gap(first: f64, second: f64, largest: f64) -> f64 {
 }
 
 /// The root mean square, leaving out masks.
-fn typical(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+pub(crate) fn typical(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len().max(1) as f64;
     let squares = values.filter(|value| value.abs() < MASK * 1e-10).map(|value| value * value);
     (squares.sum::<f64>() / count).sqrt()

@@ -19,6 +19,7 @@ use rustc_hash::FxHashMap;
 
 use super::batches::in_groups;
 use super::bench::{TorchBench, defined_outputs};
+use super::derivatives::{self, Unhooked};
 use super::finding::Finding;
 use super::parsed::{Op, Parsed};
 use super::scratch::Scratch;
@@ -37,6 +38,10 @@ pub struct Shared {
     /// Use it only where modes cannot see.
     pub watch: Watch,
     pub nodes: NodeSites,
+    /// The last op, if its derivative is suspect.
+    pub unhooked: Option<Unhooked>,
+    /// The last autograd node in which a kernel was wrong.
+    pub faulty_node: Option<u64>,
     sites: Sites,
     /// By line and module, and then by op.
     places: FxHashMap<(u32, u32), Vec<Site>>,
@@ -84,6 +89,8 @@ impl Auditor {
             audit: Audit::new(repair, every, only, ignore),
             watch: Watch::default(),
             nodes: NodeSites::default(),
+            unhooked: None,
+            faulty_node: None,
             sites: Sites::default(),
             places: FxHashMap::default(),
             operators: Operators::default(),
@@ -118,6 +125,7 @@ impl Auditor {
     /// The block closes. Returns what there is to print.
     fn close(&self, py: Python<'_>) -> PyResult<Option<String>> {
         OPEN_BLOCKS.fetch_sub(1, Relaxed);
+        let _unhooked = self.state(py).unhooked.take();
         let mut state = self.state(py);
         state.nodes.interrupt(bindings(py)?.newest_node(py)?);
         state.scratch = Scratch::default();
@@ -149,6 +157,11 @@ impl Auditor {
     /// A graph from `torch.compile` begins.
     fn enter_compiled(&self, py: Python<'_>) -> PyResult<()> {
         guarded(|| super::functions::enter_compiled(self, py))
+    }
+
+    /// A compiled region is about to run. `graph` can run it again, unless it is `None`.
+    fn check_compiled(&self, graph: &Bound<'_, PyAny>) -> PyResult<()> {
+        guarded(|| super::compiled::check(self, graph))
     }
 
     fn findings(&self, py: Python<'_>) -> Vec<Finding> {
@@ -214,6 +227,10 @@ impl Auditor {
         caller: Caller,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, torch) = (invocation.func.py(), bindings(invocation.func.py())?);
+        let unhooked = self.state(py).unhooked.take();
+        if let Some(unhooked) = unhooked {
+            attempt(py, unhooked.hook(py, self))?;
+        }
         let mut state = self.state(py);
         let op = state.op(invocation.func)?;
         let run =
@@ -255,7 +272,7 @@ impl Auditor {
         let result = match call.obstacle(is_compiled, parsed.has_opaque) {
             _ if !duty.is_checked => run(),
             Some(why) => run().inspect(|_| self.state(py).audit.skip(&op.rule.op, why)),
-            None => self.run_checked(py, &parsed, &site, blank, run),
+            None => self.run_checked(py, &parsed, &site, blank, caller, run),
         };
         watch(&mut |watch| {
             let outputs = result.as_ref().map_or(Ok(None), |it| parsed.outputs(it, operands))?;
@@ -270,6 +287,7 @@ impl Auditor {
         parsed: &Parsed<'py>,
         site: &Site,
         blank: Option<(usize, Site)>,
+        caller: Caller,
         run: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Parsed { call, operands, .. } = parsed;
@@ -284,7 +302,15 @@ impl Auditor {
             let block_bytes = actual.iter().flatten().map(|it| it.spec.span_bytes()).collect();
             let (result, context) = (&mut result, &|| self.context(py, site));
             let bench = &mut TorchBench { parsed, result, context, block_bytes };
-            kernel::check(bench, call, operands, &brief, copies, actual)
+            let outcome = kernel::check(bench, call, operands, &brief, &copies, actual)?;
+            match &outcome {
+                Some(it) if it.is_fault() => self.state(py).faulty_node = running_node(py)?,
+                Some(_) if caller == Caller::Step => {
+                    attempt(py, derivatives::screen(self, bench, &copies, site))?;
+                }
+                _ => {}
+            }
+            Ok(outcome)
         };
         let outcome = attempt(py, copies.map_or(Ok(None), check))?.flatten();
         let mut state = self.state(py);
@@ -296,9 +322,9 @@ impl Auditor {
     /// An op of backward is placed at the forward op that it serves.
     fn context(&self, py: Python<'_>, site: &Site) -> PyResult<Context> {
         let (torch, mut place) = (bindings(py)?, site.clone());
-        let node = torch.current_node.bind(py).call0()?;
-        if !node.is_none() && !self.state(py).watch.is_replaying() {
-            let number = node.call_method0(intern!(py, "_sequence_nr"))?.extract()?;
+        if let Some(number) = running_node(py)?
+            && !self.state(py).watch.is_replaying()
+        {
             place = self.state(py).nodes.site_of(number).unwrap_or(site).clone();
         }
         Ok(Context {
@@ -310,6 +336,13 @@ impl Auditor {
     }
 }
 
-fn is_in_backward(py: Python<'_>) -> PyResult<bool> {
+/// The number of the autograd node that this thread is running.
+fn running_node(py: Python<'_>) -> PyResult<Option<u64>> {
+    let node = bindings(py)?.current_node.bind(py).call0()?;
+    let number = || node.call_method0(intern!(py, "_sequence_nr"))?.extract();
+    (!node.is_none()).then(number).transpose()
+}
+
+pub fn is_in_backward(py: Python<'_>) -> PyResult<bool> {
     Ok(bindings(py)?.graph_task.call0(py)?.extract::<i64>(py)? != -1)
 }

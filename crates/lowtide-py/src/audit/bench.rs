@@ -30,9 +30,13 @@ impl<'py> Bench for TorchBench<'_, 'py> {
         let (py, parsed) = (self.result.py(), self.parsed);
         let kernel = parsed.op.operator.run.bind(py);
         let on_host = |call: Call| {
-            let stand_in =
-                call.rule.has_stand_in().then(|| use_tool(py, |it| &it.stand_in, (&call.rule.op,)));
-            let function = stand_in.transpose()?.unwrap_or_else(|| kernel.clone());
+            let function = match () {
+                _ if call.is_decomposed => {
+                    use_tool(py, |it| &it.decomposition, (&parsed.op.operator.object,))?
+                }
+                _ if call.rule.has_stand_in() => use_tool(py, |it| &it.stand_in, (&call.rule.op,))?,
+                _ => kernel.clone(),
+            };
             hidden(py, || parsed.invoke(&function, &call, operands))
         };
         // Modes below the audit stay on, because the fault may lie in one of them.
@@ -106,7 +110,7 @@ impl Lab for TorchBench<'_, '_> {
         let place = |operand: &Array| {
             let spec = match venue {
                 Venue::Reference => operand.spec().for_reference(),
-                Venue::Host => Spec { device: None, ..operand.spec().clone() },
+                Venue::Host => Spec { device: None, ..operand.spec().row_major() },
                 Venue::Device | Venue::DirtyDevice => operand.spec().clone(),
             };
             PyTensor::new(py, spec, operand.view())

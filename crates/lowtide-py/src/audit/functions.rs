@@ -1,7 +1,7 @@
 //! Custom autograd Functions: their place in the graph, and the check of their formulas.
 
 use lowtide_audit::formula;
-use lowtide_audit::{Array, Dtype, Tensor, Unchecked, Verdict};
+use lowtide_audit::{Array, COMPILED, Dtype, Tensor, Unchecked, Verdict};
 use lowtide_ops::AuditRule;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
@@ -11,20 +11,17 @@ use super::tensor::PyTensor;
 use super::tools::{attempt, dtype_of, hidden, uncounted};
 use crate::operators::Operators;
 
-/// The name under which compiled graphs are counted.
-const COMPILED: &str = "torch.compile";
-
 /// Drives a `lowtide._audit.probe.Probe`.
 struct Probe<'a, 'py>(&'a Bound<'py, PyAny>);
 
 /// `None` unless every tensor in the list can be read, and has no lazy conjugation or negation.
-fn hold<'py>(tensors: &Bound<'py, PyAny>) -> PyResult<Option<Vec<PyTensor<'py>>>> {
+pub fn hold<'py>(tensors: &Bound<'py, PyAny>) -> PyResult<Option<Vec<PyTensor<'py>>>> {
     let plain =
         |tensor| Ok(PyTensor::of(&tensor)?.filter(|it| !it.spec.is_conj && !it.spec.is_neg));
     hidden(tensors.py(), || tensors.try_iter()?.map(|tensor| plain(tensor?)).collect())
 }
 
-fn copy(tensors: &[PyTensor<'_>]) -> PyResult<Vec<Array>> {
+pub fn copy(tensors: &[PyTensor<'_>]) -> PyResult<Vec<Array>> {
     tensors.iter().map(PyTensor::to_array).collect()
 }
 
@@ -93,7 +90,6 @@ pub fn enter_compiled(auditor: &Auditor, py: Python<'_>) -> PyResult<()> {
     hidden(py, || {
         let mut state = auditor.state(py);
         let site = state.claim_node(py, COMPILED)?;
-        state.audit.skip(COMPILED, Unchecked::Compiled);
         state.watch.enter_compiled(site);
         Ok(())
     })

@@ -4,6 +4,8 @@
 mod auditor;
 mod batches;
 mod bench;
+mod compiled;
+mod derivatives;
 mod finding;
 mod functions;
 mod parsed;

@@ -34,11 +34,27 @@ pub struct Parsed<'py> {
     others: Vec<Bound<'py, PyAny>>,
 }
 
+/// A [`Parsed`] without its tensors, from which the op can be run on others later.
+pub struct Recipe(Op, Call, Vec<Py<PyAny>>);
+
+impl Recipe {
+    pub fn bind<'py>(&self, py: Python<'py>) -> Parsed<'py> {
+        let others = self.2.iter().map(|it| it.bind(py).clone()).collect();
+        let (op, call) = (self.0.clone(), self.1.clone());
+        Parsed { op, call, operands: Vec::new(), has_opaque: false, others }
+    }
+}
+
 impl<'py> Parsed<'py> {
+    pub fn recipe(&self) -> Recipe {
+        let others = self.others.iter().map(|it| it.clone().unbind()).collect();
+        Recipe(self.op.clone(), self.call.clone(), others)
+    }
+
     pub fn new(op: &Op, invocation: &Invocation<'_, 'py>) -> PyResult<Parsed<'py>> {
         let positional = invocation.args.len();
-        let call =
-            Call { rule: op.rule.clone(), args: Vec::new(), positional, written: Vec::new() };
+        let (rule, args, written) = (op.rule.clone(), Vec::new(), Vec::new());
+        let call = Call { rule, args, positional, written, is_decomposed: false };
         let mut this = Parsed {
             op: op.clone(),
             call,

@@ -27,6 +27,8 @@ pub struct Tools {
     pub synchronize: Py<PyAny>,
     pub has_reduced_precision: Py<PyAny>,
     pub stand_in: Py<PyAny>,
+    pub decomposition: Py<PyAny>,
+    pub with_autograd: Py<PyAny>,
     pub is_updating: Py<PyAny>,
     pub host_generators: Py<PyAny>,
     pub save: Py<PyAny>,
