@@ -1,4 +1,4 @@
-"""Plants faults in real CPU kernels, in float32 only, as a faulty device would have them."""
+"""Plants faults in real CPU kernels, by default in float32 only, as a faulty device would have them."""
 
 import contextlib
 import inspect
@@ -10,8 +10,8 @@ from torch import nn
 
 
 @contextlib.contextmanager
-def planted(name, faulty):
-    """`faulty(kernel, *args, **kwargs)` runs in place of the op's float32 CPU kernel."""
+def planted(name, faulty, dtypes=(torch.float32,)):
+    """`faulty(kernel, *args, **kwargs)` runs in place of the op's CPU kernel for these dtypes."""
     original = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def dispatch(keys, *args, **kwargs):
@@ -19,13 +19,20 @@ def planted(name, faulty):
             return original.call_boxed(keys, *args, **kwargs)
 
         tensors = [it for arg in args for it in (arg if isinstance(arg, list) else [arg])]
-        is_hit = any(torch.is_tensor(it) and it.dtype == torch.float32 for it in tensors)
+        is_hit = any(torch.is_tensor(it) and it.dtype in dtypes for it in tensors)
         return faulty(kernel, *args, **kwargs) if is_hit else kernel(*args, **kwargs)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):
             library.impl(name, dispatch, "CPU", with_keyset=True)
         yield
+
+
+EVERY_FLOAT = (torch.float32, torch.float64)
+
+
+def relative(found, expected):
+    return float((found - expected).norm() / expected.norm())
 
 
 def scaled(factor):

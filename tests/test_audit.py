@@ -101,15 +101,6 @@ def test_what_has_no_reference_is_never_counted_as_passed():
     assert reasons["aten.rand.default"] == "random"
 
 
-def test_a_compiled_region_stays_compiled_and_counts_as_unchecked():
-    torch.compiler.reset()
-    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
-    block = torch.compile(lambda x: layer(x).sin(), backend="aot_eager", fullgraph=True)
-    with lowtide.audit() as audit:
-        block(x).sum().backward()
-    assert audit.findings == [] and audit.unchecked["torch.compile"] == 1
-
-
 def test_memory_grows_by_one_op_not_by_the_step():
     def growth(depth):
         model, x = Tower(depth), torch.randn(1024, 64)

@@ -7,16 +7,12 @@ import lowtide
 import pytest
 import torch
 import torch.nn.functional as F
-from audit_faults import Residual, gradients, line_of, planted, scaled, uncleared
+from audit_faults import Residual, gradients, line_of, planted, relative, scaled, uncleared
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.cpu
 EMBEDDING = "aten.embedding_dense_backward.default"
-
-
-def relative(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 def test_an_uncleared_buffer_is_named_with_its_line_and_threshold(capsys):

@@ -7,9 +7,9 @@
 use lowtide_ops::Domain;
 
 use crate::formula::{Disagreement, Function, check_as_is};
-use crate::kernel::{Arg, Call, Case, LARGEST_WHOLE, Lab, Outputs, Venue, sample};
+use crate::kernel::{Arg, Call, Case, LARGEST_WHOLE, Lab, Outputs, Venue, sample, undecided};
 use crate::words::without_overload;
-use crate::{Array, Dtype, Finding, Place, Verdict};
+use crate::{Array, Dtype, Finding, Place, Spec, Verdict};
 
 /// The quick check cuts larger operands down to about this many elements.
 const SAMPLE: usize = 1 << 12;
@@ -48,6 +48,7 @@ pub struct Derivative {
 pub(crate) fn is_claimed(call: &Call) -> bool {
     let is_padded = matches!(call.arg("padding_idx"), Some(Arg::Int(0..)));
     call.rule.domain != Domain::Empty
+        && call.arg("rounding_mode").is_none_or(|it| *it == Arg::None)
         && call.arg("scale_grad_by_freq") != Some(&Arg::Bool(true))
         && !(is_padded && without_overload(&call.rule.op) == "aten.embedding")
 }
@@ -58,15 +59,13 @@ impl Derivative {
         let small = sample(&self.case, SAMPLE);
         let whole = Some(&self.case).filter(|it| it.largest_operand() <= LARGEST_WHOLE);
         for case in small.iter().chain(whole) {
-            let Some(outputs) =
-                lab.differentiable(&widened(case, Dtype::widened), &self.tracked)?
-            else {
+            let Some(outputs) = lab.differentiable(&widened(case), &self.tracked)? else {
                 continue;
             };
             if !outputs.contains(&true) {
                 return Ok(Verdict::Right);
             }
-            return Ok(match self.check(lab, widened(case, Dtype::widened), &outputs, None)? {
+            return Ok(match self.check(lab, widened(case), &outputs, None)? {
                 Verdict::Right => Verdict::Right,
                 Verdict::Unsure => Verdict::Unsure,
                 Verdict::Wrong(_) => Verdict::Wrong(outputs),
@@ -84,17 +83,13 @@ impl Derivative {
         place: &Place,
     ) -> Result<Option<Finding>, L::Error> {
         let Case { call, operands } = &self.case;
-        let wide = widened(&self.case, Dtype::widened);
+        let wide = widened(&self.case);
+        let decided =
+            call.rule.picks_nearest.then(|| decided(lab, &wide, gradients)).transpose()?;
+        let gradients = decided.as_ref().map(|it| &it[..]).or(gradients);
         let Verdict::Wrong(found) = self.check(lab, wide, outputs, gradients)? else {
             return Ok(None);
         };
-        // Forward and backward may pick their pixels alike in float32, and not in float64.
-        if call.rule.picks_nearest {
-            let own = widened(&self.case, |it| if it.is_half() { Dtype::F32 } else { it });
-            if !matches!(self.check(lab, own, outputs, gradients)?, Verdict::Wrong(_)) {
-                return Ok(None);
-            }
-        }
         let argument = format!("`{}`", call.operand_name(self.tracked[found.input]));
         let inputs = operands.iter().map(|it| it.spec().clone()).collect();
         let help = match call.rule.domain {
@@ -122,16 +117,27 @@ impl Derivative {
     }
 }
 
-/// `case` on the host, with its operands and its dtype arguments in other dtypes.
-fn widened(case: &Case, widen: fn(Dtype) -> Dtype) -> Case {
-    let place = |operand: &Array| {
-        let spec = operand.spec();
-        Array::converted(
-            operand.view(),
-            crate::Spec { dtype: widen(spec.dtype), ..spec.for_reference() },
-        )
-    };
+/// `case` as the reference is given it.
+fn widened(case: &Case) -> Case {
+    let place = |it: &Array| Array::converted(it.view(), it.spec().for_reference());
     Case { call: case.call.for_reference(), operands: case.operands.iter().map(place).collect() }
+}
+
+/// The gradient of a nearest-neighbour resampling, less the elements on a border between pixels.
+/// Forward and backward may round those differently.
+fn decided<L: Lab>(
+    lab: &mut L,
+    case: &Case,
+    gradients: Option<&[Option<Array>]>,
+) -> Result<[Option<Array>; 1], L::Error> {
+    let given = gradients.and_then(|it| Some(it.first()?.as_ref()?.view().values()));
+    let keep = |(at, is_undecided): (usize, bool)| match &given {
+        _ if is_undecided => 0.0,
+        Some(given) => given[at],
+        None => 1.0,
+    };
+    let values: Vec<_> = undecided(lab, case)?.into_iter().enumerate().map(keep).collect();
+    Ok([Some(Array::from_values(Spec::dense(Dtype::F64, &[values.len()]), &values))])
 }
 
 /// The op as a function from its tracked operands to its differentiable outputs.

@@ -10,6 +10,8 @@ use crate::{Array, Dtype, Finding, Kind, Place, Spec, Verdict};
 /// Relative to each element, in the order of their chance to settle the matter.
 const STEPS: [f64; 6] = [1e-5, 1e-3, 1e-4, 1e-2, 1e-7, 1e-9];
 const DIRECTIONS: usize = 2;
+/// The size of an error is measured along this many.
+const MEASURED_DIRECTIONS: usize = 8;
 /// Formulas with rounded constants are this close, relative to the size of the derivative.
 const TOLERANCE: f64 = 3e-4;
 /// A difference with more noise than this, relative to the derivative, says nothing.
@@ -44,12 +46,15 @@ pub struct Disagreement {
     pub input: usize,
     backward: f64,
     difference: f64,
+    error: f64,
 }
 
 /// A finite difference: its value, its uncertainty, and the size that such values typically have.
 struct Estimate {
     value: f64,
     noise: f64,
+    /// The part of the noise that comes from curvature, kinks and jumps.
+    bend: f64,
     scale: f64,
 }
 
@@ -95,7 +100,14 @@ pub fn check<F: Function>(
         if centre.len() != expected.len() || gap > (8.0 * epsilon).max(1e-3) * size {
             continue;
         }
-        let mut point = Point { function, inputs: &inputs, centre, weights: Vec::new(), epsilon };
+        let mut point = Point {
+            function,
+            inputs: &inputs,
+            centre,
+            weights: Vec::new(),
+            epsilon,
+            is_built_in: false,
+        };
         if let Some(verdict) = point.check(&random_gradients(&outputs), DIRECTIONS)? {
             return Ok(verdict);
         }
@@ -126,7 +138,8 @@ pub(crate) fn check_as_is<F: Function>(
         None => (random_gradients(&outputs), 1),
     };
     let centre = flatten(&outputs);
-    let mut point = Point { function, inputs, centre, weights: Vec::new(), epsilon: 0.0 };
+    let mut point =
+        Point { function, inputs, centre, weights: Vec::new(), epsilon: 0.0, is_built_in: true };
     Ok(point.check(&weights, directions)?.unwrap_or(Verdict::Unsure))
 }
 
@@ -147,6 +160,22 @@ struct Point<'a, F> {
     centre: Vec<f64>,
     weights: Vec<f64>,
     epsilon: f64,
+    /// The formula is PyTorch's, and is met with whatever values a step has.
+    is_built_in: bool,
+}
+
+/// One input, and the gradient that backward gave for it.
+struct Slope {
+    input: usize,
+    start: Vec<f64>,
+    gradient: Vec<f64>,
+}
+
+impl Slope {
+    /// They add up to the derivative along `direction`.
+    fn terms(&self, direction: &[f64]) -> impl Iterator<Item = f64> {
+        self.gradient.iter().zip(direction).filter(|(_, v)| **v != 0.0).map(|(g, v)| g * v)
+    }
 }
 
 impl<F: Function> Point<'_, F> {
@@ -162,51 +191,125 @@ impl<F: Function> Point<'_, F> {
         };
         self.weights = flatten(weights);
         self.epsilon = self.function.take_precision()?.epsilon();
+        let is_finite = |array: &Array| array.view().values().iter().all(|it| it.is_finite());
         let mut verdict = Verdict::Right;
         for (input, gradient) in gradients.iter().enumerate() {
-            let gradient = gradient.view().values();
-            for _ in 0..directions {
-                match self.along(input, &gradient, &mut random)? {
+            // NaNs and infinities that the op was given are not its formula's fault.
+            if self.is_built_in
+                && !is_finite(gradient)
+                && !(self.inputs.iter().all(is_finite)
+                    && self.centre.iter().chain(&self.weights).all(|it| it.is_finite()))
+            {
+                verdict = Verdict::Unsure;
+                continue;
+            }
+            let (start, gradient) = (self.inputs[input].view().values(), gradient.view().values());
+            let slope = Slope { input, start, gradient };
+            for attempt in 0..directions {
+                // Along the gradient's own signs, a wrong factor cannot cancel out by chance.
+                let direction = self.direction(&slope, attempt % 2 == 1, &mut random);
+                match self.along(&slope, &direction)? {
                     Verdict::Right => {}
                     Verdict::Unsure => verdict = Verdict::Unsure,
-                    wrong => return Ok(Some(wrong)),
+                    Verdict::Wrong((_, difference))
+                        if self.is_built_in
+                            && self.is_rounding(&slope, &direction, weights, difference)? =>
+                    {
+                        verdict = Verdict::Unsure;
+                    }
+                    Verdict::Wrong((step, difference)) => {
+                        let backward = slope.terms(&direction).sum();
+                        let first = (backward, difference);
+                        let error = self.error(&slope, step, first, &mut random)?;
+                        let found = Disagreement { input, backward, difference, error };
+                        return Ok(Some(Verdict::Wrong(found)));
+                    }
                 }
             }
         }
         Ok(Some(verdict))
     }
 
-    /// Compares along one random direction of one input.
-    fn along(
-        &mut self,
-        input: usize,
-        gradient: &[f64],
-        random: &mut fastrand::Rng,
-    ) -> Result<Verdict<Disagreement>, F::Error> {
-        let start = self.inputs[input].view().values();
-        // Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
-        let is_zero = start.iter().all(|&value| value == 0.0);
-        let length = |value: f64| {
-            if is_zero {
-                1.0
-            } else if value.is_finite() {
-                value.abs()
-            } else {
-                0.0
-            }
+    /// Steps relative to each element keep signs, and keep zeros off the kinks that sit there.
+    fn direction(&self, slope: &Slope, is_uphill: bool, random: &mut fastrand::Rng) -> Vec<f64> {
+        let is_zero = slope.start.iter().all(|&value| value == 0.0);
+        let step = |(&value, &gradient): (&f64, &f64)| {
+            let step = match () {
+                _ if is_zero => noise(random),
+                _ if value.is_finite() => value.abs() * noise(random),
+                _ => 0.0,
+            };
+            if is_uphill && gradient != 0.0 { step.copysign(gradient) } else { step }
         };
-        let mut direction: Vec<_> = start.iter().map(|&it| length(it) * noise(random)).collect();
-        self.function.constrain(input, &mut direction);
-        let terms =
-            || gradient.iter().zip(&direction).filter(|(_, v)| **v != 0.0).map(|(g, v)| g * v);
-        let (backward, size) = (terms().sum::<f64>(), norm(terms()));
+        let mut direction: Vec<_> = slope.start.iter().zip(&slope.gradient).map(step).collect();
+        self.function.constrain(slope.input, &mut direction);
+        direction
+    }
+
+    /// Whether a gradient misses `difference` by its own rounding, as where the true one is zero. It
+    /// is then minute, or the slightest change to the inputs makes it wrong in another way.
+    fn is_rounding(
+        &mut self,
+        slope: &Slope,
+        direction: &[f64],
+        weights: &[Array],
+        difference: f64,
+    ) -> Result<bool, F::Error> {
+        let backward: f64 = slope.terms(direction).sum();
+        let gap = (backward - difference).abs();
+        let outputs = self.centre.iter().zip(&self.weights).filter(|(it, _)| it.abs() < 1e30);
+        if gap < 1e-6 * norm(outputs.map(|(output, weight)| output * weight)) {
+            return Ok(true);
+        }
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..4 {
+            let shake =
+                |it: &Array| it.map(it.spec().dtype, |x| x * (1.0 + 1e-12 * noise(&mut random)));
+            let shaken: Vec<_> = self.inputs.iter().map(shake).collect();
+            let Some(again) = self.function.backward(&Vec::from_iter(&shaken), weights)? else {
+                return Ok(true);
+            };
+            let gradient = again[slope.input].view().values();
+            let again: f64 = Slope { gradient, start: Vec::new(), ..*slope }.terms(direction).sum();
+            if (again - backward).abs().min((again - difference).abs()) > gap / 10.0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The norm of a wrong gradient's error over that of the right one, from several directions.
+    fn error(
+        &mut self,
+        slope: &Slope,
+        step: f64,
+        first: (f64, f64),
+        random: &mut fastrand::Rng,
+    ) -> Result<f64, F::Error> {
+        let mut pairs = vec![first];
+        for _ in 1..MEASURED_DIRECTIONS {
+            let direction = self.direction(slope, false, random);
+            let estimate = self.difference(slope.input, &slope.start, &direction, step)?;
+            pairs.extend(estimate.map(|it| (slope.terms(&direction).sum(), it.value)));
+        }
+        let error = norm(pairs.iter().map(|(a, b)| a - b)) / norm(pairs.iter().map(|(_, b)| *b));
+        Ok(if error.is_nan() { f64::INFINITY } else { error })
+    }
+
+    /// Compares along one direction. A wrong formula comes with a step and its finite difference.
+    fn along(&mut self, slope: &Slope, direction: &[f64]) -> Result<Verdict<(f64, f64)>, F::Error> {
+        let (backward, size) = (slope.terms(direction).sum::<f64>(), norm(slope.terms(direction)));
         let size = if size.is_finite() { size } else { 0.0 };
 
-        let (mut reliable, mut is_confirmed) = (Vec::<Estimate>::new(), None);
+        let (mut reliable, mut confirmed) = (Vec::<Estimate>::new(), None);
         for step in STEPS {
-            let Some(estimate) = self.difference(input, &start, &direction, step)? else {
+            let Some(estimate) = self.difference(slope.input, &slope.start, direction, step)?
+            else {
                 continue;
             };
+            if (estimate.scale, estimate.bend, backward) == (0.0, 0.0, 0.0) && reliable.is_empty() {
+                return Ok(Verdict::Right);
+            }
             let scale = estimate.scale.max(size);
             let slack = estimate.noise + (TOLERANCE + 8.0 * self.epsilon) * scale;
             if estimate.noise > USELESS * scale {
@@ -220,14 +323,18 @@ impl<F: Function> Point<'_, F> {
                 }
                 return Ok(Verdict::Right);
             }
-            let error = (estimate.value - backward).abs().min(f64::MAX);
-            if reliable.iter().any(|other| (other.value - estimate.value).abs() <= error / 10.0) {
-                is_confirmed.get_or_insert(estimate.value);
+            // A step that spans whole periods of a sine finds almost no slope.
+            let own = if self.is_built_in { USELESS * estimate.scale } else { f64::MAX };
+            if estimate.bend > own {
+                continue;
+            }
+            let near = own.min((estimate.value - backward).abs() / 10.0);
+            if reliable.iter().any(|other| (other.value - estimate.value).abs() <= near) {
+                confirmed.get_or_insert((step, estimate.value));
             }
             reliable.push(estimate);
         }
-        let wrong = |difference| Verdict::Wrong(Disagreement { input, backward, difference });
-        Ok(is_confirmed.map_or(Verdict::Unsure, wrong))
+        Ok(confirmed.map_or(Verdict::Unsure, Verdict::Wrong))
     }
 
     fn difference(
@@ -256,10 +363,11 @@ impl<F: Function> Point<'_, F> {
         let weighted = |at: usize, value: f64| self.weights[at] * value;
         let moved = used().filter(|&at| self.centre[at].abs() < 1e30);
         let moved = moved.map(|at| weighted(at, self.centre[at]));
+        let bend = 4.0 * norm(used().map(|at| weighted(at, bend(at))));
         let estimate = Estimate {
             value: used().map(|at| self.weights[at] * slope(at)).sum(),
-            noise: 4.0 * norm(used().map(|at| weighted(at, bend(at))))
-                + self.epsilon * norm(moved) / step,
+            bend,
+            noise: bend + self.epsilon * norm(moved) / step,
             scale: norm(used().map(|at| weighted(at, slope(at)))),
         };
         Ok((estimate.value + estimate.noise).is_finite().then_some(estimate))
@@ -275,10 +383,9 @@ impl Disagreement {
         inputs: Vec<Spec>,
         help: String,
     ) -> Finding {
-        let Disagreement { backward, difference, .. } = *self;
-        let error = ((backward - difference) / difference).abs();
-        let error = if error.is_nan() { f64::INFINITY } else { error };
+        let Disagreement { backward, difference, error, .. } = *self;
         let size = match (backward, difference) {
+            _ if !backward.is_finite() => "not finite, although its derivative is".into(),
             (_, 0.0) => "not zero, although forward does not change with it".into(),
             (0.0, _) => "zero or missing, although forward changes with it".into(),
             _ => format!("off by {}", relative(error)),
@@ -286,7 +393,7 @@ impl Disagreement {
         Finding {
             inputs,
             message: format!(
-                "the gradient of argument {argument} is {size}\nalong a random direction, backward \
+                "the gradient of argument {argument} is {size}\nalong one direction, backward \
                  gives {} and a finite difference of forward gives {}",
                 figure(backward),
                 figure(difference),

@@ -47,7 +47,7 @@ pub enum Domain {
     Symmetric,
     /// Log-probabilities that sum to 1 along their last dimension.
     Normalized,
-    /// None: it is an estimator, or takes one argument for a function of another.
+    /// None: it is an estimator or a convention, or takes one argument for a function of another.
     Empty,
 }
 
@@ -160,7 +160,7 @@ const DECOMPOSED: OpSet = OpSet(
      pixel_shuffle pixel_unshuffle channel_shuffle upsample_linear1d upsample_bilinear2d \
      upsample_trilinear3d upsample_bicubic2d upsample_nearest1d upsample_nearest2d \
      upsample_nearest3d grid_sampler_2d affine_grid_generator _euclidean_dist logsumexp \
-     logaddexp logaddexp2 xlogy sinc lerp addcmul addcdiv addr linalg_cross linalg_vector_norm \
+     logaddexp logaddexp2 xlogy sinc mvlgamma lerp addcmul addcdiv addr linalg_cross linalg_vector_norm \
      _scaled_dot_product_flash_attention_for_cpu",
 );
 const SIZE_CHECKING: OpSet = OpSet(
@@ -170,7 +170,9 @@ const SIZE_CHECKING: OpSet = OpSet(
      linalg_vector_norm mse_loss max_pool2d_with_indices avg_pool2d \
      _scaled_dot_product_flash_attention_for_cpu",
 );
-const SYMMETRIC: OpSet = OpSet("cholesky linalg_cholesky_ex _linalg_eigh");
+/// Staircases, and picks from the middle of a tie, where a finite difference shows no kink.
+const STEPPED: OpSet = OpSet("round floor ceil trunc median nanmedian kthvalue mode");
+const SYMMETRIC: OpSet = OpSet("cholesky linalg_cholesky_ex _linalg_eigh linalg_matrix_sqrth");
 
 impl AuditRule {
     /// Applies the tables to `op`, a full name, of which the tape knows `rule`.
@@ -235,7 +237,7 @@ impl AuditRule {
                 || !matches!(family, Family::Serial | Family::Resampling | Family::Reduction),
             domain: match name {
                 _ if is_backward || name.contains("fake_quant") => Domain::Empty,
-                _ if name.contains("fused_moving_avg_obs") => Domain::Empty,
+                _ if name.contains("fused_moving_avg_obs") || is_in(STEPPED) => Domain::Empty,
                 _ if name.contains("ctc_loss") => Domain::Normalized,
                 _ if is_in(SYMMETRIC) => Domain::Symmetric,
                 _ => Domain::Whole,

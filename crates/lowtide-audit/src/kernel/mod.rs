@@ -22,6 +22,7 @@ pub use case::{Arg, Call, Case, Lab, Outputs, Venue};
 pub use check::{Bench, Brief, Context, Copies, Live, Outcome, check, to_arrays};
 pub(crate) use decomposition::LARGEST_WHOLE;
 pub use investigate::{Fault, investigate};
+pub(crate) use nearest::undecided;
 pub use screen::screen;
 pub use script::Reproduction;
 pub(crate) use shrink::sample;

@@ -74,6 +74,8 @@ pub struct Trial<'a> {
     movement: Vec<Vec<f32>>,
     /// The same for the host's kernel, which may lose as much in a long sum and excuses no such loss.
     on_host: Vec<Vec<f32>>,
+    /// The same for the decomposition, whose error is a sample of the kernel's and not of an input's.
+    decomposed: Vec<Vec<f32>>,
     probes_run: usize,
 }
 
@@ -81,8 +83,9 @@ impl<'a> Trial<'a> {
     /// Runs nothing yet.
     pub fn new(case: &'a Case, reference: &'a Outputs, tolerance: &Tolerance) -> Trial<'a> {
         let movement = vec![Vec::new(); reference.len()];
-        let (tolerance, on_host) = (tolerance.knowing(case), movement.clone());
-        Trial { case, reference, tolerance, movement, on_host, probes_run: 0 }
+        let (on_host, decomposed) = (movement.clone(), movement.clone());
+        let tolerance = tolerance.knowing(case);
+        Trial { case, reference, tolerance, movement, on_host, decomposed, probes_run: 0 }
     }
 
     /// Judges `outputs`, probing no more than it takes to excuse them.
@@ -142,7 +145,7 @@ impl<'a> Trial<'a> {
         let as_peer = BEYOND_HOST / self.amplification();
         let (outputs, weight) = match probe {
             Probe::Decompose if call.rule.decomposes => {
-                (lab.run(&self.case.decomposed(), Venue::Host)?, as_peer)
+                (lab.run(&self.case.decomposed(), Venue::Host)?, BEYOND_HOST)
             }
             Probe::Host if is_on_device => (lab.run(self.case, Venue::Host)?, as_peer),
             Probe::Stretch if call.rule.picks_nearest => {
@@ -156,6 +159,7 @@ impl<'a> Trial<'a> {
         };
         let record = match probe {
             Probe::Host => &mut self.on_host,
+            Probe::Decompose => &mut self.decomposed,
             _ => &mut self.movement,
         };
         for (index, pair) in outputs.unwrap_or_default().iter().zip(self.reference).enumerate() {
@@ -190,7 +194,8 @@ impl<'a> Trial<'a> {
                 let operands = self.widened(|operand, value| {
                     let noise = random.f64() - 0.5;
                     // A grid's coordinates are added to 1, and round as that sum does.
-                    let size = if grid == Some(operand) { 2.0 } else { value.abs() + tie };
+                    let size =
+                        if grid == Some(operand) { 2.0 + value.abs() } else { value.abs() + tie };
                     value
                         + roundings
                             * epsilon
@@ -241,13 +246,15 @@ impl<'a> Trial<'a> {
     ) -> Verdict<Mismatch> {
         let (dtype, precision) = (actual.spec().dtype, self.tolerance.precision);
         let read = |record: &[f32], at: usize| record.get(at).map_or(0.0, |&it| f64::from(it));
-        let moved = |at: usize| read(&self.movement[output], at);
-        let movement = |at: usize| moved(at).max(read(&self.on_host[output], at));
+        let unstable = |at: usize| read(&self.decomposed[output], at);
+        let moved = |at: usize| read(&self.movement[output], at).max(unstable(at) / BEYOND_HOST);
+        let movement =
+            |at: usize| read(&self.movement[output], at).max(read(&self.on_host[output], at));
         let relative = self.tolerance.worst(actual.spec());
         let gain =
             (relative / precision.epsilon().max(f64::MIN_POSITIVE)).max(self.amplification());
         let relative = relative + self.tolerance.drift(actual.spec());
-        let spread = |at: usize| relative * expected[at].abs() + gain * movement(at);
+        let spread = |at: usize| relative * expected[at].abs() + gain * movement(at) + unstable(at);
         let everywhere = typical((0..expected.len()).map(spread));
         let absolute = dtype.underflow().max(precision.underflow())
             + 8.0 * precision.epsilon() * self.minuend();
@@ -277,7 +284,7 @@ impl<'a> Trial<'a> {
                 let error = error(at);
                 let allowance = match dtype.rounds() {
                     true if expected[at].is_finite() => (spread(at) + shared).min(cap(at)),
-                    true => gain * movement(at),
+                    true => gain * movement(at) + unstable(at),
                     false if movement(at) > 0.0 => f64::INFINITY,
                     false => 0.0,
                 };
@@ -317,7 +324,12 @@ impl<'a> Trial<'a> {
             operand.spec().dtype.rounds()
                 && (most > limit || (least < -limit && least > -MASK && !is_finite(found)))
         };
-        expected.iter().any(|value| value.is_nan()) || self.case.operands.iter().any(is_huge)
+        let is_near_the_top = |(found, expected): (&f64, &f64)| {
+            !found.is_finite() && expected.abs() > precision.largest() / 1e3
+        };
+        expected.iter().any(|value| value.is_nan())
+            || found.iter().zip(expected).any(is_near_the_top)
+            || self.case.operands.iter().any(is_huge)
     }
 }
 

@@ -1,0 +1,111 @@
+"""An audit compares each compiled region with its eager run, and names the op that differs."""
+
+import contextlib
+import copy
+
+import lowtide
+import pytest
+import torch
+import torch.nn.functional as F
+from audit_faults import line_of
+from harness import state_of
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+pytestmark = pytest.mark.cpu
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def forget_graphs():
+    torch.compiler.reset()
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0):
+        super().__init__()
+        self.layer, self.norm, self.dropout = nn.Linear(8, 8), nn.BatchNorm1d(8), dropout
+        self.gate = nn.Tanh()
+
+    def forward(self, x):
+        x = F.dropout(self.norm(self.layer(x)), self.dropout)
+        x = self.gate(x)  # gate
+        return x.sin().mean()
+
+
+def miscompiling(old, new):
+    def compiler(module, inputs):
+        for node in module.graph.nodes:
+            node.target = new if node.target is old else node.target
+        module.recompile()
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(fw_compiler=compiler)
+
+
+def test_a_wrong_backward_that_was_compiled_before_the_audit_is_named():
+    backend = miscompiling(aten.tanh_backward.default, aten.sigmoid_backward.default)
+    block, x = torch.compile(Block(), backend=backend), torch.randn(4, 8)
+    block(x).backward()
+    with lowtide.audit() as audit:
+        block(x).backward()
+    (finding,) = audit.findings
+    assert (finding.kind, finding.op, finding.phase) == ("compiled", "aten.tanh.default", "backward")
+    assert (finding.location, finding.module) == (line_of(Block, "gate"), "gate (Tanh)")
+
+
+def test_a_backend_that_edits_the_graph_itself_is_found_without_gradients():
+    def backend(module, inputs):
+        for node in module.graph.nodes:
+            node.target = "cos" if node.target == "sin" else node.target
+        module.recompile()
+        return module.forward
+
+    def function(x):
+        with torch.autocast("cpu"):
+            y = x.max(1).values.sin()  # sine
+            return (x.T @ y).exp() * len(x)
+
+    with lowtide.audit() as audit:
+        torch.compile(function, backend=backend, dynamic=True)(torch.randn(4, 8))
+    found = [(it.op, it.phase, it.location) for it in audit.findings]
+    assert found == [("aten.sin.default", "forward", line_of(function, "sine"))]
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_healthy_region_is_checked_and_the_step_is_unchanged():
+    def train(model, block):
+        torch.manual_seed(0)
+        with block:
+            torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(4, 8)).backward()
+        return state_of(model), torch.get_rng_state()
+
+    model, audit = Block(dropout=0.5), lowtide.audit(only="torch.compile")
+    plain = train(copy.deepcopy(model), contextlib.nullcontext())
+    torch.testing.assert_close(train(model, audit), plain, rtol=0, atol=0)
+    assert (audit.findings, audit.checked, audit.unchecked) == ([], 1, {})
+
+
+def test_other_random_numbers_are_no_finding():
+    def backend(module, inputs):
+        return lambda *args: (torch.rand(1), module(*args))[1]
+
+    x = torch.ones(64)
+    with lowtide.audit(only="torch.compile") as audit:
+        torch.compile(lambda x: F.dropout(x), backend=backend)(x)
+    assert (audit.findings, audit.checked, audit.unchecked) == ([], 0, {"torch.compile": 1})
+
+
+def test_a_region_with_a_custom_op_is_not_run_again():
+    calls = []
+
+    @torch.library.custom_op("audit_test::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x * 2
+
+    counted.register_fake(torch.empty_like)
+    with lowtide.audit() as audit:
+        torch.compile(lambda x: counted(x).sin(), backend="eager")(torch.ones(4))
+    assert (calls, audit.unchecked["torch.compile"]) == ([1], 1)
