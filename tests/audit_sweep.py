@@ -18,7 +18,9 @@ import torch
 from sweep import TABLES, module_cases, op_cases, step
 
 # By op and cause. Each was confirmed without lowtide, as by `torch.autograd.gradcheck`.
-REAL = {}
+REAL = {
+    ("_ctc_loss", "wrong-derivative"): "the samples' log-probabilities are leaves",
+}
 
 
 def main():

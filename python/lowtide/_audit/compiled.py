@@ -1,5 +1,6 @@
 """Tells an audit when a graph that Dynamo has captured is about to run, and finds that graph."""
 
+import contextlib
 import inspect
 import sys
 import weakref
@@ -20,11 +21,14 @@ def remembering(compile: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `OutputGraph.call_user_compiler`."""
 
     def call_user_compiler(self: Any, module: Any, *args: Any) -> Any:
-        original = graphs.copy_of(module)
+        original = None
+        # A graph that cannot be copied or remembered is counted as unchecked.
+        with contextlib.suppress(Exception):
+            original = graphs.copy_of(module)
         compiled = compile(self, module, *args)
-        # `disable` unwraps it in this way.
-        if type(owner := _owner(torch._dynamo.eval_frame.innermost_fn(compiled))).__weakrefoffset__:
-            _originals[owner] = original
+        with contextlib.suppress(TypeError):
+            # `disable` unwraps it in this way.
+            _originals[_owner(torch._dynamo.eval_frame.innermost_fn(compiled))] = original
         return compiled
 
     return call_user_compiler
@@ -51,7 +55,7 @@ def _owner(compiled: Any) -> Any:
 def _graph(compiled: Any, args: tuple[Any, ...], callback: Any) -> graphs.Graph | None:
     # AOTAutograd, and so Inductor, leaves a method of the graph on what it returns.
     module = _owner(getattr(compiled, "zero_grad", None))
-    if _owner(compiled) in _originals:
+    with contextlib.suppress(TypeError, KeyError):
         module = _originals[_owner(compiled)]
     plain = (torch.Tensor, torch.nn.Parameter, int, float, bool)
     if not isinstance(module, torch.fx.GraphModule) or any(type(it) not in plain for it in args):

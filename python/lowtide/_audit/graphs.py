@@ -90,7 +90,7 @@ class Graph:
     """One call of a compiled graph. The Rust side chooses the values of its inexact `inputs`."""
 
     def __init__(self, module: Any, compiled: Any, args: tuple[Any, ...], backend: Any) -> None:
-        self.identity = id(module)
+        self.identity = abs(hash((id(module), module.code)))
         self.inputs = [it for it in args if _is_inexact(it)]
         self._whole, self._args, self._backend = module, args, backend
         self._module: Any = module
