@@ -17,9 +17,10 @@ import lowtide
 import torch
 from sweep import TABLES, module_cases, op_cases, step
 
-# By op and cause. Each was confirmed without lowtide, as by `torch.autograd.gradcheck`.
+# By op and cause. Each shows without lowtide too.
 REAL = {
     ("_ctc_loss", "wrong-derivative"): "the samples' log-probabilities are leaves",
+    ("linalg_matrix_exp", "wrong-result"): "in 16 bits, the CPU's kernel returns NaNs",
 }
 
 

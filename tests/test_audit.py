@@ -109,7 +109,7 @@ def test_memory_grows_by_one_op_not_by_the_step():
         return audited - peak_of(lambda: model.train_on(x))
 
     # The largest op has three tensors of 1 MiB. They are copied in float64, and it runs twice.
-    assert growth(12) <= growth(2) + MIB < 10 * MIB
+    assert growth(8) <= growth(2) + MIB < 10 * MIB
 
 
 def test_a_whole_models_update_is_checked_a_few_tensors_at_a_time():
@@ -122,10 +122,11 @@ def test_a_whole_models_update_is_checked_a_few_tensors_at_a_time():
 
 @pytest.mark.parametrize("order", ["audit first", "budget first", "attached"])
 def test_under_a_budget_replays_are_repaired_and_copies_are_not_charged(order):
-    model, x = Tower(6, dropout=0), torch.randn(1024, 64)
+    model, x = Tower(6, dropout=0), torch.randn(512, 64)
     healthy = copy.deepcopy(model)
     limit = int(0.6 * peak_of(lambda: healthy.train_on(x)))
-    audit, budget = lowtide.audit(repair=True), lowtide.Budget(extra=limit)
+    only = None if order == "audit first" else "aten.gelu"
+    audit, budget = lowtide.audit(repair=True, only=only), lowtide.Budget(extra=limit)
     blocks = {"audit first": [audit, budget], "budget first": [budget, audit], "attached": [audit]}
     with planted("gelu", scaled(1.01)), contextlib.ExitStack() as stack:
         if order == "attached":

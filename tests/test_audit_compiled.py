@@ -17,11 +17,6 @@ pytestmark = pytest.mark.cpu
 aten = torch.ops.aten
 
 
-@pytest.fixture(autouse=True)
-def forget_graphs():
-    torch.compiler.reset()
-
-
 class Block(nn.Module):
     def __init__(self, dropout=0):
         super().__init__()
@@ -51,7 +46,11 @@ def test_a_wrong_backward_that_was_compiled_before_the_audit_is_named():
     with lowtide.audit() as audit:
         block(x).backward()
     (finding,) = audit.findings
-    assert (finding.kind, finding.op, finding.phase) == ("compiled", "aten.tanh.default", "backward")
+    assert (finding.kind, finding.op, finding.phase) == (
+        "compiled",
+        "aten.tanh.default",
+        "backward",
+    )
     assert (finding.location, finding.module) == (line_of(Block, "gate"), "gate (Tanh)")
 
 

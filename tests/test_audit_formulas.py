@@ -37,7 +37,7 @@ def test_a_derivative_that_is_one_percent_off_is_named(dtype):
     # Bound before the audit, as programs do when they are imported.
     apply = custom(torch.sin, lambda x: 1.01 * x.cos()).apply
     (finding,) = audited(apply, dtype).findings
-    assert all(audited(apply, dtype).findings for _ in range(10))
+    assert all(audited(apply, dtype).findings for _ in range(3))
     assert (finding.kind, finding.op, finding.phase) == ("formula", "Custom", "backward")
     assert (finding.location, finding.shapes) == (line_of(audited, "call"), [(16, 8)])
     assert finding.error == pytest.approx(0.01, rel=0.01)

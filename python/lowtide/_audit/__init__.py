@@ -24,12 +24,13 @@ class audit:
         for finding in audit.findings:
             print(finding)
 
-    It compares kernels with a float64 reference and with a run on dirty memory, the two runs of
-    ``torch.utils.checkpoint`` with each other, and custom Functions with finite differences. New
-    findings are printed to standard error when the block ends. One audit may be entered many times.
+    It compares kernels with a float64 reference and with a run on dirty memory, derivatives with
+    finite differences, compiled regions with their eager run, and the two runs of
+    ``torch.utils.checkpoint`` with each other. New findings are printed to standard error when the
+    block ends. One audit may be entered many times.
 
     Args:
-        repair: Put the reference's result in place of a faulty kernel's.
+        repair: Put the reference's result in place of one that is proven wrong.
         every: Audit the first step and then one in this many. Each entry of the block is a step.
             In the others, only kernels that are known to need repair are checked.
         only: Check nothing but these ops: names such as ``"aten.mm"``, or earlier findings.

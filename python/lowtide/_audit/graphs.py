@@ -148,7 +148,9 @@ class Graph:
         return [copy(it) for it in self._args]
 
     def _note_writes(self, copies: list[torch.Tensor], witness: _Witness) -> None:
-        self._written = [at for at, it in enumerate(copies) if probe.storage_id(it) in witness.written]
+        self._written = [
+            at for at, it in enumerate(copies) if probe.storage_id(it) in witness.written
+        ]
         storages = [probe.storage_id(it) for it in self.inputs]
         # The copies do not share memory as the inputs do.
         if witness.has_escaped or any(storages.count(storages[at]) > 1 for at in self._written):

@@ -274,7 +274,9 @@ AUDIT = Feature(
             )
         ),
         *(
-            Patch(target, f"_audit.compiled:{wrapper}", "compare a compiled graph with its eager run")
+            Patch(
+                target, f"_audit.compiled:{wrapper}", "compare a compiled graph with its eager run"
+            )
             for target, wrapper in (
                 ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "remembering"),
                 ("torch._dynamo.eval_frame:_callback_from_stance", "announcing"),
