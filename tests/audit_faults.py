@@ -1,4 +1,4 @@
-"""Plants faults in real CPU kernels, by default in float32 only, as a faulty device would have them."""
+"""Plants faults in real CPU kernels, by default in float32 only, as on a faulty device."""
 
 import contextlib
 import inspect

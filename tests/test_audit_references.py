@@ -76,6 +76,13 @@ def test_a_sum_in_too_few_bits_is_named_and_repaired(count, is_wrong):
     assert table.grad[:, 0].tolist() == [count, *[1] * 7]
 
 
+def test_a_decomposition_with_the_same_short_sum_is_no_excuse():
+    x = torch.ones(800, dtype=torch.bfloat16, requires_grad=True)
+    with lowtide.audit(repair=True):
+        x.unfold(0, 400, 1).sum().backward()
+    assert x.grad.max() == 400
+
+
 HEALTHY = {
     "nearest": lambda x: F.interpolate(x.view(1, 2, 32, 32), size=(82, 110)),
     "nearest-exact": lambda x: F.interpolate(x.view(1, 1024, 2), size=41, mode="nearest-exact"),

@@ -61,10 +61,10 @@ def _graph(compiled: Any, args: tuple[Any, ...], callback: Any) -> graphs.Graph 
     if not isinstance(module, torch.fx.GraphModule) or any(type(it) not in plain for it in args):
         return None
     backend = torch._dynamo.eval_frame.innermost_backend(callback)
-    if any(isinstance(it, torch.Tensor) and not it.is_cpu for it in args):
-        # A CUDA graph's second run would overwrite the results of its first.
-        if _wants_cuda_graphs(backend) or not tools.has_room_on_device():
-            return None
+    is_on_device = any(isinstance(it, torch.Tensor) and not it.is_cpu for it in args)
+    # A CUDA graph's second run would overwrite the results of its first.
+    if is_on_device and (_wants_cuda_graphs(backend) or not tools.has_room_on_device()):
+        return None
     return graphs.Graph(module, compiled, args, backend)
 
 

@@ -212,7 +212,7 @@ impl<B: Bench> Check<'_, B> {
             if let Some(outputs) = suspect {
                 let reference = to_arrays(&self.reference)?;
                 let mut trial = Trial::new(&case, &reference, &self.tolerance);
-                let proven = self.to_replace(&mut trial, &outputs)?;
+                let proven = self.proven_wrong(&mut trial, &outputs)?;
                 self.repair(&proven)?;
             }
         }
@@ -284,7 +284,7 @@ impl<B: Bench> Check<'_, B> {
                 Verdict::Right => {}
                 Verdict::Unsure => outcome = Outcome::Skipped(Unchecked::IllConditioned),
                 Verdict::Wrong(mismatch) => {
-                    let proven = self.to_replace(&mut trial, actual)?;
+                    let proven = self.proven_wrong(&mut trial, actual)?;
                     let (case, reference, is_repaired) = (&case, &reference, self.brief.repairs);
                     let fault = Fault {
                         case,
@@ -340,7 +340,11 @@ impl<B: Bench> Check<'_, B> {
     }
 
     /// Each output has to be proven wrong by itself, even if the op is a known culprit.
-    fn to_replace(&mut self, trial: &mut Trial, actual: &Outputs) -> Result<Vec<usize>, B::Error> {
+    fn proven_wrong(
+        &mut self,
+        trial: &mut Trial,
+        actual: &Outputs,
+    ) -> Result<Vec<usize>, B::Error> {
         let mut proven = Vec::new();
         for output in (0..actual.len()).filter(|_| self.brief.repairs) {
             if let Verdict::Wrong(_) = trial.judge_output(self.bench, actual, output)? {

@@ -247,7 +247,9 @@ impl<'a> Trial<'a> {
         let (dtype, precision) = (actual.spec().dtype, self.tolerance.precision);
         let read = |record: &[f32], at: usize| record.get(at).map_or(0.0, |&it| f64::from(it));
         let unstable = |at: usize| read(&self.decomposed[output], at);
-        let moved = |at: usize| read(&self.movement[output], at).max(unstable(at) / BEYOND_HOST);
+        // A decomposition may keep its sums in as few bits, so it excuses only cancellation.
+        let share = |at| if self.case.call.rule.cancels { unstable(at) / BEYOND_HOST } else { 0.0 };
+        let moved = |at: usize| read(&self.movement[output], at).max(share(at));
         let movement =
             |at: usize| read(&self.movement[output], at).max(read(&self.on_host[output], at));
         let relative = self.tolerance.worst(actual.spec());
