@@ -30,7 +30,9 @@ class Recording:
         self.device, self.events, self.segments, self.live = device, [], {}, {}
 
     def log(self, action, address, size, function=None):
-        frames = [{"filename": "train.py", "line": 7, "name": function}] if function else []
+        """`function` is in `train.py`, or else a stack of files and functions, innermost first."""
+        stack = [("train.py", function)] if isinstance(function, str) else function or []
+        frames = [{"filename": file, "line": 7, "name": name} for file, name in stack]
         event = {"action": action, "addr": int(address * MIB), "size": int(size * MIB)}
         self.events.append({**event, "stream": 0, "time_us": len(self.events), "frames": frames})
         return self
@@ -48,6 +50,9 @@ class Recording:
 
     def grow(self, address, size, function=None):
         return self.reserve(address, size, function).alloc(address, size, function)
+
+    def refuse(self, size, function=None):
+        return self.log("oom", 0, size, function)
 
     def free(self, address):
         size = self.live.pop(address)

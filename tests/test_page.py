@@ -1,10 +1,14 @@
 """The HTML report in headless Chromium."""
 
+import gc
 import pickle
 import shutil
+import sys
 
 import pytest
-from recordings import Recording, fragmented, lowtide
+import torch
+from lowtide import Budget, profile
+from recordings import MIB, Recording, fragmented, lowtide
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 playwright = pytest.importorskip("playwright.sync_api")
@@ -56,6 +60,17 @@ def colour(page, share):
     return bytes(page.evaluate(read, point(page, share))[:3]).hex()
 
 
+def written(page):
+    """The texts on the chart."""
+    read = """() => {
+        const texts = [];
+        chart.pen.fillText = (text) => texts.push(text);
+        chart.draw();
+        return texts;
+    }"""
+    return set(page.evaluate(read))
+
+
 def test_the_page_opens_at_the_peak_and_follows_clicks_and_keys(show, tmp_path):
     page = show(fragmented().save(tmp_path / "step"))
     assert "240.0 MiB active, 420.0 MiB reserved" in page.inner_text("#headline")
@@ -98,9 +113,84 @@ def test_several_files_are_overlaid_with_the_difference(show, tmp_path):
     page = show(fragmented().save(tmp_path / "before"), after)
     assert "180.0 MiB less active memory (-75%)" in page.inner_text("#headline")
     assert page.locator(".panel").count() == 2
+    assert page.inner_text("#headline").startswith("Compared with before, after needs")
+    assert "after: peak 60.0 MiB" in page.inner_text("#legend")
+    titles = {"memory", "share of each recording's events", "peak 240.0 MiB", "peak 60.0 MiB"}
+    assert titles <= written(page)
     page.select_option("#axis", "time")
     page.click("#tabs button:last-child")
     assert page.locator(".panel h2").all_inner_texts() == [f"{after} (cuda:0)"]
+
+
+def test_files_of_one_name_keep_their_folders(show, tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    page = show(*(fragmented().save(tmp_path / folder / "step") for folder in "ab"))
+    tabs = ["Overlay", "a/step (cuda:0)", "b/step (cuda:0)"]
+    assert page.locator("#tabs button").all_inner_texts() == tabs
+
+
+def test_the_page_opens_at_the_fatal_request_and_lists_every_failed_one(show, tmp_path):
+    recording = Recording().reserve(0, 100).alloc(0, 90, "warm_up").refuse(30, "retried").free(0)
+    recording.alloc(0, 30, "retried")
+    for size in range(200, 223):
+        recording.refuse(size, "probe")
+    stack = [("model.py", "attend"), ("train.py", "main")]
+    page = show(recording.alloc(30, 10, "batch").refuse(70, stack).free(0).save(tmp_path / "a"))
+    assert "40.0 MiB active" in page.inner_text(".moment")
+    assert "70.0 MiB" in page.inner_text(".refused") and "(main)" in page.inner_text(".refused")
+    failures = rows(page, "failures")
+    assert [row[0] for row in failures] == [f"{n}.0 MiB" for n in (70, *range(222, 199, -1), 30)]
+    assert [row[4] for row in failures] == ["no"] * 24 + ["yes"]
+    page.locator("table.failures button").last.click()
+    assert rows(page, "live") == [["90.0 MiB", "100%", "1", "train.py:7 (warm_up)"]]
+    page.click("#to-fatal")
+    assert [row[0] for row in rows(page, "live")] == ["30.0 MiB", "10.0 MiB"]
+
+
+def test_a_request_that_was_granted_on_a_second_try_is_not_fatal(show, tmp_path):
+    recording = Recording().grow(0, 90, "first").refuse(30, "second").free(0)
+    page = show(recording.alloc(0, 30, "second").save(tmp_path / "a"))
+    assert "out of memory" not in page.inner_text("#headline")
+    assert page.inner_text(".moment").startswith("At the peak")
+    assert len(rows(page, "failures")) == 1 and page.locator("#to-fatal").is_hidden()
+
+
+def test_a_long_table_says_what_is_left_and_shows_it_all(show, tmp_path):
+    recording = Recording().reserve(0, 1000)
+    for index in range(400):
+        recording.alloc(2 * index, 2, f"layer_{index}")
+    page = show(recording.save(tmp_path / "a"))
+    for table in ("live", "usage"):
+        more = page.locator(f"table.{table} + button")
+        for offer in ("Show 300 more of 390", "Show 90 more"):
+            assert more.inner_text() == offer
+            more.click()
+        assert page.locator(f"table.{table} tbody tr").count() == 400 and more.count() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the allocator hook needs Linux")
+def test_the_page_of_a_profile_shows_what_the_budget_did(show, tmp_path):
+    net = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(16)))
+    gc.collect()
+    with profile() as earlier:
+        x = torch.ones(MIB // 4, requires_grad=True)
+    # Other tests' tensors count too.
+    budget = Budget(earlier.peak_active + 11 * MIB)
+    with profile() as recording, budget.attach(net):
+        net(x).sum().backward()
+    recording.save(tmp_path / "run")
+    page, step = show(tmp_path / "run"), budget.last.as_dict()
+    limit, plain = (page.evaluate("bytes", step[it]) for it in ("limit_bytes", "plain_peak_bytes"))
+    figures = dict(it.split("\n") for it in page.locator(".figures div").all_inner_texts())
+    assert figures["limit"] == f"{limit}, total" and figures["peak"].endswith(f"({plain})")
+    assert figures["recomputed"] == f"{step['recomputed_ops']} ops"
+    assert {f"limit {limit}", f"plain peak {plain}"} <= written(page)
+    [[size, _, count, line]] = rows(page, "recomputed")
+    assert (size, int(count)) == (f"{count}.0 MiB", step["recomputed_ops"]) and __file__ in line
+    page.select_option("#grouping", "module")
+    modules = {row[3] for row in rows(page, "recomputed")}
+    assert len(modules) > 4 and modules <= set(map(str, range(16)))
 
 
 def test_names_stay_text(show, tmp_path):

@@ -137,7 +137,80 @@ def test_what_backward_makes_again_counts_as_activations(way):
             torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).backward()
     phases, kinds = rows(profile, "phase", "allocated"), rows(profile, "kind", "allocated")
     assert kinds["activations"] > phases["forward"] + 10 * MIB
-    assert 20 * MIB < kinds["scratch"] < phases["backward"] - 10 * MIB
+    assert 20 * MIB < kinds["scratch"] < phases["backward"] + phases.get("recompute", 0) - 10 * MIB
+
+
+def test_a_recomputed_tensor_belongs_to_its_module_and_its_line(either_way):
+    def build():
+        return nn.Sequential(nn.Tanh(), nn.Dropout(), nn.ReLU(inplace=True), nn.Sigmoid())
+
+    first, second, x = build(), build(), torch.ones(MIB // 4, requires_grad=True)
+    with lowtide.profile() as profile:
+        line = line_number() + 1
+        y = lowtide.checkpoint(lambda x: second(first(x)).sum(), x)
+        y.backward()
+    modules, phases = rows(profile, "module", "allocated"), rows(profile, "phase", "allocated")
+    assert phases["recompute"] >= 7 * MIB
+    assert allocated_at(profile, line) == pytest.approx(
+        phases["forward"] + phases["recompute"], abs=64
+    )
+    for model in ("Sequential#1", "Sequential#2"):
+        assert modules[f"{model}/0"] == modules[f"{model}/3"] == 2 * MIB
+
+
+def test_models_stay_apart_where_their_names_clash():
+    class Critic(nn.Sequential):
+        pass
+
+    actor, critic = nn.Sequential(nn.Linear(256, 1024, False)), Critic(nn.Linear(256, 512, False))
+    x = torch.ones(256, 256)
+    with lowtide.profile() as both:
+        for _ in range(3):
+            nn.MSELoss()(actor(x)[:, :512], critic(x)).backward()
+    modules = rows(both, "module", "count")
+    assert modules["Sequential/0"] > 3 < modules["Critic/0"] and "0" not in modules
+    assert [name for name in modules if "MSELoss" in name] == ["MSELoss"]
+    assert rows(both, "tensor")["Critic/0.weight float32[512, 256]"] == MIB // 2
+    with lowtide.profile() as one:
+        critic(x)
+    modules = rows(one, "module")
+    assert (modules["0"], modules["Sequential/0"]) == (3 * MIB // 2, 2 * MIB)
+
+
+def test_parts_that_are_called_alone_keep_their_paths():
+    class Squash(nn.Module):
+        def forward(self, x):
+            return nn.Tanh()(x)  # This one has no path.
+
+    parts = nn.ModuleDict({it: nn.Sequential(Squash()) for it in ("encoder", "decoder")})
+    with lowtide.profile() as profile:
+        for _ in range(2):
+            x = torch.ones(MIB // 4, requires_grad=True)
+            parts["decoder"](parts["encoder"](x)).sum().backward()
+    modules = rows(profile, "module", "allocated")
+    assert modules["encoder.0"] == modules["decoder.0"] == 2 * MIB
+
+
+def test_a_line_is_the_users_own_however_deep_a_library_goes(either_way):
+    source = "def call(depth):\n    return call(depth - 1) if depth else torch.ones(2**20)"
+    exec(compile(source, "/env/site-packages/deep/core.py", "exec"), library := {"torch": torch})
+    with lowtide.profile() as profile:
+        line = line_number() + 1
+        library["call"](40)
+    assert allocated_at(profile, line) == 4 * MIB
+    assert rows(profile, "library line")["/env/site-packages/deep/core.py:2 (call)"] == 4 * MIB
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.lowtide", b"{"), ("a.PNG", b"\x89PNG")])
+def test_a_file_is_overwritten_only_with_force(tmp_path, name, start):
+    with lowtide.profile() as profile:
+        torch.ones(8)
+    (path := tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match="force=True"):
+        profile.save(path)
+    assert path.read_text() == "mine"
+    profile.save(path, force=True)
+    assert path.read_bytes().startswith(start)
 
 
 @needs_hook

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import lzma
 import os
 import pickle
 import struct
@@ -160,6 +161,54 @@ def test_a_snapshot_without_a_trace_shows_what_it_has(tmp_path):
     assert peaks(answer("report", path)["devices"][0]) == (20 * MIB, 420 * MIB)
 
 
+def test_a_gzipped_file_reads_as_its_contents_do(step, tmp_path):
+    (packed := tmp_path / "packed").write_bytes(gzip.compress(step.read_bytes()))
+    assert peaks(answer("report", packed)["devices"][0]) == (240 * MIB, 420 * MIB)
+
+
+def test_a_recording_with_no_peak_is_no_saving(step, tmp_path):
+    moment = fragmented()
+    moment.events.clear()
+    empty, moment = Recording().save(tmp_path / "empty"), moment.save(tmp_path / "moment")
+    for files in ([step, empty, moment], [empty, step, moment]):
+        shown = lowtide("report", *files).stdout
+        assert shown.count("cannot be compared") == 2 and "Compared with" not in shown
+
+
+def test_a_recording_that_began_mid_run_says_so(step, tmp_path):
+    recording = fragmented()
+    del recording.events[:-4]
+    assert "mid-run, with 20.0 MiB" in lowtide("report", recording.save(tmp_path / "a")).stdout
+    assert "mid-run" not in lowtide("report", step).stdout
+
+
+def held_by(path, title):
+    """The names and sizes in one of the summary's tables."""
+    section = lowtide("report", path).stdout.split(f" {title}\n")[1].split("\n\n")[0]
+    return {row.split("%")[1].strip(): row.split()[0] for row in section.splitlines()}
+
+
+@pytest.mark.parametrize("update", [("optimizer.py", "step"), ("train.py", "update")])
+def test_weights_that_an_update_replaces_stay_weights(tmp_path, update):
+    recording = Recording().reserve(0, 1000).alloc(0, 10, "__init__")
+    for weight in (100, 200):
+        recording.alloc(500, 2, "forward").alloc(600, 4, "backward").free(500)
+        recording.alloc(weight + 50, 10, [update]).alloc(weight, 10, [update])
+        recording.alloc(700, 10, [update]).free(700).free(weight - 100).free(600)
+    kinds = held_by(recording.alloc(500, 90, "forward").save(tmp_path / "a"), "kind")
+    state = "optimizer" if update[1] == "step" else "other"
+    assert kinds == {"weights": "10.0", state: "20.0", "activations": "90.0"}
+
+
+def test_a_line_is_the_users_own_however_deep_a_library_goes(tmp_path):
+    inner = [("/env/site-packages/torch/nn/functional.py", "linear")]
+    library = [("/env/site-packages/peft/lora.py", "apply")] * 300
+    outer = [("/home/me/train.py", "main"), ("/env/bin/accelerate", "<module>")]
+    path = Recording().grow(0, 20, inner + library + outer).save(tmp_path / "a")
+    assert held_by(path, "source line") == {"/home/me/train.py:7 (main)": "20.0"}
+    assert held_by(path, "library line") == {"/env/site-packages/peft/lora.py:7 (apply)": "20.0"}
+
+
 def torch_file(**options):
     buffer = io.BytesIO()
     torch.save(torch.nn.Linear(2, 2).state_dict(), buffer, **options)
@@ -181,7 +230,11 @@ BAD_FILES = {
     "safetensors": (lambda: struct.pack("<Q", 0x480) + b'{"w":{}}', "model weights"),
     "objects": (lambda: pickle.dumps({"w": torch.ones(2)}), "none of its code was run"),
     "other data": (lambda: pickle.dumps({"segments": [1, 2]}), "other data"),
-    "gzip": (lambda: gzip.compress(b"\x80\x04"), "unpack it"),
+    "cut gzip": (lambda: gzip.compress(pickle.dumps(fragmented().snapshot()))[:-9], "cut short"),
+    "gzipped weights": (lambda: gzip.compress(torch_file()), "model weights"),
+    "xz": (lambda: lzma.compress(b"\x80\x04"), "unpack it"),
+    "other list": (lambda: b'[{"loss": 1}]', "not a memory recording"),
+    "no memory events": (lambda: b'{"traceEvents": [{"ph": "X"}]}', "profile_memory=True"),
     "text": (lambda: b"step,loss\n", "not a memory recording"),
     "deep": (lambda: pickle.dumps(nested(100)), "nested too deeply"),
     "no size": (
@@ -242,6 +295,7 @@ def test_shared_references_stay_shared(tmp_path):
     [
         ([], "--capacity"),
         (["--capacity", "lots"], "not a size"),
+        (["--capacity", "24"], "write 24GiB"),
         (["--capacity", "-4GiB"], "out of range"),
         (["--capacity", "4GiB", "--alloc-conf", "expandable:True"], "not an allocator setting"),
     ],

@@ -79,7 +79,8 @@ def test_the_report_is_written_after_running_out_of_memory(run, tmp_path):
     assert done.returncode == 1
     for expected in ("lowtide.BudgetError", "lowtide: 2 steps on cpu", "FAILED", "wrote "):
         assert expected in done.stderr
-    assert "BudgetError" in (tmp_path / "out.html").read_text()
+    page = (tmp_path / "out.html").read_text()
+    assert "BudgetError" in page and "budget: 2 steps" in page and "3.0 MiB, extra" in page
 
 
 def test_the_summary_explains_an_optimizer_that_ran_out_of_memory(run):

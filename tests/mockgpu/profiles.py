@@ -60,6 +60,27 @@ def test_a_profile_that_ran_out_of_memory_tells_what_would_fit(tmp_path):
     assert not fits(tmp_path / "step.lowtide", 800 * MIB)["fits"]
 
 
+def test_a_refusal_that_a_budget_survives_is_not_the_end():
+    set_capacity(800 * MIB)
+    budget, before = lowtide.Budget("4GiB"), torch.cuda.memory_stats()["num_ooms"]
+    with lowtide.profile() as profile:
+        peaks_of(training(Encoder, steps=1, around=lambda: budget))
+    assert torch.cuda.memory_stats()["num_ooms"] > before
+    assert "granted on a later try" in " ".join(str(profile).split())
+
+
+def test_a_trace_of_pytorchs_profiler_has_the_allocators_own_peaks(tmp_path):
+    earlier = torch.empty(30 * MIB, dtype=torch.uint8, device=CUDA)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        peaks = peaks_of(training(Encoder, steps=1))
+    profiler.export_chrome_trace(path := str(tmp_path / "trace.json"))
+    command = [sys.executable, "-m", "lowtide", "report", "--json", "--device", "cuda", path]
+    [found] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["devices"]
+    assert (found["peak_active"], found["peak_reserved"]) == peaks
+    assert peaks[0] > earlier.nbytes
+
+
 def test_the_users_own_history_is_left_running():
     torch.cuda.memory._record_memory_history(context=None)
     try:

@@ -12,7 +12,7 @@ use crate::files::{Outcome, load, parse_device};
 
 #[derive(Args)]
 pub struct Fits {
-    /// A file from profile.save or torch.cuda.memory._dump_snapshot.
+    /// A file from profile.save, torch.cuda.memory._dump_snapshot or torch.profiler, gzipped or not.
     file: PathBuf,
     /// What the allocator may use, such as 4GiB: the card's memory less the CUDA context's share.
     #[arg(long, value_name = "SIZE", value_parser = parse_capacity, allow_hyphen_values = true)]

@@ -4,17 +4,15 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use lowtide_render::{Named, page, peaks_json, png, summary, svg};
+use lowtide_render::{Medium, Named, peaks_json, summary};
 use lowtide_timeline::{Device, create_atomically, write_atomically};
 
 use crate::files::{Outcome, load, parse_device};
 
-type Render = fn(&[Named]) -> Option<Vec<u8>>;
-
 #[derive(Args)]
 pub struct Report {
-    /// Files from profile.save or torch.cuda.memory._dump_snapshot. Later ones are compared with
-    /// the first.
+    /// Files from profile.save, torch.cuda.memory._dump_snapshot or torch.profiler, gzipped or not.
+    /// Later ones are compared with the first.
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Also write a page (.html) or a picture (.svg, .png).
@@ -41,8 +39,9 @@ impl Report {
         let files: Vec<_> = named.collect();
 
         let mut text = if self.json { peaks_json(&files) } else { summary(&files) };
-        if let Some((path, render)) = output {
-            let bytes = render(&files).ok_or("the picture is too large\nhelp: give fewer files")?;
+        if let Some((path, medium)) = output {
+            let bytes =
+                medium.render(&files).ok_or("the picture is too large\nhelp: give fewer files")?;
             let write = if self.force { write_atomically } else { create_atomically };
             write(path, &bytes).map_err(|error| match error.source.kind() {
                 ErrorKind::AlreadyExists => exists(path),
@@ -56,16 +55,10 @@ impl Report {
     }
 
     /// Finds what is wrong with the output before any time goes into reading.
-    fn check_output<'a>(&self, path: &'a Path) -> Result<(&'a Path, Render), String> {
-        let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let render: Render = match &*ending {
-            "html" | "htm" => |files| Some(page(files).into_bytes()),
-            "svg" => |files| Some(svg(files).into_bytes()),
-            "png" => png,
-            _ => {
-                let help = "help: end its name with .html, .svg or .png";
-                return Err(format!("cannot tell what to write to {}\n{help}", path.display()));
-            }
+    fn check_output<'a>(&self, path: &'a Path) -> Result<(&'a Path, Medium), String> {
+        let Some(medium) = Medium::of(path) else {
+            let help = "help: end its name with .html, .svg or .png";
+            return Err(format!("cannot tell what to write to {}\n{help}", path.display()));
         };
         if !self.force && path.symlink_metadata().is_ok() {
             return Err(exists(path));
@@ -74,7 +67,7 @@ impl Report {
         if target.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == target) {
             return Err(format!("{} is also an input\nhelp: choose another name", path.display()));
         }
-        Ok((path, render))
+        Ok((path, medium))
     }
 }
 

@@ -1,11 +1,13 @@
 //! What a thread's call stack tells of the part of the step that it is in.
 
-use lowtide_timeline::{Frame, NameId};
+use lowtide_timeline::{Author, Frame, NameId};
 
 use crate::profile::{Phase, Site};
 
-/// So many of the user's frames are kept, from the innermost.
+/// So many frames from outside PyTorch are kept, from the innermost.
 const DEEPEST: usize = 12;
+/// The user's own are kept however deep a library's calls go, until there are this many in all.
+const MOST_FRAMES: usize = 16;
 
 /// Whose code a frame runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,7 +22,9 @@ pub enum Code {
     Torch,
     /// lowtide's, or generated.
     Own,
-    /// Anyone else's.
+    /// Another package's, or Python's.
+    Library,
+    /// The user's.
     User,
 }
 
@@ -31,8 +35,10 @@ impl Code {
             Code::Torch
         } else if path.starts_with(own_folder) || path.contains("torchinductor_") {
             Code::Own
-        } else {
+        } else if Author::of(path) == Author::User {
             Code::User
+        } else {
+            Code::Library
         }
     }
 }
@@ -63,14 +69,19 @@ impl Calls {
         if is_innermost {
             self.is_past_engine = code != Code::EngineCall;
         }
-        if (is_innermost || code == Code::User) && self.frames.len() < DEEPEST {
+        let room = match code {
+            Code::User => MOST_FRAMES,
+            Code::Library => DEEPEST,
+            _ => usize::from(is_innermost),
+        };
+        if self.frames.len() < room {
             self.frames.push(read()?);
         }
         match code {
             Code::ModuleCall => self.in_module |= self.engines == 0 && !self.in_optimizer,
             Code::EngineCall => self.engines += 1,
             Code::OptimizerCall => self.in_optimizer = true,
-            Code::User => self.has_user = true,
+            Code::User | Code::Library => self.has_user = true,
             Code::Torch | Code::Own => {}
         }
         Ok(())

@@ -6,11 +6,13 @@ mod estimate;
 mod events;
 mod history;
 mod ledger;
+mod models;
 mod profile;
 mod text;
 
 pub use calls::{Calls, Code};
 pub use estimate::Estimate;
 pub use history::{HISTORY_EVENTS, refine};
+pub use models::{ModelId, Models};
 pub use profile::{Entry, Owner, Phase, Profile, Site};
 pub use text::usage_table;

@@ -3,13 +3,18 @@
 //! Blocks arrive nameless. A *claim* gives those of one op their site, and a kind that follows from
 //! when they live. Where a block's owner is found later, that has the last word.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use lowtide_hooks::journal::{self, Change};
-use lowtide_timeline::{Block, Device, Kind, Labels, NameId, Peaks, StackId, Timeline};
+use lowtide_text::{StepSummary, Tally};
+use lowtide_timeline::{
+    Block, Budgeting, Device, Kind, Labels, NameId, Peaks, RECOMPUTE, StackId, Timeline,
+};
 
 use crate::events::STRETCH;
 use crate::ledger::{Ledger, Record};
+use crate::models::Models;
 
 /// Stands for all that a sampled device holds besides the blocks that are known.
 const UNSEEN_ADDRESS: u64 = 1;
@@ -24,6 +29,8 @@ pub enum Phase {
     Forward,
     /// Inside autograd's engine.
     Backward,
+    /// lowtide is running a forward op again.
+    Recompute,
     /// Inside `Optimizer.step`.
     Optimizer,
 }
@@ -33,6 +40,7 @@ impl Phase {
         match self {
             Phase::Forward => "forward",
             Phase::Backward => "backward",
+            Phase::Recompute => RECOMPUTE,
             Phase::Optimizer => "optimizer",
         }
     }
@@ -75,6 +83,10 @@ struct Ticket {
 pub struct Profile {
     /// The names that sites and owners refer to.
     pub labels: Labels,
+    /// The models that those names belong to.
+    pub models: Models,
+    /// The budgeted steps on each device.
+    tallies: BTreeMap<Device, Tally>,
     began: Instant,
     pub(crate) ledgers: Vec<Ledger>,
     /// In the order of their serials.
@@ -89,6 +101,8 @@ impl Default for Profile {
     fn default() -> Profile {
         Profile {
             labels: Labels::default(),
+            models: Models::default(),
+            tallies: BTreeMap::new(),
             began: Instant::now(),
             ledgers: Vec::new(),
             unclaimed: Vec::new(),
@@ -177,11 +191,20 @@ impl Profile {
         let is_ours = |ticket: &mut Ticket| ticket.thread == thread || ticket.thread == 0;
         let tickets: Vec<_> = self.unclaimed.extract_if(first.., is_ours).collect();
         self.settle(&tickets, site);
-        if site.phase == Some(Phase::Backward) {
-            self.of_backward.extend(tickets);
-        } else {
-            self.just_freed.clear();
-            self.thin();
+        match site.phase {
+            Some(Phase::Backward) => self.of_backward.extend(tickets),
+            Some(Phase::Recompute) => {}
+            _ => {
+                self.just_freed.clear();
+                self.thin();
+            }
+        }
+    }
+
+    /// A budgeted step has ended, perhaps in an exception.
+    pub fn note_step(&mut self, step: &StepSummary, failed: bool) {
+        if let Some(device) = Device::parse(&step.device) {
+            self.tallies.entry(device).or_default().add(step, failed);
         }
     }
 
@@ -250,6 +273,15 @@ impl Profile {
     /// The history so far.
     pub fn timeline(&self) -> Timeline {
         let mut timeline = Timeline { labels: self.labels.clone(), ..Timeline::default() };
+        let records = self.ledgers.iter().flat_map(|ledger| ledger.records.values());
+        self.models.settle(&mut timeline.labels, &records.map(|it| it.block.module).collect());
+        let busiest = self.tallies.iter().max_by_key(|(_, tally)| tally.steps());
+        timeline.budget = busiest.map(|(&device, tally)| Budgeting {
+            device,
+            steps: tally.steps(),
+            figures: tally.figures(),
+            marks: tally.marks(),
+        });
         for ledger in &self.ledgers {
             timeline.traces.push(ledger.trace(&mut timeline.labels));
             if let (events @ 1.., micros) = ledger.events.left_out() {
@@ -267,7 +299,7 @@ impl Profile {
     fn settle(&mut self, tickets: &[Ticket], site: Site) {
         let lasting = match site.phase {
             None => Kind::Other,
-            Some(Phase::Forward) => Kind::Activations,
+            Some(Phase::Forward | Phase::Recompute) => Kind::Activations,
             Some(Phase::Backward) if site.recomputes => Kind::Activations,
             Some(Phase::Backward | Phase::Optimizer) => Kind::Scratch,
         };

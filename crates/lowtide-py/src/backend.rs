@@ -1,11 +1,12 @@
 //! PyTorch as the tape's [`Backend`].
 
+use std::any::Any;
 use std::sync::Arc;
 
 use lowtide_fp8::Blocks;
 use lowtide_ops::{Rule, Speeds};
 use lowtide_plan::Form;
-use lowtide_tape::{Backend, Borrowed, Codec, Comparison, Site, StorageKey};
+use lowtide_tape::{Backend, Borrowed, Codec, Comparison, OpRun, Site, StorageKey};
 use lowtide_text::{OpSite, ReplayCause};
 use lowtide_units::{Bytes, Nanos};
 use pyo3::intern;
@@ -482,6 +483,14 @@ impl Backend for Torch {
 
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> PyResult<Option<usize>> {
         Python::attach(|py| checksums::first_mismatch(py, pending))
+    }
+
+    fn note_recorded(&mut self, op: OpRun) {
+        crate::profile::note_recorded(std::ptr::from_ref(self).addr(), op);
+    }
+
+    fn watch_replay(&mut self, ops: impl Iterator<Item = OpRun>) -> Option<Box<dyn Any>> {
+        crate::profile::watch_replay(std::ptr::from_ref(self).addr(), ops)
     }
 
     fn describe(&self, site: Site) -> OpSite {

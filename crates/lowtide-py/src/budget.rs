@@ -9,6 +9,7 @@ use lowtide_text::{Counting, Limit, LimitKind, Tally};
 use lowtide_units::Bytes;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::devices::speeds_of;
 use crate::errors::planner_error;
@@ -180,6 +181,22 @@ impl StepReport {
     #[getter]
     fn tiled_elements(&self) -> u64 {
         self.0.summary.tiled.iter().map(|it| it.count * it.rows * it.width).sum()
+    }
+
+    /// The expected extra time, as a share of the plain step's: 0.1 is 10% slower.
+    #[getter]
+    fn slowdown(&self) -> f64 {
+        self.0.summary.slowdown
+    }
+
+    /// The numbers that cost nothing to read, by their names, for a logger.
+    fn as_dict<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyDict>> {
+        let (figures, sizes) =
+            (PyDict::new(this.py()), ["limit_bytes", "peak_bytes", "plain_peak_bytes"]);
+        for name in sizes.into_iter().chain(["recomputed_ops", "rounded_bytes", "slowdown"]) {
+            figures.set_item(name, this.getattr(name)?)?;
+        }
+        Ok(figures)
     }
 
     /// The least limit that could work. The first use takes a search.

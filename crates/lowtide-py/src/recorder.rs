@@ -183,6 +183,7 @@ impl Recorder {
             let warning =
                 (summary.overshoot() > Bytes::ZERO && !raised).then(|| summary.overshoot_warning());
             state.tally.add(summary, raised || verdict.is_err());
+            crate::profile::note_step(summary, raised || verdict.is_err());
             state.last = Some(Py::new(py, StepReport(report, self.session.clone()))?);
             verdict.map(|()| warning)
         })

@@ -3,6 +3,7 @@
 //! Every name in a timeline comes from a user's code, so each view escapes it for its medium.
 
 mod json;
+mod medium;
 mod page;
 mod palette;
 mod picture;
@@ -13,6 +14,7 @@ mod words;
 use lowtide_timeline::Timeline;
 
 pub use json::{peaks_json, verdict_json};
+pub use medium::Medium;
 pub use page::{notebook, page};
 pub use picture::{png, svg};
 pub use summary::summary;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use lowtide_text::{Bytes, table};
-use lowtide_timeline::{By, Kind, Labels, Level, Trace, gaps, usage};
+use lowtide_timeline::{By, Kind, Labels, Level, Timeline, Trace, gaps, recomputed, usage};
 
 use crate::Named;
 use crate::words::{self, CACHE, CAUSES, HOW_TO_RECORD, paragraph, plain, tail};
@@ -24,12 +24,14 @@ pub fn summary(files: &[Named]) -> String {
         }
         for trace in &timeline.traces {
             parts.push(totals(trace));
+            parts.extend(budget(trace, timeline));
             // A comparison should fit on a screen.
             if files.len() == 1 {
                 parts.extend(holders(trace, &timeline.labels));
+                parts.extend(recomputation(trace, &timeline.labels));
                 parts.extend(gap(trace));
             }
-            parts.extend(notes(&words::remarks(trace, &timeline.labels)));
+            parts.extend(notes(&words::remarks(trace, timeline)));
         }
         parts.extend(notes(&if files.len() == 1 {
             words::notes(timeline)
@@ -70,6 +72,25 @@ fn totals(trace: &Trace) -> String {
     )
 }
 
+fn budget(trace: &Trace, timeline: &Timeline) -> Option<String> {
+    let budget = timeline.budget_of(trace)?;
+    let rows = budget.figures.iter().map(|(name, text)| vec![plain(name), plain(text)]);
+    Some(format!("{}\n{}", words::budget_title(budget.steps), table(rows, &[])))
+}
+
+fn recomputation(trace: &Trace, labels: &Labels) -> Option<String> {
+    let groups = [By::Module, By::Line].map(|by| recomputed(trace, labels, by));
+    let groups = groups.iter().find(|groups| groups.iter().any(|it| !it.name.is_empty()))?;
+    let total = groups.iter().fold(0u64, |total, group| total.saturating_add(group.allocated));
+    let named = groups.iter().filter(|group| !group.name.is_empty()).take(TOP);
+    let rows = named.map(|it| vec![Bytes(it.allocated).to_string(), tail(&it.name, 84)]);
+    Some(format!(
+        "lowtide recomputed {} in all. The most was in\n{}",
+        Bytes(total),
+        table(rows, &[0])
+    ))
+}
+
 fn holders(trace: &Trace, labels: &Labels) -> Vec<String> {
     let Some((event, level)) = trace.peak_moment().filter(|(_, level)| level.active > 0) else {
         return Vec::new();
@@ -87,6 +108,7 @@ fn holders(trace: &Trace, labels: &Labels) -> Vec<String> {
         (By::Phase, "phase"),
         (By::Module, "module"),
         (By::Line, "source line"),
+        (By::LibraryLine, "library line"),
         (By::Tensor, "tensor"),
     ];
     for (by, title) in groupings {

@@ -2,7 +2,9 @@
 
 use lowtide_text::{Bytes, table};
 use lowtide_timeline::mps::Bounds;
-use lowtide_timeline::{Action, DeviceKind, Failure, Labels, Trace, Verdict, advise};
+use lowtide_timeline::{
+    Action, DeviceKind, Failure, Labels, Trace, Verdict, advise, fatal_shortage,
+};
 
 use crate::Named;
 use crate::words::{self, HOW_TO_RECORD, paragraph, plain};
@@ -166,7 +168,7 @@ fn caveats(trace: &Trace, verdict: &Verdict) -> impl Iterator<Item = &'static st
     let mps = verdict.bounds.is_some();
     let had_layout = trace.opening > 0 && !trace.segments.is_empty();
     let caveats = [
-        (trace.ran_out(), RAN_OUT),
+        (fatal_shortage(trace).is_some(), RAN_OUT),
         (had_layout && !mps && !verdict.keeps_layout, REPACKED),
         (
             !trace.has_history(),

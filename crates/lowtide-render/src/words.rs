@@ -1,7 +1,9 @@
 //! The sentences that several views share, and the escaping of users' text.
 
 use lowtide_text::Bytes;
-use lowtide_timeline::{Action, Block, Gap, Kind, Labels, Origin, Timeline, Trace};
+use lowtide_timeline::{
+    Action, Block, Gap, Kind, Labels, NameId, Origin, Timeline, Trace, fatal_shortage, shortages,
+};
 
 use crate::Named;
 
@@ -9,8 +11,11 @@ pub const HOW_TO_RECORD: &str = "To record one, call torch.cuda.memory._record_m
     before the steps and torch.cuda.memory._dump_snapshot(path) while it is still on; or run them \
     under lowtide.profile().";
 
-const INFERRED: &str = "A snapshot does not say what a block holds: kinds and phases are inferred \
+const INFERRED: &str = "The file does not say what a block holds: kinds and phases are inferred \
     from call stacks and lifetimes.";
+
+const OVER_LIMIT: &str = "The peak is above the budget's limit, which applies only inside a step. \
+    Loading and evaluation are outside, and under lowtide run or attach so is the optimizer's step.";
 
 /// One reason why more is reserved than tensors need.
 pub struct Cause {
@@ -59,12 +64,14 @@ pub fn origin(origin: Origin) -> &'static str {
         Origin::Profile => "a lowtide profile",
         Origin::Estimate => "a lowtide estimate",
         Origin::Snapshot => "a PyTorch memory snapshot",
+        Origin::Profiler => "an export of torch.profiler",
     }
 }
 
 /// What the files show, and which of them fell short of their need.
 pub fn headlines(files: &[Named]) -> Vec<String> {
-    let short = files.iter().filter(|file| file.timeline.main_trace().is_some_and(Trace::ran_out));
+    let short =
+        files.iter().filter(|file| file.timeline.main_trace().and_then(fatal_shortage).is_some());
     let warning = |file: &Named| {
         let name = if files.len() > 1 { plain(file.name) } else { "It".into() };
         format!("{name} ran out of memory, so it needs more than it shows.")
@@ -89,16 +96,46 @@ fn figures(files: &[Named]) -> Vec<String> {
             }
         }];
     }
+    let has_history = |file: &Named| file.timeline.main_trace().is_some_and(Trace::has_history);
     let compare = |file: &Named| {
+        let (before, after) = (plain(first.name), plain(file.name));
+        let apart = |name, why| format!("{after} cannot be compared with {before}: {name} {why}.");
+        let verb = match (has_history(first), has_history(file)) {
+            _ if peaks(file).reserved == 0 => return apart(&after, "recorded nothing"),
+            _ if base.reserved == 0 => return apart(&before, "recorded nothing"),
+            (true, false) => return apart(&after, "recorded no allocation, so it has no peak"),
+            (false, true) => return apart(&before, "recorded no allocation, so it has no peak"),
+            (true, true) => "needs",
+            (false, false) => "holds",
+        };
         format!(
-            "Compared with {}, {} needs {} and {}.",
-            plain(first.name),
-            plain(file.name),
+            "Compared with {before}, {after} {verb} {} and {}.",
             change(base.active, peaks(file).active, "active memory"),
             change(base.reserved, peaks(file).reserved, "reserved"),
         )
     };
     others.iter().map(compare).collect()
+}
+
+/// The files, each named by the shortest end of its path that tells it from the others.
+pub fn shortened<'a>(files: &[Named<'a>]) -> Vec<Named<'a>> {
+    let end = |path: &'a str, n_parts: usize| {
+        path.rmatch_indices(['/', '\\']).nth(n_parts - 1).map_or(path, |(at, _)| &path[at + 1..])
+    };
+    let shorten = |file: &Named<'a>| {
+        let is_unique = |&n_parts: &usize| {
+            let mut others = files.iter().filter(|other| other.name != file.name);
+            others.all(|other| end(other.name, n_parts) != end(file.name, n_parts))
+        };
+        let n_parts = (1..=file.name.len()).find(is_unique);
+        Named { name: n_parts.map_or(file.name, |n_parts| end(file.name, n_parts)), ..*file }
+    };
+    files.iter().map(shorten).collect()
+}
+
+/// The title of what budgets did.
+pub fn budget_title(steps: u64) -> String {
+    format!("Under lowtide's budget: {steps} step{}", if steps == 1 { "" } else { "s" })
 }
 
 fn change(from: u64, to: u64, what: &str) -> String {
@@ -114,15 +151,19 @@ fn change(from: u64, to: u64, what: &str) -> String {
     format!("{amount} {way} {what} ({percent:+.digits$}%)")
 }
 
-/// The timeline's own notes, and how a snapshot's kinds came about.
+/// The timeline's own notes, and how its kinds came about.
 pub fn notes(timeline: &Timeline) -> Vec<String> {
     let mut blocks = timeline.traces.iter().flat_map(|trace| &trace.blocks);
-    let inferred = timeline.origin == Origin::Snapshot && blocks.any(|it| it.kind != Kind::Other);
+    let inferred = match timeline.origin {
+        Origin::Snapshot => blocks.any(|it| it.kind != Kind::Other),
+        Origin::Profiler => blocks.any(|it| it.kind != Kind::Other && it.op != NameId::default()),
+        Origin::Profile | Origin::Estimate => false,
+    };
     timeline.notes.iter().cloned().chain(inferred.then(|| INFERRED.into())).collect()
 }
 
 /// What a reader must know to judge a trace's figures.
-pub fn remarks(trace: &Trace, labels: &Labels) -> Vec<String> {
+pub fn remarks(trace: &Trace, timeline: &Timeline) -> Vec<String> {
     let mut remarks = Vec::new();
     if !trace.has_history() {
         remarks.push(format!(
@@ -130,25 +171,35 @@ pub fn remarks(trace: &Trace, labels: &Labels) -> Vec<String> {
              {HOW_TO_RECORD}"
         ));
     }
-    let refused = trace.events.iter().filter_map(|event| match event.action {
-        Action::Refuse(id) => Some(&trace[id]),
-        _ => None,
-    });
-    if let [first, others @ ..] = &refused.collect::<Vec<_>>()[..] {
-        let times = match others.len() {
-            0 => String::new(),
-            n => format!(" {} times, first", n + 1),
-        };
-        let capacity =
-            trace.capacity.map(|bytes| format!(" The allocator could use {}.", Bytes(bytes)));
+    let opening = trace.opening_level();
+    if trace.has_history() && opening.reserved > 0 {
         remarks.push(format!(
-            "It ran out of memory{times} when it asked for {}{}.{}",
-            Bytes(first.requested),
-            place(first, labels),
-            capacity.unwrap_or_default()
+            "The recording began mid-run, with {} already active. It does not show what came \
+             before, which may have had a higher peak.",
+            Bytes(opening.active)
         ));
     }
+    let marks = timeline.budget_of(trace).map_or(&[][..], |budget| &budget.marks);
+    if marks.iter().any(|(name, bytes)| name == "limit" && trace.peaks().active > *bytes) {
+        remarks.push(OVER_LIMIT.into());
+    }
+    remarks.extend(out_of_memory(trace, &timeline.labels));
     remarks
+}
+
+fn out_of_memory(trace: &Trace, labels: &Labels) -> Option<String> {
+    let all = shortages(trace);
+    let last = fatal_shortage(trace).or(all.last().copied())?;
+    let times = if all.len() == 1 { String::new() } else { format!(" {} times, last", all.len()) };
+    let (block, capacity) = (&trace[last.block], trace.capacity);
+    let capacity = capacity.map(|bytes| format!(" The allocator could use {}.", Bytes(bytes)));
+    Some(format!(
+        "It ran out of memory{times} when it asked for {}{}.{}{}",
+        Bytes(block.requested),
+        place(block, labels),
+        if last.is_survived { " Each such request was granted on a later try." } else { "" },
+        capacity.unwrap_or_default()
+    ))
 }
 
 /// ` at train.py:12 (step), in layers.0.mlp, for addmm`, as far as that is known.

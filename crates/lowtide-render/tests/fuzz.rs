@@ -11,10 +11,13 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-const FILES: [&[u8]; 3] = [
+const FILES: [&[u8]; 6] = [
     include_bytes!("../../lowtide-timeline/tests/data/mock-gpu.pickle"),
     include_bytes!("../../lowtide-timeline/tests/data/mock-gpu-expandable.pickle"),
     include_bytes!("../../lowtide-timeline/tests/data/version-1.lowtide"),
+    include_bytes!("../../lowtide-timeline/tests/data/profiler-trace.json"),
+    b"[[-1,1,100,0],[5000,2,1024,4],[6000,3,-1024,4],[6000,3,1024,5],[8000,4,-1024,5]]",
+    b"[[7,7,9],[[0,64,0,0,0,0,0,0,0],[0,64,0,0,0,512,0,0,0],[0,64,0,0,0,0,64,0,0]]]",
 ];
 
 #[derive(Clone, Debug)]
@@ -56,7 +59,7 @@ fn mutate(bytes: &mut Vec<u8>, at: usize, mutation: Mutation) {
                 bytes.iter().skip(from.index(bytes.len())).take(len).copied().collect();
             bytes.splice(at..at, piece);
         }
-        Mutation::Number { digits, .. } if bytes.starts_with(b"{") => {
+        Mutation::Number { digits, .. } if matches!(bytes[0], b'{' | b'[') => {
             let Some(digit) = next(u8::is_ascii_digit) else { return };
             bytes.splice(digit..=digit, digits.to_string().bytes());
         }
@@ -105,6 +108,9 @@ fn mutated_files_never_panic() {
     )| {
         let mut bytes = FILES[file].to_vec();
         for (at, mutation) in mutations {
+            if bytes.is_empty() {
+                break;
+            }
             let at = at.index(bytes.len());
             mutate(&mut bytes, at, mutation);
         }

@@ -1,12 +1,17 @@
 //! What the tape needs from a tensor library.
 
-use lowtide_plan::Form;
+use std::any::Any;
+
+use lowtide_plan::{Form, OpId, Position};
 use lowtide_text::{OpSite, ReplayCause};
 use lowtide_units::{Bytes, Nanos};
 
 /// Identifies a storage for as long as the tape holds a buffer for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageKey(pub usize);
+
+/// A recorded op. Ids are used again, so its position tells it from earlier ones.
+pub type OpRun = (OpId, Position);
 
 /// Where an op was called, as numbers that the backend can turn into text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -136,6 +141,15 @@ pub trait Backend {
 
     /// Waits once for all `pending` comparisons, and returns the first that failed.
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> Result<Option<usize>, Self::Error>;
+
+    /// For a profile: the op that has just run is now on the tape.
+    fn note_recorded(&mut self, _op: OpRun) {}
+
+    /// For a profile: the first of `ops` runs again until the result is dropped. Each of the
+    /// others made the input of the one before, which for a form leads to the user's own op.
+    fn watch_replay(&mut self, _ops: impl Iterator<Item = OpRun>) -> Option<Box<dyn Any>> {
+        None
+    }
 
     /// Puts a site into words.
     fn describe(&self, site: Site) -> OpSite;

@@ -18,7 +18,7 @@ mod store;
 mod tape;
 mod verifier;
 
-pub use backend::{Backend, Borrowed, Codec, Comparison, Done, Site, StorageKey};
+pub use backend::{Backend, Borrowed, Codec, Comparison, Done, OpRun, Site, StorageKey};
 pub use forms::Forms;
 pub use holdings::{Holdings, Share};
 pub use makers::{Maker, Makers, Shape, Shaping, Work};

@@ -142,7 +142,9 @@ impl<B: Backend> Tape<B> {
 
     /// Records an op whose results are roots so far. It may leave them uninitialized.
     pub fn add_op(&mut self, op: NewOp, recipe: Recipe<B>, is_uninitialized: bool) -> OpId {
-        self.store.add_op(op, recipe, is_uninitialized)
+        let id = self.store.add_op(op, recipe, is_uninitialized);
+        self.backend.note_recorded((id, self.store.graph()[id].position));
+        id
     }
 
     /// A custom Function has made `id`, and may yet write to it through a raw pointer.
@@ -377,6 +379,10 @@ impl<B: Backend> Tape<B> {
             store.buffer(id).expect("the replayer makes inputs resident first")
         }
         self.verifier.check_inputs(&mut self.backend, &self.store, op)?;
+        let graph = self.store.graph();
+        let source = |&op: &OpId| graph[graph[op].operands().next()?].producer();
+        let lineage = std::iter::successors(Some(op), source).take(3);
+        let _watch = self.backend.watch_replay(lineage.map(|op| (op, graph[op].position)));
         let inputs = self.graph()[op].inputs.clone();
         let mut writable = SmallVec::<[B::Buffer; 1]>::new();
         for input in inputs.iter().filter(|input| input.overwritten) {

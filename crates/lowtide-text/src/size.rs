@@ -46,6 +46,11 @@ pub enum LimitError {
     /// A comma may separate thousands or decimals.
     #[error("the comma in {0:?} is ambiguous\nhelp: write it like \"1500MB\" or \"1.5GB\"")]
     Comma(String),
+    /// A number that is far too small to mean bytes.
+    #[error(
+        "{0} has no unit\nhelp: write {0}GiB if you mean gigabytes; a bare number counts bytes"
+    )]
+    NoUnit(String),
     /// Zero, negative or absurdly large.
     #[error("{0} is out of range\nhelp: a limit is at least 1 byte and at most 1 EiB")]
     OutOfRange(String),
@@ -63,6 +68,9 @@ impl Limit {
             "min" => return Ok(Limit::Min),
             _ if plain.contains(',') => return Err(LimitError::Comma(text.into())),
             _ => {}
+        }
+        if plain.parse::<f64>().is_ok_and(|number| (1.0..1000.0).contains(&number)) {
+            return Err(LimitError::NoUnit(plain));
         }
         let size = plain.trim_start_matches('-');
         let size = size.strip_suffix("bytes").unwrap_or(size).trim_end();
@@ -120,6 +128,9 @@ mod tests {
         }
         for text in ["0", "0GB", "-4GiB", "99999999999999999999999", "9000PiB"] {
             assert_eq!(Limit::parse(text), Err(LimitError::OutOfRange(text.into())));
+        }
+        for text in ["24", "7.5"] {
+            assert_eq!(Limit::parse(text), Err(LimitError::NoUnit(text.into())));
         }
         assert_eq!(Limit::parse("1,500MB"), Err(LimitError::Comma("1,500MB".into())));
     }

@@ -1,7 +1,7 @@
 //! The summary of all the steps of a script.
 
 use crate::note::{Note, Notes};
-use crate::size::Bytes;
+use crate::size::{Bytes, LimitKind};
 use crate::step::StepSummary;
 use crate::table::table;
 
@@ -67,7 +67,29 @@ impl Tally {
                  kind with `with lowtide.Budget(...):`"
             );
         };
-        let row = |name: &str, text: String| vec![name.to_owned(), text];
+        let rows = self.figures().into_iter().map(|(name, text)| vec![name, text]);
+        let (rows, notes) = (table(rows, &[]), Notes(&self.notes));
+        let (count, device, failure) = (steps(self.steps), &highest.device, &self.failure);
+        format!("{title}: {count} on {device}\n{rows}{notes}{failure}")
+    }
+
+    /// How many steps there were.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The levels of the device's memory that a chart should mark. An extra limit is not one.
+    pub fn marks(&self) -> Vec<(String, u64)> {
+        let total = self.highest.iter().filter(|step| step.kind == LimitKind::Total);
+        let marks =
+            total.flat_map(|it| [("limit", it.limit), ("plain peak", Some(self.plain_peak))]);
+        marks.filter_map(|(name, bytes)| Some((name.into(), bytes?.0))).collect()
+    }
+
+    /// The rows of the summary, which a profile's page and file show too.
+    pub fn figures(&self) -> Vec<(String, String)> {
+        let Some(highest) = &self.highest else { return Vec::new() };
+        let row = |name: &str, text: String| (name.to_owned(), text);
         let limit = highest.limit.map_or("as low as possible".into(), |it| it.to_string());
         let share = 100.0 * highest.peak.share_of(self.plain_peak);
         let (peak, plain) = (highest.peak, self.plain_peak);
@@ -86,9 +108,7 @@ impl Tally {
         ] {
             rows.extend((count > 0).then(|| row(name, format!("in {}", steps(count)))));
         }
-        let (rows, notes) = (table(rows, &[]), Notes(&self.notes));
-        let (count, device, failure) = (steps(self.steps), &highest.device, &self.failure);
-        format!("{title}: {count} on {device}\n{rows}{notes}{failure}")
+        rows
     }
 }
 

@@ -5,6 +5,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::sources::Author;
+
+const INNER_FRAMES: usize = 32;
+const OUTER_FRAMES: usize = 4;
+
 /// A string in [`Labels`]. The default is the empty string, which means unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NameId(pub(crate) u32);
@@ -29,11 +34,14 @@ pub struct Frame {
 pub struct Labels {
     pub(crate) names: Interner<str>,
     pub(crate) stacks: Interner<[Frame]>,
+    /// Of each name, should it be a path.
+    authors: Vec<Author>,
 }
 
 impl Default for Labels {
     fn default() -> Labels {
-        let mut labels = Labels { names: Interner::new(), stacks: Interner::new() };
+        let mut labels =
+            Labels { names: Interner::new(), stacks: Interner::new(), authors: Vec::new() };
         labels.name("");
         labels.stack(&[]);
         labels
@@ -43,7 +51,11 @@ impl Default for Labels {
 impl Labels {
     /// The id of `text`, which is added if it is new.
     pub fn name(&mut self, text: &str) -> NameId {
-        NameId(self.names.intern(text))
+        let id = self.names.intern(text);
+        if id as usize == self.authors.len() {
+            self.authors.push(Author::of(text));
+        }
+        NameId(id)
     }
 
     /// The id of a stack, innermost frame first, which is added if it is new.
@@ -61,11 +73,33 @@ impl Labels {
         &self.stacks.items[stack.0 as usize]
     }
 
-    /// The frame to blame: the innermost outside PyTorch and lowtide, or else the innermost.
+    /// Gives `name` another text, under which it is not looked up.
+    pub fn rename(&mut self, name: NameId, text: &str) {
+        let old = std::mem::replace(&mut self.names.items[name.0 as usize], text.into());
+        self.names.ids.remove(&old);
+    }
+
+    /// The frame to blame: the innermost of the user's own, or else of a library, or else any.
     pub fn source(&self, stack: StackId) -> Option<Frame> {
+        self.frames(stack).iter().rev().max_by_key(|frame| self.author(frame)).copied()
+    }
+
+    /// The innermost frame of a library that the user's line has called, if there is one.
+    pub fn library_source(&self, stack: StackId) -> Option<Frame> {
         let frames = self.frames(stack);
-        let ours = |frame: &&Frame| !is_framework(self.text(frame.file));
-        frames.iter().find(ours).or(frames.first()).copied()
+        let own = frames.iter().position(|frame| self.author(frame) == Author::User)?;
+        frames[..own].iter().find(|frame| self.author(frame) == Author::Library).copied()
+    }
+
+    /// The frames worth keeping: the innermost, and the first of the user's however far out.
+    pub(crate) fn abridge(&self, frames: &[Frame]) -> Vec<Frame> {
+        let (inner, outer) = frames.split_at(frames.len().min(INNER_FRAMES));
+        let own = outer.iter().filter(|frame| self.author(frame) == Author::User);
+        inner.iter().chain(own.take(OUTER_FRAMES)).copied().collect()
+    }
+
+    fn author(&self, frame: &Frame) -> Author {
+        self.authors[frame.file.0 as usize]
     }
 
     /// A frame as `train.py:12 (step)`, with the file's whole path.
@@ -76,18 +110,6 @@ impl Labels {
             function => format!("{place} ({function})"),
         }
     }
-}
-
-/// Whether a path lies in an installed PyTorch or lowtide, or is the interpreter's own.
-pub(crate) fn is_framework(path: &str) -> bool {
-    let mut folders = path.rsplit(['/', '\\']).skip(1).peekable();
-    while let Some(folder) = folders.next() {
-        let installed = folders.peek().is_some_and(|parent| parent.ends_with("-packages"));
-        if installed && matches!(folder, "torch" | "lowtide") {
-            return true;
-        }
-    }
-    path.starts_with("<frozen ") || path.ends_with("/contextlib.py")
 }
 
 #[derive(Debug)]

@@ -306,9 +306,9 @@ impl Trace {
         self.moments().reduce(|best, next| if next.1.active > best.1.active { next } else { best })
     }
 
-    /// Whether any request failed.
-    pub fn ran_out(&self) -> bool {
-        self.events.iter().any(|event| matches!(event.action, Action::Refuse(_)))
+    /// The level when recording began.
+    pub fn opening_level(&self) -> Level {
+        self.levels().take(self.opening).last().unwrap_or_default()
     }
 
     /// Whether any request was recorded. If not, the trace shows one moment and no peak.

@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use crate::labels::{Frame, Labels, NameId};
-use crate::trace::{Action, Kind, Trace};
+use crate::timeline::RECOMPUTE;
+use crate::trace::{Action, Block, Kind, Trace};
 
 /// What to group blocks by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub enum By {
     Module,
     /// The line of the user's code that allocated them or, failing that, the op.
     Line,
+    /// The line of a library that the user's line had called.
+    LibraryLine,
     /// The tensor in them.
     Tensor,
 }
@@ -48,6 +51,25 @@ enum Key {
 
 /// The groups of blocks in `trace`, those that held most at the peak first.
 pub fn usage(trace: &Trace, labels: &Labels, by: By) -> Vec<Usage> {
+    usage_of(trace, labels, by, |_, _| true)
+}
+
+/// The groups of the tensors that lowtide made again, those that allocated most first.
+pub fn recomputed(trace: &Trace, labels: &Labels, by: By) -> Vec<Usage> {
+    let counts =
+        |block: &Block, phase| block.kind == Kind::Activations && labels.text(phase) == RECOMPUTE;
+    let mut groups = usage_of(trace, labels, by, counts);
+    groups.sort_by_key(|group| Reverse(group.allocated));
+    groups
+}
+
+/// `counts` is given each block and its phase.
+fn usage_of(
+    trace: &Trace,
+    labels: &Labels,
+    by: By,
+    counts: impl Fn(&Block, NameId) -> bool,
+) -> Vec<Usage> {
     let peak = trace.peak_moment().map_or(0, |(event, _)| event);
     let mut sources = FxHashMap::default();
     let mut indices = FxHashMap::default();
@@ -57,7 +79,7 @@ pub fn usage(trace: &Trace, labels: &Labels, by: By) -> Vec<Usage> {
     for (index, (event, level)) in trace.events.iter().zip(trace.levels()).enumerate() {
         match event.action {
             Action::Phase(name) => phase = name,
-            Action::Alloc(id) => {
+            Action::Alloc(id) if counts(&trace[id], phase) => {
                 let block = &trace[id];
                 let key = match by {
                     By::Kind => Key::Kind(block.kind),
@@ -68,6 +90,10 @@ pub fn usage(trace: &Trace, labels: &Labels, by: By) -> Vec<Usage> {
                         .entry(block.stack)
                         .or_insert_with(|| labels.source(block.stack))
                         .map_or(Key::Name(block.op), Key::Line),
+                    By::LibraryLine => sources
+                        .entry(block.stack)
+                        .or_insert_with(|| labels.library_source(block.stack))
+                        .map_or(Key::Name(NameId::default()), Key::Line),
                 };
                 let group = *indices.entry(key).or_insert_with(|| {
                     groups.push((key, Usage::default()));

@@ -87,6 +87,8 @@ class Budget:
         self._exact, self._lossy = exact, lossy
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
         limit = _as_text(self._name, self._limit)
+        # Other small numbers are taken for gigabytes with the unit left out. 1 asks for the floor.
+        limit = "1 B" if self._limit == 1 else limit
         self._state = _native.BudgetState(limit, extra is not None, lossy is not None, not exact)
         if simulate_oom and self._state.is_min:
             raise ValueError(

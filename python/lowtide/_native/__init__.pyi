@@ -47,8 +47,13 @@ class StepReport:
     def rounded_bytes(self) -> int:
         """The size of saved tensors that `lossy="fp8"` quantized. If 0, gradients are exact."""
     @property
+    def slowdown(self) -> float:
+        """The expected extra time, as a share of the plain step's: 0.1 is 10% slower."""
+    @property
     def floor_bytes(self) -> int:
         """The least limit that could work. The first use takes a search."""
+    def as_dict(self) -> dict[str, float]:
+        """The numbers that cost nothing to read, by their names, for a logger."""
     def _tradeoff(self) -> tuple[list[Choice], str]: ...
 
 @final

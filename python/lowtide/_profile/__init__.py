@@ -46,7 +46,9 @@ class Measurement:
         """What was assumed, or could not be seen."""
         return self._recording().notes
 
-    def by(self, what: Literal["kind", "phase", "module", "line", "tensor"]) -> UsageTable:
+    def by(
+        self, what: Literal["kind", "phase", "module", "line", "library line", "tensor"]
+    ) -> UsageTable:
         """Splits memory up. Each row has a ``name``, the bytes that it held ``at_peak`` and
         ``allocated`` in all, its ``count`` of blocks, and the device's ``peak_active`` and
         ``peak_reserved`` while it allocated.
@@ -59,12 +61,13 @@ class Measurement:
         """
         return self._recording().over_time()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Writes a file for ``lowtide report`` and ``lowtide fits``, atomically.
 
-        A name that ends in ``.html`` or ``.svg`` gets the page or the picture instead.
+        A name that ends in ``.html``, ``.svg`` or ``.png`` gets the page or a picture instead.
+        A file that exists is overwritten only with ``force``.
         """
-        self._recording().save(path)
+        self._recording().save(path, force)
 
     def __repr__(self) -> str:
         return self._recording().summary()

@@ -13,8 +13,8 @@ from lowtide._torch import heap_scan
 
 # A plain tensor's device and address.
 Locate = Callable[[torch.Tensor], tuple[str, int]]
-# A tensor, and its kind, module and name, each of which may be empty.
-Labelled = tuple[Any, str, str, str]
+# A tensor, and its kind, model's number, module and name, each of which may be empty.
+Labelled = tuple[Any, str, int | None, str, str]
 
 
 class Probes:
@@ -22,12 +22,13 @@ class Probes:
 
     def __init__(self, locate: Locate) -> None:
         self._locate = locate
-        # The modules and names of weights, by their ids, for naming optimizer state.
-        self._names: dict[int, tuple[str, str]] = {}
+        # The models, modules and names of weights, by their ids, for naming optimizer state.
+        self._names: dict[int, tuple[int | None, str, str]] = {}
         self.get_frame = sys._getframe
         self.graph_task = C._current_graph_task_id
         self.next_sequence = C._autograd._get_sequence_nr
         self.set_eval_frame = C._dynamo.eval_frame.set_eval_frame
+        self.module_type = nn.Module
         # The code objects of the frames that call a module, backward and an optimizer's step.
         self.module_call = nn.Module._call_impl.__code__
         self.engine_call = torch.autograd.graph._engine_run_backward.__code__
@@ -35,14 +36,16 @@ class Probes:
         self.torch_folder = os.path.dirname(torch.__file__) + os.sep
         self.own_folder = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-    def holdings(self, holder: Any) -> tuple[list[tuple[nn.Module, str]], list[tuple[Any, ...]]]:
+    def holdings(
+        self, holder: Any, model: int | None
+    ) -> tuple[list[tuple[nn.Module, str]], list[tuple[Any, ...]]]:
         """The named modules in `holder`, and the device, address and label of each tensor."""
         modules = []
         with C.DisableTorchFunction():
             if isinstance(holder, nn.Module):
                 paths = list(_walk(holder, "", set()))
                 modules = [(it, path or type(it).__name__) for it, path in paths]
-                labelled = self._of_modules(paths)
+                labelled = self._of_modules(paths, model)
             elif isinstance(holder, optim.Optimizer):
                 labelled = self._of_optimizer(holder)
             else:
@@ -53,26 +56,28 @@ class Probes:
                 for part in heap_scan.plain_parts(tensor)
             ]
 
-    def _of_modules(self, paths: list[tuple[nn.Module, str]]) -> Iterator[Labelled]:
+    def _of_modules(
+        self, paths: list[tuple[nn.Module, str]], model: int | None
+    ) -> Iterator[Labelled]:
         for module, path in paths:
             label = path or type(module).__name__
             for key, weight in (*module._parameters.items(), *module._buffers.items()):
                 name = f"{path}.{key}" if path else key
                 if isinstance(weight, nn.Parameter):
-                    self._names[id(weight)] = (label, name)
-                yield from _of_weight(weight, label, name)
+                    self._names[id(weight)] = (model, label, name)
+                yield from _of_weight(weight, model, label, name)
 
     def _of_optimizer(self, optimizer: optim.Optimizer) -> Iterator[Labelled]:
         # A wrapper may have neither attribute of its own, and what it wraps is found separately.
         states = vars(optimizer).get("state", {})
         for group in vars(optimizer).get("param_groups", ()):
             for weight in group["params"]:
-                module, name = self._names.get(id(weight), ("", "parameter"))
-                yield from _of_weight(weight, module, name)
+                model, module, name = self._names.get(id(weight), (None, "", "parameter"))
+                yield from _of_weight(weight, model, module, name)
                 state = states.get(weight)
                 for key, value in state.items() if isinstance(state, dict) else ():
                     for tensor in value if isinstance(value, list) else (value,):
-                        yield tensor, "optimizer", module, f"{name}.{key}"
+                        yield tensor, "optimizer", model, module, f"{name}.{key}"
 
 
 def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[nn.Module, str]]:
@@ -84,19 +89,19 @@ def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[nn.Module, s
             yield from _walk(child, f"{path}.{name}" if path else name, seen)
 
 
-def _of_weight(weight: Any, module: str, name: str) -> Iterator[Labelled]:
+def _of_weight(weight: Any, model: int | None, module: str, name: str) -> Iterator[Labelled]:
     if isinstance(weight, torch.Tensor):
-        yield weight, "weights", module, name
+        yield weight, "weights", model, module, name
         if weight.is_leaf:
-            yield weight.grad, "gradients", module, f"{name}.grad"
+            yield weight.grad, "gradients", model, module, f"{name}.grad"
 
 
 def _of_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[Labelled]:
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad):
-            yield from _of_weight(tensor, "", "parameter")
+            yield from _of_weight(tensor, None, "", "parameter")
         elif tensor._base is None:
-            yield tensor, "", "", ""
+            yield tensor, "", None, "", ""
 
 
 def holders() -> list[Any]:

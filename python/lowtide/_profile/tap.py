@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import textwrap
 from typing import Any
 
 import torch
@@ -62,7 +63,9 @@ class Tap:
         notes = list(self._notes)
         if error is not None and not isinstance(error, SystemExit):
             cause = next(iter(str(error).splitlines()), "")
-            notes.append(f"The run ended with {type(error).__name__}: {cause[:300]}")
+            notes.append(
+                f"The run ended with {type(error).__name__}: {textwrap.shorten(cause, 300)}"
+            )
         snapshot = pickle.dumps(torch.cuda.memory._snapshot()) if self._owns_history else None
         return self._profiler.recording(snapshot, notes)
 

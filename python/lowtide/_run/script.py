@@ -153,7 +153,7 @@ class Run:
         while path.exists() and not self._options.force:
             path = path.with_stem(f"{path.stem}.new")
         try:
-            self._profile.save(path)
+            self._profile.save(path, force=self._options.force)
         except (OSError, ValueError) as failure:
             return f"could not write the report: {failure}"
         return f"wrote {path}"

@@ -1,10 +1,14 @@
 //! The bindings of `lowtide._native.profile`.
 
+mod budgets;
 mod emulator;
+mod modules;
 mod observer;
 mod profiler;
 mod recording;
 mod stack;
+
+pub use budgets::{note_recorded, note_step, watch_replay};
 
 #[pyo3::pymodule(submodule, name = "profile")]
 pub mod exports {

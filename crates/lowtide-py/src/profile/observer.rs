@@ -1,30 +1,42 @@
 //! A profile, with what it takes to name its blocks from Python's objects.
 
 use lowtide_hooks::journal;
-use lowtide_profile::{Owner, Phase, Profile, Site};
+use lowtide_plan::{OpId, Position};
+use lowtide_profile::{ModelId, Owner, Phase, Profile, Site};
+use lowtide_tape::OpRun;
 use lowtide_timeline::{Device, Kind, NameId};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::modules::KnownModules;
 use super::stack::{Codes, Modules, Probes};
 
 /// What `Probes.holdings` finds in a module, an optimizer or a list of tensors.
 #[derive(FromPyObject)]
 struct Holdings<'py>(Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>, Vec<Holding<'py>>);
 
-/// A tensor's device, address, kind, module and name, and the tensor.
+/// A tensor's device, address, kind, model, module and name, and the tensor.
 #[derive(FromPyObject)]
-struct Holding<'py>(String, u64, String, Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+struct Holding<'py>(
+    String,
+    u64,
+    String,
+    Option<u32>,
+    Bound<'py, PyAny>,
+    Bound<'py, PyAny>,
+    Bound<'py, PyAny>,
+);
 
 pub struct Observer {
     pub profile: Profile,
     probes: Probes,
     codes: Codes,
-    modules: FxHashMap<usize, (Py<PyWeakrefReference>, NameId)>,
-    /// The outermost modules that have run since the last backward ended.
-    running: FxHashMap<usize, Py<PyWeakrefReference>>,
+    modules: KnownModules,
+    /// The models that have run since the last backward ended.
+    running: FxHashSet<ModelId>,
+    /// Where the ops of each tape first ran.
+    recorded: FxHashMap<(usize, OpId), (Position, Site)>,
     /// The number of autograd's next node on each thread, when it last allocated.
     sequences: FxHashMap<u32, u64>,
 }
@@ -36,8 +48,9 @@ impl Observer {
             profile: Profile::default(),
             probes,
             codes: Codes::default(),
-            modules: FxHashMap::default(),
-            running: FxHashMap::default(),
+            modules: KnownModules::default(),
+            running: FxHashSet::default(),
+            recorded: FxHashMap::default(),
             sequences: FxHashMap::from_iter([(journal::this_thread(), sequence)]),
         })
     }
@@ -79,11 +92,31 @@ impl Observer {
         Ok(site.phase)
     }
 
+    /// Remembers where the op that this thread has just run is, for when it runs again.
+    pub fn note_recorded(&mut self, py: Python<'_>, tape: usize, op: OpRun) -> PyResult<()> {
+        let (calls, modules) = self.codes.walk(py, &self.probes, &mut self.profile.labels)?;
+        let (module, stack) = (self.module(&modules)?, self.profile.labels.stack(calls.frames()));
+        self.recorded.insert((tape, op.0), (op.1, Site { module, stack, ..Site::default() }));
+        Ok(())
+    }
+
+    /// Gives what this thread has allocated from `since` on to the first of `ops` that is known.
+    pub fn claim_replay(&mut self, tape: usize, ops: &[OpRun], since: u64) {
+        let find =
+            |&(id, position): &OpRun| self.recorded.get(&(tape, id)).filter(|it| it.0 == position);
+        let site = ops.iter().find_map(find).map(|it| it.1).unwrap_or_default();
+        self.profile.claim(
+            journal::this_thread(),
+            since,
+            Site { phase: Some(Phase::Recompute), ..site },
+        );
+    }
+
     /// Backward has returned, to code that called it at `site`.
     pub fn end_backward(&mut self, py: Python<'_>, site: Site) -> PyResult<()> {
-        let running = std::mem::take(&mut self.running);
-        let mut roots = running.values().filter_map(|root| root.bind(py).upgrade());
-        let named = roots.try_for_each(|root| self.inspect(&root));
+        let roots: Vec<_> =
+            self.running.drain().filter_map(|it| self.modules.root(py, it)).collect();
+        let named = roots.iter().try_for_each(|root| self.inspect(root));
         self.profile.end_backward(Site { phase: Some(Phase::Backward), ..site });
         named
     }
@@ -94,29 +127,37 @@ impl Observer {
         Ok(Site { stack: self.profile.labels.stack(calls.frames()), ..Site::default() })
     }
 
-    /// Names the modules and tensors that `holder` has.
+    /// Names the modules and tensors that `holder` has. A part of a model stands for the whole.
     pub fn inspect(&mut self, holder: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = holder.py();
+        let model = match self.modules.find(holder) {
+            Some((model, _)) => Some(model),
+            None if holder.get_type().is_subclass(self.probes.module_type.bind(py))? => {
+                Some(self.modules.add_model(holder, &mut self.profile.models)?)
+            }
+            None => None,
+        };
+        let root = model.and_then(|model| self.modules.root(py, model));
+        let arguments = (root.as_ref().unwrap_or(holder), model.map(|it| it.0));
         // `torch.compile` would trace the helper.
         let tracer = self.probes.set_eval_frame.call1(py, (py.None(),))?;
-        let found = self.probes.holdings.bind(py).call1((holder,));
+        let found = self.probes.holdings.bind(py).call1(arguments);
         self.probes.set_eval_frame.call1(py, (tracer,))?;
         let Holdings(modules, tensors) = found?.extract()?;
 
-        if self.modules.len() + modules.len() > self.modules.capacity() {
-            self.modules.retain(|_, (module, _)| module.bind(py).upgrade().is_some());
+        if let Some(model) = model {
+            for (module, path) in modules {
+                let name = self.name(Some(model), &path.str()?.to_string_lossy());
+                self.modules.add(&module, model, name)?;
+            }
         }
-        for (module, name) in modules {
-            let known = (PyWeakrefReference::new(&module)?.unbind(), self.name(&name)?);
-            self.modules.insert(module.as_ptr() as usize, known);
-        }
-        for Holding(device, address, kind, module, name, tensor) in tensors {
+        for Holding(device, address, kind, model, module, name, tensor) in tensors {
             let Some(device) = Device::parse(&device) else { continue };
             if self.profile.lacks_owner(device, address) {
                 let owner = Owner {
                     kind: Kind::ALL.into_iter().find(|it| it.name() == kind),
-                    module: self.name(&module)?,
-                    tensor: self.describe(&name, &tensor)?,
+                    module: self.name(model.map(ModelId), &module.str()?.to_string_lossy()),
+                    tensor: self.name(model.map(ModelId), &describe(&name, &tensor)?),
                 };
                 self.profile.own(device, address, owner);
             }
@@ -124,41 +165,36 @@ impl Observer {
         Ok(())
     }
 
-    fn name(&mut self, text: &Bound<'_, PyAny>) -> PyResult<NameId> {
-        Ok(self.profile.labels.name(&text.str()?.to_string_lossy()))
-    }
-
-    /// As in `fc.weight float32[64, 32]`.
-    fn describe(&mut self, name: &Bound<'_, PyAny>, tensor: &Bound<'_, PyAny>) -> PyResult<NameId> {
-        let py = tensor.py();
-        let shape: Vec<i64> = tensor.getattr(intern!(py, "shape"))?.extract().unwrap_or_default();
-        let dtype = tensor.getattr(intern!(py, "dtype"))?.to_string();
-        let text = format!("{name} {}{shape:?}", dtype.trim_start_matches("torch."));
-        Ok(self.profile.labels.name(text.trim_start()))
+    fn name(&mut self, model: Option<ModelId>, text: &str) -> NameId {
+        let Profile { labels, models, .. } = &mut self.profile;
+        match model {
+            Some(model) => models.name(labels, model, text),
+            None => labels.name(text),
+        }
     }
 
     /// The innermost running module, by its path from the outermost.
     fn module(&mut self, modules: &Modules<'_>) -> PyResult<NameId> {
-        let Some((innermost, outermost)) = modules else { return Ok(NameId::default()) };
-        let (Some(module), Some(root)) = (called(innermost), called(outermost)) else {
-            return Ok(NameId::default());
-        };
-        let py = root.py();
-        if self.known(&root).is_none() {
+        let Some(root) = modules.last().and_then(called) else { return Ok(NameId::default()) };
+        if self.modules.find(&root).is_none() {
             self.inspect(&root)?;
         }
-        if self.running.len() == self.running.capacity() {
-            self.running.retain(|_, root| root.bind(py).upgrade().is_some());
+        // A module that is in no tree, such as one made in a forward, counts as its caller.
+        let known = modules.iter().filter_map(called).find_map(|it| self.modules.find(&it));
+        for (model, _) in self.modules.find(&root).into_iter().chain(known) {
+            self.running.insert(model);
+            self.profile.models.note_run(model);
         }
-        self.running.insert(root.as_ptr() as usize, PyWeakrefReference::new(&root)?.unbind());
-        // A module made inside a forward is in no tree.
-        self.known(&module).map_or_else(|| self.name(module.get_type().name()?.as_any()), Ok)
+        Ok(known.map(|(_, name)| name).unwrap_or_default())
     }
+}
 
-    fn known(&self, module: &Bound<'_, PyAny>) -> Option<NameId> {
-        let (reference, name) = self.modules.get(&(module.as_ptr() as usize))?;
-        reference.bind(module.py()).upgrade().map(|_| *name)
-    }
+/// As in `fc.weight float32[64, 32]`.
+fn describe(name: &Bound<'_, PyAny>, tensor: &Bound<'_, PyAny>) -> PyResult<String> {
+    let py = tensor.py();
+    let shape: Vec<i64> = tensor.getattr(intern!(py, "shape"))?.extract().unwrap_or_default();
+    let dtype = tensor.getattr(intern!(py, "dtype"))?.to_string();
+    Ok(format!("{name} {}{shape:?}", dtype.trim_start_matches("torch.")).trim_start().into())
 }
 
 fn called<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {

@@ -11,6 +11,7 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
+use super::budgets::is_replaying;
 use super::observer::Observer;
 use super::recording::Recording;
 use super::stack::Probes;
@@ -55,9 +56,21 @@ fn listen(moment: Moment) {
         Moment::BeforeOp => (0, false),
         Moment::AfterOp(since) => (since, true),
     };
+    if !is_replaying() {
+        tell(|py, observer| observer.claim(py, since, has_run, NameId::default()).map(drop));
+    }
+}
+
+/// Hands `news` each open profile, unless the profiler's own work has led here.
+pub(super) fn tell_open(news: impl Fn(Python<'_>, &mut Observer) -> PyResult<()>) {
+    if journal::is_open() {
+        journal::muted(|| tell(news));
+    }
+}
+
+fn tell(news: impl Fn(Python<'_>, &mut Observer) -> PyResult<()>) {
     in_destructor(|py| {
-        let claim = |it: &mut (u64, Observer)| it.1.claim(py, since, has_run, NameId::default());
-        let heard = with_open(py, |open| open.iter_mut().try_for_each(|it| claim(it).map(drop)));
+        let heard = with_open(py, |open| open.iter_mut().try_for_each(|it| news(py, &mut it.1)));
         heard.unwrap_or_else(raise_soon);
     });
 }

@@ -1,13 +1,15 @@
 //! A finished timeline, for Python: its figures, its views and its file.
 
+use std::io::ErrorKind;
 use std::iter::once;
 use std::path::PathBuf;
 
-use lowtide_render::Named;
+use lowtide_render::{Medium, Named};
 use lowtide_timeline::{
-    By, Kind, Level, SaveError, Timeline, Trace, save, usage, write_atomically,
+    By, Kind, Level, SaveError, Timeline, Trace, create_atomically, to_bytes, usage,
+    write_atomically,
 };
-use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::exceptions::{PyFileExistsError, PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -92,11 +94,12 @@ impl Recording {
             "phase" => By::Phase,
             "module" => By::Module,
             "line" => By::Line,
+            "library line" => By::LibraryLine,
             "tensor" => By::Tensor,
             _ => {
                 return Err(PyValueError::new_err(format!(
                     "memory cannot be grouped by {by:?}\nhelp: use \"kind\", \"phase\", \
-                     \"module\", \"line\" or \"tensor\""
+                     \"module\", \"line\", \"library line\" or \"tensor\""
                 )));
             }
         };
@@ -146,14 +149,18 @@ impl Recording {
     }
 
     /// Writes a page or a picture if the name says so, and otherwise the timeline itself.
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        let suffix = path.extension().map(|it| it.to_string_lossy().to_lowercase());
-        let saved = py.detach(|| match suffix.as_deref() {
-            Some("html") => write_atomically(&path, lowtide_render::page(&self.named()).as_bytes()),
-            Some("svg") => write_atomically(&path, lowtide_render::svg(&self.named()).as_bytes()),
-            _ => save(&self.timeline, &path),
+    fn save(&self, py: Python<'_>, path: PathBuf, force: bool) -> PyResult<()> {
+        let contents = py.detach(|| match Medium::of(&path) {
+            Some(medium) => medium.render(&self.named()),
+            None => Some(to_bytes(&self.timeline)),
         });
-        saved.map_err(|SaveError { path, source }| {
+        let contents = contents.ok_or_else(|| PyValueError::new_err("the picture is too large"))?;
+        let write = if force { write_atomically } else { create_atomically };
+        py.detach(|| write(&path, &contents)).map_err(|SaveError { path, source }| {
+            if source.kind() == ErrorKind::AlreadyExists {
+                let help = "help: pass force=True to overwrite it";
+                return PyFileExistsError::new_err(format!("{} exists\n{help}", path.display()));
+            }
             let cause = format!("cannot save the {}: {}", self.name, source.kind());
             PyOSError::new_err((source.raw_os_error(), cause, path.into_os_string()))
         })

@@ -13,6 +13,7 @@ pub struct Probes {
     pub graph_task: Py<PyAny>,
     pub next_sequence: Py<PyAny>,
     pub set_eval_frame: Py<PyAny>,
+    pub module_type: Py<PyAny>,
     pub module_call: Py<PyAny>,
     pub engine_call: Py<PyAny>,
     pub optimizer_call: Py<PyAny>,
@@ -21,8 +22,8 @@ pub struct Probes {
     pub holdings: Py<PyAny>,
 }
 
-/// The frames of the innermost and the outermost module call.
-pub type Modules<'py> = Option<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
+/// The frames of the module calls, innermost first.
+pub type Modules<'py> = Vec<Bound<'py, PyAny>>;
 
 #[derive(Default)]
 pub struct Codes {
@@ -37,7 +38,7 @@ impl Codes {
         probes: &Probes,
         labels: &mut Labels,
     ) -> PyResult<(Calls, Modules<'py>)> {
-        let (mut calls, mut modules) = (Calls::default(), Modules::None);
+        let (mut calls, mut modules) = (Calls::default(), Modules::new());
         let mut next = probes.get_frame.bind(py).call0().ok();
         while let Some(frame) = next {
             let (role, file, function) = self.describe(&frame, probes, labels)?;
@@ -46,7 +47,7 @@ impl Codes {
                 PyResult::Ok(Frame { file, line, function })
             })?;
             if role == Code::ModuleCall {
-                modules = Some((modules.map_or(frame.clone(), |(first, _)| first), frame.clone()));
+                modules.push(frame.clone());
             }
             next = Some(frame.getattr(intern!(py, "f_back"))?).filter(|frame| !frame.is_none());
         }

@@ -1,7 +1,9 @@
 // The canvas. A position is a share of the whole horizontal axis, from 0 to 1.
 
-const MARGIN = { left: 72, right: 12, top: 12, bottom: 44 };
+const MARGIN = { left: 72, right: 12, top: 26, bottom: 60 };
 const NARROW_PHASE = 24;
+// A budget's mark is left out if it is more than so many times the peak, as an `auto` limit may be.
+const MARK_REACH = 5;
 
 class Chart {
   constructor(canvas) {
@@ -83,8 +85,10 @@ class Chart {
       const length = Math.max(0, Math.round(Math.min(this.width, end)));
       return Array.from({ length }, (_, x) => this.column(trace, MARGIN.left + x));
     });
-    const highest = columns.flat().reduce((most, it) => Math.max(most, it.reserved), 1024);
-    this.ceiling = highest * 1.06;
+    const fullest = columns.flat().reduce((most, it) => Math.max(most, it.reserved), 1024);
+    const levels = this.levels().filter(({ count }) => count <= MARK_REACH * fullest);
+    const highest = levels.reduce((most, it) => Math.max(most, it.count), fullest);
+    this.ceiling = highest * 1.08;
     this.drawAxes(highest);
     pen.save();
     pen.beginPath();
@@ -93,7 +97,40 @@ class Chart {
     if (this.traces.length === 1) this.drawKinds(this.traces[0], columns[0]);
     else this.traces.forEach((trace, index) => this.drawOutline(trace, columns[index]));
     this.traces.forEach((trace) => this.drawMarks(trace));
+    this.drawLevels(levels);
     pen.restore();
+  }
+
+  // Each file's peak in an overlay, and otherwise a budget's limit and plain peak. Highest first.
+  levels() {
+    const [first, second] = this.traces;
+    const levels = second
+      ? this.traces.map((it) => ({ name: "peak", count: it.peak, colour: it.colour }))
+      : (first.budget?.marks ?? []).map(([name, count]) => ({ name, count, colour: this.colour("ink") }));
+    return levels.sort((a, b) => b.count - a.count);
+  }
+
+  // The labels keep clear of each other.
+  drawLevels(levels) {
+    const { pen } = this;
+    let baseline = 0;
+    pen.setLineDash([2, 3]);
+    for (const { count, colour } of levels) {
+      const y = Math.round(this.toY(count)) + 0.5;
+      [pen.strokeStyle, pen.lineWidth] = [colour, 1];
+      pen.beginPath();
+      pen.moveTo(MARGIN.left, y);
+      pen.lineTo(MARGIN.left + this.width, y);
+      pen.stroke();
+    }
+    for (const { name, count, colour } of levels) {
+      const text = `${name} ${bytes(count)}`;
+      baseline = Math.max(this.toY(count) - 6, baseline + 16);
+      pen.fillStyle = this.colour("paper");
+      pen.fillRect(MARGIN.left + 2, baseline - 12, pen.measureText(text).width + 8, 16);
+      [pen.textAlign, pen.fillStyle] = ["left", colour];
+      pen.fillText(text, MARGIN.left + 6, baseline);
+    }
   }
 
   label(text, x, y, align, colour = "faint") {
@@ -112,6 +149,10 @@ class Chart {
     const single = this.traces.length === 1;
     let [total, unit] = single ? [this.traces[0].steps, ""] : [100, "%"];
     if (this.byTime) [total, unit] = [this.duration / 1e6, " s"];
+    let title = single ? "events, in order" : "share of each recording's events";
+    if (this.byTime) title = "time since the recording began";
+    this.label(title, MARGIN.left + this.width / 2, this.bottom + 55, "center");
+    this.label("memory", MARGIN.left - 8, 12, "right");
     const rough = ((this.view[1] - this.view[0]) * total * 130) / this.width;
     const power = 10 ** Math.floor(Math.log10(rough));
     const round = [1, 2, 5, 10].map((it) => it * power).find((it) => it >= rough);
@@ -203,19 +244,13 @@ class Chart {
     const { pen } = this;
     const middle = this.byTime ? 0 : 0.5 / trace.steps;
     const xOf = (step) => this.toX(this.position(trace, step) + middle);
-    const refusals = new Set(trace.refusals.map(([step]) => Math.round(xOf(step))));
+    const refusals = new Set(trace.failures.map(({ step }) => Math.round(xOf(step))));
     pen.fillStyle = this.traces.length === 1 ? this.colour("alarm") : trace.colour;
     refusals.forEach((x) => pen.fillRect(x, MARGIN.top, 1, this.bottom - MARGIN.top));
-    const first = [...refusals].find((x) => x >= MARGIN.left);
-    if (first !== undefined) {
-      const roomy = first > MARGIN.left + 100;
-      this.label(
-        "out of memory",
-        first + (roomy ? -4 : 4),
-        MARGIN.top + 9,
-        roomy ? "right" : "left",
-        "alarm",
-      );
+    const last = [...refusals].findLast((x) => x <= MARGIN.left + this.width);
+    if (last >= MARGIN.left) {
+      const align = last > MARGIN.left + 100 ? "right" : "left";
+      this.label("out of memory", last, MARGIN.top - 5, align, "alarm");
     }
     const x = xOf(trace.chosen);
     pen.fillStyle = this.traces.length === 1 ? this.colour("ink") : trace.colour;

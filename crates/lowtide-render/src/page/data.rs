@@ -5,7 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use lowtide_timeline::{Action, By, Frame, Kind, Labels, NameId, StackId, Trace, gaps, usage};
+use lowtide_timeline::{
+    Action, Block, By, Frame, Kind, Labels, NameId, StackId, Trace, Usage, fatal_shortage, gaps,
+    recomputed, shortages, usage,
+};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -14,8 +17,17 @@ use crate::palette::{self, css};
 use crate::summary::fullest_moment;
 use crate::words::{self, CACHE, CAUSES, HOW_TO_RECORD};
 
-/// The rows of each table over the whole recording.
-const MAX_GROUPS: usize = 300;
+const GROUPINGS: [(&str, By); 6] = [
+    ("kind", By::Kind),
+    ("phase", By::Phase),
+    ("module", By::Module),
+    ("line", By::Line),
+    ("library", By::LibraryLine),
+    ("tensor", By::Tensor),
+];
+
+/// By grouping: name, at the peak, allocated, count, peak active, peak reserved.
+type Tables = BTreeMap<&'static str, Vec<(String, [u64; 5])>>;
 
 #[derive(Serialize)]
 pub(super) struct Data<'a> {
@@ -28,6 +40,8 @@ pub(super) struct Data<'a> {
 
 #[derive(Serialize)]
 struct TraceData<'a> {
+    path: &'a str,
+    /// The end of the path.
     file: &'a str,
     device: String,
     origin: &'static str,
@@ -42,13 +56,33 @@ struct TraceData<'a> {
     steps: usize,
     peak_step: usize,
     fullest_step: usize,
+    /// The last request that was never granted.
+    fatal_step: Option<usize>,
+    failures: Vec<Failure>,
+    budget: Option<Budget<'a>>,
     #[serde(flatten)]
     history: History<'a>,
     blocks: Blocks,
     #[serde(flatten)]
     sites: Sites,
-    /// By grouping: name, at the peak, allocated, count, peak active, peak reserved.
-    usage: BTreeMap<&'static str, Vec<(String, [u64; 5])>>,
+    usage: Tables,
+    recomputed: Tables,
+}
+
+/// A request that was refused.
+#[derive(Serialize)]
+struct Failure {
+    step: usize,
+    size: u64,
+    site: usize,
+    is_survived: bool,
+}
+
+#[derive(Serialize)]
+struct Budget<'a> {
+    title: String,
+    figures: &'a [(String, String)],
+    marks: &'a [(String, u64)],
 }
 
 #[derive(Default, Serialize)]
@@ -58,8 +92,6 @@ struct History<'a> {
     idle: Changes,
     other_streams: Changes,
     phases: Vec<(usize, &'a str)>,
-    /// Step and bytes.
-    refusals: Vec<(usize, u64)>,
 }
 
 /// A value at each step, as pairs of the steps since its last change and the amount of the change.
@@ -86,8 +118,8 @@ struct Blocks {
 /// What blocks share, with the text as indices into `strings`.
 #[derive(Default, Serialize)]
 struct Sites {
-    /// Kind, line, module, tensor, op, and the stack's index.
-    sites: Vec<[usize; 6]>,
+    /// Kind, line, module, tensor, op, the stack's index, and the library's line.
+    sites: Vec<[usize; 7]>,
     stacks: Vec<Vec<usize>>,
     strings: Vec<String>,
     #[serde(skip)]
@@ -104,17 +136,20 @@ enum Text {
     Frame(Frame),
 }
 
-pub(super) fn of<'a>(files: &[Named<'a>]) -> Data<'a> {
+/// `short` is `files` under their short names.
+pub(super) fn of<'a>(files: &[Named<'a>], short: &[Named<'a>]) -> Data<'a> {
     let kinds =
         Kind::ALL.iter().zip(palette::KINDS).map(|(kind, colour)| (kind.name(), css(colour)));
     let mut data = Data { kinds: kinds.collect(), traces: Vec::new(), notes: Vec::new() };
-    for (index, &file) in files.iter().enumerate() {
+    for (index, &file) in short.iter().enumerate() {
         let Some(main) = file.timeline.main_trace() else {
             data.notes.push(format!("{} has no trace of allocations. {HOW_TO_RECORD}", file.name));
             continue;
         };
-        let of_trace =
-            |trace| trace_data(file, trace, std::ptr::eq(trace, main), palette::file(index));
+        let of_trace = |trace| TraceData {
+            path: files[index].name,
+            ..trace_data(file, trace, std::ptr::eq(trace, main), palette::file(index))
+        };
         data.traces.extend(file.timeline.traces.iter().map(of_trace));
     }
     data
@@ -124,21 +159,9 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
     let labels = &file.timeline.labels;
     let first = trace.first_moment();
     let causes = if trace.segments.is_empty() { &[CACHE][..] } else { &CAUSES };
-    let groupings = [
-        ("kind", By::Kind),
-        ("phase", By::Phase),
-        ("module", By::Module),
-        ("line", By::Line),
-        ("tensor", By::Tensor),
-    ];
-    let usage = groupings.map(|(key, by)| {
-        let groups = usage(trace, labels, by).into_iter().take(MAX_GROUPS).map(|it| {
-            (it.name, [it.at_peak, it.allocated, it.count, it.peak_active, it.peak_reserved])
-        });
-        (key, groups.collect())
-    });
     let mut sites = Sites::default();
     TraceData {
+        path: file.name,
         file: file.name,
         device: trace.device.to_string(),
         origin: words::origin(file.timeline.origin),
@@ -146,16 +169,44 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
         main,
         has_history: trace.has_history(),
         settings: &trace.settings,
-        notes: [words::remarks(trace, labels), words::notes(file.timeline)].concat(),
+        notes: [words::remarks(trace, file.timeline), words::notes(file.timeline)].concat(),
         causes: causes.iter().map(|cause| (cause.name, cause.meaning)).collect(),
         steps: (trace.events.len() - first).max(1),
         peak_step: trace.peak_moment().map_or(0, |(event, _)| event - first),
         fullest_step: fullest_moment(trace).map_or(0, |(event, _)| event - first),
+        fatal_step: fatal_shortage(trace).map(|it| it.event.saturating_sub(first)),
+        failures: failures(trace, labels, &mut sites),
+        budget: file.timeline.budget_of(trace).map(|it| Budget {
+            title: words::budget_title(it.steps),
+            figures: &it.figures,
+            marks: &it.marks,
+        }),
         history: history(trace, labels),
         blocks: blocks(trace, labels, &mut sites),
         sites,
-        usage: usage.into(),
+        usage: tables(|by| usage(trace, labels, by)),
+        recomputed: tables(|by| match by {
+            By::Module | By::Line | By::LibraryLine => recomputed(trace, labels, by),
+            _ => Vec::new(),
+        }),
     }
+}
+
+fn tables(groups: impl Fn(By) -> Vec<Usage>) -> Tables {
+    let row = |it: Usage| {
+        (it.name, [it.at_peak, it.allocated, it.count, it.peak_active, it.peak_reserved])
+    };
+    GROUPINGS.map(|(key, by)| (key, groups(by).into_iter().map(row).collect())).into()
+}
+
+fn failures(trace: &Trace, labels: &Labels, sites: &mut Sites) -> Vec<Failure> {
+    let failures = shortages(trace).into_iter().map(|it| Failure {
+        step: it.event.saturating_sub(trace.first_moment()),
+        size: trace[it.block].requested,
+        site: sites.site(labels, &trace[it.block]),
+        is_survived: it.is_survived,
+    });
+    failures.collect()
 }
 
 fn history<'a>(trace: &Trace, labels: &'a Labels) -> History<'a> {
@@ -168,10 +219,8 @@ fn history<'a>(trace: &Trace, labels: &'a Labels) -> History<'a> {
             history.idle.set(step, gap.idle);
             history.other_streams.set(step, gap.other_streams);
         }
-        match event.action {
-            Action::Phase(name) => history.phases.push((step, labels.text(name))),
-            Action::Refuse(id) => history.refusals.push((step, trace[id].requested)),
-            _ => {}
+        if let Action::Phase(name) = event.action {
+            history.phases.push((step, labels.text(name)));
         }
     }
     history
@@ -196,9 +245,7 @@ fn blocks(trace: &Trace, labels: &Labels, sites: &mut Sites) -> Blocks {
         blocks.life.push(end.map_or(0, |end| end - born));
         blocks.size.push(block.size);
         blocks.rounding.push(block.size.saturating_sub(block.requested));
-        blocks.site.push(
-            sites.site(labels, (block.kind, block.module, block.tensor, block.op, block.stack)),
-        );
+        blocks.site.push(sites.site(labels, block));
     }
     blocks
 }
@@ -214,17 +261,20 @@ impl Changes {
 }
 
 impl Sites {
-    fn site(&mut self, labels: &Labels, key: (Kind, NameId, NameId, NameId, StackId)) -> usize {
+    fn site(&mut self, labels: &Labels, block: &Block) -> usize {
+        let key = (block.kind, block.module, block.tensor, block.op, block.stack);
         if let Some(&id) = self.site_ids.get(&key) {
             return id;
         }
         let (kind, module, tensor, op, stack) = key;
         let line = labels.source(stack).map_or(Text::Name(op), Text::Frame);
-        let texts = [line, Text::Name(module), Text::Name(tensor), Text::Name(op)];
-        let [line, module, tensor, op] = texts.map(|text| self.string(labels, text));
+        let library =
+            labels.library_source(stack).map_or(Text::Name(NameId::default()), Text::Frame);
+        let texts = [line, library, Text::Name(module), Text::Name(tensor), Text::Name(op)];
+        let [line, library, module, tensor, op] = texts.map(|text| self.string(labels, text));
         let stack = self.stack(labels, stack);
         self.site_ids.insert(key, self.sites.len());
-        self.sites.push([kind as usize, line, module, tensor, op, stack]);
+        self.sites.push([kind as usize, line, module, tensor, op, stack, library]);
         self.sites.len() - 1
     }
 

@@ -20,7 +20,10 @@ function redraw() {
 
 function refresh() {
   const { value, text } = byId("grouping").selectedOptions[0];
-  byId("panels").replaceChildren(...chart.traces.map((trace) => panel(trace, value, text)));
+  const goTo = (trace) => (step) => choose((it) => (it === trace ? step : it.chosen));
+  byId("panels").replaceChildren(
+    ...chart.traces.map((trace) => panel(trace, value, text, goTo(trace))),
+  );
   redraw();
 }
 
@@ -40,7 +43,7 @@ function legend(shown) {
   const entry = (colour, name) => element("span", "", swatch(colour), name);
   if (shown.length > 1) {
     const key = element("span", "faint", "solid: active, dashed: reserved");
-    return [...shown.map((trace) => entry(trace.colour, trace.file)), key];
+    return [...shown.map((trace) => entry(trace.colour, `${trace.file}: peak ${bytes(trace.peak)}`)), key];
   }
   const kinds = DATA.kinds.flatMap(([, colour], kind) =>
     shown[0].byKind[kind] ? [entry(colour, shown[0].kindName(kind))] : [],
@@ -58,6 +61,8 @@ function show(shown, tab) {
     byTime: clocked && byId("axis").value === "time",
   });
   byId("legend").replaceChildren(...legend(shown));
+  byId("budgets").replaceChildren(...shown.flatMap((trace) => budgetFigures(trace, shown.length > 1)));
+  byId("to-fatal").hidden = shown.every((trace) => trace.fatal_step === null);
   const known = (key) => shown.some((trace) => trace.usage[key].some(([name]) => name));
   for (const option of byId("grouping").options) option.disabled = !known(option.value);
   if (byId("grouping").selectedOptions[0].disabled) byId("grouping").value = "kind";
@@ -157,6 +162,7 @@ function start() {
     choose((trace) => trace.chosen + move);
   };
   byId("reset").onclick = zoomOut;
+  byId("to-fatal").onclick = () => choose((trace) => trace.fatal_step ?? trace.chosen);
   byId("to-peak").onclick = () => choose((trace) => trace.peak_step);
   byId("to-reserved").onclick = () => choose((trace) => trace.fullest_step);
   byId("grouping").onchange = refresh;

@@ -20,14 +20,15 @@ const SCRIPT: &str = concat!(
 
 /// The whole page for `files`.
 pub fn page(files: &[Named]) -> String {
-    let names: Vec<_> = files.iter().map(|file| words::plain(file.name)).collect();
+    let short = words::shortened(files);
+    let names: Vec<_> = short.iter().map(|file| words::plain(file.name)).collect();
     let title = escape(&names.join(", "));
     let headlines =
-        words::headlines(files).into_iter().map(|line| format!("<p>{}</p>", escape(&line)));
+        words::headlines(&short).into_iter().map(|line| format!("<p>{}</p>", escape(&line)));
     let headlines: String = headlines.collect();
 
     // With no `<` in it, nothing can end the script element early.
-    let data = to_json(&data::of(files)).replace('<', "\\u003c");
+    let data = to_json(&data::of(files, &short)).replace('<', "\\u003c");
     format!(
         r#"<!doctype html>
 <html lang="en">

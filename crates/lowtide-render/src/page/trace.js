@@ -55,7 +55,9 @@ class Trace {
       for (let step = 0; step < this.steps; step++) this.active[step] += levels[step];
     }
     this.duration = this.time_us[this.steps - 1];
-    this.chosen = this.peak_step;
+    this.peak = this.active[this.peak_step];
+    this.failuresShown = 0;
+    this.chosen = this.fatal_step ?? this.peak_step;
   }
 
   kindName(kind) {
@@ -77,7 +79,7 @@ class Trace {
   // The groups of blocks that are live at `step`, largest first, and their total rounding.
   liveAt(step, grouping) {
     const { life, size, site, rounding } = this.blocks;
-    const column = { line: 1, module: 2, tensor: 3 }[grouping];
+    const column = { line: 1, module: 2, tensor: 3, library: 6 }[grouping];
     const groups = new Map();
     let rounded = 0;
     for (let block = 0; block < size.length && this.born[block] <= step; block++) {

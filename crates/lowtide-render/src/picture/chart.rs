@@ -10,12 +10,14 @@ use crate::{Named, words};
 
 const WIDTH: f32 = 1160.0;
 const LEFT: f32 = 84.0;
-const RIGHT: f32 = WIDTH - 140.0;
+const RIGHT: f32 = WIDTH - 156.0;
 const PLOT_HEIGHT: f32 = 400.0;
 const ROW: f32 = 22.0;
 const SMALL: f32 = 13.0;
 /// A generous mean width of a character, as a share of the font's size.
 const CHARACTER: f32 = 0.6;
+/// A mark is left out if it is more than so many times the peak, as an `auto` limit may be.
+const MARK_REACH: u64 = 5;
 
 struct Chart {
     shapes: Vec<Shape>,
@@ -28,17 +30,26 @@ struct Series<'a> {
     name: &'a str,
     trace: &'a Trace,
     peaks: Peaks,
+    /// A budget's limit and plain peak, if they are near enough to be drawn.
+    marks: Vec<(u64, &'a str)>,
     samples: Samples<'a>,
 }
 
 pub(super) fn lay_out(files: &[Named]) -> Scene {
+    let files = &words::shortened(files)[..];
     let series = files.iter().filter_map(|&Named { name, timeline }| {
         let trace = timeline.main_trace()?;
         let samples = sample(trace, &timeline.labels, (RIGHT - LEFT) as usize);
-        Some(Series { name, trace, peaks: trace.peaks(), samples })
+        let peaks = trace.peaks();
+        let marks = timeline.budget_of(trace).into_iter().flat_map(|budget| &budget.marks);
+        let marks =
+            marks.filter(|(_, bytes)| files.len() == 1 && bytes / MARK_REACH <= peaks.reserved);
+        let marks = marks.map(|(name, bytes)| (*bytes, &**name)).collect();
+        Some(Series { name, trace, peaks, marks, samples })
     });
     let series: Vec<_> = series.collect();
-    let highest = series.iter().map(|series| series.peaks.reserved).max().unwrap_or(0).max(1024);
+    let marks = series.iter().flat_map(|series| &series.marks).map(|&(bytes, _)| bytes);
+    let highest = marks.chain(series.iter().map(|it| it.peaks.reserved)).fold(1024, u64::max);
     let mut chart = Chart { shapes: Vec::new(), top: 16.0, ceiling: highest as f32 * 1.08 };
     for line in words::headlines(files).iter().flat_map(|headline| words::wrap(headline, 108)) {
         chart.top += 25.0;
@@ -50,7 +61,8 @@ pub(super) fn lay_out(files: &[Named]) -> Scene {
             format!("{}: {}", words::tail(file.name, 90), words::origin(file.timeline.origin));
         chart.text((24.0, chart.top), &source, SMALL, FAINT_INK, Anchor::Start);
     }
-    chart.top += ROW;
+    chart.top += 1.8 * ROW;
+    chart.text((LEFT - 8.0, chart.top - 10.0), "memory", SMALL, FAINT_INK, Anchor::End);
     chart.grid(highest);
     let bottom = match &series[..] {
         [only] if files.len() == 1 => chart.by_kind(only),
@@ -123,10 +135,10 @@ impl Chart {
             self.area(stacked, KINDS[kind as usize], 1.0);
         }
         self.line(reserved, FAINT_INK, 1.5, false);
-        self.mark_peaks(vec![
-            (series.peaks.reserved, "reserved", FAINT_INK),
-            (series.peaks.active, "active", INK),
-        ]);
+        let peaks =
+            [(series.peaks.reserved, "reserved", FAINT_INK), (series.peaks.active, "active", INK)];
+        let marks = series.marks.iter().map(|&(bytes, name)| (bytes, name, ALARM));
+        self.mark_peaks(peaks.into_iter().chain(marks).collect());
         self.mark_refusals(samples, ALARM);
 
         let base = self.y(0);
@@ -193,7 +205,7 @@ impl Chart {
         let peaks = all
             .iter()
             .enumerate()
-            .map(|(index, it)| (it.peaks.active, "active", palette::file(index)));
+            .map(|(index, it)| (it.peaks.active, "peak", palette::file(index)));
         self.mark_peaks(peaks.collect());
         row
     }

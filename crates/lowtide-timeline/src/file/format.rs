@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{MAX_EVENTS, MAX_SIZE, Malformed};
 use crate::labels::{Frame, Labels, NameId, StackId};
-use crate::timeline::{Origin, Timeline};
+use crate::timeline::{Budgeting, Origin, Timeline};
 use crate::trace::{Action, Block, BlockId, Device, Event, Kind, Lane, Segment, SegmentId, Trace};
 
 const FORMAT: &str = "lowtide";
@@ -29,6 +29,16 @@ struct File {
     /// Frames of file, line and function.
     stacks: Vec<Vec<(u32, u32, u32)>>,
     traces: Vec<TraceRecord>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    budget: Option<BudgetRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct BudgetRecord {
+    device: String,
+    steps: u64,
+    figures: Vec<(String, String)>,
+    marks: Vec<(String, u64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +75,7 @@ enum OriginWord {
     Profile,
     Estimate,
     Snapshot,
+    Profiler,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,7 +104,7 @@ enum Verb {
 }
 
 pub(super) fn write(timeline: &Timeline) -> Vec<u8> {
-    let Labels { names, stacks } = &timeline.labels;
+    let Labels { names, stacks, .. } = &timeline.labels;
     let frame = |frame: &Frame| (frame.file.0, frame.line, frame.function.0);
     let file = File {
         format: FORMAT.into(),
@@ -103,6 +114,9 @@ pub(super) fn write(timeline: &Timeline) -> Vec<u8> {
         names: names.items.iter().map(|name| name.to_string()).collect(),
         stacks: stacks.items.iter().map(|stack| stack.iter().map(frame).collect()).collect(),
         traces: timeline.traces.iter().map(record).collect(),
+        budget: timeline.budget.clone().map(|Budgeting { device, steps, figures, marks }| {
+            BudgetRecord { device: device.to_string(), steps, figures, marks }
+        }),
     };
     let mut bytes = serde_json::to_vec(&file).expect("plain data can always be written as JSON");
     bytes.push(b'\n');
@@ -165,24 +179,38 @@ pub(super) fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
     }
     let traces = file.traces.into_iter().map(|record| ids.trace(record));
     let traces = traces.collect::<Result<_, _>>()?;
-    Ok(Timeline { origin: file.origin, notes: file.notes, labels, traces })
+    let budget = file.budget.map(|BudgetRecord { device, steps, figures, marks }| {
+        parse_device(&device).map(|device| Budgeting { device, steps, figures, marks })
+    });
+    Ok(Timeline {
+        origin: file.origin,
+        notes: file.notes,
+        labels,
+        traces,
+        budget: budget.transpose()?,
+    })
+}
+
+fn parse_device(text: &str) -> Result<Device, Malformed> {
+    let unknown = || Malformed::Damaged("a device is none of cpu, cuda:N and mps".into());
+    Device::parse(text).ok_or_else(unknown)
+}
+
+/// Whether `text` begins as our files do.
+pub(super) fn has_our_head(text: &[u8]) -> bool {
+    text[..text.len().min(64)].windows(9).any(|word| word == b"\"lowtide\"")
 }
 
 /// Tells a cut or damaged file of ours from a newer one, and from other JSON.
 fn diagnose(bytes: &[u8], error: &serde_json::Error) -> Malformed {
     let damaged = Malformed::Damaged(error.to_string().chars().take(200).collect());
-    let head = &bytes[..bytes.len().min(64)];
-    let looks_ours = head.len() < 20 || head.windows(9).any(|word| word == b"\"lowtide\"");
+    let looks_ours = bytes.len() < 20 || has_our_head(bytes);
     match serde_json::from_slice(bytes) {
         Ok(header) => check_header(header).err().unwrap_or(damaged),
-        Err(_) if !looks_ours => other_json(),
+        Err(_) if !looks_ours => Malformed::other_json(),
         Err(error) if error.is_eof() => Malformed::Cut,
         Err(_) => damaged,
     }
-}
-
-fn other_json() -> Malformed {
-    Malformed::Foreign("some other JSON or text".into())
 }
 
 fn check_header(header: Header) -> Result<(), Malformed> {
@@ -190,7 +218,7 @@ fn check_header(header: Header) -> Result<(), Malformed> {
         (Some(FORMAT), Some(VERSION)) => Ok(()),
         (Some(FORMAT), Some(version)) => Err(Malformed::Version(version)),
         (Some(FORMAT), None) => Err(Malformed::Damaged("it has no version".into())),
-        _ => Err(other_json()),
+        _ => Err(Malformed::other_json()),
     }
 }
 
@@ -211,13 +239,12 @@ impl Ids {
     }
 
     fn trace(&self, record: TraceRecord) -> Result<Trace, Malformed> {
-        let unknown = || Malformed::Damaged("a device is none of cpu, cuda:N and mps".into());
         let segment = |(address, size, stream, pool, small, expandable)| {
             let lane = Lane { stream, pool };
             Segment { address, size, lane, small, expandable }
         };
         Ok(Trace {
-            device: Device::parse(&record.device).ok_or_else(unknown)?,
+            device: parse_device(&record.device)?,
             settings: record.settings,
             capacity: record.capacity,
             blocks: record

@@ -1,7 +1,7 @@
 //! Each way in which a file's contents can be wrong.
 
-const WANTED: &str = "help: give a file from profile.save(...), or from \
-                      torch.cuda.memory._dump_snapshot(...)";
+const WANTED: &str = "help: give a file from profile.save(...), from \
+                      torch.cuda.memory._dump_snapshot(...) or from torch.profiler";
 const SHORTER: &str = "help: record fewer steps, or pass a lower max_entries to \
                        torch.cuda.memory._record_memory_history";
 
@@ -19,9 +19,15 @@ pub enum Malformed {
     /// Something else altogether, described so as to follow "it is".
     #[error("it is {0}, not a memory recording\n{WANTED}")]
     Foreign(String),
-    /// gzip, zstd or xz.
-    #[error("it is compressed\nhelp: unpack it first")]
+    /// With zstd, xz or bzip2, or twice.
+    #[error("it is compressed, and only one layer of gzip is read\nhelp: unpack it first")]
     Compressed,
+    /// An export of `torch.profiler` that tells nothing of memory.
+    #[error(
+        "it holds no memory events\nhelp: pass profile_memory=True to torch.profiler.profile, and \
+         give export_memory_timeline the device that you train on"
+    )]
+    NoMemoryEvents,
     /// A pickle that would import or call something.
     #[error(
         "it is a pickle of Python objects (such as model weights), not a memory recording; none of \
@@ -48,4 +54,10 @@ pub enum Malformed {
         "it holds too many values: the limit is 3 times the file's size, plus 32 MiB\n{WANTED}"
     )]
     TooDense,
+}
+
+impl Malformed {
+    pub(crate) fn other_json() -> Malformed {
+        Malformed::Foreign("some other JSON or text".into())
+    }
 }

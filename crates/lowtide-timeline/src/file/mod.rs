@@ -3,6 +3,7 @@
 mod atomic;
 mod check;
 mod format;
+mod gzip;
 mod malformed;
 
 use std::fs::File;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 pub use atomic::{SaveError, create_atomically, write_atomically};
 pub use malformed::Malformed;
 
+use crate::profiler;
 use crate::timeline::Timeline;
 
 /// The largest file that is read. The pickle reader keeps offsets in 31 bits.
@@ -51,11 +53,13 @@ pub enum LoadError {
 }
 
 enum Format {
-    Ours,
+    Object,
+    List,
     Pickle,
+    Gzip,
 }
 
-/// Reads one of our files or a PyTorch memory snapshot, whatever its name.
+/// Reads one of our files, a memory snapshot or an export of `torch.profiler`, whatever its name.
 pub fn load(path: &Path) -> Result<Timeline, LoadError> {
     let unreadable = |source| LoadError::Unreadable { path: path.into(), source };
     let malformed = |cause| LoadError::Malformed { path: path.into(), cause };
@@ -75,11 +79,23 @@ pub fn load(path: &Path) -> Result<Timeline, LoadError> {
 
 /// Like [`load`], for a file's contents.
 pub fn from_bytes(bytes: &[u8]) -> Result<Timeline, Malformed> {
+    match sniff(bytes)? {
+        Format::Gzip => read(&gzip::unpack(bytes)?),
+        _ => read(bytes),
+    }
+}
+
+fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
     if bytes.len() as u64 > MAX_FILE {
         return Err(Malformed::TooLarge);
     }
+    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
     let timeline = match sniff(bytes)? {
-        Format::Ours => format::read(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes))?,
+        Format::Object if format::has_our_head(text) || !profiler::is_trace(text) => {
+            format::read(text)?
+        }
+        Format::Object | Format::List => profiler::read(text)?,
+        Format::Gzip => return Err(Malformed::Compressed),
         Format::Pickle => crate::snapshot::read(bytes)?,
     };
     timeline.traces.iter().try_for_each(check::check)?;
@@ -91,11 +107,6 @@ pub fn to_bytes(timeline: &Timeline) -> Vec<u8> {
     format::write(timeline)
 }
 
-/// Writes our file at `path`, which afterwards holds either what it held or all of `timeline`.
-pub fn save(timeline: &Timeline, path: &Path) -> Result<(), SaveError> {
-    write_atomically(path, &to_bytes(timeline))
-}
-
 fn sniff(head: &[u8]) -> Result<Format, Malformed> {
     let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii_start();
     let foreign = match head {
@@ -103,11 +114,15 @@ fn sniff(head: &[u8]) -> Result<Format, Malformed> {
         // The length of a safetensors header can begin with any byte, so this goes first.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "a safetensors file of model weights",
         [0x80] | [0x80, 2..=5, ..] => return Ok(Format::Pickle),
-        _ if text.starts_with(b"{") => return Ok(Format::Ours),
+        _ if text.starts_with(b"{") => return Ok(Format::Object),
+        _ if text.starts_with(b"[") => return Ok(Format::List),
+        [0x1f, 0x8b, ..] => return Ok(Format::Gzip),
         [b'P', b'K', 3, 4, ..] => "a zip archive, such as the model weights that torch.save writes",
         [b'G', b'G', b'U', b'F', ..] => "a GGUF file of model weights",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "a NumPy array",
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] => {
+        [b'B', b'Z', b'h', ..]
+        | [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', b'X', b'Z', ..] => {
             return Err(Malformed::Compressed);
         }
         [b'(', b'd', b'p', ..] | [b'}', b'q', ..] => "a pickle of protocol 0 or 1",

@@ -1,12 +1,11 @@
 //! PyTorch's `_dump_snapshot`: the allocator's final state, and the latest events that led to it.
 //!
 //! The events may begin anywhere, and tell requested sizes only. `history` finds what was there
-//! before them, `sizes` the size of each block, and `roles` what the blocks were for.
+//! before them, and `sizes` the size of each block.
 
 mod history;
 mod records;
 mod releases;
-mod roles;
 mod sizes;
 mod stacks;
 
@@ -16,8 +15,9 @@ use crate::MIB;
 use crate::cuda::Settings;
 use crate::file::{MAX_EVENTS, Malformed};
 use crate::pickle::{Pickle, Value};
+use crate::roles;
 use crate::timeline::{Origin, Timeline};
-use crate::trace::{Device, DeviceKind};
+use crate::trace::{BlockId, Device, DeviceKind};
 
 use history::History;
 use records::Records;
@@ -72,13 +72,17 @@ pub(crate) fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
     drop(pickle);
 
     let mut timeline = Timeline { origin: Origin::Snapshot, ..Timeline::default() };
-    let (mut labels, roles) = stacks.finish();
+    let (mut labels, sites) = stacks.finish();
     let mut complete = true;
     for history in histories {
         let mut draft = history.finish(&settings);
         sizes::settle(&mut draft);
-        releases::mark_emptied_caches(&mut draft, &roles);
-        roles::infer(&mut draft, &roles, &mut labels);
+        releases::mark_emptied_caches(&mut draft, &sites);
+        let site = |index: usize| sites[draft.facts[index].site.0 as usize];
+        for (index, block) in draft.trace.blocks.iter_mut().enumerate() {
+            (block.stack, block.op) = (site(index).stack, site(index).op);
+        }
+        roles::infer(&mut draft.trace, |BlockId(index)| site(index as usize).role, &mut labels);
         complete &= draft.complete;
         timeline.traces.push(draft.trace);
     }

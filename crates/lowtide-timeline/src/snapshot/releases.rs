@@ -2,8 +2,9 @@
 //! releases. A replay must repeat the first kind and decide the second for itself.
 
 use super::history::Draft;
-use super::stacks::{Role, SiteFacts};
+use super::stacks::SiteFacts;
 use crate::cuda::SMALL_REQUEST;
+use crate::roles::Role;
 use crate::trace::{Action, Event, SegmentId};
 
 /// Puts an `EmptyCache` before each run of releases that the program asked for.

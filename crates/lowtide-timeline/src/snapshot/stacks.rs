@@ -4,28 +4,12 @@ use rustc_hash::FxHashMap;
 
 use crate::labels::{Frame, Labels, NameId, StackId};
 use crate::pickle::{Pickle, Value};
+use crate::roles::Role;
 
 /// Frames are looked at this far out, C++ frames included.
-const MAX_FRAMES: usize = 256;
-/// The Python frames that are kept.
-const MAX_KEPT: usize = 32;
+const MAX_FRAMES: usize = 1024;
 /// A file that shares no frames would otherwise grow the caches without gain.
 const MAX_CACHED: usize = 1 << 14;
-
-/// What the code in a stack is doing. Of several signs, the later variant wins.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Role {
-    /// No frames at all: none were recorded, or the thread runs no Python.
-    #[default]
-    Silent,
-    Unknown,
-    Setup,
-    Optimizer,
-    /// Trainers run forward inside the optimizer's closure.
-    Forward,
-    Backward,
-    EmptyCache,
-}
 
 /// An index into the sites of one snapshot. The default has no frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -111,9 +95,9 @@ impl Stacks {
             if let Some(op) = frame.op.filter(|_| kept.is_empty()) {
                 facts.op = op;
             }
-            kept.extend(frame.python.filter(|_| kept.len() < MAX_KEPT));
+            kept.extend(frame.python);
         }
-        SiteFacts { stack: self.labels.stack(&kept), ..facts }
+        SiteFacts { stack: self.labels.stack(&self.labels.abridge(&kept)), ..facts }
     }
 
     fn read_frame(&mut self, pickle: &Pickle, dict: Value) -> FrameFacts {
@@ -137,7 +121,7 @@ impl Stacks {
         }
         let frame =
             Frame { file: self.labels.name(&file), line, function: self.labels.name(&function) };
-        FrameFacts { python: Some(frame), op: None, role: python_role(&file, &function) }
+        FrameFacts { python: Some(frame), op: None, role: Role::of_python(&file, &function) }
     }
 }
 
@@ -154,17 +138,4 @@ fn native_op(function: &str) -> Option<&str> {
     let rest = prefixes.iter().find_map(|prefix| function.strip_prefix(prefix))?;
     let (name, method) = rest.split_once("::")?;
     (method.starts_with("call") || method.starts_with("apply")).then_some(name)
-}
-
-fn python_role(file: &str, function: &str) -> Role {
-    let is_optimizers = file.rsplit(['/', '\\']).next().is_some_and(|name| name.contains("optim"));
-    match function {
-        "empty_cache" => Role::EmptyCache,
-        "backward" | "_engine_run_backward" | "recompute_fn" => Role::Backward,
-        "forward" | "_call_impl" => Role::Forward,
-        _ if file.contains("torch/optim/") || file.contains("torch\\optim\\") => Role::Optimizer,
-        "step" | "__init__" if is_optimizers => Role::Optimizer,
-        "__init__" | "_apply" | "from_pretrained" => Role::Setup,
-        _ => Role::Unknown,
-    }
 }

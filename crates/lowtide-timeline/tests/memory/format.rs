@@ -2,7 +2,7 @@ use std::fs;
 use std::io::ErrorKind;
 
 use lowtide_timeline::{
-    By, Malformed, Peaks, Timeline, create_atomically, from_bytes, load, save, to_bytes, usage,
+    By, Malformed, Peaks, Timeline, create_atomically, from_bytes, load, to_bytes, usage,
     write_atomically,
 };
 
@@ -80,7 +80,7 @@ fn each_fault_is_named() {
 
 #[test]
 fn other_json_is_foreign() {
-    for text in ["{}", r#"{"traceEvents": [], "version": "1.0"}"#, r#"{"format":"pt"}"#, "[1]"] {
+    for text in ["{}", r#"{"log_history": [], "version": "1.0"}"#, r#"{"format":"pt"}"#, "[1]"] {
         assert!(matches!(read(text), Err(Malformed::Foreign(_))), "{text}");
     }
 }
@@ -90,13 +90,13 @@ fn a_save_replaces_the_whole_file_or_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let (path, timeline) = (folder.path().join("step.lowtide"), read(VERSION_1).unwrap());
     write_atomically(&path, b"old").unwrap();
-    save(&timeline, &path).unwrap();
+    write_atomically(&path, &to_bytes(&timeline)).unwrap();
     assert_eq!(
         create_atomically(&path, b"new").unwrap_err().source.kind(),
         ErrorKind::AlreadyExists
     );
-    assert!(save(&timeline, folder.path()).is_err());
-    let error = save(&timeline, &folder.path().join("no/step")).unwrap_err();
+    assert!(write_atomically(folder.path(), b"").is_err());
+    let error = write_atomically(&folder.path().join("no/step"), b"").unwrap_err();
     assert!(error.source.kind() == ErrorKind::NotFound && !error.to_string().contains(".lowtide-"));
     assert_eq!(load(&path).unwrap(), timeline);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -5,6 +5,7 @@ mod format;
 mod gap;
 mod mps;
 mod pickle;
+mod profiler;
 
 use lowtide_timeline::{Action, Block, BlockId, Device, Lane, Trace};
 use proptest::collection::vec;

@@ -1,0 +1,56 @@
+//! What `torch.profiler` exports: a trace with memory events, or a memory timeline.
+
+mod categories;
+mod spans;
+mod trace;
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+
+use crate::file::Malformed;
+use crate::timeline::Timeline;
+use crate::trace::BlockId;
+
+#[derive(Deserialize)]
+struct Export<'a> {
+    #[serde(rename = "traceEvents", borrow)]
+    events: Vec<trace::Record<'a>>,
+}
+
+/// Whether a JSON object is a trace. The key may come after any amount of metadata.
+pub(crate) fn is_trace(text: &[u8]) -> bool {
+    let key = b"\"traceEvents\"";
+    text.windows(key.len()).any(|window| window == key)
+}
+
+/// Reads a trace, or any JSON list.
+pub(crate) fn read(text: &[u8]) -> Result<Timeline, Malformed> {
+    let mut marks = text.iter().filter(|byte| !byte.is_ascii_whitespace());
+    match (marks.next(), marks.next()) {
+        (Some(b'{'), _) => trace::read(parse::<Export>(text, true)?.events),
+        (_, Some(b'{')) => trace::read(parse(text, false)?),
+        _ => match serde_json::from_slice::<Vec<categories::Change>>(text) {
+            Ok(changes) => categories::from_changes(&changes),
+            Err(error) if error.is_eof() => Err(Malformed::Cut),
+            Err(_) => categories::from_levels(parse(text, false)?),
+        },
+    }
+}
+
+/// Takes out the block that most likely made a total fall by `bytes`: the smallest that covers
+/// them, or else the largest.
+fn take_likeliest(blocks: &mut BTreeSet<(u64, BlockId)>, bytes: u64) -> Option<BlockId> {
+    let found = *blocks.range((bytes, BlockId(0))..).next().or(blocks.last())?;
+    blocks.remove(&found);
+    Some(found.1)
+}
+
+/// `is_known`: the file has shown itself to be an export, so a misfit is damage.
+fn parse<'a, T: Deserialize<'a>>(text: &'a [u8], is_known: bool) -> Result<T, Malformed> {
+    serde_json::from_slice(text).map_err(|error| match error {
+        _ if error.is_eof() => Malformed::Cut,
+        _ if is_known => Malformed::Damaged(error.to_string().chars().take(200).collect()),
+        _ => Malformed::other_json(),
+    })
+}
