@@ -43,7 +43,8 @@ def test_a_profile_has_the_allocators_own_peaks(limit):
     assert (profile.device, profile.peak_active, profile.peak_reserved) == ("cuda:0", *peaks)
     assert profile.notes == []
     kinds = kinds_of(profile)
-    assert kinds["optimizer"] == pytest.approx(2 * kinds["weights"], rel=0.05)
+    # Under a budget the peak may come in the first step, before there is any state.
+    assert max(profile.over_time()["optimizer"]) == pytest.approx(2 * kinds["weights"], rel=0.05)
     assert kinds["activations"] > 200 * MIB
     assert kinds["other"] == pytest.approx(earlier.nbytes, abs=MIB)
     assert all("training.py" in row.name for row in profile.by("line") if row.allocated > 31 * MIB)
