@@ -87,9 +87,9 @@ impl Calls {
         Ok(())
     }
 
-    /// The frames to show, innermost first.
+    /// The frames to show, innermost first. Autograd's own threads get those of `backward()` later.
     pub fn frames(&self) -> &[Frame] {
-        &self.frames
+        if self.has_user { &self.frames } else { &[] }
     }
 
     /// Whether the call into PyTorch that is returning is that of autograd's engine.
