@@ -4,8 +4,8 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import pickle
-import warnings
 
 import lowtide
 import pytest
@@ -14,10 +14,7 @@ from harness import DEVICE, MIB, ON_CPU, Block, inside, outcome, peak_of, state_
 from torch import nn
 from torch.nn import functional as F
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:lowtide.chunked. the batch norm"),
-    pytest.mark.usefixtures("small_workspaces"),
-]
+pytestmark = pytest.mark.usefixtures("small_workspaces")
 needs_float64 = pytest.mark.skipif(DEVICE == "mps", reason="MPS has no float64")
 
 
@@ -94,7 +91,9 @@ def test_it_equals_the_chunks_run_one_after_the_other(budget, autocast):
             scaler.scale(loss).backward()
         return loss, state_of(net), a.grad, b.grad, heat.grad, calls
 
-    assert outcome(step, lowtide.chunked) == outcome(step, one_by_one)
+    assert outcome(step, functools.partial(lowtide.chunked, check=False)) == outcome(
+        step, one_by_one
+    )
 
 
 def test_many_chunks_lose_no_precision_under_autocast_and_warn_with_bfloat16_weights():
@@ -162,8 +161,8 @@ def test_memory_is_one_chunks_and_grows_only_by_inputs_and_outputs():
     assert (chunked.last.chunks, chunked.last.size) == (33, 128)
     assert chunked.last.kept_bytes < 4096
     assert "4099 rows in 33 chunks" in str(chunked.last)
-    outputs = 9 * 4099 * 8 * 4
-    assert peak(chunked, 40990) - small < 4 * outputs
+    outputs = 2 * 4099 * 8 * 4
+    assert peak(chunked, 3 * 4099) - small < 4 * outputs
 
 
 def test_a_slice_does_not_hold_what_it_was_cut_from():
@@ -244,18 +243,33 @@ def test_a_chunked_module_stands_in_for_the_module():
     assert (net.scale, net in visited, model.net[0]) == (3, True, net[0])
 
 
-@pytest.mark.parametrize("closure", [False, True])
-def test_batch_norm_warns_once_by_name(closure):
-    net = nn.Sequential(nn.Conv1d(2, 2, 1), nn.InstanceNorm1d(2), nn.BatchNorm1d(2))
-    chunked, x = lowtide.chunked((lambda x: net(x)) if closure else net, 4), torch.randn(8, 2, 5)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        net.eval(), chunked(x), net.train(), chunked(x[:4])
-        assert not caught
-        chunked(x), chunked(x)
-    (warning,) = caught
-    assert "2 (BatchNorm1d)" in str(warning.message)
-    assert "Budget" in str(warning.message)
+def test_attributes_are_the_modules_but_for_a_wrapped_forward():
+    class Scaling(nn.Module):
+        _scale = 1
+
+        def forward(self, x):
+            return x * self._scale
+
+    net = lowtide.chunked(Scaling(), 2)
+    net._scale = 10
+    assert net(torch.ones(3)).tolist() == [10] * 3
+    del net._scale
+    assert net(torch.ones(3)).tolist() == [1] * 3
+
+
+@pytest.mark.cpu
+def test_accelerate_prepares_and_unwraps_it():
+    accelerate = pytest.importorskip("accelerate")
+    accelerator, x = accelerate.Accelerator(mixed_precision="bf16", cpu=True), torch.randn(16, 8)
+    try:
+        model = accelerator.prepare(lowtide.chunked(net := nn.Linear(8, 8), 4))
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = net(x).float()
+        torch.testing.assert_close(model(x), expected)
+        torch.testing.assert_close(accelerator.unwrap_model(model, False)(x), net(x))
+        assert model.last.chunks == 4
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_spare_budget_keeps_chunks():

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,19 +28,35 @@ class Leaf:
     def length(self) -> int | None:
         value = self.value
         is_array = not isinstance(value, torch.Tensor) and bool(getattr(value, "ndim", 0))
-        is_list = isinstance(value, list | tuple)
+        is_list = isinstance(value, list | tuple | range)
         return len(value) if isinstance(value, Sized) and (is_list or is_array) else None
 
 
-def take_apart(value: Any, path: list[str], position: int | None, leaves: list[Leaf]) -> Builder:
-    """Appends the leaves of `value`. A list without tensors, as of strings, is one leaf."""
+class Rows(NamedTuple):
+    """The batch size, and the path of the tensor that gave it."""
+
+    path: list[str]
+    size: int
+
+
+def take_apart(
+    value: Any, path: list[str], position: int | None, leaves: list[Leaf], rows: Rows | None = None
+) -> Builder:
+    """Appends the leaves of `value`. A list without tensors is one leaf, and so is one of samples."""
     parts = _parts(value)
     inner: list[Leaf] = []
     builders = {
-        key: take_apart(part, [*path, str(key)], position, inner) for key, part in parts.items()
+        key: take_apart(part, [*path, str(key)], position, inner, rows)
+        for key, part in parts.items()
     }
-    is_flat = type(value) in (list, tuple) and all(leaf.shape is None for leaf in inner)
-    if not parts or is_flat:
+    shapes = [leaf.shape for leaf in inner if leaf.shape is not None]
+    has_samples = (
+        rows is not None
+        and len(parts) == rows.size
+        and rows.path[: len(path)] != path
+        and any(shape[:1] != (rows.size,) for shape in shapes)
+    )
+    if not parts or (type(value) in (list, tuple) and (has_samples or not shapes)):
         leaves.append(Leaf(path, position, value))
         return next
     leaves += inner

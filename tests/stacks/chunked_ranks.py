@@ -1,14 +1,17 @@
-"""The manual's recipe for negatives across ranks, on two gloo ranks with unequal chunk counts."""
+"""Two gloo ranks with unequal chunk counts: the manual's recipe under DDP, and then FSDP2."""
 
 import copy
 import re
 from pathlib import Path
 
 import lowtide
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 manual = (Path(__file__).parents[2] / "docs" / "chunked.md").read_text()
 recipe = {}
@@ -39,6 +42,20 @@ for step in range(1, 4):
     for found, expected in zip(net.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-9, atol=1e-12)
 print(f"{encode.last.chunks} chunks\n", end="", flush=True)
+
+sharded = copy.deepcopy(whole)
+for unit in (sharded[0], sharded):
+    fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+for fn, size in (sharded, 4), (lambda rows: sharded(rows), "auto"):
+    with pytest.raises(ValueError, match="different numbers of chunks"), lowtide.Budget("min"):
+        lowtide.chunked(fn, size)(queries[mine])
+mine = slice(0, 18) if dist.get_rank() == 0 else slice(18, None)
+encode = lowtide.chunked(sharded, size=4)
+for _ in range(2):
+    sharded.zero_grad()
+    recipe["contrastive_loss"](encode(queries[mine]), encode(keys[mine])).backward()
+    for found, expected in zip(sharded.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(found.grad.full_tensor(), expected.grad, rtol=1e-9, atol=1e-12)
 # Gloo's thread aborts the process if it is still in the hook's callback when Python exits.
 dist.barrier()
 dist.destroy_process_group()

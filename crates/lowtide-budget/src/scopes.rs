@@ -104,11 +104,6 @@ pub fn end_chunks<B: Backend>(session: &mut Session<B>) {
     session.depths.chunks = session.depths.chunks.saturating_sub(1);
 }
 
-/// Whether the ops of a chunked call are being recorded.
-pub fn in_chunks<B: Backend>(session: &Session<B>) -> bool {
-    session.depths.chunks > 0 && session.is_recording()
-}
-
 /// Takes over what the user has let go, and looks at memory.
 pub fn footprint<B: Backend>(session: &mut Session<B>) -> Done<Footprint, B> {
     session.end_event(false)?;

@@ -38,23 +38,14 @@ impl fmt::Display for Account {
 }
 
 impl Account {
-    /// Why the gradients will not be the full batch's, if a `batch_norm` was in training mode or
-    /// they are summed in bfloat16.
-    pub fn warnings(&self, batch_norm: Option<&str>, sums_in_bfloat16: bool) -> Vec<String> {
-        let statistics = batch_norm.filter(|_| self.chunks > 1).map(|layer| {
-            format!(
-                "lowtide.chunked: the batch norm {layer} is in training mode, so it sees one chunk \
-                 at a time, and the result is not the full batch's. For whole-batch statistics, \
-                 call the model on the whole batch inside a lowtide.Budget instead."
-            )
-        });
-        let rounding = (sums_in_bfloat16 && self.chunks > MOST_BFLOAT16_TERMS).then(|| {
+    /// Why the gradients will be less precise than the full batch's, if they will.
+    pub fn warning(&self, sums_in_bfloat16: bool) -> Option<String> {
+        (sums_in_bfloat16 && self.chunks > MOST_BFLOAT16_TERMS).then(|| {
             format!(
                 "lowtide.chunked: the weights are bfloat16, and so is the sum of their gradients \
                  over more than {MOST_BFLOAT16_TERMS} chunks, which can be off by several percent. \
                  Use float32 weights under autocast, or larger chunks."
             )
-        });
-        statistics.into_iter().chain(rounding).collect()
+        })
     }
 }

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 pub enum Content {
     /// A tensor of this shape.
     Tensor(Vec<u64>),
-    /// A list or array of this length that holds no tensor, such as one of strings.
+    /// A list or array of this length that is not taken apart, such as one of strings.
     Items(u64),
     /// Anything else.
     Other,
@@ -37,6 +37,10 @@ impl Leaf {
         }
     }
 
+    pub(crate) fn has_tensor_rows(&self, rows: u64) -> bool {
+        matches!(&self.content, Content::Tensor(shape) if shape.first() == Some(&rows))
+    }
+
     /// A selector is an argument's position, the beginning of a path, or one key along it.
     fn is_selected_by(&self, selector: &str) -> bool {
         if let Ok(position) = selector.parse::<usize>() {
@@ -61,6 +65,22 @@ pub enum BatchError {
         first: (String, u64),
         /// Another.
         second: (String, u64),
+    },
+    /// A list or array may or may not be per sample.
+    #[error(
+        "{name} has {rows} entries, as many as the batch has rows, but only tensors are split by \
+         default\nhelp: if it has one entry for each sample, pass split={with:?}; to give every \
+         chunk all of it, pass split={without:?}"
+    )]
+    Ambiguous {
+        /// Its path.
+        name: String,
+        /// The batch size.
+        rows: u64,
+        /// The tensors that are split, and all such lists.
+        with: Vec<String>,
+        /// Only the tensors.
+        without: Vec<String>,
     },
     /// It has no rows.
     #[error("the batch is empty: {0} has 0 rows\nhelp: skip empty batches")]
@@ -93,6 +113,10 @@ pub struct Batch {
     pub is_split: Vec<bool>,
     /// Equal for batches whose rows have the same shapes.
     pub row_signature: u64,
+    /// The arguments that are cut.
+    pub names: Vec<String>,
+    /// Lists that nobody has named, but that are as long as the batch.
+    unnamed: Vec<String>,
 }
 
 impl Batch {
@@ -133,6 +157,17 @@ impl Batch {
                 shape[usize::from(is_split)..].hash(&mut signature);
             }
         }
-        Ok(Batch { rows, is_split, row_signature: signature.finish() })
+        let cut = leaves.iter().zip(&is_split).filter(|(_, is_split)| **is_split);
+        let names = cut.map(|(leaf, _)| leaf.name()).collect();
+        let is_unnamed = |it: &&Leaf| selectors.is_none() && it.content == Content::Items(rows);
+        let unnamed = leaves.iter().filter(is_unnamed).map(Leaf::name).collect();
+        Ok(Batch { rows, is_split, row_signature: signature.finish(), names, unnamed })
+    }
+
+    /// Fails if it is unclear what belongs in a chunk that is less than the whole batch.
+    pub fn check_cut(&self) -> Result<(), BatchError> {
+        let Some(name) = self.unnamed.first().cloned() else { return Ok(()) };
+        let (with, without) = ([&self.names[..], &self.unnamed].concat(), self.names.clone());
+        Err(BatchError::Ambiguous { name, rows: self.rows, with, without })
     }
 }

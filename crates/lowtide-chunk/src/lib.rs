@@ -5,9 +5,13 @@
 mod account;
 mod batch;
 mod join;
+mod probe;
+mod ranks;
 mod sizer;
 
 pub use account::Account;
 pub use batch::{Batch, BatchError, Content, Leaf};
-pub use join::{JoinError, check_output};
+pub use join::{JoinError, Joint};
+pub use probe::{Differences, ProbeError, Runs, Schedule, probe_rows};
+pub use ranks::{Ranks, UnequalRanks};
 pub use sizer::{Cut, Sizer};

@@ -1,6 +1,6 @@
 //! What is split, what is joined, and how large automatic chunks are.
 
-use lowtide_chunk::{Batch, BatchError, Content, Cut, JoinError, Leaf, Sizer, check_output};
+use lowtide_chunk::{Batch, BatchError, Content, Cut, JoinError, Joint, Leaf, Ranks, Sizer};
 
 fn leaf(path: &str, position: Option<usize>, content: Content) -> Leaf {
     Leaf { path: path.split('.').map(Into::into).collect(), position, content }
@@ -41,13 +41,31 @@ fn the_signature_ignores_the_batch_size_only() {
 #[test]
 fn outputs_must_agree_in_all_but_rows() {
     let first = [tensor("output.z", &[4, 3]), leaf("output.tag", None, Content::Other)];
-    let check = |later: &[Leaf], is_same| check_output(&first, later, 2, |_| is_same);
+    let check =
+        |later: &[Leaf], is_same| Joint::new(first.to_vec(), 4, &[]).add(later, 2, |_| is_same);
     let later = [tensor("output.z", &[2, 3]), first[1].clone()];
     assert_eq!(check(&later, true), Ok(()));
     assert_eq!(check(&later, false), Err(JoinError::Varies("output.tag".into())));
     assert_eq!(check(&later[..1], true), Err(JoinError::Varies("output.tag".into())));
-    assert!(matches!(check(&[tensor("output.z", &[])], true), Err(JoinError::NoBatch { .. })));
-    assert!(matches!(check(&[tensor("output.z", &[2, 5])], true), Err(JoinError::Ragged { .. })));
+    let with = |shape| check(&[tensor("output.z", shape), first[1].clone()], true);
+    assert!(matches!(with(&[]), Err(JoinError::NoBatch { .. })));
+    assert!(matches!(with(&[2, 5]), Err(JoinError::Ragged { .. })));
+    assert_eq!(with(&[4, 3]), Ok(()));
+}
+
+#[test]
+fn ranks_of_unknown_counts_compare_until_one_ends() {
+    let mut ranks = [Ranks::default(), Ranks::default()];
+    for (left, agree) in [([None, None], true), ([None, Some(1)], false)] {
+        let [ours, theirs] = [0, 1].map(|rank| {
+            ranks[rank].begin_chunk(left[rank], rank == 1);
+            ranks[rank].ask().unwrap()
+        });
+        for rank in &mut ranks {
+            rank.hear(std::array::from_fn(|index| ours[index].max(theirs[index])));
+            assert_eq!((rank.check().is_ok(), rank.any_probes), (agree, true));
+        }
+    }
 }
 
 /// The sizes of one call, in which each row saves 1,000 bytes and leaves 10 of output.

@@ -105,8 +105,6 @@ pub struct Rule {
     pub convolves: bool,
     /// On an accelerator, each thread chooses a kernel for it and remembers that choice.
     pub is_thread_bound: bool,
-    /// It is a batch norm. Unless the argument with this index is false, it mixes the batch's rows.
-    pub training_switch: Option<usize>,
 }
 
 /// What decides whether the kernels for one call of an op repeat.
@@ -217,7 +215,6 @@ impl Rule {
             is_thread_bound: convolves
                 || name.contains("cudnn_attention")
                 || !matches!(schema.namespace.as_str(), "aten" | "lowtide" | "compiled"),
-            training_switch: position("training").filter(|_| name.contains("batch_norm")),
         }
     }
 

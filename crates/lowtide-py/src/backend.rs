@@ -175,8 +175,6 @@ pub struct Torch {
     pub counts_results: bool,
     /// The limit is a total, so NumPy and shared memory count although no allocator made them.
     pub counts_foreign: bool,
-    /// The first batch norm that took its statistics from a chunk.
-    pub batch_norm: Option<Site>,
     /// Autograd's id of the backward that unpacked last.
     pub graph_task: Option<i64>,
     pub update_hooks: UpdateHooks,

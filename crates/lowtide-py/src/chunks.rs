@@ -1,10 +1,15 @@
 //! The decisions of `lowtide.chunked`, for Python.
 
+use std::hash::{Hash, Hasher};
+
 use lowtide_budget::scopes::{self, Footprint};
-use lowtide_chunk::{Account, Batch, Content, Cut, Leaf, Sizer, check_output};
-use lowtide_tape::Backend;
+use lowtide_chunk::{
+    Account, Batch, Content, Cut, Differences, Joint, Leaf, ProbeError, Ranks, Runs, Schedule,
+    Sizer,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use rustc_hash::FxHasher;
 
 use crate::recorder::Recorder;
 
@@ -29,6 +34,30 @@ impl Described<'_> {
     }
 }
 
+fn leaves_of(described: &[Described<'_>]) -> Vec<Leaf> {
+    described.iter().map(Described::leaf).collect()
+}
+
+/// Equal for calls that probably take one path through the function, whatever their sizes.
+fn form_of(arguments: &[Described<'_>]) -> u64 {
+    let mut form = FxHasher::default();
+    for Described { path, shape, value, .. } in arguments {
+        let switch = value.extract::<Option<bool>>().ok();
+        (path, shape.as_ref().map(Vec::len), switch).hash(&mut form);
+    }
+    form.finish()
+}
+
+fn asking<'a>(
+    is_same: &'a Bound<'_, PyAny>,
+    raised: &'a mut PyResult<()>,
+) -> impl FnMut(usize) -> bool + 'a {
+    move |index| {
+        let answer = is_same.call1((index,)).and_then(|it| it.is_truthy());
+        answer.map_err(|error| *raised = Err(error)).unwrap_or(false)
+    }
+}
+
 fn refusal(error: impl std::fmt::Display) -> PyErr {
     PyValueError::new_err(format!("lowtide.chunked: {error}"))
 }
@@ -36,7 +65,7 @@ fn refusal(error: impl std::fmt::Display) -> PyErr {
 /// What a chunked callable remembers between calls.
 #[pyclass(module = "lowtide._native")]
 #[derive(Default)]
-pub struct Chunker(Sizer);
+pub struct Chunker(Sizer, Schedule);
 
 #[pymethods]
 impl Chunker {
@@ -58,23 +87,34 @@ pub struct ChunkedCall {
     footprints: Option<(Footprint, Footprint)>,
     /// The rows of the running chunk.
     running: u64,
-    /// The first chunk's output. Its tensors are not held.
-    first: Option<(Vec<Leaf>, Vec<Py<PyAny>>)>,
+    joint: Option<Joint>,
+    form: u64,
+    is_probe_due: bool,
+    shared: Vec<Vec<String>>,
+    ranks: Ranks,
     account: Account,
 }
 
 #[pymethods]
 impl ChunkedCall {
+    /// `modes` stands for the training flags of the function's modules. Without it there is no probe.
     #[new]
     fn new(
+        py: Python<'_>,
         leaves: Vec<Described<'_>>,
         selectors: Option<Vec<String>>,
         size: Option<u64>,
         chunker: Py<Chunker>,
         recorder: Option<Py<Recorder>>,
+        modes: Option<i64>,
     ) -> PyResult<ChunkedCall> {
-        let leaves: Vec<_> = leaves.iter().map(Described::leaf).collect();
-        let batch = Batch::find(&leaves, selectors.as_deref()).map_err(refusal)?;
+        let batch = Batch::find(&leaves_of(&leaves), selectors.as_deref()).map_err(refusal)?;
+        let form = form_of(&leaves);
+        let schedule = chunker.try_borrow(py)?;
+        let is_probe_due = modes.is_some_and(|modes| schedule.1.is_due(form ^ modes as u64));
+        let known = modes.filter(|_| !is_probe_due).map(|it| schedule.1.shared(form ^ it as u64));
+        let shared = known.unwrap_or_default().to_vec();
+        drop(schedule);
         let account = Account::default();
         Ok(ChunkedCall {
             batch,
@@ -83,7 +123,11 @@ impl ChunkedCall {
             recorder,
             footprints: None,
             running: 0,
-            first: None,
+            joint: None,
+            form,
+            is_probe_due,
+            shared,
+            ranks: Ranks::default(),
             account,
         })
     }
@@ -95,6 +139,7 @@ impl ChunkedCall {
 
     /// The first and the end of the next chunk's rows; `None` after the last.
     fn next_chunk(&mut self, py: Python<'_>) -> PyResult<Option<(u64, u64)>> {
+        self.ranks.check().map_err(refusal)?;
         let (done, now) = (self.account.rows, self.footprint(py)?);
         let cut = Cut {
             row_signature: self.batch.row_signature,
@@ -121,50 +166,100 @@ impl ChunkedCall {
             (None, Some(_)) => chunker.0.next(cut),
             (None, None) => chunker.0.next_unmeasured(cut, USUAL_ROWS),
         };
+        if self.running < self.batch.rows {
+            self.batch.check_cut().map_err(refusal)?;
+        }
+        let is_known = self.size.is_some() || self.running == cut.remaining;
+        let left = is_known.then(|| cut.remaining.div_ceil(self.running));
+        self.ranks.begin_chunk(left, self.is_probe_due);
         let account = &mut self.account;
         (account.rows, account.chunks) = (done + self.running, account.chunks + 1);
         account.size = account.size.max(self.running);
         Ok(Some((done, account.rows)))
     }
 
-    /// Raises unless the running chunk's output can be joined to the others.
-    fn check_output(&mut self, py: Python<'_>, output: Vec<Described<'_>>) -> PyResult<()> {
-        let leaves: Vec<_> = output.iter().map(Described::leaf).collect();
-        let constant = |it: &Described<'_>| match it.shape {
-            Some(_) => py.None(),
-            None => it.value.clone().unbind(),
+    /// Raises unless the running chunk's output can be joined to the others. `is_same` tells whether
+    /// the leaf with an index has been equal in all chunks.
+    fn add_output(
+        &mut self,
+        output: Vec<Described<'_>>,
+        is_same: Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let Some(joint) = &mut self.joint else {
+            self.joint = Some(Joint::new(leaves_of(&output), self.running, &self.shared));
+            return Ok(());
         };
-        let (first, constants) = self
-            .first
-            .get_or_insert_with(|| (leaves.clone(), output.iter().map(constant).collect()));
-        let is_same = |index: usize| {
-            let (value, expected) = (&output[index].value, &constants[index]);
-            value.is(expected) || value.eq(expected).unwrap_or(false)
-        };
-        check_output(first, &leaves, self.running, is_same).map_err(refusal)
+        let mut raised = Ok(());
+        let verdict = joint.add(&leaves_of(&output), self.running, asking(&is_same, &mut raised));
+        raised.and(verdict.map_err(refusal))
     }
 
-    /// The warnings that are due. `layer` is a batch norm in training mode that the caller has found
-    /// among the modules; the tape finds those that a function only closes over.
-    fn warnings(
-        &self,
-        py: Python<'_>,
-        layer: Option<String>,
-        sums_in_bfloat16: bool,
-    ) -> PyResult<Vec<String>> {
-        let seen = match &self.recorder {
-            Some(recorder) => recorder.get().session.with(py, |session| {
-                let site = session.backend().batch_norm.take();
-                let site = site.map(|site| session.backend().describe(site));
-                Ok(site.map(|it| format!("{} at {}", it.module.unwrap_or(it.op), it.line)))
-            })?,
-            None => None,
-        };
-        Ok(self.account.warnings(layer.or(seen).as_deref(), sums_in_bfloat16))
+    #[getter]
+    fn is_per_row(&self) -> Vec<bool> {
+        self.joint.as_ref().map(|it| it.is_per_row().to_vec()).unwrap_or_default()
     }
 
-    /// Call it once the chunks' own outputs have been let go.
-    fn report(&self, py: Python<'_>) -> PyResult<ChunkReport> {
+    fn ask_ranks(&mut self) -> Option<[i64; 3]> {
+        self.ranks.ask()
+    }
+
+    fn hear_ranks(&mut self, most: [i64; 3]) {
+        self.ranks.hear(most);
+    }
+
+    /// One chunk is the whole batch, whatever the function does.
+    #[getter]
+    fn needs_probe(&self) -> bool {
+        self.account.chunks > 1 && (self.is_probe_due || self.ranks.any_probes)
+    }
+
+    fn probe_rows(&self) -> [Vec<u64>; 4] {
+        lowtide_chunk::probe_rows(self.batch.rows)
+    }
+
+    /// Raises unless the probe's runs show rows that are independent.
+    fn judge(
+        &mut self,
+        outputs: [Vec<Described<'_>>; 4],
+        differences: Vec<(f64, f64, f64, bool, bool)>,
+        runs: (f64, bool, bool),
+        is_same: Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (arguments, mut raised) = (self.arguments(), Ok(()));
+        let Some(joint) = &mut self.joint else { return Ok(()) };
+        let named = |(noise, neighbours, moved, reads_batch, is_discrete)| Differences {
+            noise,
+            neighbours,
+            moved,
+            reads_batch,
+            is_discrete,
+        };
+        let differences: Vec<_> = differences.into_iter().map(named).collect();
+        let runs = Runs { epsilon: runs.0, are_alike: runs.1, draws: runs.2 };
+        let outputs = outputs.map(|it| leaves_of(&it));
+        let verdict =
+            runs.judge(&outputs, &differences, &arguments, joint, asking(&is_same, &mut raised));
+        raised.and(verdict.map_err(refusal))
+    }
+
+    fn refuse_batch_norm(&self, layer: String) -> PyResult<()> {
+        Err(refusal(ProbeError::BatchNorm { layer, arguments: self.arguments() }))
+    }
+
+    /// The error for a function that raised in the probe.
+    fn failure(&self) -> PyErr {
+        refusal(ProbeError::Fails(self.arguments()))
+    }
+
+    fn warning(&self, sums_in_bfloat16: bool) -> Option<String> {
+        self.account.warning(sums_in_bfloat16)
+    }
+
+    /// Call it once the chunks' own outputs have been let go. `modes` is as for `new`.
+    fn finish(&self, py: Python<'_>, modes: Option<i64>) -> PyResult<ChunkReport> {
+        if let (Some(modes), Some(joint), 2..) = (modes, &self.joint, self.account.chunks) {
+            self.chunker.try_borrow_mut(py)?.1.pass(self.form ^ modes as u64, joint);
+        }
         let mut account = self.account;
         if let (Some(now), Some((first, _))) = (self.footprint(py)?, self.footprints) {
             account.records = now.records.saturating_sub(first.records);
@@ -176,6 +271,10 @@ impl ChunkedCall {
 }
 
 impl ChunkedCall {
+    fn arguments(&self) -> String {
+        self.batch.names.join(", ")
+    }
+
     fn footprint(&self, py: Python<'_>) -> PyResult<Option<Footprint>> {
         let read = |recorder: &Py<Recorder>| recorder.get().session.with(py, scopes::footprint);
         self.recorder.as_ref().map(read).transpose()

@@ -6,7 +6,7 @@ use std::time::Instant;
 use lowtide_budget::custom::CustomCall;
 use lowtide_budget::forward::{Access, Fresh, Operand, PendingOp, Ran};
 use lowtide_budget::intent::{self, CallFacts, Interest, Question};
-use lowtide_budget::{Session, Signature, scopes};
+use lowtide_budget::{Session, Signature};
 use lowtide_ops::{Kernels, OpClass, OpShapes, Replay, calls};
 use lowtide_tape::Site;
 use lowtide_units::{Bytes, Digest, Nanos};
@@ -189,10 +189,6 @@ impl<'py> Invocation<'_, 'py> {
         }
         let intent = intent::decide(session, &mut call)?;
         crate::makers::note_op(py, session, intent.site(), operator.rule.class, &call.arguments)?;
-        if scopes::in_chunks(session) && call.mixes_rows()? {
-            let site = session.backend().sites.here(py, operator.index)?.0;
-            session.backend().batch_norm.get_or_insert(site);
-        }
         // Making room may replay other ops, but leaves this state as it found it.
         let device = attempt.as_ref().and_then(|_| call.device.clone());
         let state = || call.state(session.backend(), attempt.as_mut());
@@ -298,15 +294,6 @@ impl intent::Call<Torch> for ReadCall<'_, '_> {
 }
 
 impl ReadCall<'_, '_> {
-    /// Whether it is a batch norm in training mode. Instance norm is one too, on a batch of 1.
-    fn mixes_rows(&self) -> PyResult<bool> {
-        let Some(switch) = self.operator.rule.training_switch else { return Ok(false) };
-        let rows =
-            self.arguments.template.shapes().first().and_then(|it| it.sizes.first().copied());
-        Ok(rows > Some(1)
-            && self.invocation.args.get_item(switch).map_or(Ok(false), |it| it.is_truthy())?)
-    }
-
     /// The state in which the op is about to run.
     fn state(
         &mut self,

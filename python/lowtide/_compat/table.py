@@ -67,6 +67,7 @@ _CONSTRUCTOR = "Tensor.__new__"
 _NEW_CONTEXT = "autograd.function.BackwardCFunction.__init__"
 _BACKWARD = "autograd._engine_run_backward"
 _AFTER_UPDATE = "torch.optim.optimizer:_global_optimizer_post_hooks"
+_STANCE = "torch._dynamo.eval_frame:_stance"
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 
 ENGINE = Feature(
@@ -95,7 +96,7 @@ ENGINE = Feature(
         _C._set_grad_enabled _C._set_neg _int_mm _ops.OpOverload
         default_generator._cdata Tensor._base Tensor._is_zerotensor Tensor._version
         Tensor._post_accumulate_grad_hooks
-        nn.Module._wrapped_call_impl nn.modules.batchnorm._BatchNorm
+        nn.Module._wrapped_call_impl
         ops.aten.add.Tensor._op ops.aten.add.Tensor._op_dk ops.aten.add.Tensor._schema
         utils._python_dispatch.TorchDispatchMode utils._python_dispatch._pop_mode
         utils._python_dispatch._push_mode utils._pytree.tree_leaves utils._pytree.tree_map
@@ -171,6 +172,27 @@ FSDP = Feature(
     ),
 )
 
+CHUNKED = Feature(
+    "the check of chunked",
+    names="""
+        _C.DisableTorchFunction _C._TorchDispatchModeKey _C._dynamo.eval_frame.set_eval_frame
+        _C._get_dispatch_mode _C._get_dispatch_stack_at _C._has_storage
+        _C._len_torch_dispatch_stack nn.modules.batchnorm._BatchNorm
+    """,
+    patches=(
+        Patch("nn.Module.__call__", "_chunked.trial:observing", "put modules back as they were"),
+        Patch(_STANCE, "_chunked.trial:EagerStance", "run compiled code eagerly"),
+        _for_a_mode(),
+    ),
+)
+
+CHUNKED_FSDP = Feature(
+    "chunked under FSDP2",
+    patches=(
+        Patch(f"{_FSDP_GROUP}.pre_forward", "_chunked.ranks:comparing", "compare ranks' chunks"),
+    ),
+)
+
 CUDA = Feature(
     "CUDA",
     names="""
@@ -222,11 +244,7 @@ ESTIMATE = Feature(
             "_estimate.pretence:yes",
             "keep shared weights tied in `Module.to`",
         ),
-        Patch(
-            "torch._dynamo.eval_frame:_stance",
-            "_estimate.pretence:EagerStance",
-            "run compiled code eagerly",
-        ),
+        Patch(_STANCE, "_estimate.pretence:EagerStance", "run compiled code eagerly"),
         *(
             Patch(target, f"_estimate.pretence:{wrapper}", "pass the meta device off as a GPU")
             for target, wrapper in (
@@ -281,7 +299,7 @@ FP8 = Feature(
     names="""
         _C._disabled_torch_function_impl _C._will_engine_execute_node _scaled_mm
         Tensor._make_wrapper_subclass torch._subclasses.fake_tensor:FakeTensor
-        utils._pytree.tree_map_only
+        _C.DisableTorchFunctionSubclass _foreach_copy_ utils._pytree.tree_map_only
     """,
 )
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, Self
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lowtide import _native
+from lowtide._chunked import probe, ranks, state, trial
 from lowtide._compat import interrupts
 from lowtide._engine import parallel, session, steps
 from lowtide._engine.regions import keep, region
-from lowtide._structures import Builder, Leaf, take_apart
+from lowtide._structures import Builder, Leaf, Rows, take_apart
 from lowtide._torch import dynamo, pool
 
 
@@ -24,12 +24,12 @@ def chunked(
     size: int | Literal["auto"] = 64,
     *,
     split: Iterable[str | int] | str | int | None = None,
+    check: bool = True,
 ) -> "Chunked":
     """Returns a callable that is used like ``fn``, but runs the batch a chunk at a time.
 
-    Its outputs are ordinary full-batch tensors, so any loss may follow. The result is that of
-    running the chunks one after the other with all their graphs kept. ``fn`` runs once for each
-    chunk, and backward replays its recorded ops.
+    Its outputs are ordinary full-batch tensors, so any loss may follow. Backward replays each
+    chunk's recorded ops. If chunks would not give the whole batch's result, the call raises.
 
     Args:
         fn: A module or a function. Given a module, the result is a module with the same weights
@@ -37,6 +37,8 @@ def chunked(
         size: The rows in a chunk, or, inside a `Budget`, ``"auto"`` for the most that fit.
         split: The names, keys or positions of the arguments that carry the batch. By default,
             every tensor is split along its first dimension, unless that is 1.
+        check: Now and then, try ``fn`` on a few rows to see that they do not depend on each other.
+            With ``False``, the result is that of running the chunks one after the other.
     """
     if not callable(fn):
         raise TypeError(
@@ -51,15 +53,15 @@ def chunked(
         )
     names = [split] if isinstance(split, str | int) else split
     kind = ChunkedModule if isinstance(fn, torch.nn.Module) else Chunked
-    return kind(fn, int(size) if is_number else None, names)
+    return kind(fn, _Runner(int(size) if is_number else None, names, bool(check)))
 
 
 class Chunked:
     """What `chunked` returns. Attributes that it does not have are those of ``fn``."""
 
-    def __init__(self, fn: Any, size: int | None, split: Iterable[str | int] | None) -> None:
+    def __init__(self, fn: Any, runner: "_Runner") -> None:
         # Not by `setattr`, with which a module would adopt `fn` as a child.
-        vars(self).update(_fn=fn, _runner=_Runner(size, split))
+        vars(self).update(_fn=fn, _runner=runner)
 
     @property
     def last(self) -> _native.ChunkReport | None:
@@ -75,6 +77,23 @@ class Chunked:
             raise AttributeError(name)
         return getattr(self._fn, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A method that is bound to the stand-in would call itself if `fn` had it.
+        if self._owns(name) or getattr(value, "__self__", None) is self:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._fn, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._fn, name)
+
+    def _owns(self, name: str) -> bool:
+        is_machinery = name.startswith("_") and hasattr(type(self), name)
+        return "_fn" not in vars(self) or name in vars(self) or is_machinery or name == "forward"
+
     def __repr__(self) -> str:
         return f"chunked({self._fn!r}, size={self._runner.size or 'auto'!r})"
 
@@ -82,9 +101,9 @@ class Chunked:
 class ChunkedModule(Chunked, torch.nn.Module):
     """Stands in for a module: it has the same children, weights and buffers, by the same names."""
 
-    def __init__(self, fn: Any, size: int | None, split: Iterable[str | int] | None) -> None:
+    def __init__(self, fn: Any, runner: "_Runner") -> None:
         torch.nn.Module.__init__(self)
-        Chunked.__init__(self, fn, size, split)
+        Chunked.__init__(self, fn, runner)
         shared: tuple[str, ...] = (
             "_modules",
             "_parameters",
@@ -94,12 +113,6 @@ class ChunkedModule(Chunked, torch.nn.Module):
         shared += ("_load_state_dict_post_hooks",)
         vars(self).update({name: getattr(fn, name) for name in shared})
         del vars(self)["training"]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_fn" in vars(self) and not name.startswith("_"):
-            setattr(self._fn, name, value)
-        else:
-            super().__setattr__(name, value)
 
     def __getitem__(self, key: Any) -> Any:
         return self._fn[key]
@@ -130,16 +143,19 @@ class ChunkedModule(Chunked, torch.nn.Module):
 
 
 class _Runner:
-    def __init__(self, size: int | None, split: Iterable[str | int] | None) -> None:
+    def __init__(
+        self, size: int | None, split: Iterable[str | int] | None, check: bool = True
+    ) -> None:
         self.size, self.split = size, None if split is None else [str(it) for it in split]
+        self._probe = probe.Probe() if check else None
         self.last: _native.ChunkReport | None = None
         self._chunker = _native.Chunker()
-        self._warned: set[str] = set()
+        self._has_warned = False
         self._pool = pool.PoolHandle(simulate_oom=False)
         _hide_from_dynamo()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Runner, (self.size, self.split)
+        return _Runner, (self.size, self.split, self._probe is not None)
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with steps.as_outermost_call(fn):
@@ -156,43 +172,58 @@ class _Runner:
                 'lowtide.chunked: size="auto" needs a limit to fill, but no Budget is open\n'
                 "help: call it inside `with lowtide.Budget(...):`, or give size a number"
             )
-        leaves: list[Leaf] = []
-        names = _positional_names(owner, len(args))
-        positional = [take_apart(it, [names[at]], at, leaves) for at, it in enumerate(args)]
-        keywords = {key: take_apart(it, [key], None, leaves) for key, it in kwargs.items()}
-        call = _native.ChunkedCall(leaves, self.split, self.size, self._chunker, recorder)
+        leaves, positional, keywords = _arguments(owner, args, kwargs)
+        prober = self._probe if self._probe and probe.is_possible(leaves) else None
+        modes = prober and prober.modes_of_modules()
+        call = _native.ChunkedCall(leaves, self.split, self.size, self._chunker, recorder, modes)
         is_on_cpu = all(leaf.value.is_cpu for leaf in leaves if leaf.shape is not None)
         if recorder is not None and not recorder.in_block and is_on_cpu:
             # Every chunk takes the same blocks, and would otherwise pay for their pages afresh.
             self._pool.cache_without_limit()
         cutters = [_cutter(*it, self.size) for it in zip(leaves, call.is_split, strict=True)]
 
-        def run_chunk(rows: slice) -> tuple[Builder, list[Any]]:
-            new = (cut(rows) for cut in cutters)
+        def run(values: list[Any]) -> tuple[Builder, list[Leaf]]:
+            new = iter(values)
             its_args = [build(new) for build in positional]
-            result = fn(*its_args, **{key: build(new) for key, build in keywords.items()})
-            # Chunks that shared a cast weight would add up its gradient in half precision.
-            torch.clear_autocast_cache()
+            try:
+                result = fn(*its_args, **{key: build(new) for key, build in keywords.items()})
+            finally:
+                # Chunks that shared a cast weight would add up its gradient in half precision.
+                torch.clear_autocast_cache()
             output: list[Leaf] = []
-            build = take_apart(result, ["output"], None, output)
-            call.check_output(output)
-            return build, [_compact(leaf.value) for leaf in output]
+            return take_apart(result, ["output"], None, output), output
 
-        outputs = []
-        with _recording(recorder, measures=self.size is None) as each_chunk:
+        def run_chunk(rows: slice) -> Builder:
+            build, output = run([cut(rows) for cut in cutters])
+            outputs.append([_compact(leaf.value) for leaf in output])
+            call.add_output(output, is_same)
+            return build
+
+        def is_same(index: int) -> bool:
+            for output in outputs:
+                if not probe.are_equal(outputs[0][index], output[index]):
+                    return False
+                output[index] = outputs[0][index]
+            return True
+
+        outputs: list[list[Any]] = []
+        with ranks.compared(call), _recording(recorder, self.size is None) as each_chunk:
             while span := call.next_chunk():
                 with each_chunk():
-                    build, output = run_chunk(slice(*span))
-                outputs.append(output)
+                    build = run_chunk(slice(*span))
+            # It comes last, so that whatever `fn` sets up at its first call sees a real chunk.
+            if prober and call.needs_probe:
+                prober.run(call, owner, run, leaves, is_same)
             # Making the joined tensor again would take every chunk.
             with keep():
-                joined = build(iter([_join(parts) for parts in zip(*outputs, strict=True)]))
-            del outputs, output, build
-        self.last = call.report()
-        for warning in call.warnings(_batch_norm_in(owner), _has_bfloat16_weights(owner)):
-            if warning not in self._warned:
-                self._warned.add(warning)
-                warnings.warn(warning, RuntimeWarning, stacklevel=2)
+                joined = build(map(_join, zip(*outputs, strict=True), call.is_per_row))
+            outputs.clear()
+            del build
+        self.last = call.finish(prober and prober.modes_of_modules())
+        warning = call.warning(_has_bfloat16_weights(owner))
+        if warning and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return joined
 
 
@@ -214,6 +245,20 @@ def _recording(
             yield each_chunk
         finally:
             recorder.end_chunks()
+
+
+def _arguments(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Rows | None = None
+) -> tuple[list[Leaf], list[Builder], dict[str, Builder]]:
+    """Only once the batch size is known can a list of samples be told from a list of batches."""
+    leaves: list[Leaf] = []
+    names = _positional_names(fn, len(args))
+    positional = [take_apart(it, [names[at]], at, leaves, rows) for at, it in enumerate(args)]
+    keywords = {key: take_apart(it, [key], None, leaves, rows) for key, it in kwargs.items()}
+    found = (Rows(it.path, it.shape[0]) for it in leaves if it.shape and it.shape[0] != 1)
+    if rows is None and (rows := next(found, None)):
+        return _arguments(fn, args, kwargs, rows)
+    return leaves, positional, keywords
 
 
 def _positional_names(fn: Any, count: int) -> list[str]:
@@ -248,15 +293,8 @@ def _compact(value: Any) -> Any:
     return value
 
 
-def _join(parts: tuple[Any, ...]) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else parts[0]
-
-
-def _batch_norm_in(fn: Any) -> str | None:
-    for name, layer in fn.named_modules() if isinstance(fn, torch.nn.Module) else ():
-        if isinstance(layer, _BatchNorm) and layer.training:
-            return f"{name} ({type(layer).__name__})" if name else type(layer).__name__
-    return None
+def _join(parts: tuple[Any, ...], is_per_row: bool) -> Any:
+    return torch.cat(parts) if is_per_row else parts[0]
 
 
 def _has_bfloat16_weights(fn: Any) -> bool:
@@ -267,4 +305,6 @@ def _has_bfloat16_weights(fn: Any) -> bool:
 @functools.cache
 def _hide_from_dynamo() -> None:
     if session.recorder() is not None:
-        dynamo.hide(__name__, take_apart.__module__)
+        dynamo.hide(
+            *(it.__name__ for it in (probe, ranks, state, trial)), __name__, take_apart.__module__
+        )

@@ -1,0 +1,185 @@
+//! Tells from four small runs whether a function treats each row by itself.
+//!
+//! The first run has three rows, and the second repeats it to show the noise. The third keeps the
+//! middle row and changes its neighbours. The fourth has only the outer two, in reverse order.
+
+use std::collections::HashMap;
+
+use crate::batch::{Content, Leaf};
+use crate::join::{JoinError, Joint, same_paths, unshared};
+
+/// The rows of the first run, and of the last.
+const ROWS: (u64, u64) = (3, 2);
+/// A difference must be this many times what two equal runs show.
+const NOISE_MARGIN: f64 = 4.0;
+/// Layers that start at zero hide what they mix, so the probe is repeated, ever less often.
+const BACKOFF: u64 = 4;
+const MOST_REMEMBERED: usize = 1024;
+
+/// The rows of each run, spread over a batch of `rows`.
+pub fn probe_rows(rows: u64) -> [Vec<u64>; 4] {
+    let [a, b, c, d, e] = match rows {
+        0..5 => [0, 1, 2, 3, 1].map(|it| it % rows.max(1)),
+        _ => [0, 2, 4, 1, 3].map(|it| it * (rows - 1) / 4),
+    };
+    [vec![a, b, c], vec![a, b, c], vec![d, b, e], vec![c, a]]
+}
+
+/// For each form of call, how many have passed, and the paths of the outputs that rows share.
+#[derive(Default)]
+pub struct Schedule(HashMap<u64, (u64, Vec<Vec<String>>)>);
+
+impl Schedule {
+    /// Whether the next call of this `form` is to be probed.
+    pub fn is_due(&self, form: u64) -> bool {
+        let call = self.0.get(&form).map_or(0, |it| it.0) + 1;
+        BACKOFF.pow(call.ilog(BACKOFF)) == call
+    }
+
+    /// The outputs that were shared in the last call of this `form`. Their sizes may not show it.
+    pub fn shared(&self, form: u64) -> &[Vec<String>] {
+        self.0.get(&form).map_or(&[], |it| &it.1)
+    }
+
+    /// A call of this `form` has passed.
+    pub fn pass(&mut self, form: u64, joint: &Joint) {
+        if self.0.len() >= MOST_REMEMBERED {
+            self.0.clear();
+        }
+        let entry = self.0.entry(form).or_default();
+        *entry = (entry.0 + 1, joint.shared());
+    }
+}
+
+/// How one output differed from the first run's, as shares of its size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Differences {
+    /// In the repeated run.
+    pub noise: f64,
+    /// In the middle row, with other neighbours.
+    pub neighbours: f64,
+    /// In the outer rows, at other places in a smaller batch.
+    pub moved: f64,
+    /// It was computed from an argument that is split.
+    pub reads_batch: bool,
+    /// It holds integers or booleans, which a rounding error may change by any amount.
+    pub is_discrete: bool,
+}
+
+/// What the runs did.
+#[derive(Clone, Copy, Debug)]
+pub struct Runs {
+    /// The epsilon of the coarsest floating-point type that they computed in.
+    pub epsilon: f64,
+    /// Changing the neighbours changed no op or shape, so the middle row was rounded alike.
+    pub are_alike: bool,
+    /// They drew random numbers, which a row gets again only in a run that is alike.
+    pub draws: bool,
+}
+
+/// Why chunks would not give the whole batch's result.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ProbeError {
+    /// See [`JoinError`].
+    #[error(transparent)]
+    Join(#[from] JoinError),
+    /// A row depends on others, or on its place.
+    #[error(
+        "the rows of {name} are not independent: one changed by {percent:.2}% when {change}, so \
+         chunks of {arguments} would not give the whole batch's result\nhelp: put the batch first \
+         (batch_first=True), name every per-sample argument and no other in split=[...], and mix \
+         samples only after the call; check=False accepts the result of separate chunks"
+    )]
+    Mixes {
+        /// The output's path.
+        name: String,
+        /// By how much.
+        percent: f64,
+        /// What was done.
+        change: &'static str,
+        /// Those that are split.
+        arguments: String,
+    },
+    /// A batch norm takes its statistics from the rows.
+    #[error(
+        "the batch norm {layer} takes its statistics from the batch, so chunks of {arguments} \
+         would not give the whole batch's result, whatever split= names\nhelp: call the model on \
+         the whole batch inside a lowtide.Budget, or use running statistics in eval mode; \
+         check=False accepts statistics for each chunk"
+    )]
+    BatchNorm {
+        /// Its name.
+        layer: String,
+        /// Those that are split.
+        arguments: String,
+    },
+    /// The function raised.
+    #[error(
+        "the function failed on two or three rows of {0}, which it was given to check that rows \
+         are independent\nhelp: if another argument is per sample too, name them all in \
+         split=[...]; if it needs whole chunks, pass check=False"
+    )]
+    Fails(String),
+}
+
+impl Runs {
+    /// Judges the `outputs` of the four runs, and tells `joint` which are shared by all rows.
+    /// `is_same` is as for [`Joint::add`].
+    pub fn judge(
+        self,
+        outputs: &[Vec<Leaf>; 4],
+        differences: &[Differences],
+        arguments: &str,
+        joint: &mut Joint,
+        mut is_same: impl FnMut(usize) -> bool,
+    ) -> Result<(), ProbeError> {
+        let [first, .., last] = outputs;
+        outputs.iter().try_for_each(|it| same_paths(first, it))?;
+        for ((leaf, smaller), &found) in first.iter().zip(last).zip(differences) {
+            let is_per_row = leaf.has_tensor_rows(ROWS.0) && smaller.has_tensor_rows(ROWS.1);
+            match (&leaf.content, &smaller.content) {
+                (Content::Tensor(first), Content::Tensor(later)) if is_per_row => {
+                    // Other sizes may differ, as where padding is trimmed.
+                    let mut sizes = first.iter().copied().zip(later.iter().copied()).skip(1);
+                    if first.len() != later.len() || sizes.any(|it| it == ROWS) {
+                        let (first, later) = (first.clone(), later.clone());
+                        return Err(JoinError::Ragged { name: leaf.name(), first, later }.into());
+                    }
+                    if let Some((share, change)) = self.dependence(found) {
+                        let (name, arguments) = (leaf.name(), arguments.into());
+                        let percent = 100.0 * share;
+                        return Err(ProbeError::Mixes { name, percent, change, arguments });
+                    }
+                }
+                (was, is) if was != is || found.reads_batch || self.dependence(found).is_some() => {
+                    return Err(unshared(leaf, ROWS.0).into());
+                }
+                _ => joint.share(&leaf.path, &mut is_same)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn dependence(self, found: Differences) -> Option<(f64, &'static str)> {
+        // What kernels of other shapes may differ by, at the end of a deep model.
+        let rounding = match self.epsilon {
+            ..1e-10 => 1e-8,
+            ..1e-5 => 1e-3,
+            ..2e-3 => 0.02,
+            ..0.02 => 0.1,
+            _ => 0.3,
+        };
+        let can_reshape = !self.draws && !(found.is_discrete && rounding > 1e-3);
+        let reshaped = if can_reshape { rounding } else { f64::INFINITY };
+        // In FP8, rows may share a scale.
+        let alike = if self.epsilon < 0.02 { rounding.min(1e-4) } else { reshaped };
+        let among_others = if self.are_alike { alike } else { reshaped };
+        [
+            (found.neighbours, among_others, "only the other rows did"),
+            (found.moved, reshaped, "it was moved into a smaller batch"),
+        ]
+        .into_iter()
+        .find(|&(share, allowed, _)| share > allowed + NOISE_MARGIN * found.noise)
+        .map(|(share, _, change)| (share, change))
+    }
+}
