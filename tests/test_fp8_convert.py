@@ -1,6 +1,7 @@
 """`lowtide.fp8.convert` on whole models: which layers, state dicts, and frozen weights."""
 
 import copy
+import io
 import pickle
 
 import lowtide
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.optim import swa_utils
 
 
 class Tagged(nn.Linear):
@@ -167,6 +169,59 @@ def test_a_stored_weight_can_be_read_but_not_written():
     ):
         with pytest.raises(RuntimeError, match="stored as FP8"):
             write()
+
+
+def by_parameters(write):
+    def update(average, model):
+        for ours, theirs in zip(average.module.parameters(), model.parameters(), strict=True):
+            write(ours, 0.999 * ours + 0.001 * theirs)
+
+    return update
+
+
+def by_state_dict(write):
+    def update(average, model):
+        theirs = model.state_dict()
+        for key, ours in average.module.state_dict().items():
+            write(ours, theirs[key])
+
+    return update
+
+
+AVERAGES = {
+    "PyTorch's": swa_utils.AveragedModel.update_parameters,
+    "data.copy_": by_parameters(lambda ours, new: ours.data.copy_(new)),
+    "assigning data": by_parameters(lambda ours, new: setattr(ours, "data", new)),
+    "a slice": by_parameters(lambda ours, new: ours.__setitem__(slice(None), new)),
+    "_foreach_copy_": by_parameters(lambda ours, new: torch._foreach_copy_([ours], [new])),
+    "lerp_": by_state_dict(lambda ours, theirs: ours.lerp_(theirs, 0.001)),
+    "in two writes": by_state_dict(lambda ours, theirs: ours.mul_(0.999).add_(0.001 * theirs)),
+}
+
+
+@pytest.mark.parametrize("update", AVERAGES.values(), ids=AVERAGES)
+def test_an_average_of_equal_stored_weights_is_that_weight_and_of_others_an_error(update):
+    (_, model), x = stored(), torch.randn(5, 64)
+    model = pickle.loads(pickle.dumps(model)).to(x.device)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.999))
+    for _ in range(5):
+        update(average, model)
+    assert error(average.module[0].weight.clone(), model[0].weight.clone()) < 1e-5
+    with pytest.raises(RuntimeError, match="stored as FP8"):
+        update(average, stored()[1])
+
+
+def test_writes_through_a_state_dict_reach_the_layer_and_it_saves_as_plain_tensors():
+    (_, model), (_, other), x = stored(), stored(), torch.randn(5, 64)
+    for key, value in model.state_dict().items():
+        value.data.copy_(other.state_dict()[key])
+    torch.testing.assert_close(model(x), other(x))
+    model.state_dict()["0.weight"][3].zero_()
+    assert model[0].weight.abs().sum(1).eq(0).nonzero().tolist() == [[3]]
+    torch.save(model.state_dict(), file := io.BytesIO())
+    for state in torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(model.state_dict()):
+        assert {type(it) for it in state.values()} == {torch.Tensor}
+        torch.testing.assert_close(state, model.state_dict())
 
 
 def test_lora_trains_on_stored_weights_and_a_merge_is_refused():

@@ -189,6 +189,20 @@ def test_autograd_grad_computes_only_what_it_is_asked_for(monkeypatch):
     assert torch.equal(model[0].weight.grad, expected[2])
 
 
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_layer_sees_a_change_to_data_that_another_has_read(assigns):
+    first, second = layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+    lowtide.fp8.convert(layers)
+    x, new = torch.randn(8, 64, requires_grad=True) * 2, torch.randn(8, 64)
+    earlier = first(x)
+    setattr(x, "data", new) if assigns else x.data.copy_(new)
+    found, expected = second(x), second(new)
+    assert torch.equal(found, expected) and earlier.requires_grad
+    assert torch.equal(
+        *(torch.autograd.grad(it.sum(), second.weight)[0] for it in (found, expected))
+    )
+
+
 def test_layers_that_read_one_activation_save_one_copy_until_it_changes():
     layers = [converted(nn.Linear(64, 64)) for _ in range(3)]
     x = torch.randn(2, 9, 64, requires_grad=True) * 2

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.utils import parametrize
-from torch.utils import _pytree
 
-from lowtide._compat import C
 from lowtide._torch import fp8_kernels, fp8_ops
+from lowtide._torch.fp8_stored import Codes, ReadOnlyWeight, StateEntry, refuse_write
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 _STORED_NAMES = ("weight_codes", "weight_scales")
@@ -69,12 +68,18 @@ class StoredFp8Linear(Fp8Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self._decoded() if torch.compiler.is_compiling() else _ReadOnlyWeight(self)
+        return self._decoded() if torch.compiler.is_compiling() else ReadOnlyWeight(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            _refuse_write()
+            refuse_write()
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        for name in _STORED_NAMES:
+            if type(stored := getattr(self, name)) is nn.Parameter:
+                self.register_parameter(name, Codes(stored, requires_grad=False))
 
     def _operands(self) -> tuple[None, tuple[Tensor, Tensor]]:
         return None, (self.weight_codes, self.weight_scales.view(torch.float32))
@@ -83,10 +88,26 @@ class StoredFp8Linear(Fp8Linear):
         options = self.fp8_recipe, self.weight_like.dtype
         return cast(Tensor, fp8_ops.dequantize_op(*self._operands()[1], *options))
 
+    def _load(self, weight: Tensor, must_be_exact: bool) -> None:
+        weight = weight.to(self.weight_codes.device)
+        # Encoding what was decoded could move a scale, by the rounding of a narrow dtype.
+        if torch.equal(weight, self._decoded()):
+            return
+        codes, scales = _encoded(weight, self.fp8_recipe)
+        if must_be_exact:
+            stored = codes, scales.view(torch.float32), self.fp8_recipe, weight.dtype
+            rounding = max(4 * torch.finfo(weight.dtype).eps, 1e-5)
+            if not torch.allclose(fp8_ops.dequantize_op(*stored), weight, rounding, 0):
+                refuse_write()
+        self.weight_codes.copy_(codes)
+        self.weight_scales.copy_(scales)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # The device may have no room for all weights at once.
-        weight = self._decoded()
-        destination[prefix + "weight"] = weight if weight.is_meta else weight.cpu()
+        with torch.inference_mode(False):
+            weight = self._decoded()
+            entry = weight if weight.is_meta else StateEntry.of(weight.cpu(), self._load)
+        destination[prefix + "weight"] = entry
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in _STORED_NAMES:
             del destination[prefix + name]
@@ -107,60 +128,6 @@ class StoredFp8Linear(Fp8Linear):
         super()._load_from_state_dict(state, prefix, metadata, *lists)
 
 
-class _ReadOnlyWeight(Tensor):
-    """Stands for a stored weight, or a view of it, and is decoded only when an op reads it.
-
-    A plain decoded copy would swallow writes, and so silently lose a merged adapter.
-    """
-
-    decode: Callable[[], Tensor]
-    __torch_function__ = C._disabled_torch_function_impl
-
-    @staticmethod
-    def __new__(cls: Any, source: Any) -> Any:
-        is_layer = isinstance(source, StoredFp8Linear)
-        like, dtype = (
-            (source.weight_codes, source.weight_like.dtype) if is_layer else (source, None)
-        )
-        options = {"dtype": dtype or like.dtype, "device": like.device}
-        weight = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **options)
-        weight.decode = source._decoded if is_layer else lambda: source
-        return weight
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" or (name == "requires_grad" and value):
-            _refuse_write()
-        super().__setattr__(name, value)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Stored as FP8: {self.decode()!r}"
-
-    def tolist(self) -> Any:
-        return self.decode().tolist()
-
-    def requires_grad_(self, mode: bool = True) -> Any:
-        self.requires_grad = mode
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        given = dict(zip((it.name for it in op._schema.arguments), args, strict=False))
-        for name, value in (given | (kwargs or {})).items():
-            is_ours = any(isinstance(it, cls) for it in _pytree.tree_leaves(value))
-            if is_ours and C._SchemaInfo(op._schema).is_mutable(name):
-                _refuse_write()
-        args, kwargs = _pytree.tree_map_only(cls, lambda it: it.decode(), (args, kwargs or {}))
-        result = op(*args, **kwargs)
-        return _pytree.tree_map_only(Tensor, cls, result) if op.is_view else result
-
-
-def _refuse_write() -> None:
-    raise RuntimeError(
-        "this weight is stored as FP8, so it cannot be changed or trained\n"
-        "help: to merge an adapter or unfreeze, load the state dict into an unconverted model"
-    )
-
-
 @functools.cache
 def _class_for(kind: type, plain: type) -> Any:
     if plain is nn.Linear:
@@ -174,7 +141,7 @@ def _blank_layer(kind: type, plain: type) -> object:
 
 def _encoded(weight: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
     codes, scales = fp8_ops.quantize_op(weight, recipe)
-    return codes, scales.view(torch.int32)
+    return Codes(codes, requires_grad=False), Codes(scales.view(torch.int32), requires_grad=False)
 
 
 def convert(layer: Any, recipe: str) -> None:
@@ -186,7 +153,7 @@ def store_weight(layer: Any) -> None:
     del layer.weight
     layer.__class__ = _class_for(StoredFp8Linear, layer._plain_class)
     for name, tensor in zip(_STORED_NAMES, stored, strict=True):
-        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        layer.register_parameter(name, tensor)
     layer.register_buffer("weight_like", like, persistent=False)
 
 

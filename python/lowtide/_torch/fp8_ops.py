@@ -160,22 +160,27 @@ def _is_needed(ctx: Any, index: int) -> Any:
 _last: tuple[Any, ...] = (lambda: None, None)
 
 
-def _quantize_once(x: Tensor, rows: Tensor, recipe: str) -> Any:
+def _quantize_shared(x: Tensor, rows: Tensor, recipe: str) -> Any:
     """Lets the layers that read one activation, as q, k and v do, save one copy between them.
 
-    The codes are found only while a graph holds them. A write that changes no version number would
-    spoil that graph's gradients in a plain step too. A compiler merges the ops by itself.
+    The codes are found only while a graph holds them. A write through `.data` changes no version
+    number, so they are brought up to date each time, as the saved input of a plain layer would be.
+    A compiler merges the ops by itself.
     """
     global _last
-    if torch.compiler.is_compiling() or x.grad_fn is None:
-        return quantize_op(rows, recipe)
-    state = x._version, recipe, torch.cuda.current_stream(x.device) if x.is_cuda else None
+    fresh = quantize_op(rows, recipe)
+    if torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
+        return fresh
+    stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
+    state = x._version, x.untyped_storage()._cdata, x.shape, recipe, stream
     source, then, *references = _last
-    quantized = [reference() for reference in references]
-    if source() is not x or then != state or any(it is None for it in quantized):
-        quantized = quantize_op(rows, recipe)
-        _last = weakref.ref(x), state, *map(weakref.ref, quantized)
-    return quantized
+    shared = [reference() for reference in references]
+    if source() is not x or then != state or any(it is None for it in shared):
+        _last = weakref.ref(x), state, *map(weakref.ref, fresh)
+        return fresh
+    for old, new in zip(shared, fresh, strict=True):
+        old.data.copy_(new)
+    return shared
 
 
 def linear(
@@ -188,7 +193,7 @@ def linear(
     rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
     # Outside the Function, so that a budget sees an op that needs gradients and starts to record.
     quantized_weight = stored if weight is None else quantize_op(weight, recipe)
-    quantized = *_quantize_once(x, rows, recipe), *quantized_weight
+    quantized = *_quantize_shared(x, rows, recipe), *quantized_weight
     needs_grad = x.requires_grad, weight is not None and weight.requires_grad
     y: Tensor = _Fp8Linear.apply(rows, weight, bias, *quantized, recipe, dtype, *needs_grad)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])

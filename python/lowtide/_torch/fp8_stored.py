@@ -1,0 +1,193 @@
+"""The three ways in which a stored weight can be reached. None of them loses or misreads a write.
+
+Pickled models name this module, so it must not move.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from lowtide._compat import C
+
+
+class Codes(nn.Parameter):
+    """FP8 codes, or the bits of their scales, as integers.
+
+    Code that averages parameters takes them for numbers, and truncates the result. An average of
+    equal weights is to change nothing, and any other has no meaning.
+    """
+
+    def _take(self, other: Any) -> None:
+        if isinstance(other, Codes) or self.is_meta:
+            self.copy_(other)
+            return
+        now = self.float()
+        if not torch.allclose(torch.as_tensor(other).to(now), now, rtol=1e-5, atol=1e-4):
+            refuse_write()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), self.clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _codes, (self.as_subclass(Tensor),)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return func(*args, **(kwargs or {}))
+            first = args[0] if args else None
+            if func is torch._foreach_copy_:
+                for target, source in zip(first, args[1], strict=True):
+                    target._take(source) if isinstance(target, cls) else target.copy_(source)
+                return first
+            if not isinstance(first, cls):
+                return func(*args, **(kwargs or {}))
+            if func is Tensor.copy_ or (func == _SET_DATA and args[1].dtype is not first.dtype):
+                first._take(args[1])
+                return first if func is Tensor.copy_ else None
+            if func is Tensor.__setitem__:
+                return (
+                    _codes(first[args[1]])._take(args[2])
+                    if not isinstance(args[2], cls)
+                    else func(*args)
+                )
+            result = func(*args, **(kwargs or {}))
+            keeps_meaning = func in _COPIES and result is not first and result.dtype is first.dtype
+            return _codes(result) if keeps_meaning else result
+
+
+def _codes(tensor: Tensor) -> Codes:
+    return Codes(tensor, requires_grad=False)
+
+
+class StateEntry(Tensor):
+    """The decoded weight in a state dict, or a view of it. A write to it reaches the layer.
+
+    `copy_` loads a weight, as `load_state_dict` does. Other writes must leave values that FP8 can
+    hold, or a small change such as an adapter's would be rounded away.
+    """
+
+    _whole: Tensor
+    _load: weakref.WeakMethod[Callable[[Tensor, bool], None]]
+
+    @classmethod
+    def of(cls, whole: Tensor, load: Callable[[Tensor, bool], None]) -> Self:
+        return cls._linked(whole, whole, weakref.WeakMethod(load))
+
+    @classmethod
+    def _linked(cls, view: Tensor, whole: Tensor, load: Any) -> Self:
+        entry = view.as_subclass(cls)
+        entry._whole, entry._load = whole, load
+        return entry
+
+    def _written(self, must_be_exact: bool) -> None:
+        if (load := self._load()) is not None:
+            load(self._whole, must_be_exact)
+
+    def _plain(self) -> Tensor:
+        with C.DisableTorchFunction():
+            return self.detach()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        copy = self._plain().clone().requires_grad_(self.requires_grad)
+        is_weight = isinstance(self, nn.Parameter)
+        return memo.setdefault(
+            id(self), nn.Parameter(copy, copy.requires_grad) if is_weight else copy
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._plain().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        entries = [it for it in _pytree.tree_leaves((args, kwargs)) if isinstance(it, cls)]
+        with C.DisableTorchFunctionSubclass():
+            if func == _SET_DATA and isinstance(args[0], cls):
+                refuse_write()
+            versions = [it._version for it in entries]
+            result = func(*args, **(kwargs or {}))
+            for entry, version in zip(entries, versions, strict=True):
+                if entry._version != version:
+                    entry._written(must_be_exact=func not in _LOADS)
+
+            def linked(value: Any) -> Any:
+                is_plain = type(value) is Tensor and value.layout is torch.strided
+                for entry in entries if is_plain and func != _GET_BASE else ():
+                    if value.untyped_storage() is entry.untyped_storage():
+                        return cls._linked(value, entry._whole, entry._load)
+                return value
+
+            is_several = type(result) in (tuple, list)
+            return type(result)(map(linked, result)) if is_several else linked(result)
+
+
+_SET_DATA, _GET_BASE = Tensor.data.__set__, Tensor._base.__get__  # type: ignore[attr-defined,union-attr]
+_COPIES = (
+    *(Tensor.data.__get__, Tensor.detach, Tensor.clone, Tensor.to, Tensor.cpu, Tensor.cuda),  # type: ignore[attr-defined]
+    *(Tensor.__getitem__, torch.clone, torch.detach, torch.empty_like),
+)
+_LOADS = (Tensor.copy_, torch._foreach_copy_)
+
+
+class ReadOnlyWeight(Tensor):
+    """Stands for a stored weight, or a view of it, and is decoded only when an op reads it.
+
+    A plain decoded copy would swallow writes, and so silently lose a merged adapter.
+    """
+
+    decode: Callable[[], Tensor]
+    __torch_function__ = C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, source: Any) -> Any:
+        is_layer = isinstance(source, nn.Module)
+        like, dtype = (
+            (source.weight_codes, source.weight_like.dtype) if is_layer else (source, None)
+        )
+        options = {"dtype": dtype or like.dtype, "device": like.device}
+        weight = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **options)
+        weight.decode = source._decoded if is_layer else lambda: source
+        return weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Stored as FP8: {self.decode()!r}"
+
+    def tolist(self) -> Any:
+        return self.decode().tolist()
+
+    def requires_grad_(self, mode: bool = True) -> Any:
+        self.requires_grad = mode
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        given = dict(zip((it.name for it in op._schema.arguments), args, strict=False))
+        for name, value in (given | (kwargs or {})).items():
+            is_ours = any(isinstance(it, cls) for it in _pytree.tree_leaves(value))
+            if is_ours and C._SchemaInfo(op._schema).is_mutable(name):
+                refuse_write()
+        args, kwargs = _pytree.tree_map_only(cls, lambda it: it.decode(), (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        return _pytree.tree_map_only(Tensor, cls, result) if op.is_view else result
+
+
+def refuse_write() -> None:
+    raise RuntimeError(
+        "this weight is stored as FP8, so it cannot be changed, trained or averaged with another\n"
+        "help: to merge an adapter or unfreeze, load the state dict into an unconverted model"
+    )
