@@ -87,7 +87,7 @@ INDEPENDENT = {
     "noise": lambda: lambda x: x + torch.randn_like(x) * random.random() + np.random.rand(),
     "a generator of its own": lambda: (
         lambda x, own=np.random.default_rng(0): x + own.normal(size=8).sum()
-    ),  # noqa: B008
+    ),
     "masked scores": lambda: lambda x: x.masked_fill(x > 0, -torch.inf),
     "a lazy layer": lambda: nn.LazyLinear(4),
     "a gradient": lambda: forces,

@@ -30,7 +30,7 @@ def test_every_private_name_in_the_source_is_listed():
 
 def test_the_support_page_lists_every_patch():
     rows = []
-    for feature in table.FEATURES:
+    for feature in (*table.FEATURES, *table.ESTIMATE_TRAINERS):
         for purpose, group in itertools.groupby(feature.patches, lambda patch: patch.purpose):
             names = dict.fromkeys(f"`{it.target.rpartition(':')[2]}`" for it in group)
             rows.append(f"| {feature.title} | {', '.join(names)} | {purpose} |\n")

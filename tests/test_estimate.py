@@ -1,8 +1,11 @@
 """`lowtide.estimate`, with no GPU. `mockgpu/profiles.py` checks its figures."""
 
 import json
+import queue
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import lowtide
@@ -129,7 +132,7 @@ def test_rms_norm_saves_only_its_input_and_recurrent_layers_are_flagged():
 
     result = estimate(train)
     assert max(result.over_time()["activations"]) == pytest.approx(16 * MIB, rel=0.01)
-    assert "recurrent layers" in result.notes[-1]
+    assert "recurrent layers" in result.notes[-1] and result.fits is None
 
 
 def test_inference_mode_gives_what_no_grad_does():
@@ -146,14 +149,88 @@ def test_compiled_code_runs_eagerly():
     assert estimate(lambda device: double(torch.ones(MIB, device=device))).peak_active == 8 * MIB
 
 
-def test_a_budget_inside_is_noted():
+@pytest.mark.parametrize(
+    ("limit", "capacity", "fits", "words"),
+    [
+        ({"total": "min"}, "8GiB", True, "Fits in"),
+        ({"total": "4GiB"}, "8GiB", True, "Fits in"),
+        ({"total": "auto"}, "1GiB", None, "should fit in Budget"),
+        ({"extra": "64MiB"}, "8GiB", None, "above this budget's limit"),
+    ],
+)
+def test_a_step_under_a_budget_fits_only_if_the_plain_step_does(limit, capacity, fits, words):
     def train(device):
-        with lowtide.Budget("min"):
-            train_tower(device, depth=2)
+        with lowtide.Budget(**limit):
+            train_tower(device, depth=6)
 
-    result = estimate(train)
+    result = estimate(train, capacity=capacity)
+    assert result.fits is fits and words in str(result)
     assert "drop nothing here" in result.notes[-1]
-    assert result.peak_active == estimate(lambda device: train_tower(device, depth=2)).peak_active
+
+
+@torch.library.custom_op("test_estimate::attend", mutates_args=())
+def attend(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+attend.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (torch.fft.rfft, "not known: _fft_r2c"),
+        (attend, "not known: test_estimate.attend"),
+        (lambda x: x[:, : int(x.argmax())] * 2, "came out empty"),
+    ],
+)
+def test_what_is_not_known_is_never_a_yes(work, words):
+    def run(device):
+        work(torch.ones(4096, 1024, device=device))
+
+    result = estimate(run)
+    assert result.fits is None
+    assert str(result).startswith("Cannot tell whether it fits") and words in str(result)
+    assert estimate(run, capacity="8MiB").fits is False
+
+
+def test_work_in_other_threads_is_counted_or_noticed():
+    def in_a_thread(work):
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+
+    def in_a_worker(work):
+        jobs.put(work), worker.join()
+
+    jobs, train = queue.Queue(), partial(train_tower, depth=1)
+    (worker := threading.Thread(target=lambda: jobs.get()(), daemon=True)).start()
+    with ThreadPoolExecutor(1) as pool:
+        for run in (in_a_thread, lambda work: pool.submit(work).result()):
+            result = estimate(lambda device, run=run: run(partial(train, device)))
+            assert (result.fits, result.peak_active) == (None, estimate(train).peak_active)
+        assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+    assert "already running" in str(estimate(lambda device: in_a_worker(partial(train, device))))
+
+
+def test_a_bfloat16_trainer_runs_and_leaves_no_checkpoint_or_state(tmp_path):
+    transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
+    rows, seen = [dict.fromkeys(("input_ids", "labels"), torch.arange(64))] * 8, set()
+
+    def train(device):
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+        with device:
+            config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+            model = transformers.LlamaForCausalLM(config)
+        model.lm_head.register_forward_hook(lambda _, args, logits: seen.add(logits.dtype))
+        options = {"bf16": True, "max_steps": 2, "report_to": []}
+        arguments = transformers.TrainingArguments(tmp_path, **options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+
+    before = dict(accelerate.PartialState._shared_state)
+    result = estimate(train)
+    assert result.fits and seen == {torch.bfloat16}
+    assert max(result.over_time()["optimizer"]) >= 2 * max(result.over_time()["weights"]) - 4096
+    assert (list(tmp_path.iterdir()), accelerate.PartialState._shared_state) == ([], before)
 
 
 @pytest.mark.parametrize("mistake", [lambda x: x.unique(), lambda x: 1 / x.sum().item()])

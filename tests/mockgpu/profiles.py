@@ -98,6 +98,33 @@ def test_an_estimate_is_close_to_the_real_allocator(build, shape, dtype):
     assert estimate.peak_reserved == pytest.approx(reserved, rel=0.03)
 
 
+BUFFERED = {
+    "sort, many rows": lambda x: x.sort(0)[0],
+    "sort, few rows": lambda x: x.view(64, -1).sort()[0],
+    "sort, one row": lambda x: x.flatten().sort()[0],
+    "topk": lambda x: x.flatten().topk(2**20)[0],
+    "cdist": lambda x: torch.cdist(x[:2048, :64], x[:2048, :64].detach(), p=1),
+    "counting": lambda x: (x > 0).sum(),
+    "var": lambda x: x.var(0),
+    "max": lambda x: x.max(0)[0],
+    "cumsum": lambda x: x.t().cumsum(0),
+    "indexing": lambda x: x.flatten()[torch.arange(2**23, device=x.device)],
+    "mse": lambda x: torch.nn.functional.mse_loss(x.detach(), x.detach()),
+    "pooling": lambda x: torch.nn.functional.avg_pool2d(x.t()[None].detach(), 8),
+}
+
+
+@pytest.mark.parametrize("work", BUFFERED.values(), ids=BUFFERED)
+def test_an_estimate_counts_the_buffers_of_ops(work):
+    def step(device):
+        y = work(torch.empty(8192, 1024, device=device, requires_grad=True))
+        if y.requires_grad:
+            y.sum().backward()
+
+    real, estimate = peaks_of(step)[0], lowtide.estimate(step, capacity="16GiB")
+    assert estimate.fits and 0.98 * real <= estimate.peak_active <= 1.2 * real
+
+
 def test_an_estimates_smallest_card_and_lowest_budget_hold():
     estimate = lowtide.estimate(training(Encoder), capacity="1GiB")
     budget = lowtide.Budget(estimate.floor_bytes)

@@ -14,7 +14,6 @@ pub struct TensorShape {
 }
 
 impl TensorShape {
-    #[cfg(test)]
     pub(crate) fn dense(sizes: &[i64], item_bytes: u64) -> TensorShape {
         let strides = (1..=sizes.len()).map(|next| sizes[next..].iter().product()).collect();
         TensorShape { sizes: sizes.into(), strides, item_bytes }

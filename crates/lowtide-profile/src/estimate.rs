@@ -9,25 +9,40 @@ use lowtide_timeline::{Origin, Timeline, Trace, Verdict, fits};
 use crate::emulate::{EMULATED, Emulator};
 use crate::profile::Profile;
 
+/// What the user's code did besides its ops.
+#[derive(Clone, Debug, Default)]
+pub struct Circumstances {
+    /// Sentences about what was assumed.
+    pub assumptions: Vec<String>,
+    /// Sentences about why the steps may need more than was counted.
+    pub doubts: Vec<String>,
+    /// lowtide would have recomputed some of the steps, within this total if it has a limit.
+    pub budget: Option<Option<u64>>,
+}
+
 /// Emulated steps, run through the model of the CUDA allocator.
 #[derive(Clone, Debug)]
 pub struct Estimate {
     /// With the model's blocks and segments.
     pub timeline: Timeline,
-    /// Whether they fit.
+    /// Whether what was counted fits, with nothing recomputed.
     pub verdict: Verdict,
     /// About the least total limit at which a budget could run them.
     pub floor: u64,
+    doubts: Vec<String>,
+    /// The plain steps would pass the card or their budget's limit, so recomputing decides.
+    rests_on_budget: bool,
+    limit: Option<u64>,
 }
 
 impl Estimate {
-    /// `assumptions` are sentences about the user's code, to add to the emulator's own.
+    /// Replays what `emulator` has written into `profile`.
     pub fn new(
         profile: &Profile,
         emulator: &Emulator,
         capacity: u64,
         settings: &Settings,
-        assumptions: Vec<String>,
+        code: Circumstances,
     ) -> Result<Estimate, lowtide_plan::PlanError> {
         let mut timeline = Timeline { origin: Origin::Estimate, ..profile.timeline() };
         let mut requests = timeline.traces.pop().unwrap_or_else(|| Trace::new(EMULATED));
@@ -41,29 +56,58 @@ impl Estimate {
              processes need room besides.",
             emulator.gpu()
         ));
-        timeline.notes.extend(emulator.caveats().into_iter().chain(assumptions));
+        let doubts = [emulator.doubts(), code.doubts].concat();
+        let plain = "lowtide's budgets and checkpoints drop nothing here: these are plain steps.";
+        timeline.notes.extend([emulator.caveats(), code.assumptions, doubts.clone()].concat());
+        timeline.notes.extend(code.budget.map(|_| plain.to_owned()));
         timeline.traces = vec![trace];
-        Ok(Estimate { timeline, floor: emulator.floor()?.min(verdict.peaks.active), verdict })
+        let limit = code.budget.flatten();
+        let is_over = !verdict.fits || limit.is_some_and(|it| it < verdict.peaks.active);
+        Ok(Estimate {
+            timeline,
+            floor: emulator.floor()?.min(verdict.peaks.active),
+            verdict,
+            doubts,
+            rests_on_budget: code.budget.is_some() && is_over,
+            limit,
+        })
+    }
+
+    /// Whether the steps would run. It is `None` where that is not known.
+    pub fn fits(&self) -> Option<bool> {
+        let is_open = self.rests_on_budget || (self.verdict.fits && !self.doubts.is_empty());
+        (!is_open).then_some(self.verdict.fits)
     }
 }
 
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Verdict { capacity, fits, peaks, smallest_capacity, .. } = self.verdict;
-        let answer = if fits { "Fits" } else { "Does not fit" };
-        writeln!(f, "{answer} in {}: it needs {}.", Bytes(capacity), Bytes(smallest_capacity))?;
+        let answer = match self.fits() {
+            Some(true) => "Fits",
+            Some(false) => "Does not fit",
+            None => "Cannot tell whether it fits",
+        };
+        let subject = if self.rests_on_budget { "with nothing recomputed, it" } else { "it" };
+        let needs = if self.doubts.is_empty() { "needs" } else { "needs at least" };
+        let (card, need) = (Bytes(capacity), Bytes(smallest_capacity));
+        writeln!(f, "{answer} in {card}: {subject} {needs} {need}.")?;
+        self.doubts.iter().try_for_each(|doubt| writeln!(f, "{doubt}"))?;
         if self.floor + self.floor / 50 >= peaks.active {
             return write!(f, "A budget would not help: the peak is not made of activations.");
         }
         write!(f, "The lowest budget is about {}", Bytes(self.floor))?;
+        if let Some(limit) = self.limit.filter(|&limit| limit < self.floor) {
+            return write!(f, ", which is above this budget's limit of {}.", Bytes(limit));
+        }
         f.write_str(match () {
-            _ if fits => ".",
+            _ if self.floor > capacity => ", so a budget alone is not enough.",
+            _ if fits || !self.doubts.is_empty() => ".",
             // Reserved memory runs above active memory under a budget too.
             _ if self.floor + self.floor / 8 <= capacity => {
                 ", so it should fit in Budget(\"auto\")."
             }
-            _ if self.floor <= capacity => ", which leaves little room for fragmentation.",
-            _ => ", so a budget alone is not enough.",
+            _ => ", which leaves little room for fragmentation.",
         })
     }
 }

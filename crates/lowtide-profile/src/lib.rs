@@ -10,7 +10,7 @@ mod profile;
 mod text;
 
 pub use calls::{Calls, Code};
-pub use estimate::Estimate;
+pub use estimate::{Circumstances, Estimate};
 pub use history::{HISTORY_EVENTS, refine};
 pub use profile::{Entry, Owner, Phase, Profile, Site};
 pub use text::usage_table;

@@ -64,7 +64,11 @@ class Probe:
                 for leaf in zip(*outputs, strict=False)
             ]
         are_alike = first.ops == changed.ops and not first.routes
-        runs = first.epsilon or torch.finfo(torch.float32).eps, are_alike, any(it.draws for it in trials)
+        runs = (
+            first.epsilon or torch.finfo(torch.float32).eps,
+            are_alike,
+            any(it.draws for it in trials),
+        )
         call.judge(list(outputs), differences, runs, is_same)
 
 

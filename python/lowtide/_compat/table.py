@@ -67,6 +67,7 @@ _CONSTRUCTOR = "Tensor.__new__"
 _NEW_CONTEXT = "autograd.function.BackwardCFunction.__init__"
 _BACKWARD = "autograd._engine_run_backward"
 _AFTER_UPDATE = "torch.optim.optimizer:_global_optimizer_post_hooks"
+_AS_GPU = "pass the meta device off as a GPU"
 _STANCE = "torch._dynamo.eval_frame:_stance"
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 
@@ -236,25 +237,36 @@ ESTIMATE = Feature(
     """,
     patches=(
         Patch(_BACKWARD, "_estimate.pretence:ending_backward", "see where a backward ends"),
+        *(
+            Patch(target, f"_estimate.threads:{wrapper}", "follow work into other threads")
+            for target, wrapper in (
+                ("threading:Thread.start", "starting"),
+                ("concurrent.futures:ThreadPoolExecutor.submit", "submitting"),
+                ("nn.Module.__call__", "noticing"),
+                (_BACKWARD, "noticing"),
+            )
+        ),
+        Patch("lowtide:Budget._begin", "_estimate.pretence:noting_limit", "read a budget's limit"),
         _for_a_mode(),
         Patch(_AFTER_UPDATE, "_estimate.pretence:naming_state", "name optimizer state"),
         Patch("Tensor.__format__", "_estimate.pretence:formatting", "print a loss with no value"),
         Patch(
             "__future__.get_swap_module_params_on_conversion",
-            "_estimate.pretence:yes",
+            "_estimate.pretence:swapping",
             "keep shared weights tied in `Module.to`",
         ),
         Patch(_STANCE, "_estimate.pretence:EagerStance", "run compiled code eagerly"),
         *(
-            Patch(target, f"_estimate.pretence:{wrapper}", "pass the meta device off as a GPU")
+            Patch(target, f"_estimate.pretence:{wrapper}", _AS_GPU)
             for target, wrapper in (
                 ("autocast.__init__", "taking_meta"),
                 ("is_autocast_enabled", "taking_meta"),
                 ("get_autocast_dtype", "taking_meta"),
+                ("amp.is_autocast_available", "taking_meta"),
                 ("clear_autocast_cache", "clearing_casts"),
                 ("cuda.amp.common.amp_definitely_not_available", "no"),
                 ("cuda.is_bf16_supported", "yes"),
-                ("cuda.synchronize", "nothing"),
+                ("cuda.synchronize", "not_waiting"),
                 ("torch.utils.checkpoint:_infer_device_type", "naming_cuda"),
                 *(
                     (f"{module}:_get_{kind}_kernels_supported_devices", "listing_meta")
@@ -263,6 +275,33 @@ ESTIMATE = Feature(
                 ),
             )
         ),
+    ),
+)
+
+
+def _for_trainers(module: str, purpose: str, wrappers: dict[str, str]) -> Feature:
+    patches = (Patch(f"{module}:{at}", f"_estimate.{it}", purpose) for at, it in wrappers.items())
+    return Feature(f"estimate, with `{module}`", patches=tuple(patches))
+
+
+# One for each module, which is patched only if the program imports it.
+ESTIMATE_TRAINERS = (
+    _for_trainers("accelerate.state", _AS_GPU, {"PartialState.default_device": "trainers:on_meta"}),
+    _for_trainers("accelerate.accelerator", _AS_GPU, {"is_bf16_available": "pretence:yes"}),
+    _for_trainers(
+        "transformers.training_args",
+        _AS_GPU,
+        {
+            "TrainingArguments.device": "trainers:on_meta",
+            "TrainingArguments.n_gpu": "trainers:one_gpu",
+            "is_torch_bf16_gpu_available": "pretence:yes",
+            "is_torch_tf32_available": "pretence:yes",
+        },
+    ),
+    _for_trainers(
+        "transformers.trainer",
+        "write no checkpoint of weights that have no values",
+        {"Trainer._save_checkpoint": "pretence:nothing", "Trainer.save_model": "pretence:nothing"},
     ),
 )
 

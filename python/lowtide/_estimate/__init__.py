@@ -16,13 +16,14 @@ class Estimate(Measurement):
     """What `estimate` predicts. It has all that a profile has, and:
 
     Attributes:
-        fits: Whether the CUDA allocator could serve every request within the capacity.
+        fits: Whether the CUDA allocator could serve every request within the capacity. It is
+            `None` where that is not known, and the printed answer says why.
         smallest_capacity: The least capacity at which it could.
         floor_bytes: About the lowest `Budget` under which the same steps could run.
     """
 
     def __init__(self, found: dict[str, Any]) -> None:
-        self.fits: bool = found["fits"]
+        self.fits: bool | None = found["fits"]
         self.smallest_capacity: int = found["smallest_capacity"]
         self.floor_bytes: int = found["floor_bytes"]
         self._answer: str = found["text"]
@@ -55,7 +56,7 @@ def estimate(
             "help: write `def train(device):`, build the model in it, and run two steps"
         )
     result = Estimate(emulation.run(fn, _as_text("capacity", capacity), str(gpu)))
-    if not result.peak_active:
+    if not result.peak_active and result.fits is not None:
         raise ValueError(
             "the function made no tensor on the device that it was given\n"
             "help: build the model and its inputs inside `with device:`"

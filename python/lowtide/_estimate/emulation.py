@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.fx.experimental._config
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
-from lowtide._estimate import kernels
+from lowtide._estimate import kernels, threads, trainers
 from lowtide._profile import probes
 from lowtide._torch import bindings, modes
 
@@ -21,6 +22,10 @@ _HELP = (
     "device that the function is given, and use fixed sizes where a size depends on values."
 )
 _MOST_LINES_NAMED = 3
+_CONTIGUOUS_RESULTS = {
+    it.default
+    for it in (aten.huber_loss_backward, aten.mse_loss_backward, aten.smooth_l1_loss_backward)
+}
 
 
 class _Emulation(modes.Mode):
@@ -28,27 +33,46 @@ class _Emulation(modes.Mode):
         super().__init__()
         self._emulator, self._libraries = emulator, libraries
         self._reading_lines: dict[str, None] = {}
-        self._other_devices: set[str] = set()
-        self._has_budget = False
+        self.thread = threading.get_ident()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if probes.has_handler(types):
             return NotImplemented
         kwargs = kwargs or {}
+        if self._emulator.is_over:
+            return func(*args, **kwargs)
         if torch.is_inference_mode_enabled() and _is_composite(func):
             # Autograd, which is off, would have taken it apart.
             with self, C._SetExcludeDispatchKeyGuard(kernels.KEY, False):
                 return func._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = self._read(func, args, kwargs)
         if result is None:
-            result = func(*args, **kwargs)
+            result = _laid_out(func, args, func(*args, **kwargs))
         if isinstance(result, torch.Tensor) and result.device.type not in ("cpu", "meta"):
-            self._other_devices.add(str(result.device))
-        self._has_budget |= modes.hooks_are_ours()
+            self._emulator.doubt(
+                f"Tensors on {result.device} are not counted: use the device that the function is given."
+            )
+        if (
+            func is aten.convolution.default
+            and args[0].is_meta
+            and not torch.backends.cudnn.enabled
+        ):
+            self._emulator.doubt(
+                "Without cuDNN, a convolution unfolds its input, which is not counted."
+            )
+        if modes.hooks_are_ours():
+            self._emulator.note_budget("min", False)
         node = C._current_autograd_node()
         place = (None if node is None else node._sequence_nr(), not C._is_fwd_grad_enabled())
         with C.DisableTorchFunction():
-            self._emulator.op(func, args, kwargs, result, place)
+            is_counted = self._emulator.op(func, args, kwargs, result, place)
+        if is_counted and threading.get_ident() != self.thread:
+            if fronts := kernels.current():
+                fronts.is_involved = True
+            self._emulator.doubt(
+                "Other threads' work was counted in the order in which it ran here, but more of it "
+                "may overlap in a real run."
+            )
         return result
 
     def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -64,6 +88,9 @@ class _Emulation(modes.Mode):
             result = torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device="cpu")
         else:
             return None
+        source = args[1] if func is aten.copy_.default else args[0]
+        if not (source.is_floating_point() or source.dtype is torch.bool):
+            self._emulator.note_integers_read()
         frame: Any = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(self._libraries):
             frame = frame.f_back
@@ -77,10 +104,6 @@ class _Emulation(modes.Mode):
                 f"The code reads values ({', '.join(lines[:_MOST_LINES_NAMED])}{more}). Each was "
                 "taken to be 0 or False, so a real run may take other branches."
             )
-        for device in sorted(self._other_devices):
-            yield f"Tensors on {device} are not counted: use the device that the function is given."
-        if self._has_budget:
-            yield "lowtide's budgets and checkpoints drop nothing here: these are plain steps."
 
 
 @functools.cache
@@ -88,6 +111,22 @@ def _is_composite(op: Any) -> bool:
     is_registered = isinstance(op, torch._ops.OpOverload) and C._dispatch_has_kernel(op.name())
     key = C.DispatchKey.CompositeImplicitAutograd
     return is_registered and bool(C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def _laid_out(func: Any, args: Any, result: Any) -> Any:
+    """Where a meta kernel gives other strides than CUDA's, it would hide a later copy."""
+    if func in _CONTIGUOUS_RESULTS and result.is_meta:
+        return result.contiguous()
+    # An expanded operand, such as a sum's gradient, has no say in the layout.
+    if func is aten.mul.Tensor and result.is_meta and isinstance(other := args[1], torch.Tensor):
+        is_expanded = (
+            isinstance(args[0], torch.Tensor)
+            and args[0].layout is torch.strided
+            and not any(args[0].stride())
+        )
+        if is_expanded and other.is_meta and other.shape == result.shape:
+            return torch.empty_like(other, dtype=result.dtype)
+    return result
 
 
 def _is_host(device: torch.device | None) -> bool:
@@ -106,25 +145,28 @@ def run(function: Callable[[torch.device], object], capacity: str, gpu: str) -> 
     caches = os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
     emulator = _native.profile.Emulator(asking, capacity, gpu, (major, minor), caches)
     mode = _Emulation(emulator, (asking.torch_folder, asking.own_folder))
-    fronts = kernels.Kernels(emulator)
-    with _emulating(mode, fronts):
-        try:
+    followers = threads.Followers(functools.partial(_emulating, mode, emulator))
+    try:
+        with followers.following(), patches.installed(table.ESTIMATE), trainers.pretending():
             function(torch.device("meta"))
-        except Exception as error:
-            error.add_note("\n".join([*mode.assumptions(), _HELP]))
-            raise
-    assumptions = list(mode.assumptions())
-    if fronts.has_recurrence:
-        assumptions.append("cuDNN's recurrent layers are not emulated, so this may be far too low.")
-    return emulator.finish(assumptions)
+    except Exception as error:
+        error.add_note("\n".join([*mode.assumptions(), _HELP]))
+        raise
+    finally:
+        emulator.end()
+    if followers.has_missed_work:
+        emulator.doubt(
+            "A thread that was already running did some of the work, which is not counted."
+        )
+    return emulator.finish(list(mode.assumptions()))
 
 
 @interrupts.contextmanager
-def _emulating(mode: _Emulation, fronts: kernels.Kernels) -> Iterator[None]:
+def _emulating(mode: _Emulation, emulator: _native.profile.Emulator) -> Iterator[None]:
+    """Sets one thread up."""
     config: Any = torch.fx.experimental._config
     with (
-        fronts.in_use(),
-        patches.installed(table.ESTIMATE),
+        kernels.Kernels(emulator, threading.get_ident() == mode.thread).in_use(),
         config.patch(meta_nonzero_assume_all_nonzero=True),
         mode,
     ):

@@ -27,11 +27,12 @@ _thread, _registering = threading.local(), threading.Lock()
 class Kernels:
     """Each kernel returns `None` to leave a call to PyTorch."""
 
-    def __init__(self, emulator: _native.profile.Emulator) -> None:
+    def __init__(self, emulator: _native.profile.Emulator, is_involved: bool) -> None:
         self.emulator = emulator
+        # A thread that the function starts may have nothing to do with the device.
+        self.is_involved = is_involved
         # Autocast's cache: a weight, and its cast, by the weight's id.
         self.casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.has_recurrence = False
         self.by_name: dict[str, Callable[..., Any]] = {
             "aten::_fused_rms_norm": _fused_rms_norm,
             "aten::dropout": _dropout,
@@ -94,7 +95,7 @@ class Kernels:
         return self.casts[id(x)][1]
 
     def _note_recurrence(self, *args: Any, **kwargs: Any) -> None:
-        self.has_recurrence = True
+        self.emulator.doubt("cuDNN's recurrent layers are not emulated, and may need far more.")
 
     def _attention(
         self,
@@ -109,6 +110,19 @@ class Kernels:
         enable_gqa: bool = False,
     ) -> Any:
         inputs = (query, key, value)
+        if torch.__version__ >= "2.16" and all(it.dim() == 3 for it in inputs):
+            # It takes them for the heads of one sample.
+            sample = self._attention(
+                query[None],
+                key[None],
+                value[None],
+                mask,
+                dropout,
+                is_causal,
+                scale=scale,
+                enable_gqa=enable_gqa,
+            )
+            return None if sample is None else sample.squeeze(0)
         given = inputs if mask is None else (*inputs, mask)
         needs_grad = torch.is_grad_enabled() and any(it.requires_grad for it in given)
         cuda = torch.backends.cuda
@@ -144,7 +158,8 @@ class Kernels:
 def current() -> Kernels | None:
     """Those of the estimate that this thread is making."""
     kernels: Kernels | None = getattr(_thread, "kernels", None)
-    return kernels
+    # A thread may outlive it.
+    return None if kernels is None or kernels.emulator.is_over else kernels
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree
 
 from lowtide._compat import C, patches
+from lowtide._engine.budget import _as_text
 from lowtide._estimate.kernels import Kernels, current
 
 Function = Callable[..., Any]
@@ -41,6 +42,16 @@ yes, no, nothing = _answering(True), _answering(False), _answering(None)
 
 
 @_wrapper
+def swapping(kernels: Kernels, real: Function) -> Any:
+    return kernels.is_involved or real()
+
+
+@_wrapper
+def not_waiting(kernels: Kernels, real: Function, *args: Any, **kwargs: Any) -> Any:
+    return None if kernels.is_involved else real(*args, **kwargs)
+
+
+@_wrapper
 def taking_meta(kernels: Kernels, real: Function, *args: Any, **kwargs: Any) -> Any:
     return real(*map(_as_cuda, args), **_pytree.tree_map(_as_cuda, kwargs))
 
@@ -70,6 +81,12 @@ def ending_backward(kernels: Kernels, real: Function, *args: Any, **kwargs: Any)
 
 
 @_wrapper
+def noting_limit(kernels: Kernels, real: Function, budget: Any, *args: Any, **kwargs: Any) -> Any:
+    kernels.emulator.note_budget(_as_text(budget._name, budget._limit), budget._name == "extra")
+    return real(budget, *args, **kwargs)
+
+
+@_wrapper
 def formatting(kernels: Kernels, real: Function, tensor: torch.Tensor, spec: str) -> Any:
     is_number = tensor.is_meta and tensor.dim() == 0
     return format(tensor.item(), spec) if is_number else real(tensor, spec)
@@ -82,7 +99,7 @@ class EagerStance:
         self._real = real
 
     def __getattr__(self, name: str) -> Any:
-        is_ours = name == "stance" and current() is not None
+        is_ours = name == "stance" and (kernels := current()) is not None and kernels.is_involved
         return "force_eager" if is_ours else getattr(self._real, name)
 
 

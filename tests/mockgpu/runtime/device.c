@@ -103,6 +103,9 @@ cudaError_t cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr attribute, int 
     case cudaDevAttrComputeCapabilityMajor: return answer(out, it.major);
     case cudaDevAttrComputeCapabilityMinor: return answer(out, it.minor);
     case cudaDevAttrMaxGridDimX: return answer(out, it.maxGridSize[0]);
+    case cudaDevAttrWarpSize: return answer(out, it.warpSize);
+    case cudaDevAttrMaxThreadsPerBlock: return answer(out, it.maxThreadsPerBlock);
+    case cudaDevAttrMaxThreadsPerMultiProcessor: return answer(out, it.maxThreadsPerMultiProcessor);
     case cudaDevAttrMaxSharedMemoryPerBlock: return answer(out, it.sharedMemPerBlock);
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return answer(out, it.sharedMemPerBlockOptin);
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor:

@@ -2,15 +2,13 @@
 //!
 //! The sizes are those that PyTorch's own host code asks for. Buffers of a few bytes are left out.
 
-use super::Gpu;
 use super::blas::CUBLASLT_WORKSPACE;
+use super::{Gpu, Launch, buffers};
 use crate::TensorShape;
 use crate::tables::OpSet;
 
 /// With more indices than this, the gradient of an embedding sorts them first.
 const UNSORTED_INDICES: u64 = 3072;
-/// The threads that an A100 runs at once. Other cards have within a few times as many.
-const RESIDENT_THREADS: u64 = 108 * 2048;
 
 /// Kernels that copy each argument that is not contiguous.
 const CONTIGUOUS_INPUTS: OpSet = OpSet(
@@ -34,11 +32,19 @@ pub struct Allocations {
 }
 
 impl Allocations {
-    /// For a call of the op `name`, whose first result is `result`.
-    pub fn of(name: &str, inputs: &[&TensorShape], result: &TensorShape, gpu: Gpu) -> Allocations {
+    /// For an op whose buffers are not known, there are none.
+    pub fn of(launch: Launch<'_>, gpu: Gpu) -> Allocations {
+        Allocations::known(launch, gpu).unwrap_or_default()
+    }
+
+    pub(super) fn known(launch: Launch<'_>, gpu: Gpu) -> Option<Allocations> {
         let passing =
             |group: Vec<u64>| Allocations { passing: vec![group], ..Allocations::default() };
-        match (name, inputs) {
+        let Launch { inputs, results, .. } = launch;
+        let Some(result) = results.first() else {
+            return buffers::temporaries(launch).map(passing);
+        };
+        Some(match (launch.functional_name(), inputs) {
             ("addmm" | "_addmm_activation", [bias, left, right]) => {
                 let is_fused = bias.sizes.len() == 1 && right.sizes.iter().all(|&size| size > 1);
                 product(
@@ -52,9 +58,10 @@ impl Allocations {
             }
             // Dropout makes its mask first.
             ("native_dropout", _) => Allocations { late_results: 1, ..Allocations::default() },
-            ("sum" | "mean", [input]) => passing(vec![staging(input, result)]),
-            ("_softmax_backward_data", [gradient, _]) => passing(vec![gradient.bytes()]),
-            ("_safe_softmax", [input]) => passing(vec![input.elements()]),
+            ("_softmax_backward_data", [gradient, output]) => {
+                passing(vec![gradient.bytes(), copy(gradient), copy(output)])
+            }
+            ("_safe_softmax", [input]) => passing(vec![input.elements().max(copy(input))]),
             ("embedding_dense_backward", [gradient, indices]) => {
                 embedding_backward(gradient, indices.elements(), result)
             }
@@ -77,12 +84,16 @@ impl Allocations {
                     ..Allocations::default()
                 }
             }
-            _ => Allocations::default(),
-        }
+            _ => passing(buffers::temporaries(launch)?),
+        })
     }
 }
 
-fn is_contiguous(shape: &TensorShape) -> bool {
+fn copy(shape: &TensorShape) -> u64 {
+    if is_contiguous(shape) { 0 } else { shape.bytes() }
+}
+
+pub(super) fn is_contiguous(shape: &TensorShape) -> bool {
     let mut dimensions =
         shape.sizes.iter().zip(&shape.strides).rev().filter(|&(&size, _)| size != 1);
     let next =
@@ -111,7 +122,9 @@ fn product(left: &TensorShape, right: &TensorShape, workspace: u64) -> Allocatio
         (&[.., rows, columns], &[.., down, across]) => {
             let by_rows = (across == 1 || columns == 1) && (down >= columns || rows == 1);
             let by_columns = (down == 1 || rows == 1) && (across >= rows || columns == 1);
-            if by_rows || by_columns { 0 } else { matrix.bytes() }
+            let is_odd_batch =
+                matrix.sizes.len() == 3 && down != 1 && across != 1 && !is_contiguous(matrix);
+            if (by_rows || by_columns) && !is_odd_batch { 0 } else { matrix.bytes() }
         }
         _ => 0,
     };
@@ -122,33 +135,8 @@ fn product(left: &TensorShape, right: &TensorShape, workspace: u64) -> Allocatio
     }
 }
 
-/// A long sum over rows, as for a bias's gradient, is shared among thread blocks, and each of
-/// their threads gets a place for a whole partial result. That can be more than the input.
-fn staging(input: &TensorShape, result: &TensorShape) -> u64 {
-    let outputs = result.elements();
-    let rows = input.elements() / outputs.max(1);
-    let innermost = input.strides.iter().zip(&input.sizes).rev().find(|(_, size)| **size != 1);
-    let keeps_innermost =
-        result.size_from_end(0) == input.size_from_end(0) && innermost.is_some_and(|it| *it.0 == 1);
-    if outputs < 2 || rows == 0 || !keeps_innermost {
-        return 0;
-    }
-    let vector = 1 << result.size_from_end(0).trailing_zeros().min(2);
-    let most_threads = 512 / vector;
-    let fitted = |count: u64| 1 << count.clamp(1, most_threads).ilog2();
-    let height = fitted(rows).min(most_threads / fitted(outputs / vector).min(32));
-    let width = fitted(outputs / vector).min(most_threads / height);
-    let (each, grid) = (rows.div_ceil(height), (outputs / vector).div_ceil(width));
-    let room = RESIDENT_THREADS / (width * height);
-    if each < 256 || grid > room {
-        return 0;
-    }
-    let blocks = room.div_ceil(grid).clamp(each.div_ceil(256), each.div_ceil(16));
-    u64::from(blocks > 1) * input.item_bytes.max(4) * outputs * blocks * width * vector
-}
-
 fn embedding_backward(gradient: &TensorShape, indices: u64, table: &TensorShape) -> Allocations {
-    let copy = if is_contiguous(gradient) { 0 } else { gradient.bytes() };
+    let copy = copy(gradient);
     if indices <= UNSORTED_INDICES {
         return Allocations { before: vec![copy], ..Allocations::default() };
     }
@@ -218,8 +206,6 @@ mod tests {
     /// The figures are what PyTorch 2.16 asked its allocator for.
     #[test]
     fn large_temporaries_have_their_real_sizes() {
-        assert_eq!(staging(&dense(&[8192, 2048]), &dense(&[1, 2048])), 113_246_208);
-        assert_eq!(staging(&dense(&[600, 1000]), &dense(&[1, 1000])), 0);
         let sorted = embedding_backward(&dense(&[8000, 384]), 8000, &dense(&[5000, 384]));
         assert_eq!(sorted.after.last(), Some(&8_908_800));
         let heads = dense(&[3, 6, 200, 64]);

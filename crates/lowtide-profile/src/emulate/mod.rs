@@ -5,7 +5,7 @@ mod floor;
 use std::collections::BTreeSet;
 
 use lowtide_hooks::journal::Change;
-use lowtide_ops::cuda::{Allocations, Gpu, Unknown, is_in_place_in_backward};
+use lowtide_ops::cuda::{Allocations, Gpu, Launch, Unknown, is_in_place_in_backward};
 use lowtide_ops::{OpClass, Rule, TensorShape};
 use lowtide_timeline::{Device, DeviceKind};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -42,6 +42,10 @@ pub struct Call<'a> {
     pub inputs: Vec<Operand>,
     /// In order.
     pub outputs: Vec<Operand>,
+    /// Its argument `dim`, if it has one.
+    pub dims: Vec<i64>,
+    /// Its argument `accumulate`.
+    pub accumulates: bool,
     /// Identifies the autograd node that is running, in backward.
     pub node: Option<u64>,
     /// A custom Function is running it, so a budget would keep its results.
@@ -67,6 +71,8 @@ pub struct Emulator {
     workspaces: FxHashSet<(u64, bool)>,
     flow: Flow,
     unknowns: BTreeSet<Unknown>,
+    /// The code has read integers, and was told that they are 0.
+    has_read_integers: bool,
 }
 
 impl Emulator {
@@ -82,12 +88,23 @@ impl Emulator {
             workspaces: FxHashSet::default(),
             flow: Flow::default(),
             unknowns: BTreeSet::new(),
+            has_read_integers: false,
         }
     }
 
     /// What is emulated.
     pub fn gpu(&self) -> Gpu {
         self.gpu
+    }
+
+    /// The bytes in use.
+    pub fn active(&self) -> u64 {
+        self.active
+    }
+
+    /// The code has read integers, which may become sizes.
+    pub fn note_integers_read(&mut self) {
+        self.has_read_integers = true;
     }
 
     /// These storages have been freed, in this order, since the last op.
@@ -113,30 +130,38 @@ impl Emulator {
     /// Allocates what `call` did. [`Emulator::conclude`] must follow.
     pub fn run(&mut self, profile: &mut Profile, call: &Call<'_>) {
         let shapes: Vec<_> = call.inputs.iter().map(|input| &input.shape).collect();
-        self.unknowns.extend(Unknown::of(call.name, call.rule, &shapes, self.gpu));
+        let results: Vec<_> = call.outputs.iter().map(|output| &output.shape).collect();
+        let launch = Launch {
+            name: call.name,
+            inputs: &shapes,
+            results: &results,
+            dims: &call.dims,
+            accumulates: call.accumulates,
+        };
+        self.unknowns.extend(Unknown::of(launch, call.rule, self.gpu));
+        if self.has_read_integers && launch.makes_nothing_of_something() {
+            self.unknowns.insert(Unknown::SizeRead);
+        }
         // Some tensors, such as literals, are made without an op.
         call.inputs.iter().for_each(|input| self.place(profile, input));
         self.usage = Usage { before: self.active, peak: self.active };
+        let order = Allocations::of(launch, self.gpu);
         if let ([result], [operand, ..]) = (&call.outputs[..], &call.inputs[..])
             && call.node.is_some()
             && is_in_place_in_backward(call.name)
             && !operand.is_view
             && (result.bytes == operand.bytes && result.key != operand.key)
         {
+            self.pass(profile, order.passing);
             self.postponed = Some((result.clone(), operand.key));
             return;
         }
 
-        let of = |result: &Operand| Allocations::of(call.name, &shapes, &result.shape, self.gpu);
-        let order = call.outputs.first().map(of).unwrap_or_default();
         let mut held: Vec<_> = order.before.iter().map(|&it| self.take(profile, it)).collect();
         let (late, early) = call.outputs.split_at(order.late_results);
         early.iter().chain(late).for_each(|result| self.place(profile, result));
         held.extend(order.after.iter().map(|&bytes| self.take(profile, bytes)));
-        for group in order.passing {
-            let blocks: Vec<_> = group.into_iter().map(|bytes| self.take(profile, bytes)).collect();
-            blocks.into_iter().for_each(|block| self.give(profile, block));
-        }
+        self.pass(profile, order.passing);
         match order.workspace {
             Some(bytes) if !self.gpu.keeps_workspaces => held.push(self.take(profile, bytes)),
             Some(bytes) if self.workspaces.insert((bytes, call.node.is_some())) => {
@@ -148,6 +173,14 @@ impl Emulator {
             _ => {}
         }
         held.into_iter().rev().for_each(|block| self.give(profile, block));
+    }
+
+    /// Takes each group of blocks, and gives it back.
+    fn pass(&mut self, profile: &mut Profile, groups: Vec<Vec<u64>>) {
+        for group in groups {
+            let blocks: Vec<_> = group.into_iter().map(|bytes| self.take(profile, bytes)).collect();
+            blocks.into_iter().for_each(|block| self.give(profile, block));
+        }
     }
 
     /// Notes how `call` fits into its step, once it is known whether it belongs to a forward.
@@ -169,20 +202,40 @@ impl Emulator {
 
     /// What the ops that ran add to the estimate's assumptions.
     pub fn caveats(&self) -> Vec<String> {
-        let caveats = self.unknowns.iter().map(|unknown| match unknown {
-            Unknown::ConvolutionWorkspace => "cuDNN's workspaces for convolutions are not counted.",
-            Unknown::AttentionKernel => {
-                "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in."
+        let caveats = self.unknowns.iter().filter_map(|unknown| match unknown {
+            Unknown::ConvolutionWorkspace => {
+                Some("cuDNN's workspaces for convolutions are not counted.")
             }
+            Unknown::AttentionKernel => Some(
+                "Where this GPU picks cuDNN's attention, the flash or efficient kernel stands in.",
+            ),
             Unknown::ResultSize => {
-                "Where a size depends on values, every element is taken to be selected."
+                Some("Where a size depends on values, every element is taken to be selected.")
             }
+            Unknown::SizeRead | Unknown::Buffers(_) => None,
         });
         let one_step = (self.flow.iterations() == 1).then_some(
             "Only one step ran. Later ones often need more, as optimizer state is there from their \
              start: run two.",
         );
         caveats.chain(one_step).map(String::from).collect()
+    }
+
+    /// Why the ops that ran may need more than was counted.
+    pub fn doubts(&self) -> Vec<String> {
+        let names = self.unknowns.iter().filter_map(|unknown| match unknown {
+            Unknown::Buffers(name) => Some(name.as_str()),
+            _ => None,
+        });
+        let names = names.collect::<Vec<_>>().join(", ");
+        let buffers = (!names.is_empty())
+            .then(|| format!("The temporary buffers of these ops are not known: {names}."));
+        let size = self.unknowns.contains(&Unknown::SizeRead).then(|| {
+            "A tensor came out empty after the code read an integer, which is 0 here. Use a fixed \
+             size in its place."
+                .to_owned()
+        });
+        buffers.into_iter().chain(size).collect()
     }
 
     /// Gives `operand`'s storage a block, if it is new or has been resized.

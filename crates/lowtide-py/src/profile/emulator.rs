@@ -1,11 +1,12 @@
 //! Reads ops on the meta device for the emulator, and hands back its estimate.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_ops::TensorShape;
 use lowtide_ops::cuda::{Attention, Cast, Gpu};
 use lowtide_profile::emulate::{self, Call, Operand};
-use lowtide_profile::{Estimate, Phase};
+use lowtide_profile::{Circumstances, Estimate, Phase};
 use lowtide_text::Limit;
 use lowtide_timeline::cuda::Settings;
 use pyo3::exceptions::PyValueError;
@@ -56,6 +57,7 @@ struct Emulation {
     operators: Operators,
     watched: FxHashMap<u64, Py<PyWeakrefReference>>,
     freed: Freed,
+    code: Circumstances,
 }
 
 impl Emulation {
@@ -97,6 +99,7 @@ pub struct Emulator {
     gpu: Gpu,
     capacity: u64,
     settings: Settings,
+    is_over: AtomicBool,
 }
 
 impl Emulator {
@@ -133,11 +136,13 @@ impl Emulator {
             operators: Operators::default(),
             watched: FxHashMap::default(),
             freed: Freed::default(),
+            code: Circumstances::default(),
         };
-        Ok(Emulator { state: Mutex::new(state), gpu, capacity, settings })
+        Ok(Emulator { state: Mutex::new(state), gpu, capacity, settings, is_over: false.into() })
     }
 
     /// `func` has run. `place` is autograd's running node, and whether a custom Function is.
+    /// Returns whether it concerned the device.
     fn op(
         &self,
         func: &Bound<'_, PyAny>,
@@ -145,28 +150,78 @@ impl Emulator {
         kwargs: &Bound<'_, PyDict>,
         result: &Bound<'_, PyAny>,
         place: (Option<u64>, bool),
-    ) -> PyResult<()> {
+    ) -> PyResult<bool> {
         let py = func.py();
         let state = &mut *self.state(py);
         let operator = state.operators.get(func)?;
-        let mut inputs = Vec::new();
+        let (mut inputs, mut dims, mut accumulates) = (Vec::new(), Vec::new(), false);
         for (index, name) in operator.argument_names.iter().enumerate() {
             if let Some(value) = args.get_item(index).ok().or(kwargs.get_item(name)?) {
                 inputs.extend(state.read(&value, operator.rule.writes[index])?);
+                accumulates |= name == "accumulate" && value.is_truthy()?;
+                if name == "dim" || name == "dims" {
+                    dims = value
+                        .extract()
+                        .or_else(|_| value.extract().map(|it| vec![it]))
+                        .unwrap_or_default();
+                }
             }
         }
         let outputs = state.read(result, false)?;
         if inputs.is_empty() && outputs.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
-        let name = operator.name.split('.').nth(1).unwrap_or_default();
+        // Other libraries' ops keep their namespace, as in `xformers.attend`.
+        let name = operator.name.strip_prefix("aten.").unwrap_or(&operator.name);
+        let name = name.rsplit_once('.').map_or(name, |(name, _overload)| name);
         let (node, in_function) = place;
-        let call = Call { name, rule: &operator.rule, inputs, outputs, node, in_function };
+        let call = Call {
+            name,
+            rule: &operator.rule,
+            inputs,
+            outputs,
+            dims,
+            accumulates,
+            node,
+            in_function,
+        };
         state.emulator.run(&mut state.observer.profile, &call);
         let op = state.observer.profile.labels.name(&operator.name);
         let phase = state.observer.claim(py, 0, true, op)?;
         state.emulator.conclude(&call, phase == Some(Phase::Forward));
-        Ok(())
+        Ok(true)
+    }
+
+    /// The steps may need more than is counted, for this reason.
+    fn doubt(&self, py: Python<'_>, reason: String) {
+        let doubts = &mut self.state(py).code.doubts;
+        if !doubts.contains(&reason) {
+            doubts.push(reason);
+        }
+    }
+
+    fn note_integers_read(&self, py: Python<'_>) {
+        self.state(py).emulator.note_integers_read();
+    }
+
+    /// lowtide would recompute from here on, under a limit as `Budget` takes it.
+    fn note_budget(&self, py: Python<'_>, limit: &str, is_extra: bool) {
+        let state = &mut *self.state(py);
+        let total = match Limit::parse(limit) {
+            Ok(Limit::Bytes(bytes)) => Some(bytes + u64::from(is_extra) * state.emulator.active()),
+            _ => None,
+        };
+        state.code.budget = Some(total.into_iter().chain(state.code.budget.flatten()).min());
+    }
+
+    /// The function has returned, though threads that it started may go on.
+    fn end(&self) {
+        self.is_over.store(true, Ordering::Relaxed);
+    }
+
+    #[getter]
+    fn is_over(&self) -> bool {
+        self.is_over.load(Ordering::Relaxed)
     }
 
     fn end_backward(&self, py: Python<'_>) -> PyResult<()> {
@@ -201,12 +256,13 @@ impl Emulator {
     }
 
     fn finish(&self, py: Python<'_>, assumptions: Vec<String>) -> PyResult<Findings> {
-        let Emulation { observer, emulator, .. } = &*self.state(py);
+        let Emulation { observer, emulator, code, .. } = &*self.state(py);
+        let code = Circumstances { assumptions, ..code.clone() };
         let profile = &observer.profile;
-        let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, assumptions)
+        let estimate = Estimate::new(profile, emulator, self.capacity, &self.settings, code)
             .map_err(crate::errors::planner_error)?;
         Ok(Findings {
-            fits: estimate.verdict.fits,
+            fits: estimate.fits(),
             smallest_capacity: estimate.verdict.smallest_capacity,
             floor_bytes: estimate.floor,
             text: estimate.to_string(),
@@ -218,7 +274,7 @@ impl Emulator {
 /// What an estimate found.
 #[derive(IntoPyObject)]
 pub struct Findings {
-    fits: bool,
+    fits: Option<bool>,
     smallest_capacity: u64,
     floor_bytes: u64,
     text: String,
