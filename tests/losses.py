@@ -160,7 +160,9 @@ def entropy(batch, logits):
 def by_hand(batch, logits):
     logits = upcast(logits)
     lowered = logits - logits.max(-1, keepdim=True).values
-    return (lowered.exp().sum(-1).log() - lowered.gather(-1, batch.tokens[..., None])[..., 0]).mean()
+    return (
+        lowered.exp().sum(-1).log() - lowered.gather(-1, batch.tokens[..., None])[..., 0]
+    ).mean()
 
 
 def top_k(batch, logits):

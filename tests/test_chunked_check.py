@@ -55,9 +55,9 @@ def test_rows_that_depend_on_each_other_are_refused_every_time(name, around):
     chunked, x = lowtide.chunked(MIXING[name](), SIZE), torch.randn(ROWS, 5, 8)
     autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=around == "autocast")
     for _ in range(2):
-        with autocast, torch.set_grad_enabled(around != "no_grad"):
-            with pytest.raises(ValueError, match=r"split=|output differs"):
-                chunked(x)
+        refusal = pytest.raises(ValueError, match=r"split=|output differs")
+        with autocast, torch.set_grad_enabled(around != "no_grad"), refusal:
+            chunked(x)
 
 
 class Experts(nn.Module):
@@ -70,6 +70,11 @@ class Experts(nn.Module):
         for index, expert in enumerate(self.experts):
             y[choice == index] = expert(x[choice == index]).to(y.dtype)
         return y
+
+
+def with_own_generator():
+    own = np.random.default_rng(0)
+    return lambda x: x + own.normal(size=8).sum()
 
 
 def forces(x):
@@ -85,9 +90,7 @@ INDEPENDENT = {
     "norms": lambda: nn.Sequential(nn.InstanceNorm1d(5), nn.BatchNorm1d(5).eval(), nn.Dropout1d()),
     "experts": Experts,
     "noise": lambda: lambda x: x + torch.randn_like(x) * random.random() + np.random.rand(),
-    "a generator of its own": lambda: (
-        lambda x, own=np.random.default_rng(0): x + own.normal(size=8).sum()
-    ),
+    "a generator of its own": with_own_generator,
     "masked scores": lambda: lambda x: x.masked_fill(x > 0, -torch.inf),
     "a lazy layer": lambda: nn.LazyLinear(4),
     "a gradient": lambda: forces,

@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 def take_apart(
     value: Any, path: list[str], position: int | None, leaves: list[Leaf], rows: Rows | None = None
 ) -> Builder:
-    """Appends the leaves of `value`. A list without tensors is one leaf, and so is one of samples."""
+    """Appends the leaves of `value`. A list of samples, or one without tensors, is one leaf."""
     parts = _parts(value)
     inner: list[Leaf] = []
     builders = {

@@ -169,8 +169,8 @@ impl Runs {
             ..0.02 => 0.1,
             _ => 0.3,
         };
-        let can_reshape = !self.draws && !(found.is_discrete && rounding > 1e-3);
-        let reshaped = if can_reshape { rounding } else { f64::INFINITY };
+        let may_flip = found.is_discrete && rounding > 1e-3;
+        let reshaped = if self.draws || may_flip { f64::INFINITY } else { rounding };
         // In FP8, rows may share a scale.
         let alike = if self.epsilon < 0.02 { rounding.min(1e-4) } else { reshaped };
         let among_others = if self.are_alike { alike } else { reshaped };

@@ -174,7 +174,7 @@ class _Runner:
             )
         leaves, positional, keywords = _arguments(owner, args, kwargs)
         prober = self._probe if self._probe and probe.is_possible(leaves) else None
-        modes = prober and prober.modes_of_modules()
+        modes = prober.modes_of_modules() if prober else None
         call = _native.ChunkedCall(leaves, self.split, self.size, self._chunker, recorder, modes)
         is_on_cpu = all(leaf.value.is_cpu for leaf in leaves if leaf.shape is not None)
         if recorder is not None and not recorder.in_block and is_on_cpu:
@@ -219,7 +219,7 @@ class _Runner:
                 joined = build(map(_join, zip(*outputs, strict=True), call.is_per_row))
             outputs.clear()
             del build
-        self.last = call.finish(prober and prober.modes_of_modules())
+        self.last = call.finish(prober.modes_of_modules() if prober else None)
         warning = call.warning(_has_bfloat16_weights(owner))
         if warning and not self._has_warned:
             self._has_warned = True

@@ -129,7 +129,8 @@ def _name_of(layer: torch.nn.Module, snapshot: Snapshot) -> str:
 
 def _differences(values: list[Any], reads_batch: bool) -> Differences:
     if not all(isinstance(it, torch.Tensor) for it in values):
-        return Differences(0.0, *(float(not are_equal(values[0], it)) for it in values[2:]))
+        neighbours, moved = (float(not are_equal(values[0], it)) for it in values[2:])
+        return Differences(0.0, neighbours, moved)
     first, repeated, changed, smaller = map(_as_floats, values)
     pairs = [(first, repeated), (first, changed), (first, smaller)]
     if [it.shape[:1] for it in (first, changed, smaller)] == [(3,), (3,), (2,)]:

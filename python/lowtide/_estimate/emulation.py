@@ -50,7 +50,8 @@ class _Emulation(modes.Mode):
             result = _laid_out(func, args, func(*args, **kwargs))
         if isinstance(result, torch.Tensor) and result.device.type not in ("cpu", "meta"):
             self._emulator.doubt(
-                f"Tensors on {result.device} are not counted: use the device that the function is given."
+                f"Tensors on {result.device} are not counted: use the device that the function "
+                "is given."
             )
         if (
             func is aten.convolution.default

@@ -56,7 +56,9 @@ class Bindings:
         skipped = C._dispatch_keyset_full() - below_python - self.lazy_bit_keys - usual
         self.below_autograd = functools.partial(C._ForceDispatchKeyGuard, usual, skipped)
         views = key_set("ADInplaceOrView")
-        self.below_views = functools.partial(C._ForceDispatchKeyGuard, usual - views, skipped | views)
+        self.below_views = functools.partial(
+            C._ForceDispatchKeyGuard, usual - views, skipped | views
+        )
         self.no_torch_function = C.DisableTorchFunction
         self.has_function_mode = C._is_torch_function_mode_enabled
         self.dispatch_mode_count = C._len_torch_dispatch_stack

@@ -76,7 +76,7 @@ class StoredFp8Linear(Fp8Linear):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name in _STORED_NAMES:
             if type(stored := getattr(self, name)) is nn.Parameter:
                 self.register_parameter(name, Codes(stored, requires_grad=False))

@@ -40,7 +40,7 @@ class Codes(nn.Parameter):
         with C.DisableTorchFunctionSubclass():
             if torch.compiler.is_compiling():
                 return func(*args, **(kwargs or {}))
-            first = args[0] if args else None
+            first: Any = args[0] if args else None
             if func is torch._foreach_copy_:
                 for target, source in zip(first, args[1], strict=True):
                     target._take(source) if isinstance(target, cls) else target.copy_(source)
