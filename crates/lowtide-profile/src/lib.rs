@@ -11,7 +11,7 @@ mod profile;
 mod text;
 
 pub use calls::{Calls, Code};
-pub use estimate::Estimate;
+pub use estimate::{Circumstances, Estimate};
 pub use history::{HISTORY_EVENTS, refine};
 pub use models::{ModelId, Models};
 pub use profile::{Entry, Owner, Phase, Profile, Site};
