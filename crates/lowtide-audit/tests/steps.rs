@@ -127,7 +127,13 @@ fn place() -> Place {
 fn negation() -> (Call, [Toy; 1]) {
     let rule = Rule { overwrites: vec![false], ..Rule::of(&Schema::default()) };
     let rule = Arc::new(AuditRule::of(&place().op, &["self".into()], &rule));
-    let call = Call { rule, args: vec![(0, Arg::Tensor(0))], positional: 1, written: Vec::new() };
+    let call = Call {
+        rule,
+        args: vec![(0, Arg::Tensor(0))],
+        positional: 1,
+        written: Vec::new(),
+        is_decomposed: false,
+    };
     (call, [Toy::new(Spec::dense(Dtype::F32, &[3]), &[1.0, 2.0, 3.0])])
 }
 
@@ -155,7 +161,7 @@ fn a_fault_is_found_once_and_repaired_each_time() -> Sure<()> {
             })?;
             let mut device = Device(kernel, kernel(&operands[0]));
             let actual = vec![Some(device.1.clone())];
-            let outcome = check(&mut device, call, operands, &brief, copies, actual)?;
+            let outcome = check(&mut device, call, operands, &brief, &copies, actual)?;
             audit.conclude(&place(), outcome).unwrap();
             assert_eq!(operands[0].values(), [1.0, 2.0, 3.0]);
             assert_eq!(device.1.values(), [-1.0, -2.0, -3.0]);
