@@ -90,6 +90,7 @@ pub fn begin<B: Backend>(
     session.tape.reclaim_live();
     ended?;
     session.begin_iteration()?;
+    session.confirm_copies()?;
     if let Some(tracer) = session.tracer_mut() {
         tracer.end_run()
     }
@@ -177,8 +178,9 @@ fn serve<B: Backend>(
         .into_iter()
         .flat_map(|it| needs.iter().map(|&id| it.structure_of(id).0));
     let structure = Digest(parts.fold(ids.len() as u64, u64::wrapping_add));
+    let position = handles.iter().map(|handle| handle.position).max().unwrap_or_default();
+    session.note_node(position);
     if let Some(backward) = session.backward() {
-        let position = handles.iter().map(|handle| handle.position).max().unwrap_or_default();
         (backward.node, backward.position, backward.handle) = (node, position, Some(id));
     }
 
@@ -188,7 +190,7 @@ fn serve<B: Backend>(
     early.retain(|&value| session.units.may_replay(value, handles[0].unit));
     let approximated = bring_in(session, &needs, early)?;
     let may_follow = session.backward().is_none_or(|backward| backward.request.retains_graph);
-    for value in needs {
+    for &value in &needs {
         let checksums = session.checksum_cost(value);
         if !session.tape.store().is_root(value)
             && let Some(tracer) = session.tracer_mut()
@@ -199,6 +201,7 @@ fn serve<B: Backend>(
             session.tape.lend(value, may_follow);
         }
     }
+    needs.iter().try_for_each(|&value| session.fetch_saved(value).map(drop))?;
     if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
         let store = session.tape.store();
         let values = handles.iter().filter_map(|it| it.value.or_else(|| store.value_at(it.key?)));
@@ -282,6 +285,9 @@ pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<()
         step.expect_gradients(Bytes::ZERO)
     }
     let mut done = session.end_event(false);
+    if has_completed {
+        done = done.and_then(|()| session.offload_if_short(Bytes::ZERO, Bytes::ZERO));
+    }
     let Some(backward) = session.set_backward(None) else { return done };
     let Request { retains_graph, creates_graph, .. } = backward.request;
     if let Some(step) = session.step.as_mut() {
@@ -300,7 +306,7 @@ pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<()
             }
         }
     }
-    let settled = session.settle_checksums();
+    let settled = session.end_transfers(has_completed).and(session.settle_checksums());
     let stopped = if session.regions.depth() == 0 { session.stop_recording() } else { Ok(()) };
     let is_sound = has_completed && settled.is_ok();
     let judged =

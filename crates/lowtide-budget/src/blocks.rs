@@ -8,6 +8,7 @@ use crate::calls::Progress;
 use crate::device::DeviceProfile;
 use crate::error::Done;
 use crate::meter::{Gauge, Meter};
+use crate::offloading::make_way;
 use crate::report::Report;
 use crate::session::Session;
 use crate::step::Step;
@@ -25,6 +26,7 @@ pub enum Ending {
 
 /// Opens a block on a device that, for `"auto"`, has `free` more bytes. If one is open, it moves
 /// there with no verdict; otherwise `budget` is asked. Returns the most that may be in use.
+/// The block may be open even after an error.
 pub fn enter<B: Backend>(
     session: &mut Session<B>,
     budget: impl FnOnce() -> Result<Budget, B::Error>,
@@ -32,14 +34,20 @@ pub fn enter<B: Backend>(
     gauge: Gauge<B::Error>,
     free: Bytes,
 ) -> Done<Option<Bytes>, B> {
-    let meter = Meter::new(gauge)?;
-    let budget = session.step.take().map_or_else(budget, |step| Ok(step.into_budget()))?;
+    let mut meter = Meter::new(gauge)?;
+    let mut budget = session.step.take().map_or_else(budget, |step| Ok(step.into_budget()))?;
+    let before = meter.now();
+    let made_way = make_way(session.backend(), &mut budget, (before, free));
+    let restarted = meter.restart();
+    let free = free.saturating_add(before).above(meter.now());
     let smallest =
         if session.preferences.forces_replay() { Bytes(1) } else { device.smallest_freed };
     session.tape.locks().set_smallest_candidate(smallest);
     session.tape.mark_peak();
     let step = Step::new(budget, device, meter, free, &session.tape);
-    Ok(session.step.insert(Box::new(step)).judge().ceiling())
+    let ceiling = session.step.insert(Box::new(step)).judge().ceiling();
+    made_way.and(restarted)?;
+    session.end_transfers(false).map(|()| ceiling)
 }
 
 /// Closes the open block. The budget comes back whatever the verdict, and so does a report. But
@@ -60,7 +68,10 @@ pub fn exit<B: Backend>(
         session.units.leave_all();
         so_far = so_far.and(session.stop_recording());
     }
-    so_far = so_far.and(session.leave_allocator());
+    so_far = so_far.and(session.end_transfers(false)).and(session.leave_allocator());
+    if is_step {
+        session.note_offloaded_step(ending == Ending::Normal);
+    }
     let (step, tape) = (session.step.take()?, &mut session.tape);
     let (budget, report, verdict) =
         step.close(tape, so_far, is_complete, ending == Ending::OutOfMemory);
@@ -76,6 +87,11 @@ pub fn before_update<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done
     session.end_event(false)?;
     session.make_room(bytes)?;
     session.step.as_mut().map_or(Ok(()), |step| step.judge_update(&mut session.tape, bytes))
+}
+
+/// The open block's budget.
+pub fn budget<B: Backend>(session: &mut Session<B>) -> Option<&mut Budget> {
+    session.step.as_mut().map(|step| step.budget_mut())
 }
 
 /// An outermost module call has returned.

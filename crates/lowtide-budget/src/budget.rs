@@ -45,6 +45,7 @@ pub(crate) struct Learned {
     pub slack: Slack,
     pub autotuning: Autotuning,
     pub tiling: Lessons,
+    pub offloading: crate::offloading::Lessons,
     /// Sites that failed to replay.
     pub distrusted: FxHashSet<Site>,
     /// The most that one op has returned.

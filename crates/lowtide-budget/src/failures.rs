@@ -1,7 +1,9 @@
 //! Puts together what an out-of-memory error says.
 
 use lowtide_tape::{Backend, Tape, Work};
-use lowtide_text::{BudgetFailure, Census, Floor, Limit, LimitKind, Note, Refusal, Stage};
+use lowtide_text::{
+    BudgetFailure, Census, Floor, Limit, LimitKind, Note, Offloaded, Refusal, Stage,
+};
 use lowtide_units::Bytes;
 
 use crate::error::Done;
@@ -55,6 +57,12 @@ impl Shortage {
         }
     }
 
+    /// Before an optimizer's step that would take `total` bytes, and that cannot spill for this reason.
+    pub fn before_update(terms: Terms, (now, total): (Bytes, Bytes), notes: Vec<Note>) -> Shortage {
+        let floor = Floor { bytes: total.above(terms.offset), is_lower_bound: true };
+        Shortage { floor, notes, ..Shortage::in_update(terms, now, Bytes::ZERO) }
+    }
+
     /// The device's name.
     pub fn device(&self) -> &str {
         &self.terms.device
@@ -69,7 +77,7 @@ impl Shortage {
     pub fn explain<B: Backend>(
         self,
         tape: &Tape<B>,
-        census: Census,
+        (census, offloaded, unused_tier): (Census, Offloaded, Option<&'static str>),
         refusal: Option<(Refusal, Option<u64>)>,
     ) -> BudgetFailure {
         let Shortage { terms, floor, inexact_floor, tiled_logits, mut moment, stage, notes } = self;
@@ -103,6 +111,8 @@ impl Shortage {
             site: site.filter(|_| made_node != Some(0)),
             refusal,
             holders,
+            offloaded,
+            unused_tier,
             room,
             logits,
             is_at_logits,

@@ -213,6 +213,8 @@ impl PendingOp {
             }
         }
 
+        session.note_work(op.cost);
+
         let mut versions = SmallVec::<[(ValueId, ValueId); 1]>::new();
         for &old in &self.written {
             let is_two_valued = match intent.values {
@@ -415,6 +417,7 @@ pub fn pack<B: Backend>(
         }
     }
     let (position, unit) = (session.tape.graph().next_position(), session.units.current());
+    session.note_saving(position);
     let handle = Handle { value, key, node, position, unit };
     Ok(Some((session.tape.pack(handle, Bytes(shape.bytes()), Digest::of(shape)), value)))
 }

@@ -22,6 +22,7 @@ pub mod intent;
 mod logits;
 mod meter;
 mod moment;
+pub mod offloading;
 mod passthrough;
 mod phase;
 mod pinning;

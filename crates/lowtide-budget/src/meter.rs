@@ -24,6 +24,8 @@ pub(crate) struct Meter<E> {
     gauge: Gauge<E>,
     /// Gradients that the gauge cannot see.
     unseen: Bytes,
+    /// What offloading holds in reserve, which counts as in use but is no part of a true peak.
+    padding: Bytes,
     /// The last reading, with the peak of them all.
     overall: Reading,
 }
@@ -31,14 +33,34 @@ pub(crate) struct Meter<E> {
 impl<E> Meter<E> {
     pub fn new(mut gauge: Gauge<E>) -> Result<Self, E> {
         let now = gauge()?.now;
-        Ok(Meter { gauge, unseen: Bytes::ZERO, overall: Reading { now, peak: now } })
+        Ok(Meter {
+            gauge,
+            unseen: Bytes::ZERO,
+            padding: Bytes::ZERO,
+            overall: Reading { now, peak: now },
+        })
     }
 
     pub fn read(&mut self) -> Result<Reading, E> {
         let seen = (self.gauge)()?;
         let reading = Reading { now: seen.now + self.unseen, peak: seen.peak + self.unseen };
         self.overall = Reading { peak: reading.peak.max(self.overall.peak), ..reading };
-        Ok(reading)
+        Ok(Reading { now: reading.now + self.padding, peak: reading.peak + self.padding })
+    }
+
+    /// Forgets the peak so far.
+    pub fn restart(&mut self) -> Result<(), E> {
+        let now = (self.gauge)()?.now;
+        self.overall = Reading { now, peak: now };
+        Ok(())
+    }
+
+    pub fn padding(&self) -> Bytes {
+        self.padding
+    }
+
+    pub fn set_padding(&mut self, bytes: Bytes) {
+        self.padding = bytes;
     }
 
     pub fn set_unseen(&mut self, bytes: Bytes) {
@@ -46,7 +68,7 @@ impl<E> Meter<E> {
     }
 
     pub fn now(&self) -> Bytes {
-        self.overall.now
+        self.overall.now + self.padding
     }
 
     pub fn peak(&self) -> Bytes {

@@ -54,6 +54,12 @@ impl Preferences {
         let typical = self.sizes.1 / self.sizes.0.max(1.0);
         Bytes((typical * (6.0 * saved.0 as f64 / typical.max(1.0)).cbrt()) as u64)
     }
+
+    /// The same with one extra forward, which takes about the square root of `4n`.
+    fn comfort(&self, saved: Bytes) -> Bytes {
+        let typical = self.sizes.1 / self.sizes.0.max(1.0);
+        Bytes((2.0 * (typical * saved.0 as f64).sqrt()) as u64).min(saved)
+    }
 }
 
 enum Mode<'a, B: Backend> {
@@ -120,6 +126,11 @@ impl<'a, B: Backend> Policy<'a, B> {
     /// What to keep of the saved values so as not to thrash.
     pub fn allowance(&self) -> Bytes {
         self.preferences.least_allowance(self.tape.store().plain_saved_bytes())
+    }
+
+    /// What to keep of them where each replay would fetch its weights again.
+    pub fn comfort(&self) -> Bytes {
+        self.preferences.comfort(self.tape.store().plain_saved_bytes())
     }
 
     /// What is kept beyond the [allowance](Policy::allowance).

@@ -167,7 +167,9 @@ impl<B: Backend> Session<B> {
         loop {
             match work(self) {
                 Err(error) if self.is_refused(&error) && may_repeat(self) => {
-                    if !relieve(self, request, attempts)? {
+                    let is_relieved = relieve(self, request, attempts)?
+                        || self.move_lasting(request)? > Some(Bytes::ZERO);
+                    if !is_relieved {
                         return Err(error);
                     }
                 }

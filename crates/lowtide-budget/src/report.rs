@@ -69,6 +69,8 @@ pub(crate) struct Costs {
     pub replay: Nanos,
     /// On an asynchronous device this overlaps with the kernels, and is left out.
     pub recording: Nanos,
+    /// For transfers.
+    pub waits: Nanos,
     /// The whole plain step.
     pub plain: Nanos,
 }
@@ -112,7 +114,8 @@ impl Report {
                 limit: limit.above(evidence.offset),
                 peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),
                 slowdown: iterations * outcome.delay.share_of(costs.plain)
-                    + costs.recording.share_of(costs.plain),
+                    + (costs.recording + costs.waits).share_of(costs.plain),
+                offloaded: self.summary.offloading.held,
             }
         };
         let found = Planner::new(&trace.problem, Effort::Normal).frontier(MIN_FORWARDS, POINTS)?;

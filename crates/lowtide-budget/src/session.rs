@@ -107,6 +107,11 @@ impl<B: Backend> Session<B> {
         self.phase.backward().is_some()
     }
 
+    /// Whether one has that builds no graph.
+    pub fn in_plain_backward(&self) -> bool {
+        self.phase.backward().is_some_and(|it| !it.request.creates_graph)
+    }
+
     /// Whether ops are being recorded.
     pub fn is_recording(&self) -> bool {
         self.phase.is_recording()
@@ -131,6 +136,7 @@ impl<B: Backend> Session<B> {
 
     /// Waits for the device's comparisons so far, and raises if one failed.
     pub fn settle_checksums(&mut self) -> Done<(), B> {
+        self.settle_transfers()?;
         self.tape.settle(!self.in_backward()).map_err(|error| self.distrust(error))
     }
 
@@ -232,6 +238,7 @@ impl<B: Backend> Session<B> {
     pub(crate) fn begin_iteration(&mut self) -> Done<(), B> {
         if self.step.as_ref().is_some_and(|step| !step.is_in_iteration()) {
             self.end_event(false)?;
+            self.open_windows()?;
             self.observe()?;
             if let Some(step) = self.step.as_mut() {
                 step.begin_recording(self.preferences.forces_replay())
@@ -281,7 +288,13 @@ impl<B: Backend> Session<B> {
     /// Makes room for the present event's own work, and starts to measure it.
     pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
         let growth = growth.max(self.step.as_ref().map_or(growth, |it| it.scaled_growth(work)));
-        self.make_room(growth)?;
+        // An estimate is cautious, and no ground for starting to offload.
+        let sure = match self.step.as_ref().filter(|it| it.learned().growths.get(work).is_none()) {
+            Some(step) => growth.above(step.device().workspace) / 4 * 3,
+            None => growth,
+        };
+        self.offload_if_short(growth, sure)?;
+        self.evict_for(growth)?;
         self.forestall_refusals()?;
         if let Some(step) = self.step.as_mut() {
             step.begin_work(self.tape.graph(), work, growth, is_trial)
@@ -291,6 +304,11 @@ impl<B: Backend> Session<B> {
 
     /// An estimate that does not fit may still be too cautious, so the work goes ahead regardless.
     pub(crate) fn make_room(&mut self, need: Bytes) -> Done<(), B> {
+        self.offload_if_short(need, need)?;
+        self.evict_for(need)
+    }
+
+    fn evict_for(&mut self, need: Bytes) -> Done<(), B> {
         self.with_replayer(|replayer, session| replayer.make_room(session, need)).map(drop)
     }
 
@@ -377,7 +395,9 @@ impl<B: Backend> Session<B> {
 
     pub(crate) fn poll(&mut self, is_full: bool) -> Done<(), B> {
         let released = self.tape.poll(is_full)?;
+        let offloaded = released.iter().try_for_each(|&id| self.offload_released(id));
         self.trace_changes();
+        offloaded?;
         for id in released {
             if self.step.is_some() && self.tape.graph().contains(id) {
                 self.offer_forms(id)?;
@@ -491,6 +511,10 @@ impl<B: Backend> Machine for Session<B> {
     }
 
     fn run(&mut self, op: OpId, consumed: &[ValueId]) -> Done<(), B> {
+        let growth = self.tape.graph()[op].growth;
+        self.offload_if_short(growth, growth)?;
+        self.fetch_inputs(op)?;
+        self.note_work(self.tape.graph()[op].cost);
         let graph = self.tape.graph();
         let checked = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
         let overhead = REPLAY_COST + checked.map(|id| self.checksum_cost(id)).sum();

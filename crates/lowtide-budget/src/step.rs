@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lowtide_plan::Graph;
 use lowtide_tape::{Backend, Tape};
-use lowtide_text::{Counting, Note, Shortfall, Stage};
+use lowtide_text::{Counting, Note, Offloaded, Shortfall, Stage};
 use lowtide_units::{Bytes, Digest, Nanos};
 
 use crate::aim::unless_thrashing;
@@ -22,6 +22,9 @@ use crate::tiling::Tiling;
 use crate::totals::Totals;
 use crate::trace::{Cursor, Signature, Trace, Tracer};
 use crate::verdict::{Judge, Verdict};
+
+/// More extra forwards than any floor needs.
+const THRASHING_FORWARDS: u64 = 20;
 
 /// How the step's present iteration is being followed.
 #[derive(Default)]
@@ -79,6 +82,8 @@ pub(crate) struct Step<B: Backend> {
     totals: Totals,
     /// The device has refused an op of this unmarked step, which is waiting to be closed.
     is_interrupted: bool,
+    /// What a plain step would have on the device besides, and the windows that it would not.
+    offloaded: (Bytes, Bytes),
 }
 
 impl<B: Backend> Step<B> {
@@ -94,6 +99,7 @@ impl<B: Backend> Step<B> {
         let mut step = Step {
             calls: Calls::new(tape.saved()),
             is_interrupted: false,
+            offloaded: Default::default(),
             quantizer: budget.precision.is_lossy.then(Quantizer::default),
             tiling: Tiling::default(),
             budget,
@@ -105,11 +111,16 @@ impl<B: Backend> Step<B> {
             meter,
         };
         step.note_result(Bytes::ZERO, false);
+        step.note_bounds();
         step
     }
 
     pub fn into_budget(self) -> Budget {
         self.budget
+    }
+
+    pub fn budget_mut(&mut self) -> &mut Budget {
+        &mut self.budget
     }
 
     pub fn device(&self) -> &DeviceProfile {
@@ -195,6 +206,33 @@ impl<B: Backend> Step<B> {
         self.recorded().is_some_and(|it| it.is_over_budget)
     }
 
+    /// Whether it has recomputed more than `"min"` ever would.
+    pub fn is_thrashing(&self) -> bool {
+        let forward = self.tracer().map_or(Nanos::ZERO, |it| it.trace().forward_cost);
+        self.recorded().is_some_and(|it| it.replay_cost > forward * THRASHING_FORWARDS)
+    }
+
+    /// Tensors have left the device, so the limit may be within reach again.
+    pub fn note_relief(&mut self) {
+        self.recorded_mut().into_iter().for_each(|it| it.is_over_budget = false);
+    }
+
+    /// Transfers have begun or ended since the last reading, and so much is `held` in the tiers.
+    pub fn note_transfer(
+        &mut self,
+        held: Offloaded,
+        padding: Bytes,
+        windows: Bytes,
+    ) -> Done<(), B> {
+        self.meter.set_padding(Bytes::ZERO);
+        let peak = self.meter.read()?.peak;
+        self.budget.judge.note_peak(peak);
+        self.meter.set_padding(padding);
+        self.totals.note_offloaded(held);
+        self.offloaded = (held.total(), windows);
+        Ok(())
+    }
+
     /// Whether memory is short enough that checkpoints are worth more than their bytes.
     pub fn is_under_pressure(&self) -> bool {
         let has_evicted = self.recorded().is_some_and(|it| it.has_evicted);
@@ -265,13 +303,15 @@ impl<B: Backend> Step<B> {
     pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
         let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
         let reading = self.meter.read()?;
-        if reading.peak > earlier_peak {
+        let peak = reading.peak - self.meter.padding();
+        if peak > earlier_peak {
+            *self.budget.learned.offloading.moved_since_peak() = Bytes::ZERO;
             let is_updating = matches!(self.iteration, Iteration::Update(_));
-            self.totals.note_peak(tape, (settled, reading.peak), is_updating);
+            self.totals.note_peak(tape, (settled.above(self.meter.padding()), peak), is_updating);
         }
         if !self.learned().autotuning.is_trial() {
-            self.budget.judge.note_peak(reading.peak);
-        } else if self.judge().is_passed_by(reading.peak) {
+            self.budget.judge.note_peak(peak);
+        } else if self.judge().is_passed_by(peak) {
             self.budget.learned.autotuning.note_overshoot();
             self.note(Note::Autotuning);
         }
@@ -294,6 +334,7 @@ impl<B: Backend> Step<B> {
             return Ok(None);
         }
         let plain = self.tiling.untiled(busy + saved, busy.above(transient) + saved);
+        let plain = (plain + self.offloaded.0).above(self.offloaded.1);
         self.totals.note_plain_usage(plain);
         self.busiest.raise_to(busy);
         let is_whole = match &mut self.iteration {
@@ -400,7 +441,9 @@ impl<B: Backend> Step<B> {
     /// An iteration is about to begin with `opening`. Returns whether it will go unrecorded.
     pub fn begin_passthrough(&mut self, opening: Signature) -> bool {
         let (now, ceiling) = (self.meter.now(), self.judge().ceiling().unwrap_or_default());
-        let is_free = self.recorded().is_none() && self.device.counts_exactly();
+        let is_free = self.recorded().is_none()
+            && self.device.counts_exactly()
+            && !self.learned().offloading.is_on;
         let found = self.learned().slack.passthrough(
             opening,
             (now, ceiling.above(now)),
@@ -487,6 +530,7 @@ impl<B: Backend> Step<B> {
     ) -> Done<(), B> {
         self.observe(tape)?;
         self.is_interrupted = false;
+        self.note_bounds();
         let verdict = if has_completed { self.judge_peak(tape, !retains_graph) } else { Ok(()) };
         if !has_completed {
             self.budget.judge.note_incomplete();
@@ -502,6 +546,14 @@ impl<B: Backend> Step<B> {
         }
         let verdict = self.budget.judge.judge_next_update(self.lasting(tape.graph()));
         self.raise(tape, verdict)
+    }
+
+    /// For an optimizer's step, which may come after the block.
+    pub fn note_bounds(&mut self) {
+        let Budget { judge, learned, .. } = &mut self.budget;
+        let levels = judge.target().zip(judge.utmost());
+        let peak = self.meter.peak();
+        learned.offloading.note_bounds(levels.unwrap_or((peak, peak)), judge.ceiling());
     }
 
     /// An optimizer is about to allocate at least `bytes` of new state.
@@ -524,7 +576,12 @@ impl<B: Backend> Step<B> {
         };
         let is_in_doubt = self.budget.learned.autotuning.is_in_doubt();
         let Budget { judge, learned, .. } = &mut self.budget;
+        let is_mended = judge.overshoot() <= *learned.offloading.moved_since_peak();
         let verdict = judge.judge(trace, is_in_doubt, is_whole);
+        if is_mended && matches!(verdict, Ok(Some(_))) {
+            judge.forgive();
+            return Ok(());
+        }
         let was_trusting = !learned.tiling.distrusts_room;
         learned.tiling.distrusts_room |= matches!(verdict, Ok(Some(_)));
         if learned.tiling.distrusts_room && was_trusting && self.tiling.has_trusted_room {
@@ -612,8 +669,10 @@ impl<B: Backend> Step<B> {
         }
         let quantized = self.quantizer.as_ref().map(|it| it.summary(tape.backend()));
         let tiled = self.tiling.tiled();
+        let written = learned.offloading.charge_update();
+        let transfers = (*learned.offloading.timeline(), written);
         let (mut summary, costs) =
-            self.totals.summary(&self.device, judge, peak, (quantized, tiled));
+            self.totals.summary(&self.device, judge, peak, (quantized, tiled), transfers);
         summary.notes = self.tiling.with_note(summary.notes);
         let outcome = (summary, learned.peak.clone());
         let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);

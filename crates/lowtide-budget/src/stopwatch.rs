@@ -31,6 +31,10 @@ impl Stopwatch {
         Nanos((self.started.elapsed().as_nanos() as f64 / self.pace()) as u64)
     }
 
+    pub fn seconds(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
     fn pace(&self) -> f64 {
         self.taken.share_of(self.least).clamp(1.0, SLOWEST_PACE)
     }

@@ -1,7 +1,8 @@
 //! What a step adds up for its report: peaks, costs, notes and what held the memory.
 
+use lowtide_offload::Timeline;
 use lowtide_tape::{Backend, Tape, Work};
-use lowtide_text::{Note, Quantized, Stage, StepSummary, Tiled};
+use lowtide_text::{Note, Offloaded, Offloading, Quantized, Stage, StepSummary, Tiled};
 use lowtide_units::{Bytes, Nanos};
 
 use crate::device::DeviceProfile;
@@ -29,6 +30,8 @@ pub(crate) struct Totals {
     /// The most that one compiled region returned.
     largest_compiled: Bytes,
     notes: Vec<Note>,
+    /// The most that has been off the device.
+    offloaded: Offloaded,
 }
 
 impl Totals {
@@ -44,11 +47,20 @@ impl Totals {
             has_passed_through: false,
             largest_compiled: Bytes::ZERO,
             notes: Vec::new(),
+            offloaded: Offloaded::default(),
         }
     }
 
     pub fn note(&mut self, note: Note) {
-        self.notes.extend((!self.notes.contains(&note)).then_some(note));
+        let is_alike = |known: &Note| match (known, &note) {
+            (Note::NotOffloaded(_), Note::NotOffloaded(_)) => true,
+            _ => *known == note,
+        };
+        self.notes.extend((!self.notes.iter().any(is_alike)).then_some(note));
+    }
+
+    pub fn note_offloaded(&mut self, held: Offloaded) {
+        self.offloaded.raise_to(held);
     }
 
     /// A compiled region has returned `bytes`.
@@ -143,6 +155,7 @@ impl Totals {
         judge: &Judge,
         peak: Bytes,
         (quantized, tiled): (Option<Vec<Quantized>>, Vec<Tiled>),
+        (timeline, written): (Timeline, Bytes),
     ) -> (StepSummary, Costs) {
         let mut costs = self.costs;
         let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
@@ -151,6 +164,16 @@ impl Totals {
             // Where ops are not timed, a backward is taken to cost two forwards.
             false => costs.forward * 3,
         };
+        costs.waits = timeline.waits();
+        if device.is_synchronous() {
+            costs.plain = costs.plain.above(costs.waits).max(costs.forward * 2).min(costs.plain);
+        }
+        let offloading = Offloading {
+            held: self.offloaded,
+            wait_seconds: costs.waits.0 as f64 / 1e9,
+            written: if self.offloaded.disk > Bytes::ZERO { written } else { Bytes::ZERO },
+            seconds: self.stopwatch.seconds(),
+        };
         let summary = StepSummary {
             device: device.name.clone(),
             kind: judge.kind(),
@@ -158,7 +181,8 @@ impl Totals {
             peak: judge.shown(peak),
             plain_peak: judge.shown(self.plain_peak),
             recomputed_ops: self.recomputed_ops,
-            slowdown: ours.share_of(costs.plain),
+            slowdown: (ours + costs.waits).share_of(costs.plain),
+            offloading,
             planned: self.is_planned == Some(true),
             quantized,
             tiled,

@@ -268,6 +268,19 @@ impl Tracer {
         }
     }
 
+    /// `id` is about to become a root. The problem has not seen it released, and never will.
+    pub fn hold(&mut self, id: ValueId) {
+        self.traced.remove(&id);
+    }
+
+    /// So many bytes have come back to the device, and stay through the present event's replays.
+    pub fn note_arrival(&mut self, bytes: Bytes) {
+        if let Some(event) = self.trace.problem.events.last_mut() {
+            event.idle += bytes;
+            event.busy.raise_to(event.idle);
+        }
+    }
+
     /// The tape now knows the value `old` as `new`.
     pub fn rename(&mut self, old: ValueId, new: ValueId) {
         if let Some(traced) = self.traced.remove(&old) {

@@ -102,6 +102,16 @@ impl Judge {
         self.limit
     }
 
+    /// The bytes in use when the step began.
+    pub fn start(&self) -> Bytes {
+        self.case.start
+    }
+
+    /// By how much the peak since the last verdict has passed the limit.
+    pub fn overshoot(&self) -> Bytes {
+        self.ceiling().map_or(Bytes::ZERO, |ceiling| self.case.unjudged_peak.above(ceiling))
+    }
+
     /// What the limit does not count.
     pub fn offset(&self) -> Bytes {
         self.case.evidence.offset

@@ -24,6 +24,13 @@ pub struct Run {
     /// Instead of --budget, the most growth within a step.
     #[arg(long, value_name = "SIZE", value_parser = limit, conflicts_with = "budget")]
     pub extra: Option<String>,
+    /// The most host memory to offload to. With a size it is also used where that is faster, and 0
+    /// forbids it [default: what the machine can spare, and only if a step does not fit]
+    #[arg(long, value_name = "SIZE", value_parser = host)]
+    pub host: Option<String>,
+    /// A folder on a fast disk to offload to.
+    #[arg(long, value_name = "DIR")]
+    pub disk: Option<PathBuf>,
     /// Also tile matrix products, so that logits never exist. Results then agree only to rounding.
     #[arg(long)]
     pub inexact: bool,
@@ -54,6 +61,10 @@ impl Run {
 
 fn limit(text: &str) -> Result<String, String> {
     Limit::parse(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
+}
+
+fn host(text: &str) -> Result<String, String> {
+    lowtide_text::parse_host(text).map(|_| text.to_owned())
 }
 
 fn limit_or_off(text: &str) -> Result<String, String> {

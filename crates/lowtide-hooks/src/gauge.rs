@@ -81,6 +81,10 @@ impl Gauges {
         }
     }
 
+    pub(crate) fn in_use(&self, device: Device) -> u64 {
+        self.in_use[device.slot()]
+    }
+
     pub(crate) fn host_in_use(&self) -> u64 {
         self.in_use[0]
     }
@@ -165,9 +169,10 @@ impl Gauges {
 
 /// Counts a host block that the hook did not see. Returns false if it was counted already.
 pub fn adopt(address: usize, bytes: u64) -> bool {
+    let is_on_disk = crate::tiers::block_at(address).is_some();
     let mut gauges = GAUGES.lock();
     let is_known = gauges.blocks.contains_key(&address) || gauges.hidden.contains_key(&address);
-    let is_new = bytes > 0 && !is_known && !is_uncounted();
+    let is_new = bytes > 0 && !is_known && !is_on_disk && !is_uncounted();
     if is_new {
         gauges.allocated(address, bytes, true);
     }

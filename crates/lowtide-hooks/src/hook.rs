@@ -18,6 +18,7 @@ use crate::pages::{self, System};
 use crate::pool::Answer;
 use crate::spares::{ALIGNMENT, Block, SPARE_SIZES};
 use crate::switches::{is_uncounted, poison};
+use crate::tiers::TIERS;
 
 // `C-unwind`, because a failed allocation throws a C++ exception through the hook.
 type Allocate = unsafe extern "C-unwind" fn(usize) -> *mut c_void;
@@ -118,6 +119,10 @@ unsafe extern "C" fn pool_free(block: *mut c_void) {
 }
 
 unsafe extern "C-unwind" fn free(block: *mut c_void) {
+    // A raw allocation that was spilled comes back this way.
+    if crate::tiers::free(block as usize) {
+        return;
+    }
     // Counted first: once it is free, another thread may be given the same address.
     GAUGES.lock().freed(block as usize);
     // SAFETY: as in `allocate`.
@@ -171,7 +176,7 @@ unsafe extern "C-unwind" fn take_lock(thread: *mut c_void) {
 pub fn hook_interpreter_lock() -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
-        let process = Library(libc::RTLD_DEFAULT);
+        let process = Library::process();
         let (release, take) = (process.find(RELEASE_LOCK)?, process.find(TAKE_LOCK)?);
         let library = Library::loaded("libtorch_python.so")?;
         // SAFETY: these are the signatures in Python's stable ABI.
@@ -265,6 +270,11 @@ unsafe impl Send for Library {}
 unsafe impl Sync for Library {}
 
 impl Library {
+    /// All that the process has loaded globally.
+    pub fn process() -> Library {
+        Library(libc::RTLD_DEFAULT)
+    }
+
     pub fn loaded(name: &str) -> Result<Library, HookError> {
         let missing = || HookError::Unrecognised(format!("{name} is not loaded"));
         let path = CString::new(name).map_err(|_| missing())?;
@@ -304,16 +314,20 @@ impl Library {
 /// that it does not have.
 fn survive_forks() {
     extern "C" fn lock() {
-        std::mem::forget(GAUGES.lock());
+        std::mem::forget((GAUGES.lock(), TIERS.lock()));
     }
     extern "C" fn unlock() {
-        // SAFETY: `lock` took it on this thread just before the fork.
-        unsafe { GAUGES.force_unlock() }
+        // SAFETY: `lock` took them on this thread just before the fork.
+        unsafe {
+            TIERS.force_unlock();
+            GAUGES.force_unlock();
+        }
     }
     extern "C" fn start_child() {
         unlock();
         crate::set_poison(None);
         journal::close();
+        TIERS.lock().start_child();
         GAUGES.lock().pool.reset_in_child();
     }
     static REGISTERED: Once = Once::new();

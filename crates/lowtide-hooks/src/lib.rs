@@ -1,5 +1,6 @@
 //! Counts, caches and limits tensor bytes from inside PyTorch's allocators, hides lowtide's
-//! dispatch modes from its dispatcher, and keeps replays away from its default generators.
+//! dispatch modes from its dispatcher, keeps replays away from its default generators, and gives
+//! storages memory off their device.
 //!
 //! Nothing here links against PyTorch. On Linux the hooks rewrite import slots of libraries that
 //! are already loaded. Elsewhere they report [`HookError::Unsupported`], and callers count blocks
@@ -9,6 +10,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 mod arena;
+mod disk;
 #[cfg(target_os = "linux")]
 mod dispatcher;
 #[cfg(target_os = "linux")]
@@ -20,20 +22,26 @@ mod handle;
 mod hook;
 mod huge;
 pub mod journal;
+mod mapped;
 mod nesting;
 mod openmp;
 mod outsize;
 #[cfg(target_os = "linux")]
 mod pages;
+mod pinned;
+mod pointers;
 mod pool;
 #[cfg(target_os = "linux")]
 mod retry;
 mod signals;
 mod spares;
+mod spill;
 mod switches;
 mod system;
 mod threads;
+mod tiers;
 
+pub use disk::{Shelf, check_folder};
 #[cfg(target_os = "linux")]
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
 #[cfg(target_os = "linux")]
@@ -44,16 +52,20 @@ pub use handle::{PoolHandle, cached_bytes};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};
 pub use huge::prefer_huge_pages;
+pub use mapped::read_ahead;
 pub use openmp::openmp_team;
 pub use outsize::SegmentGuard;
 #[cfg(target_os = "linux")]
 use pages::System;
+pub use pointers::DataPtr;
 #[cfg(target_os = "linux")]
-pub use retry::{hook_refusals, last_request};
+pub use retry::{hook_cpu_requests, hook_refusals, last_request};
 pub use signals::keeping_action;
+pub use spill::{Spill, set_spill};
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
 pub use threads::others_run_ops;
+pub use tiers::{Block, Lease, Tier, allocate_in, block_at, in_tiers, reserve_in};
 
 /// Why an allocator cannot be watched.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -77,11 +89,24 @@ pub struct Refusal {
     pub attempt: u32,
 }
 
+/// What to do about a [`Refusal`].
+#[derive(Clone, Debug)]
+pub enum Answer {
+    /// Let it stand.
+    Fail,
+    /// Memory has been freed, so ask again.
+    Retry,
+    /// Serve the request from this tier.
+    Spill(Tier),
+}
+
 /// What the hook on the CUDA allocator calls, from inside a request and outside the allocator's lock.
 #[derive(Clone, Copy, Debug)]
 pub struct Remedies {
-    /// Frees memory, and returns whether to ask again.
-    pub relieve: fn(Refusal) -> bool,
+    /// Frees memory if it can.
+    pub relieve: fn(Refusal) -> Answer,
+    /// Hears why a tier could not serve a request either.
+    pub lacks_room: fn(lowtide_text::Obstacle),
     /// Empties the cache of the device with this index, for a [`SegmentGuard`].
     pub release_cache: fn(u8),
 }
@@ -139,8 +164,8 @@ pub fn hook_cpu_allocator() -> Result<(), HookError> {
 
 #[cfg(not(target_os = "linux"))]
 pub use {
-    hook_cpu_allocator as hook_cuda_allocator, hook_cpu_allocator as hook_interpreter_lock,
-    hook_cpu_allocator as hook_pool,
+    hook_cpu_allocator as hook_cpu_requests, hook_cpu_allocator as hook_cuda_allocator,
+    hook_cpu_allocator as hook_interpreter_lock, hook_cpu_allocator as hook_pool,
 };
 
 /// There are no pages to pool on this operating system.

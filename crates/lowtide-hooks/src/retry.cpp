@@ -1,26 +1,31 @@
-// Stands in for the CUDA allocator's `allocate`. It is C++ because Rust cannot catch the refusal.
+// Stands in for an allocator's `allocate`. It is C++ because Rust cannot catch the refusal.
 #include <cstddef>
 #include <cstring>
 #include <exception>
 #include <typeinfo>
 
-// `c10::DataPtr`. The destructor makes it a type that is returned through the caller's pointer,
-// which is passed on untouched, so its true size does not matter.
+// `c10::DataPtr`. The destructor makes it a type that is returned through the caller's pointer.
 struct DataPtr {
-  ~DataPtr();
+  void *data, *deleter, *context;
+  signed char device[2];
+  ~DataPtr() {}
 };
 
 using Allocate = DataPtr (*)(void *allocator, size_t bytes);
 
 extern "C" {
-Allocate lowtide_before_allocate(size_t bytes);
-bool lowtide_after_failure(size_t bytes, unsigned attempt);
+// These two may fill `spilled`, which then serves the request.
+Allocate lowtide_before_allocate(void *allocator, size_t bytes, DataPtr *spilled);
+bool lowtide_after_failure(size_t bytes, unsigned attempt, DataPtr *spilled);
 
 DataPtr lowtide_allocate(void *allocator, size_t bytes) {
-  for (unsigned attempt = 0;; attempt++) {
+  DataPtr spilled{};
+  for (unsigned attempt = 0; !spilled.data; attempt++) {
     std::exception_ptr failure;
     try {
-      return lowtide_before_allocate(bytes)(allocator, bytes);
+      Allocate allocate = lowtide_before_allocate(allocator, bytes, &spilled);
+      if (spilled.data) break;
+      return allocate(allocator, bytes);
     } catch (const std::exception &error) {
       // An out-of-memory observer may throw anything, such as a KeyboardInterrupt. The name is that
       // of `c10::OutOfMemoryError`, whose library is not linked.
@@ -28,7 +33,8 @@ DataPtr lowtide_allocate(void *allocator, size_t bytes) {
       failure = std::current_exception();
     }
     // Outside the handler, because Python may end a daemon thread from in here.
-    if (!lowtide_after_failure(bytes, attempt)) std::rethrow_exception(failure);
+    if (!lowtide_after_failure(bytes, attempt, &spilled)) std::rethrow_exception(failure);
   }
+  return spilled;
 }
 }

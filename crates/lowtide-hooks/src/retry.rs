@@ -1,4 +1,4 @@
-//! Asks the CUDA allocator again after a refusal, once memory has been freed.
+//! Asks the CUDA allocator again after a refusal, once memory has been freed, or spills the request.
 //!
 //! A node of backward cannot be run twice, so this happens inside the allocation: `retry.cpp` takes
 //! the place of the allocator's virtual `allocate`. By then the allocator has let go of its lock.
@@ -9,11 +9,14 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_uint, c_void};
 use std::sync::OnceLock;
 
+use lowtide_units::Bytes;
+
 use crate::hook::Library;
-use crate::{HookError, Refusal, Remedies};
+use crate::{Answer, DataPtr, Device, HookError, Refusal, Remedies};
 
 const GET_ALLOCATOR: &CStr = c"_ZN3c1012GetAllocatorERKNS_10DeviceTypeE";
-/// `c10::DeviceType::CUDA`.
+/// Two values of `c10::DeviceType`.
+const CPU: i8 = 0;
 const CUDA: i8 = 1;
 /// In the table of `c10::Allocator`, it follows the two destructors.
 const ALLOCATE_SLOT: usize = 2;
@@ -25,6 +28,8 @@ struct Hook {
 }
 
 static HOOK: OnceLock<Hook> = OnceLock::new();
+/// The virtual table's slot for the CPU's allocator, and the real `allocate`.
+static CPU_HOOK: OnceLock<(usize, usize)> = OnceLock::new();
 
 thread_local! {
     /// The device that has refused this thread's present request.
@@ -42,19 +47,45 @@ pub(crate) fn note_refusal(device: u8) {
 }
 
 #[unsafe(no_mangle)]
-extern "C-unwind" fn lowtide_before_allocate(bytes: usize) -> usize {
+extern "C-unwind" fn lowtide_before_allocate(
+    allocator: &*mut usize,
+    bytes: usize,
+    spilled: &mut DataPtr,
+) -> usize {
+    let slot = allocator.wrapping_add(ALLOCATE_SLOT) as usize;
+    let on_cpu = CPU_HOOK.get().filter(|hook| hook.0 == slot);
+    REFUSED.set(None);
+    if let Some(pointer) = crate::spill::by_level(on_cpu.is_none(), Bytes(bytes as u64)) {
+        *spilled = pointer;
+    }
+    if let Some(&(_, allocate)) = on_cpu {
+        return allocate;
+    }
     if let Some(device) = crate::outsize::release_before(bytes as u64) {
         (HOOK.wait().remedies.release_cache)(device);
     }
-    REFUSED.set(None);
     LAST_REQUEST.set(bytes);
     HOOK.wait().allocate
 }
 
 #[unsafe(no_mangle)]
-extern "C-unwind" fn lowtide_after_failure(bytes: usize, attempt: c_uint) -> bool {
-    let refusal = |device| Refusal { device, bytes: bytes as u64, attempt };
-    REFUSED.take().map(refusal).is_some_and(HOOK.wait().remedies.relieve)
+extern "C-unwind" fn lowtide_after_failure(
+    bytes: usize,
+    attempt: c_uint,
+    spilled: &mut DataPtr,
+) -> bool {
+    let Some((device, Hook { remedies, .. })) = REFUSED.take().zip(HOOK.get()) else {
+        return false;
+    };
+    match (remedies.relieve)(Refusal { device, bytes: bytes as u64, attempt }) {
+        Answer::Fail => false,
+        Answer::Retry => true,
+        Answer::Spill(tier) => {
+            let address = crate::tiers::allocate_in(&tier, Bytes(bytes as u64));
+            let served = address.map(|it| *spilled = DataPtr::in_tier(it, Device::Cuda(device)));
+            served.map_err(remedies.lacks_room).is_ok()
+        }
+    }
 }
 
 /// The size that this thread last asked the hooked allocator for, which proves that the hook works.
@@ -68,12 +99,7 @@ pub fn hook_refusals(remedies: Remedies) -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
         crate::hook_cuda_allocator()?;
-        let get = Library::loaded("libc10.so")?.find(GET_ALLOCATOR)?;
-        // SAFETY: the mangled name spells out this signature, and an allocator is never freed.
-        let slot = unsafe {
-            type Get = unsafe extern "C-unwind" fn(*const i8) -> *const *mut usize;
-            (*std::mem::transmute::<*mut c_void, Get>(get)(&CUDA)).add(ALLOCATE_SLOT)
-        };
+        let slot = allocate_slot(CUDA)?;
         // SAFETY: every allocator's table has that slot, and `retry.cpp` has its signature.
         unsafe {
             HOOK.get_or_init(|| Hook { allocate: *slot, remedies });
@@ -81,6 +107,28 @@ pub fn hook_refusals(remedies: Remedies) -> Result<(), HookError> {
         }
     };
     DONE.get_or_init(install).clone()
+}
+
+/// From now on, the CPU's requests can be [spilled](crate::set_spill).
+pub fn hook_cpu_requests() -> Result<(), HookError> {
+    static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
+    let install = || {
+        crate::hook_cpu_allocator()?;
+        let slot = allocate_slot(CPU)?;
+        // SAFETY: as for CUDA's.
+        unsafe {
+            CPU_HOOK.get_or_init(|| (slot as usize, *slot));
+            overwrite(slot, lowtide_allocate as *const c_void as usize)
+        }
+    };
+    DONE.get_or_init(install).clone()
+}
+
+fn allocate_slot(device_type: i8) -> Result<*mut usize, HookError> {
+    type Get = unsafe extern "C-unwind" fn(*const i8) -> *const *mut usize;
+    let get = Library::loaded("libc10.so")?.find(GET_ALLOCATOR)?;
+    // SAFETY: the mangled name spells out this signature, and an allocator is never freed.
+    Ok(unsafe { (*std::mem::transmute::<*mut c_void, Get>(get)(&device_type)).add(ALLOCATE_SLOT) })
 }
 
 /// # Safety

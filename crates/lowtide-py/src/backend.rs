@@ -1,12 +1,13 @@
 //! PyTorch as the tape's [`Backend`].
 
 use std::any::Any;
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 
 use lowtide_fp8::Blocks;
 use lowtide_ops::{Rule, Speeds};
 use lowtide_plan::Form;
-use lowtide_tape::{Backend, Borrowed, Codec, Comparison, OpRun, Site, StorageKey};
+use lowtide_tape::{Backend, Borrowed, Codec, Comparison, Mover, OpRun, Site, StorageKey};
 use lowtide_text::{OpSite, ReplayCause};
 use lowtide_units::{Bytes, Nanos};
 use pyo3::intern;
@@ -21,13 +22,14 @@ use crate::custom::{Standings, rehearsal};
 use crate::devices::Device;
 use crate::dispatch::Invocation;
 use crate::interner::Interner;
+use crate::offload::{Outlet, Shelved, TorchMover};
 use crate::operators::{Operator, Operators};
 use crate::originals::Originals;
 use crate::sites::Sites;
 use crate::streams::Streams;
 use crate::tensors::{
-    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
-    version_of,
+    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, key_of,
+    storage_of, version_of,
 };
 use crate::tiles::Program;
 use crate::torch::bindings;
@@ -52,21 +54,42 @@ pub struct Buffer {
     /// What passes for its checksum, if it is an op's workspace.
     stand_in: Option<Box<Checksum>>,
     pub originals: Originals,
+    /// Present while the storage is empty, and its bytes are in a file.
+    pub shelved: RefCell<Option<Box<Shelved>>>,
 }
 
 impl Buffer {
     /// For a storage that has just been made, on the current stream.
     pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
         let streams = Streams::fresh(storage.py(), &kind.device)?;
-        let (storage, originals) = (storage.unbind(), Originals::default());
-        Ok(Buffer { storage, bytes, kind, version: None, streams, stand_in: None, originals })
+        let (storage, (version, stand_in, originals, shelved)) =
+            (storage.unbind(), Default::default());
+        Ok(Buffer { storage, bytes, kind, version, streams, stand_in, originals, shelved })
     }
 
     /// The storage, once the current stream may read it or, if it `writes`, change it.
     pub fn acquire<'py>(&self, py: Python<'py>, writes: bool) -> PyResult<&Bound<'py, PyAny>> {
         let storage = self.storage.bind(py);
+        self.unshelve(py)?;
         self.streams.acquire(&self.kind.device, storage, writes)?;
         Ok(storage)
+    }
+
+    fn unshelve(&self, py: Python<'_>) -> PyResult<()> {
+        let mut shelved = self.shelved.borrow_mut();
+        let Some(file) = shelved.as_ref() else { return Ok(()) };
+        file.restore(self.storage.bind(py))?;
+        *shelved = None;
+        self.renew_streams(py)
+    }
+
+    /// See [`Streams::renew`].
+    pub fn renew_streams(&self, py: Python<'_>) -> PyResult<()> {
+        self.streams.renew(py, &self.kind.device)
+    }
+
+    pub fn is_on(&self, device: &Device) -> bool {
+        self.kind.device.tag == device.tag
     }
 
     pub fn is_on_cpu(&self) -> bool {
@@ -182,6 +205,10 @@ pub struct Torch {
     pub standings: Standings,
     /// The mode that runs calls while one is being rehearsed.
     pub rehearsal: Option<Py<PyAny>>,
+    /// The open block's, unless it has nowhere to move anything.
+    pub mover: Option<Box<TorchMover>>,
+    /// The latest block's.
+    pub outlet: Weak<Outlet>,
 }
 
 impl Torch {
@@ -219,8 +246,13 @@ impl Torch {
         inputs: &[&Buffer],
     ) -> PyResult<Vec<Buffer>> {
         let (torch, Run { operator, template, state, made, writes }) = (bindings(py)?, run);
+        let lent = self.mover.as_mut().map(|it| it.take_lent()).unwrap_or_default();
         state.reinstate(py, |generator| {
-            let storages = inputs.iter().zip(writes).map(|(it, &w)| it.acquire(py, w));
+            let storages = inputs.iter().zip(writes).map(|(buffer, &writes)| {
+                let storage = buffer.acquire(py, writes)?;
+                let copy = lent.iter().find(|it| it.0 == key_of(storage));
+                Ok(copy.map_or(storage, |it| it.1.bind(py)))
+            });
             let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
             let (args, kwargs) =
                 template.fill(py, &storages, generator, operator.rule.is_compound)?;
@@ -335,6 +367,7 @@ impl Backend for Torch {
                 streams: Streams::default(),
                 stand_in: None,
                 originals: Originals::default(),
+                shelved: RefCell::default(),
             };
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
             if volatile && self.counts_foreign {
@@ -357,6 +390,7 @@ impl Backend for Torch {
 
     fn changed(&mut self, buffer: &Buffer) -> PyResult<Option<ReplayCause>> {
         Python::attach(|py| {
+            buffer.unshelve(py)?;
             if bytes_of(buffer.storage.bind(py))? < buffer.bytes {
                 return Ok(Some(ReplayCause::InputResized));
             }
@@ -381,6 +415,7 @@ impl Backend for Torch {
     fn copy(&mut self, buffer: &Buffer) -> PyResult<Buffer> {
         Python::attach(|py| {
             let torch = bindings(py)?;
+            buffer.unshelve(py)?;
             // What is borrowed is copied just before the user's own op reads it, on that stream.
             if buffer.streams.writer().is_some() {
                 buffer.acquire(py, false)?;
@@ -423,7 +458,11 @@ impl Backend for Torch {
                         Ok(vec![self.made(storage, *bytes, kind)?])
                     })
                 }
-                Call::Sweep(program) => program.run(py, self, inputs),
+                Call::Sweep(program) => {
+                    // It makes its own copies.
+                    self.mover.iter_mut().for_each(|it| drop(it.take_lent()));
+                    program.run(py, self, inputs)
+                }
                 Call::Run(run) => self.run_again(py, run, inputs),
             })
         })
@@ -481,6 +520,10 @@ impl Backend for Torch {
 
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> PyResult<Option<usize>> {
         Python::attach(|py| checksums::first_mismatch(py, pending))
+    }
+
+    fn mover(&mut self) -> Option<&mut dyn Mover<Torch>> {
+        Some(self.mover.as_deref_mut()?)
     }
 
     fn note_recorded(&mut self, op: OpRun) {

@@ -1,5 +1,6 @@
 //! A budget's state between blocks, and its report, for Python.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use lowtide_budget::failures::Terms;
@@ -14,6 +15,7 @@ use pyo3::types::PyDict;
 use crate::devices::speeds_of;
 use crate::errors::planner_error;
 use crate::failures::census;
+use crate::offload::{Outlet, TorchMover};
 use crate::shared::SharedSession;
 use crate::torch::bindings;
 
@@ -24,6 +26,9 @@ pub struct BudgetState {
     kind: LimitKind,
     precision: Precision,
     budget: Option<Budget>,
+    pub outlet: Arc<Outlet>,
+    /// For the latest block's device. A session has it while a block is open.
+    pub mover: Option<Box<TorchMover>>,
     /// Those of the latest block.
     pub terms: Option<Terms>,
     pub tally: Tally,
@@ -34,7 +39,14 @@ pub struct BudgetState {
 #[pymethods]
 impl BudgetState {
     #[new]
-    fn new(text: &str, is_extra: bool, is_lossy: bool, is_inexact: bool) -> PyResult<Self> {
+    fn new(
+        text: &str,
+        is_extra: bool,
+        is_lossy: bool,
+        is_inexact: bool,
+        host: Option<&str>,
+        disk: Option<PathBuf>,
+    ) -> PyResult<Self> {
         let precision = Precision { is_lossy, is_inexact };
         let kind = if is_extra { LimitKind::Extra } else { LimitKind::Total };
         let limit =
@@ -44,6 +56,8 @@ impl BudgetState {
             kind,
             precision,
             budget: Some(Budget::new(limit, kind, precision)),
+            outlet: Arc::new(Outlet::new(host, disk)?),
+            mover: None,
             terms: None,
             tally: Tally::default(),
             last: None,
@@ -66,6 +80,22 @@ impl BudgetState {
     #[getter]
     pub fn is_total(&self) -> bool {
         self.kind == LimitKind::Total
+    }
+
+    /// Whether the user has named a tier.
+    #[getter]
+    fn is_elective(&self) -> bool {
+        self.outlet.is_elective(true)
+    }
+
+    /// From now on, host memory serves what CUDA refuses between steps.
+    fn stand_by(&self) {
+        self.outlet.stand_by();
+    }
+
+    /// What to tell the user, the first time that host memory is used unasked.
+    fn take_notice(&self) -> Option<&'static str> {
+        self.outlet.take_notice()
     }
 
     /// A few lines on all the steps so far.
@@ -91,6 +121,10 @@ impl BudgetState {
                 "this Budget is open on another thread\nhelp: give each thread its own Budget",
             )
         })
+    }
+
+    pub fn idle_budget(&mut self) -> Option<&mut Budget> {
+        self.budget.as_mut()
     }
 
     pub fn give_back(&mut self, budget: Budget) {
@@ -127,6 +161,10 @@ pub struct Choice {
     limit_bytes: u64,
     /// The peak that it should give.
     peak_bytes: u64,
+    /// What is in host memory besides.
+    host_bytes: u64,
+    /// What is on disk besides.
+    disk_bytes: u64,
     /// The extra time, as a share of the plain step's: 0.1 is 10% slower.
     slowdown: f64,
 }
@@ -134,7 +172,7 @@ pub struct Choice {
 #[pymethods]
 impl Choice {
     fn __repr__(&self) -> String {
-        let Choice { limit_bytes, peak_bytes, slowdown } = self;
+        let Choice { limit_bytes, peak_bytes, slowdown, .. } = self;
         format!(
             "Choice(limit_bytes={limit_bytes}, peak_bytes={peak_bytes}, slowdown={slowdown:.3})"
         )
@@ -183,6 +221,24 @@ impl StepReport {
         self.0.summary.tiled.iter().map(|it| it.bytes.0).sum()
     }
 
+    /// The most that was offloaded to host memory.
+    #[getter]
+    fn host_bytes(&self) -> u64 {
+        self.0.summary.offloading.held.host.0
+    }
+
+    /// The most that was offloaded to disk.
+    #[getter]
+    fn disk_bytes(&self) -> u64 {
+        self.0.summary.offloading.held.disk.0
+    }
+
+    /// How long kernels are predicted to wait for transfers.
+    #[getter]
+    fn wait_seconds(&self) -> f64 {
+        self.0.summary.offloading.wait_seconds
+    }
+
     /// The expected extra time, as a share of the plain step's: 0.1 is 10% slower.
     #[getter]
     fn slowdown(&self) -> f64 {
@@ -212,6 +268,8 @@ impl StepReport {
         let point = |it: lowtide_text::Choice| Choice {
             limit_bytes: it.limit.0,
             peak_bytes: it.peak.0,
+            host_bytes: it.offloaded.host.0,
+            disk_bytes: it.offloaded.disk.0,
             slowdown: it.slowdown,
         };
         Ok((choices.into_iter().map(point).collect(), table))

@@ -14,13 +14,21 @@ use crate::torch::bindings;
 ///
 /// The tape passes only storages that it alone refers to, has just been given by an op, or is
 /// allowed to read as an op's input, so nothing resizes or frees them meanwhile.
-fn reading<T>(storage: &Bound<'_, PyAny>, work: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+pub fn reading<T>(storage: &Bound<'_, PyAny>, work: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     let (address, bytes) = extent(storage)?;
     if address.is_null() {
         return Ok(work(&[]));
     }
     // SAFETY: the storage owns these bytes, and `work` runs no Python.
     Ok(work(unsafe { std::slice::from_raw_parts(address, bytes) }))
+}
+
+/// Lends `work` the bytes of a new CPU storage, which is not empty and which nobody else has.
+pub fn writing<T>(storage: &Bound<'_, PyAny>, work: impl FnOnce(&mut [u8]) -> T) -> PyResult<T> {
+    let (address, bytes) = extent(storage)?;
+    // SAFETY: these bytes are ours alone. They come from PyTorch's allocator, and `work` only
+    // writes them.
+    Ok(work(unsafe { std::slice::from_raw_parts_mut(address, bytes) }))
 }
 
 /// A new CPU storage of `bytes` bytes, filled by `work`; `None` if that returns false.
@@ -32,11 +40,8 @@ fn filled<'py>(
     work: impl FnOnce(&[u8], &mut [u8]) -> bool,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let storage = kind.allocate(py, bytes)?;
-    let (address, bytes) = extent(&storage)?;
-    // SAFETY: the storage is new and not empty, so these bytes are ours alone. They come from
-    // PyTorch's allocator, and `work` only writes them.
-    let target = unsafe { std::slice::from_raw_parts_mut(address, bytes) };
-    Ok(reading(source, |source| work(source, target))?.then_some(storage))
+    let is_filled = writing(&storage, |target| reading(source, |source| work(source, target)))??;
+    Ok(is_filled.then_some(storage))
 }
 
 fn extent(storage: &Bound<'_, PyAny>) -> PyResult<(*mut u8, usize)> {

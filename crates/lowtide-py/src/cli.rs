@@ -23,6 +23,8 @@ pub fn parse_command_line(
                 ("target", run.target().into_py_any(py)?),
                 ("budget", run.budget.into_py_any(py)?),
                 ("extra", run.extra.into_py_any(py)?),
+                ("host", run.host.into_py_any(py)?),
+                ("disk", run.disk.into_py_any(py)?),
                 ("inexact", run.inexact.into_py_any(py)?),
                 ("audit", run.audit.into_py_any(py)?),
                 ("report", run.report.into_py_any(py)?),

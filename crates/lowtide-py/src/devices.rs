@@ -14,7 +14,7 @@ use crate::torch::bindings;
 
 /// One of a device's streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoPyObject, IntoPyObjectRef)]
-pub struct StreamId(i64);
+pub struct StreamId(pub i64);
 
 thread_local!(static HAS_SWITCHED_STREAM: Cell<bool> = const { Cell::new(false) });
 

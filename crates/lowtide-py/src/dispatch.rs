@@ -21,6 +21,7 @@ use crate::backend_state::BackendState;
 use crate::custom::{Attempt, watch};
 use crate::devices::Device;
 use crate::errors::SessionResult;
+use crate::offload;
 use crate::operators::Operator;
 use crate::randomness::Randomness;
 use crate::recorder::Recorder;
@@ -88,9 +89,15 @@ impl<'py> Invocation<'_, 'py> {
             return self.dispatch(recorder, operator, has_own_keys, attempt);
         }
         let first_results = attempt.as_mut().and_then(|it| it.results.take());
-        let run = |is_simple| match &first_results {
-            Some(results) => Ok(results.bind(py).clone()),
-            None => self.run(torch, &operator, is_simple),
+        let copies = match lowtide_hooks::in_tiers().total() > Bytes::ZERO {
+            true => recorder.session.with(py, |it| offload::with_copies(it, &operator, self)),
+            false => Ok(None),
+        };
+        let run = |is_simple| match (&first_results, &copies) {
+            (Some(results), _) => Ok(results.bind(py).clone()),
+            (None, Ok(None)) => self.run(torch, &operator, is_simple),
+            (None, Ok(Some(args))) => Invocation { args, ..*self }.run(torch, &operator, is_simple),
+            (None, Err(error)) => Err(error.clone_ref(py)),
         };
         let recording = match course {
             Course::Pass => return run(has_own_keys || operator.rule.class == OpClass::View),
@@ -123,6 +130,7 @@ impl<'py> Invocation<'_, 'py> {
                 attempt.run(py, &recorder.session, (&recording.arguments, device), run)
             }),
         };
+        drop(copies);
         let nanos = attempt.as_ref().and_then(|it| it.nanos);
         let nanos = nanos.unwrap_or(Nanos(started.elapsed().as_nanos() as u64));
         recorder.session.with(py, |session| {

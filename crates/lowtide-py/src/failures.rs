@@ -90,7 +90,12 @@ pub fn message(
         let (node, sequence) = it.node.clone().unzip();
         (Refusal { lines: it.lines.clone(), node, ..Refusal::parse(&it.message) }, sequence)
     });
-    Ok(shortage.explain(session.tape(), census, refusal).to_string())
+    let mut offloaded = lowtide_hooks::in_tiers();
+    *if shortage.device() == "cpu" { &mut offloaded.host } else { &mut offloaded.disk } =
+        Bytes::ZERO;
+    let outlet = session.tape().describer().outlet.upgrade();
+    let unused_tier = outlet.and_then(|it| it.unused_tier(shortage.device()));
+    Ok(shortage.explain(session.tape(), (census, offloaded, unused_tier), refusal).to_string())
 }
 
 /// Turns a shortage into a `BudgetError`. That needs the session, whose tape names the holders.

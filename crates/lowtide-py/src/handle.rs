@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::backend::Torch;
 use crate::errors::SessionResult;
+use crate::offload;
 use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedSession, in_destructor};
 use crate::tensors::{
@@ -172,7 +173,7 @@ impl SavedTensor {
         if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
             return Ok(tensor.clone());
         }
-        let storage = shared.with(py, |session| {
+        let (storage, copy) = shared.with(py, |session| {
             let task = torch.graph_task.call0(py)?.extract::<i64>(py)?;
             session.backend().graph_task = Some(task);
             if !session.in_backward() && task != -1 {
@@ -181,14 +182,18 @@ impl SavedTensor {
 
             let buffer = backward::unpack(session, *id, || running_node(py, torch))?;
             let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
-            backward::give_away(session, *id, |node| is_asked_by_formula(py, torch, node))?;
+            backward::give_away(session, *id, |node| is_asked_by_formula(py, torch, Some(node)))?;
+            let is_formula = || is_asked_by_formula(py, torch, None);
+            let is_outside = self.layout.is_none();
+            let copy = is_outside.then(|| offload::for_formula(session, tensor, is_formula));
+            let copy = copy.transpose()?.flatten();
             if session.backend().update_hooks.may_run(py)? {
                 session.settle_checksums()?;
             }
-            Ok(storage)
+            Ok((storage, copy))
         })?;
         let (Some(layout), Some(storage)) = (&self.layout, storage) else {
-            return Ok(tensor.clone());
+            return Ok(copy.unwrap_or_else(|| tensor.clone()));
         };
         self.was_unpacked.store(true, Relaxed);
         if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
@@ -295,8 +300,8 @@ pub fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {
     node.map(|node| node.call_method0(intern!(py, "_sequence_nr"))?.extract()).transpose()
 }
 
-/// Whether the one who unpacks is the built-in formula of `node`, and no hook or custom Function.
-fn is_asked_by_formula(py: Python<'_>, torch: &Bindings, node: u64) -> PyResult<bool> {
+/// Whether the one who unpacks is a built-in formula, that of `node` if one is given, and no hook or custom Function.
+fn is_asked_by_formula(py: Python<'_>, torch: &Bindings, node: Option<u64>) -> PyResult<bool> {
     // Autograd's own threads have no frame.
     if let Ok(frame) = torch.get_frame.bind(py).call0() {
         let caller = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?;
@@ -305,7 +310,8 @@ fn is_asked_by_formula(py: Python<'_>, torch: &Bindings, node: u64) -> PyResult<
         }
     }
     let class = torch.current_node.bind(py).call0()?.get_type();
-    Ok(class.name()? != "CppFunction" && running_node(py, torch)? == Some(node))
+    Ok(class.name()? != "CppFunction"
+        && running_node(py, torch)?.is_some_and(|it| node.is_none_or(|node| it == node)))
 }
 
 /// A backward that began outside any block is first noticed here, and is asked to tell of its end.

@@ -28,6 +28,7 @@ mod interner;
 mod interrupts;
 mod launch;
 mod makers;
+mod offload;
 mod operators;
 mod originals;
 mod profile;
@@ -81,6 +82,8 @@ mod _native {
     use crate::interrupts::Uninterrupted;
     #[pymodule_export]
     use crate::launch::{report_obstacle, report_path};
+    #[pymodule_export]
+    use crate::offload::exports as offload;
     #[pymodule_export]
     use crate::operators::compiled_obstacle;
     #[pymodule_export]

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use lowtide_budget::blocks::{self, Ending};
 use lowtide_budget::failures::Shortage;
+use lowtide_budget::offloading::{self, UpdateSizes};
 use lowtide_budget::{DeviceTag, Progress, Request, Session, backward, failures, forward, scopes};
 use lowtide_ops::OpClass;
 use lowtide_text::{Counting, Note};
@@ -23,6 +24,7 @@ use crate::failures::{Refused, explained, message};
 use crate::guard::within;
 use crate::handle::Handle;
 use crate::hooks::gauge_of;
+use crate::offload::{self, GradientHooks, TorchMover};
 use crate::originals;
 use crate::refusals::allocator_of;
 use crate::shared::SharedSession;
@@ -133,12 +135,26 @@ impl Recorder {
     ) -> PyResult<Option<u64>> {
         let (profile, gauge) = (device_profile(device)?, gauge_of(meter));
         let (tag, allocator) = (profile.tag, allocator_of(device, &self.session)?);
+        let outlet = state.borrow().outlet.clone();
+        let known = state.borrow_mut().mover.take();
+        let mover = match known.filter(|it| it.serves(device)) {
+            None => TorchMover::new(&outlet, device)?.map(Box::new),
+            known => known,
+        };
         let ceiling = self.session.with(state.py(), |session| {
             forget_update_hooks(session);
+            (session.backend().mover, session.backend().outlet) = (mover, Arc::downgrade(&outlet));
+            let is_moving = session.in_step();
             let counts_results = profile.counting == Counting::OpOutputs;
             let counts_foreign = state.borrow().is_total() && profile.is_synchronous();
             let ceiling =
-                blocks::enter(session, || state.borrow_mut().lend(), profile, gauge, Bytes(free))?;
+                blocks::enter(session, || state.borrow_mut().lend(), profile, gauge, Bytes(free));
+            if ceiling.is_err() && !is_moving {
+                let closed = blocks::exit(session, Ending::Raised, false);
+                closed.into_iter().for_each(|it| state.borrow_mut().give_back(it.0));
+                session.backend().mover = None;
+            }
+            let ceiling = ceiling?;
             lowtide_budget::refusals::set_allocator(session, allocator);
             state.borrow_mut().terms = failures::terms(session);
             let backend = session.backend();
@@ -178,6 +194,10 @@ impl Recorder {
             let verdict = explained(py, session, verdict, refused.as_ref());
             let mut state = state.borrow_mut();
             state.give_back(budget);
+            state.mover = session.backend().mover.take();
+            if report.as_ref().is_some_and(|it| it.summary.offloading.held.host > Bytes::ZERO) {
+                state.outlet.stand_by();
+            }
             let Some(report) = report else { return verdict.map(|()| None) };
             let summary = &report.summary;
             let warning =
@@ -243,13 +263,23 @@ impl Recorder {
         Hooks::before_backward(py, &self.session)?;
         let wants_graph = self.session.with(py, |session| backward::prepare(session, request))?;
         let tiled = Hooks::first_node(&self.session).filter(|_| !creates_graph);
-        let first = if wants_graph { Some(0) } else { tiled };
+        let sending = self.tell(py, offloading::sends_gradients)?;
+        let sending = sending.filter(|it| accumulates && !creates_graph && (wants_graph || it.0));
+        let first = if wants_graph || sending.is_some() { Some(0) } else { tiled };
         let graph = first.map(|first| torch.unseen(py, || read_graph(roots, accumulates, first)));
         let (mut graph, mut hooks) = (graph.transpose()?.unwrap_or_default(), Hooks::default());
         let hooked = tiled.map_or(Ok(()), |_| hooks.install(py, &self.session, &mut graph));
+        let (mut gradient_hooks, mut new_leaves) = (GradientHooks::default(), Vec::new());
+        let hooked = hooked.and_then(|()| {
+            let installed = sending.map(|it| gradient_hooks.install(&self.session, &graph, it));
+            installed.transpose().map(|leaves| new_leaves = leaves.unwrap_or_default())
+        });
         let AutogradGraph { nodes, leaves, .. } =
             if wants_graph { graph } else { AutogradGraph::default() };
         let begun = self.session.with(py, |session| {
+            if let Some(mover) = &mut session.backend().mover {
+                mover.new_leaves = new_leaves;
+            }
             let gradients = session.backend().gradient_storages(&leaves).map_err(Into::into);
             let protected = gradients.and_then(|storages| {
                 storages
@@ -260,22 +290,36 @@ impl Recorder {
         });
         drop(nodes);
         let result = begun.and(hooked).and_then(|()| engine.call0());
-        let unhooked = hooks.remove(py, &self.session, result.is_ok());
+        let unhooked =
+            hooks.remove(py, &self.session, result.is_ok()).and(gradient_hooks.remove(py));
         let result = result.and_then(|result| unhooked.map(|()| result));
         let ended = self.session.with(py, |session| {
             if result.is_err() {
                 failures::note_error(session);
             }
             let counted = session.backend().count_gradients(&leaves);
-            backward::end(session, result.is_ok()).and(counted.map_err(Into::into))
+            let ended = backward::end(session, result.is_ok());
+            session.backend().mover.iter_mut().for_each(|mover| mover.new_leaves.clear());
+            ended.and(counted.map_err(Into::into))
         });
         let result = result?;
         ended.map(|()| result)
     }
 
-    /// An optimizer is about to step, and to allocate at least `bytes` of new state.
-    fn before_update(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
-        self.session.with(py, |session| blocks::before_update(session, Bytes(bytes)))
+    /// See [`offload::begin_update`]. The `sizes` are those of [`UpdateSizes`].
+    fn begin_update(
+        &self,
+        state: &Bound<'_, BudgetState>,
+        now: u64,
+        sizes: [u64; 3],
+        is_in_block: bool,
+    ) -> PyResult<Option<u64>> {
+        let [new_state, read, written] = sizes.map(Bytes);
+        let sizes = (Bytes(now), UpdateSizes { new_state, read, written });
+        let begin = |session: &mut Session<Torch>| {
+            offload::begin_update(session, &mut state.borrow_mut(), sizes, is_in_block)
+        };
+        Ok(self.session.with(state.py(), begin)?.map(|bytes| bytes.0))
     }
 
     /// If `graph_task` is this session's backward, raises now for any replay that has gone wrong.
@@ -294,6 +338,10 @@ impl Recorder {
         if self.session.tiles.is_active() {
             self.session.tiles.before_write(&self.session, storage)?;
         }
+        self.session.with(storage.py(), |session| {
+            session.backend().mover.iter_mut().for_each(|it| it.note_exposed(key_of(storage)));
+            offload::before_write(session, storage)
+        })?;
         if watch::defer_exposure(key_of(storage)) {
             return Ok(());
         }
@@ -313,7 +361,10 @@ impl Recorder {
 
     /// An FSDP2 unit is about to gather `bytes` and run.
     fn enter_unit(&self, py: Python<'_>, key: usize, bytes: u64) -> PyResult<()> {
-        self.session.with(py, |session| scopes::enter_unit(session, key, Bytes(bytes)))
+        self.session.with(py, |session| {
+            session.backend().mover.iter().for_each(|mover| mover.note_sharded());
+            scopes::enter_unit(session, key, Bytes(bytes))
+        })
     }
 
     fn leave_unit(&self, py: Python<'_>, key: usize, last_output: u64) -> PyResult<()> {

@@ -3,8 +3,9 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use lowtide_budget::offloading;
 use lowtide_budget::refusals::{self, Allocator};
-use lowtide_hooks::{Refusal, Remedies, SegmentGuard};
+use lowtide_hooks::{Answer, Refusal, Remedies, SegmentGuard, Tier};
 use lowtide_units::Bytes;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 
 use crate::devices::{Device, take_stream_switch};
 use crate::interrupts::{put_off, uninterrupted};
+use crate::offload;
 use crate::shared::{SharedSession, in_destructor};
 use crate::torch::bindings;
 
@@ -108,6 +110,16 @@ impl OpenStep {
         self.session.upgrade().is_some_and(|session| session.is_reentered())
     }
 
+    /// The tier that is to serve a request for which nothing could be freed.
+    fn spill(&self, py: Python<'_>, device: u8, bytes: u64) -> Option<Tier> {
+        let shared = self.session.upgrade().filter(|it| !it.is_broken())?;
+        let ask = shared.with(py, |session| {
+            let is_allowed = offloading::may_spill(session, Bytes(bytes));
+            Ok(session.backend().outlet.upgrade().filter(|_| is_allowed))
+        });
+        ask.ok()??.tier(Some(device))
+    }
+
     fn relieve(&self, py: Python<'_>, bytes: u64, attempt: u32) -> PyResult<bool> {
         let Some(shared) = self.session.upgrade().filter(|it| !it.is_broken()) else {
             return Ok(false);
@@ -125,14 +137,14 @@ impl OpenStep {
     }
 }
 
-/// Runs `work` from inside an op, if any step is open. PyTorch may have given up the interpreter's
+/// Runs `work` from inside an op, if it `is_wanted` or any step is open. PyTorch may have given up the interpreter's
 /// lock beneath one of our own calls, and PyO3 would then take it for held.
 #[allow(unsafe_code)]
-fn in_allocator(work: impl FnOnce(Python<'_>)) {
+fn in_allocator(is_wanted: bool, work: impl FnOnce(Python<'_>)) {
     let has_steps = locked(&OPEN_STEPS).iter().any(|step| step.strong_count() > 0);
     // SAFETY: the interpreter is running, and the lock is given back as it was found.
     unsafe {
-        if has_steps && pyo3::ffi::Py_IsInitialized() != 0 {
+        if (is_wanted || has_steps) && pyo3::ffi::Py_IsInitialized() != 0 {
             let state = pyo3::ffi::PyGILState_Ensure();
             in_destructor(work);
             pyo3::ffi::PyGILState_Release(state);
@@ -140,10 +152,12 @@ fn in_allocator(work: impl FnOnce(Python<'_>)) {
     }
 }
 
-/// The hook's question: is it worth asking again?
-fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> bool {
-    let mut is_relieved = false;
-    in_allocator(|py| {
+/// The hook's question.
+fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> Answer {
+    let (mut is_relieved, mut spill) = (false, None);
+    let (own, standing) =
+        (offload::spill_on_this_thread(device), offload::spill_outside_steps(device));
+    in_allocator(own.is_some() || standing.is_some(), |py| {
         let steps = open_steps();
         // To wait for a session while using another could deadlock.
         let is_busy = IS_RELIEVING.get() || steps.iter().any(|step| step.is_in_use_here());
@@ -160,13 +174,20 @@ fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> bool {
                 Err(error) => error.write_unraisable(py, None),
             }
         }
+        let may_spill = bindings(py).and_then(|torch| torch.offload.may_spill(py));
+        if !is_relieved && may_spill.unwrap_or(false) {
+            spill = own.or_else(|| match steps.iter().find(|it| it.cuda_index == Some(device)) {
+                Some(step) => (!is_busy).then(|| step.spill(py, device, bytes))?,
+                None => standing,
+            });
+        }
         IS_RELIEVING.set(was_relieving);
     });
-    is_relieved
+    if is_relieved { Answer::Retry } else { spill.map_or(Answer::Fail, Answer::Spill) }
 }
 
 fn release_cache(device: u8) {
-    in_allocator(|py| {
+    in_allocator(false, |py| {
         let step = open_steps().into_iter().find(|step| step.cuda_index == Some(device));
         if let Some(Err(error)) = step.map(|step| step.release_cache(py)) {
             error.write_unraisable(py, None);
@@ -195,12 +216,18 @@ pub fn insist<'py>(
     }
 }
 
+pub fn hook() -> bool {
+    let lacks_room = offload::tell_of_obstacle;
+    lowtide_hooks::hook_refusals(Remedies { relieve: on_refusal, lacks_room, release_cache })
+        .is_ok()
+}
+
 /// Hooks the CUDA allocator's refusals. `allocate` is given a size, to prove that the hook is
 /// reached. Returns whether it is.
 #[pyfunction]
 pub fn hook_refusals(allocate: &Bound<'_, PyAny>) -> PyResult<bool> {
     const PROBE: u64 = 777;
-    if lowtide_hooks::hook_refusals(Remedies { relieve: on_refusal, release_cache }).is_err() {
+    if !hook() {
         return Ok(false);
     }
     allocate.call1((PROBE,))?;

@@ -35,6 +35,12 @@ impl Streams {
         Ok(Streams(RefCell::new(state)))
     }
 
+    /// The storage has new memory, which has just been filled on the current stream.
+    pub fn renew(&self, py: Python<'_>, device: &Device) -> PyResult<()> {
+        self.0.replace(Streams::fresh(py, device)?.0.into_inner());
+        Ok(())
+    }
+
     /// The stream that joined its writers last.
     pub fn writer(&self) -> Option<StreamId> {
         self.0.borrow().writers.last().copied()

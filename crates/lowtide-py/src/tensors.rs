@@ -352,6 +352,19 @@ impl Layout {
         self.offset == 0 && self.shape.bytes() == bytes && self.shape.is_dense()
     }
 
+    /// Like [`Layout::rebuild`], and it needs gradients if `model` does, since some kernels ask.
+    pub fn rebuild_like<'py>(
+        &self,
+        storage: &Bound<'py, PyAny>,
+        model: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (tensor, name) = (self.rebuild(storage)?, intern!(storage.py(), "requires_grad"));
+        if attribute_of(model, name)?.is_truthy()? {
+            tensor.setattr(name, true)?;
+        }
+        Ok(tensor)
+    }
+
     /// A new tensor on `storage`. Call it [unseen](Bindings::unseen).
     pub fn rebuild<'py>(&self, storage: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = storage.py();

@@ -55,6 +55,7 @@ pub struct Bindings {
     pub set_autocast_caching: Py<PyAny>,
     pub python: Interpreter,
     pub tiles: crate::tiles::Bindings,
+    pub offload: crate::offload::Bindings,
     pub is_refusal: Py<PyAny>,
     pub rehearsal: Py<PyAny>,
     pub scramble: Py<PyAny>,

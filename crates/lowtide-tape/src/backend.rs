@@ -6,6 +6,8 @@ use lowtide_plan::{Form, OpId, Position};
 use lowtide_text::{OpSite, ReplayCause};
 use lowtide_units::{Bytes, Nanos};
 
+use crate::mover::Mover;
+
 /// Identifies a storage for as long as the tape holds a buffer for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageKey(pub usize);
@@ -141,6 +143,11 @@ pub trait Backend {
 
     /// Waits once for all `pending` comparisons, and returns the first that failed.
     fn first_mismatch(&mut self, pending: &[Self::Pending]) -> Result<Option<usize>, Self::Error>;
+
+    /// Present while a step is open that may offload.
+    fn mover(&mut self) -> Option<&mut dyn Mover<Self>> {
+        None
+    }
 
     /// For a profile: the op that has just run is now on the tape.
     fn note_recorded(&mut self, _op: OpRun) {}

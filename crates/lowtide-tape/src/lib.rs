@@ -12,6 +12,7 @@ mod backend;
 mod forms;
 mod holdings;
 mod makers;
+mod mover;
 mod rehearsal;
 mod saved;
 mod store;
@@ -22,6 +23,7 @@ pub use backend::{Backend, Borrowed, Codec, Comparison, Done, OpRun, Site, Stora
 pub use forms::Forms;
 pub use holdings::{Holdings, Share};
 pub use makers::{Maker, Makers, Shape, Shaping, Work};
+pub use mover::{Away, Moved, Mover, Standing};
 pub use rehearsal::{Rehearsal, has_checksum};
 pub use saved::{Handle, HandleId, NodeSaves, Saved};
 pub use store::{Change, Origin, Recipe, Store};

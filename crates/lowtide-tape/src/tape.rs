@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::{Backend, Codec, Done, StorageKey};
 use crate::forms::Forms;
 use crate::makers::Makers;
+use crate::mover::Mover;
 use crate::rehearsal::{self, Rehearsal};
 use crate::saved::{Handle, HandleId, Saved};
 use crate::store::{Change, Origin, Recipe, Store, ValueIds};
@@ -40,6 +41,15 @@ impl<B: Backend> Tape<B> {
     /// The backend, for putting sites into words.
     pub fn describer(&self) -> &B {
         &self.backend
+    }
+
+    /// Does `work` on the buffer of `id`, if it is resident and the backend may offload.
+    pub fn with_mover<T>(
+        &mut self,
+        id: ValueId,
+        work: impl FnOnce(&mut dyn Mover<B>, &B::Buffer) -> Done<T, B>,
+    ) -> Done<Option<T>, B> {
+        self.backend.mover().zip(self.store.buffer(id)).map(|it| work(it.0, it.1)).transpose()
     }
 
     /// The sites that make values.

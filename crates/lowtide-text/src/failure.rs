@@ -5,6 +5,7 @@ use std::fmt;
 use crate::census::Census;
 use crate::holders::{Held, Holders, Logits};
 use crate::note::{Note, Notes};
+use crate::offloaded::Offloaded;
 use crate::refusal::{Place, Refusal, short};
 use crate::remedy::{hopeless, remedies};
 use crate::size::{Bytes, LimitKind};
@@ -79,6 +80,10 @@ pub struct BudgetFailure {
     pub site: Option<OpSite>,
     /// What held the memory at the refusal, or else at the peak.
     pub holders: Holders,
+    /// What was off the device besides.
+    pub offloaded: Offloaded,
+    /// The option, such as `disk=`, that would let tensors leave the device.
+    pub unused_tier: Option<&'static str>,
     /// What the holders may take together.
     pub room: Bytes,
     /// The logits, if the step had come to any.
@@ -143,6 +148,9 @@ impl fmt::Display for BudgetFailure {
             Some(refusal) => self.write_refusal(f, refusal),
             None => self.write_overrun(f),
         }?;
+        if self.offloaded.total() > Bytes::ZERO {
+            write!(f, "\noffloaded besides: {}", self.offloaded)?;
+        }
         writeln!(f, "{}", Notes(&self.notes))?;
         hopeless(self).iter().try_for_each(|why| writeln!(f, "note: {why}"))?;
         remedies(self).iter().try_for_each(|remedy| writeln!(f, "help: {remedy}"))?;

@@ -7,6 +7,7 @@ mod failure;
 mod hazard;
 mod holders;
 mod note;
+mod offloaded;
 mod quantized;
 mod refusal;
 mod remedy;
@@ -23,6 +24,7 @@ pub use failure::{BudgetFailure, Floor, OpSite, ReplayCause, ReplayFailure, Shor
 pub use hazard::Hazard;
 pub use holders::{Activation, HolderKind, Holders, Logits};
 pub use note::Note;
+pub use offloaded::{Obstacle, Offloaded, Offloading, parse_host, transfer_differs};
 pub use quantized::Quantized;
 pub use refusal::Refusal;
 pub use size::{Bytes, Limit, LimitError, LimitKind};

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::hazard::Hazard;
+use crate::offloaded::Obstacle;
 use crate::size::Bytes;
 
 /// One remark.
@@ -24,11 +25,14 @@ pub enum Note {
     CustomKept(String, Hazard),
     /// This op or call has read a tensor of these bytes that was to be made only by tiles.
     MadeWhole(String, Bytes),
+    /// Tensors had to stay on the device.
+    NotOffloaded(Obstacle),
 }
 
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Note::NotOffloaded(obstacle) => obstacle.fmt(f),
             Note::CudaGraph => f.write_str(
                 "a compiled region runs as a CUDA graph, which owns its memory, so its results are \
                  kept; to have them recomputed, use mode=\"max-autotune-no-cudagraphs\" or the \

@@ -36,6 +36,9 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     let mut found = Vec::from_iter(case.raise_limit());
     found.extend(case.free_the_device());
     if case.is_crowded() {
+        let offload =
+            |option| format!("let lowtide move weights, gradients and state, with {option}");
+        found.extend(failure.unused_tier.map(offload));
         found.extend(case.shrink_model());
         found.extend(case.store_frozen());
         found.extend(case.tile_products().or_else(|| case.chunk_loss()));

@@ -3,6 +3,7 @@
 use crate::failure::Floor;
 use crate::holders::{Held, Holders};
 use crate::note::{Note, Notes};
+use crate::offloaded::Offloading;
 use crate::quantized::{Quantizations, Quantized};
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
@@ -38,7 +39,9 @@ pub struct StepSummary {
     pub quantized: Option<Vec<Quantized>>,
     /// What was made a tile of rows at a time.
     pub tiled: Vec<Tiled>,
-    /// The time spent recording and recomputing, as a share of the plain step's.
+    /// What was off the device.
+    pub offloading: Offloading,
+    /// The time spent recording, recomputing and waiting for transfers, as a share of the plain step's.
     pub slowdown: f64,
     /// Whether a plan from an earlier step was followed throughout.
     pub planned: bool,
@@ -84,6 +87,7 @@ impl StepSummary {
             row("recomputed", format!("{} ops", self.recomputed_ops)),
             row("slowdown", format!("about {:+.0}% expected", 100.0 * self.slowdown)),
         ];
+        rows.splice(4..4, self.offloading.rows().into_iter().map(|(name, text)| row(name, text)));
         if let Some(quantized) = &self.quantized {
             rows.insert(4, row("quantized", Quantizations(quantized).total()));
         }

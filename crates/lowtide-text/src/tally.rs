@@ -1,6 +1,7 @@
 //! The summary of all the steps of a script.
 
 use crate::note::{Note, Notes};
+use crate::offloaded::Offloading;
 use crate::size::{Bytes, LimitKind};
 use crate::step::StepSummary;
 use crate::table::table;
@@ -20,6 +21,8 @@ pub struct Tally {
     highest: Option<StepSummary>,
     /// Of the last step that finished, since the first ones are cautious.
     slowdown: Option<f64>,
+    /// Likewise, but with the most bytes of any step.
+    offloading: Offloading,
     notes: Vec<Note>,
     /// What the last out-of-memory error said, unless a step has finished since.
     failure: String,
@@ -36,7 +39,9 @@ impl Tally {
         self.tiled[usize::from(is_inexact)] += u64::from(!step.tiled.is_empty());
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
+        self.offloading.held.raise_to(step.offloading.held);
         if !failed {
+            self.offloading = Offloading { held: self.offloading.held, ..step.offloading };
             self.slowdown = Some(step.slowdown);
             self.failure.clear();
         }
@@ -44,6 +49,7 @@ impl Tally {
             let is_alike = |known: &Note| match (known, note) {
                 (Note::CompiledWhole(_), Note::CompiledWhole(_)) => true,
                 (Note::MadeWhole(known, _), Note::MadeWhole(reader, _)) => known == reader,
+                (Note::NotOffloaded(_), Note::NotOffloaded(_)) => true,
                 _ => known == note,
             };
             if !self.notes.iter().any(is_alike) {
@@ -103,6 +109,7 @@ impl Tally {
             row("peak", format!("{peak}, {share:.0}% of the plain peak ({plain})")),
             row("recomputed", format!("{} ops", self.recomputed_ops)),
         ];
+        rows.extend(self.offloading.rows().into_iter().map(|(name, text)| row(name, text)));
         if let Some(slowdown) = self.slowdown {
             rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
         }

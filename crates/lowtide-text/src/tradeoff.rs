@@ -1,5 +1,6 @@
 //! The predicted curve of peak against time.
 
+use crate::offloaded::Offloaded;
 use crate::size::{Bytes, LimitKind};
 use crate::table::table;
 
@@ -10,7 +11,9 @@ pub struct Choice {
     pub limit: Bytes,
     /// The peak that it should give.
     pub peak: Bytes,
-    /// The time spent recording and recomputing, as a share of the plain step's.
+    /// What is off the device besides.
+    pub offloaded: Offloaded,
+    /// The time spent recording, recomputing and waiting for transfers, as a share of the plain step's.
     pub slowdown: f64,
 }
 
@@ -26,5 +29,11 @@ pub fn tradeoff_table(choices: &[Choice], kind: LimitKind) -> String {
         ]
     };
     let header = ["peak", "of plain", "slowdown", "to get it"].map(String::from).to_vec();
-    table(std::iter::once(header).chain(choices.iter().map(row)), &[0, 1, 2])
+    let mut rows = Vec::from_iter(std::iter::once(header).chain(choices.iter().map(row)));
+    if choices.iter().any(|choice| choice.offloaded.total() > Bytes::ZERO) {
+        let sizes = choices.iter().map(|choice| choice.offloaded.to_string());
+        let column = std::iter::once("offloaded".to_owned()).chain(sizes);
+        rows.iter_mut().zip(column).for_each(|(row, cell)| row.insert(3, cell));
+    }
+    table(rows, &[0, 1, 2])
 }

@@ -66,6 +66,8 @@ def _for_a_mode() -> Patch:
 _CONSTRUCTOR = "Tensor.__new__"
 _NEW_CONTEXT = "autograd.function.BackwardCFunction.__init__"
 _BACKWARD = "autograd._engine_run_backward"
+_LEAVE_RECORD = "autograd.profiler.record_function.__exit__"
+_BEFORE_UPDATE = "torch.optim.optimizer:_global_optimizer_pre_hooks"
 _AFTER_UPDATE = "torch.optim.optimizer:_global_optimizer_post_hooks"
 _AS_GPU = "pass the meta device off as a GPU"
 _STANCE = "torch._dynamo.eval_frame:_stance"
@@ -96,8 +98,8 @@ ENGINE = Feature(
         _C._disabled_torch_function_impl _C._dispatch_key_parse _C._set_default_dtype
         _C._set_deterministic_algorithms _C._set_fp32_precision_setter
         _C._set_grad_enabled _C._set_neg _int_mm _ops.OpOverload
-        default_generator._cdata Tensor._base Tensor._is_zerotensor Tensor._version
-        Tensor._post_accumulate_grad_hooks
+        _C._construct_storage_from_data_pointer default_generator._cdata Tensor._base
+        Tensor._is_zerotensor Tensor._version Tensor._post_accumulate_grad_hooks
         nn.Module._wrapped_call_impl
         ops.aten.add.Tensor._op ops.aten.add.Tensor._op_dk ops.aten.add.Tensor._schema
         utils._python_dispatch.TorchDispatchMode utils._python_dispatch._pop_mode
@@ -134,11 +136,35 @@ ENGINE = Feature(
             "UntypedStorage.data_ptr",
         ),
         Patch(
-            "torch.optim.optimizer:_global_optimizer_pre_hooks",
-            "_engine.optimizers:announcing",
-            "settle checksums and make room before an update",
+            _BEFORE_UPDATE,
+            "_engine.optimizers:settling",
+            "settle checksums before an update",
         ),
     ),
+)
+
+UPDATE = Feature(
+    "an optimizer's step",
+    patches=(
+        Patch(_BEFORE_UPDATE, "_engine.optimizers:announcing", "make room before an update"),
+        Patch(_LEAVE_RECORD, "_engine.optimizers:ending", "see where an update ends"),
+    ),
+)
+
+SHORT_LISTS = Feature(
+    "a foreach optimizer's step",
+    patches=(
+        Patch(
+            "optim.Optimizer._group_tensors_by_device_and_dtype",
+            "_engine.optimizers:shortening",
+            "keep its temporaries small",
+        ),
+    ),
+)
+
+OFFLOAD = Feature(
+    "offloading",
+    names="_C._storage_Use_Count Tensor._use_count UntypedStorage._cdata cuda._lazy_call",
 )
 
 ATTACH = Feature(
@@ -147,7 +173,7 @@ ATTACH = Feature(
     patches=(
         Patch("nn.Module.__call__", "_engine.steps:observing", "see where a step begins"),
         Patch(
-            "autograd.profiler.record_function.__exit__",
+            _LEAVE_RECORD,
             "_engine.failures:explaining",
             "explain an optimizer's running out of memory",
         ),

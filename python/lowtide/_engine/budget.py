@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import os
 import threading
 import warnings
 from types import TracebackType
@@ -13,7 +14,7 @@ import torch
 from lowtide import _native
 from lowtide._compat import interrupts
 from lowtide._engine import failures, session, steps
-from lowtide._torch import deferred, devices, pool
+from lowtide._torch import deferred, devices, modes, pool
 
 Size = int | float | str
 _opening = threading.RLock()
@@ -49,6 +50,10 @@ class Budget:
             free, or ``"min"`` for the lowest peak at about three extra forwards. With neither
             limit given, it is ``"auto"``.
         extra: Instead of ``total``, the most growth above what was live on entry.
+        host: The most host memory that a CUDA device's tensors are offloaded to. By default it is
+            what the machine can spare, and is used only when a step does not fit without it. With
+            a size, it is also used wherever that is faster, and by ``"min"``. 0 forbids it.
+        disk: A folder to offload to. On the CPU and on MPS, it is the only place.
         device: The device to count. By default, the one on which the step runs.
         simulate_oom: On CPU, run out of memory at the limit, as a card of that size would.
         exact: If false, matrix products may be made a tile of rows at a time, so that logits never
@@ -64,6 +69,8 @@ class Budget:
         total: Size | None = None,
         *,
         extra: Size | None = None,
+        host: Size | None = None,
+        disk: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
         simulate_oom: bool = False,
         exact: bool = True,
@@ -84,12 +91,24 @@ class Budget:
                 f"exact must be True or False, not {exact!r}\n"
                 "help: leave it out for bit-identical gradients"
             )
-        self._exact, self._lossy = exact, lossy
+        if not isinstance(disk, str | os.PathLike | None):
+            raise TypeError(
+                f"disk must be the path of a folder, not {type(disk).__name__}\n"
+                'help: write it like disk="/scratch"'
+            )
+        self._exact, self._lossy, self._tiers = exact, lossy, {"host": host, "disk": disk}
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
         limit = _as_text(self._name, self._limit)
         # Other small numbers are taken for gigabytes with the unit left out. 1 asks for the floor.
         limit = "1 B" if self._limit == 1 else limit
-        self._state = _native.BudgetState(limit, extra is not None, lossy is not None, not exact)
+        self._state = _native.BudgetState(
+            limit,
+            extra is not None,
+            lossy is not None,
+            not exact,
+            None if host is None else _as_text("host", host),
+            None if disk is None else os.path.expanduser(disk),
+        )
         if simulate_oom and self._state.is_min:
             raise ValueError(
                 'simulate_oom needs a limit to run out of memory at, and "min" has none\n'
@@ -100,6 +119,15 @@ class Budget:
         self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()
         self._open: list[contextlib.ExitStack] = []
+        if self._state.is_elective and self._state.is_total and not self._state.is_auto:
+            self._make_way()
+
+    @interrupts.uninterrupted
+    def _make_way(self) -> None:
+        """Offloads what is above the limit already, so that there is room to build the rest."""
+        recorder = session.recorder()
+        if recorder and modes.active() is None and devices.accelerators_in_use():
+            self._begin(recorder, modes.depth()).close()
 
     @property
     def last(self) -> _native.StepReport | None:
@@ -124,7 +152,9 @@ class Budget:
         simulated = ", simulate_oom=True" if self._pool.simulate_oom else ""
         lossy = f", lossy={self._lossy!r}" if self._lossy else ""
         exact = "" if self._exact else ", exact=False"
-        return f"Budget({self._name}={self._limit or 'auto'!r}{device}{simulated}{exact}{lossy})"
+        tiers = "".join(f", {name}={it!r}" for name, it in self._tiers.items() if it is not None)
+        options = f"{tiers}{device}{simulated}{exact}{lossy}"
+        return f"Budget({self._name}={self._limit or 'auto'!r}{options})"
 
     def attach(self, model: torch.nn.Module) -> steps.Attachment:
         """Budgets every step of ``model``, under any trainer, until the result's ``remove()``.

@@ -4,7 +4,9 @@ In a step it becomes a `BudgetError`. That promises untouched weights, so in an 
 error stands, with lowtide's message.
 """
 
+import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,6 +25,8 @@ class _Block:
     recorder: Any
     state: "weakref.ref[_native.BudgetState]"
     device: devices.Device
+    # Its budget marks the steps itself, and so covers the optimizer's between them.
+    is_attached: Callable[[], bool] = bool
 
 
 class _Thread(threading.local):
@@ -34,15 +38,28 @@ _thread = _Thread()
 
 def follow(recorder: Any, state: _native.BudgetState, device: devices.Device) -> None:
     """A block has opened on this thread."""
-    _thread.latest = _Block(recorder, weakref.ref(state), device)
+    before, _thread.latest = _thread.latest, _Block(recorder, weakref.ref(state), device)
+    if before is not None and before.state() is state:
+        _thread.latest.is_attached = before.is_attached
     if isinstance(device, devices.Cuda):
         refusals.watch_nodes()
+
+
+def latest() -> _Block | None:
+    return _thread.latest
+
+
+def tell_of_offloading(state: _native.BudgetState) -> None:
+    if notice := state.take_notice():
+        with contextlib.suppress(OSError, ValueError):  # The script has closed the stream.
+            sys.stderr.write(f"{notice}\n")
 
 
 def close(
     recorder: Any, state: _native.BudgetState, error: BaseException | None, is_marked: bool
 ) -> str | None:
     """Closes the block after `error`, if there was one. Returns a warning if one is due."""
+    tell_of_offloading(state)
     refusal = refusals.read(error, recorder.device)
     is_update = refusal and refusal.optimizer is not None and not refusal.has_closure
     try:

@@ -97,6 +97,8 @@ class Recorder(_native.Recorder, modes.Mode):
             stack.callback(_native.break_cycles)
             stack.enter_context(patches.installed(table.ENGINE))
             stack.callback(forwards.restore_all)
+            if fallback.works(table.UPDATE):
+                stack.enter_context(patches.installed(table.UPDATE))
             if fallback.works(table.COMPILE):
                 stack.enter_context(patches.installed(table.COMPILE))
             if "torch.distributed.fsdp" in sys.modules:

@@ -15,8 +15,9 @@ from typing import Any, Self
 
 import torch
 
+from lowtide import _native
 from lowtide._compat import fallback, interrupts, patches, table
-from lowtide._engine import calls, session
+from lowtide._engine import calls, failures, session
 from lowtide._torch import dynamo, modes
 
 # Opens a block, which the stack's callbacks close, or declines to.
@@ -38,6 +39,8 @@ class Attachment:
         with _lock:
             if not _attachments and not session.is_disabled() and _can_attach():
                 _observing.enter_context(patches.installed(table.ATTACH))
+                if fallback.works(table.UPDATE):
+                    _observing.enter_context(patches.installed(table.UPDATE))
             _attachments.insert(0, self)
 
     @interrupts.uninterrupted
@@ -149,7 +152,12 @@ def _may_be_outermost() -> bool:
     # Compiled modules, and whoever has wrapped it since, keep the wrapper after it is removed.
     if _thread.is_inside or not _attachments:
         return False
-    return _thread.step is not None or torch.is_grad_enabled()
+    return _thread.step is not None or _wants_block()
+
+
+def _wants_block() -> bool:
+    """Evaluation gets one too if weights are offloaded, so that its products read copies."""
+    return torch.is_grad_enabled() or _native.offload.is_in_use()
 
 
 def _step_for(module: torch.nn.Module | None, arguments: Any) -> _Step | None:
@@ -157,9 +165,13 @@ def _step_for(module: torch.nn.Module | None, arguments: Any) -> _Step | None:
         return None
     if _thread.step is not None and not _thread.step.recorder.expects_backward():
         end_step()
-    if _thread.step is None and torch.is_grad_enabled() and modes.active() is None:
+    if _thread.step is None and _wants_block() and modes.active() is None:
         _begin_step(module, arguments)
     return _thread.step
+
+
+def _is_attached(attachment: "weakref.ref[Attachment]") -> bool:
+    return attachment() in _attachments
 
 
 def _begin_step(module: torch.nn.Module | None, arguments: Any) -> None:
@@ -169,7 +181,10 @@ def _begin_step(module: torch.nn.Module | None, arguments: Any) -> None:
     if attachment is None or (recorder := session.recorder()) is None or recorder.in_block:
         return
     is_trained = module is None or arguments is None or calls.may_need_gradients(module, arguments)
-    if is_trained and (block := attachment._opener(recorder)) is not None:
+    is_wanted = is_trained or _native.offload.is_in_use()
+    if is_wanted and (block := attachment._opener(recorder)) is not None:
+        if latest := failures.latest():
+            latest.is_attached = functools.partial(_is_attached, weakref.ref(attachment))
         _thread.step = _Step(attachment, recorder, block)
         recorder.after_backward = _after_backward
 

@@ -17,6 +17,8 @@ from lowtide._run.script import VARIABLE, rank_from_environment
 def run(
     budget: str | None,
     extra: str | None,
+    host: str | None,
+    disk: Path | None,
     inexact: bool,
     audit: bool,
     report: Path | None,
@@ -31,8 +33,13 @@ def run(
         own = _native.report_path(report, rank_from_environment())
         if obstacle := _native.report_obstacle(own, force):
             return _refuse(obstacle)
+    try:
+        _native.BudgetState("auto", False, False, False, host, disk)
+    except ValueError as error:
+        return _refuse(f"--{error}")
     options = {"total": budget, "extra": extra, "inexact": inexact, "audit": audit, "force": force}
-    os.environ[VARIABLE] = json.dumps({**options, "report": report and str(report)})
+    paths = {"report": report and str(report), "disk": disk and str(disk.absolute())}
+    os.environ[VARIABLE] = json.dumps({**options, **paths, "host": host})
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     command = [sys.executable, *_interpreter_flags(), *target]

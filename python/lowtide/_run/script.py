@@ -30,6 +30,8 @@ _EXPANDED = (
 class Options:
     total: str | None
     extra: str | None
+    host: str | None
+    disk: str | None
     inexact: bool
     audit: bool
     report: str | None
@@ -69,14 +71,32 @@ class Run:
         self._speaker = None if options.is_child else os.getpid()
 
     def attach(self) -> None:
+        import torch
+
         from lowtide._engine import steps
 
         if self._options.total != "off":
-            total, extra = self._options.total, self._options.extra
-            self._budget = lowtide.Budget(total, extra=extra, exact=not self._options.inexact)
+            it = self._options
+            self._budget = lowtide.Budget(
+                it.total, extra=it.extra, host=it.host, disk=it.disk, exact=not it.inexact
+            )
+            torch.cuda._lazy_call(self._stand_by)
         self._attachment = steps.attach(self._begin_step, None)
         if not self._options.is_child:
             self._start_tools()
+
+    def _stand_by(self) -> None:
+        """CUDA has started. A model that is too large for it is loaded partly into host memory."""
+        import torch
+
+        from lowtide._compat import fallback, may_hook, table
+        from lowtide._engine import session
+
+        is_native = torch.version.hip is None and torch.cuda.get_allocator_backend() == "native"
+        is_supported = is_native and may_hook() and fallback.works(table.OFFLOAD)
+        if self._budget and is_supported and session.recorder():
+            if _native.offload.hook_spilling(True):
+                self._budget._state.stand_by()
 
     def _start_tools(self) -> None:
         from lowtide._torch import modes
@@ -136,6 +156,7 @@ class Run:
                 from lowtide._engine import failures
 
                 # It has come outside any step and any optimizer, as in clipping or evaluation.
+                failures.tell_of_offloading(self._budget._state)
                 failures.summarize(getattr(sys, "last_value", None))
             lines += [self._budget._state.summary(title)] if self._budget else []
             lines += [f"{title}: {self._write_report()}"] if self._profile else []

@@ -22,6 +22,7 @@ from lowtide._torch import (
     python_code,
     rehearsal,
     storages,
+    transfers,
 )
 
 
@@ -90,6 +91,7 @@ class Bindings:
         self.set_autocast_caching = torch.set_autocast_cache_enabled
         self.python = python_code.Interpreter()
         self.tiles = deferred.Bindings(key_set("Python", "PythonTLSSnapshot"))
+        self.offload = transfers.Bindings()
         self.is_refusal = devices.Device.is_refusal
         self.rehearsal, self.scramble = rehearsal.Rehearsal, rehearsal.scramble
 
@@ -132,4 +134,5 @@ def bind() -> bool:
         fallback.give_up(table.ENGINE, error)
         return False
     _native.bind(bindings)
+    _native.offload.recognise_storages(torch.UntypedStorage(64, device="cpu"))
     return True

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from lowtide import _native
 from lowtide._torch import heap_scan, segments, storages
+
+is_offloaded = _native.offload.is_offloaded
 
 
 @dataclass
@@ -50,7 +53,8 @@ class Counter:
                 for part in heap_scan.plain_parts(item):
                     storage = part.untyped_storage()
                     address = storages.address_of(storage)
-                    if part.device == self._device and address not in self._seen:
+                    is_here = part.device == self._device and not is_offloaded(address)
+                    if is_here and address not in self._seen:
                         self._seen.add(address)
                         total += storage.nbytes()
         return total
@@ -78,7 +82,7 @@ def state_of(optimizer: optim.Optimizer) -> list[Any]:
     return [it for entry in entries if isinstance(entry, dict) for it in entry.values()]
 
 
-def _is_ordinary(optimizer: optim.Optimizer) -> bool:
+def is_ordinary(optimizer: optim.Optimizer) -> bool:
     """A trainer's wrapper has no groups of its own, and a subclass may keep anything in them."""
     groups = vars(optimizer).get("param_groups")
     if not isinstance(groups, list) or "state" not in vars(optimizer):
@@ -100,7 +104,7 @@ def take(name: str, running: optim.Optimizer | None) -> Census:
     """`running` is the optimizer whose step has failed."""
     device = torch.device(name)
     weights, modules, found = heap_scan.reachable(nn.Parameter, nn.Module, optim.Optimizer)
-    optimizers = [it for it in found if _is_ordinary(it)]
+    optimizers = [it for it in found if is_ordinary(it)]
     optimizers += [running] if running is not None and running not in optimizers else []
     optimized = [weight for it in optimizers for weight in weights_of(it)]
     weights += optimized

@@ -83,12 +83,19 @@ class Device:
         """Whether lowtide's pool serves this device's allocator. Ask after `meter`."""
         return False
 
+    def may_offload(self) -> bool:
+        """Whether its storages can have memory that is not its own. Ask after `meter`."""
+        return False
+
+    def is_capturing_now(self) -> bool:
+        return self.is_capturing is not None and self.is_capturing()
+
 
 class Accelerator(Device):
     """A device that runs its work in streams."""
 
     def prepare(self) -> None:
-        if not (self.is_capturing and self.is_capturing()):
+        if not self.is_capturing_now():
             storages.warm_up(self.torch_device)
 
     def spare_room(self, size: int) -> list[torch.UntypedStorage]:
@@ -159,6 +166,10 @@ class Cpu(Device):
     def has_pool(self) -> bool:
         return self.counting == "exact" and _native.hook_pool()
 
+    def may_offload(self) -> bool:
+        is_hooked = self.counting == "exact" and fallback.works(table.OFFLOAD)
+        return is_hooked and _native.offload.hook_spilling(False)
+
 
 class Cuda(Accelerator):
     is_rocm = torch.version.hip is not None
@@ -185,6 +196,9 @@ class Cuda(Accelerator):
         if not self.survives_refusals:
             return super().margin()
         return 15 if segments.are_expandable() else 20
+
+    def may_offload(self) -> bool:
+        return self.survives_refusals and fallback.works(table.OFFLOAD)
 
     def release_segments(self) -> None:
         if not (segments.are_expandable() or C._cuda_isCurrentStreamCapturing()):

@@ -108,6 +108,15 @@ def _keys_on(device: torch.device) -> torch.Tensor:
         return torch.frombuffer(bytearray(_SECRET), dtype=_FACTOR).view(3, -1).to(device)
 
 
+def bring_keys_back(device: torch.device) -> None:
+    """On a full device they were spilled to the host. Now there is room to make them again."""
+    if device.type != "cpu" and _native.offload.is_offloaded(
+        address_of(_keys_on(device).untyped_storage())
+    ):
+        _keys_on.cache_clear()
+        _key.cache_clear()
+
+
 @functools.lru_cache(maxsize=4096)
 def _key(device: torch.device, index: int, length: int) -> torch.Tensor:
     # Column by column, the one layout that every GPU's integer product accepts.

@@ -159,12 +159,16 @@ impl<'py> Tiler<'py> {
 
     /// Runs the op of a node that is made whole.
     pub fn make_whole(&mut self, node: &Node) -> PyResult<Bound<'py, PyAny>> {
+        // Copies of factors that are offloaded are not kept for the tiles.
+        let before = self.storages.clone();
         let constant = |input: &Arc<Node>| match &input.body {
             Body::Constant(stored) => self.stored(stored, None),
             _ => unreachable!("a whole node is made from constants"),
         };
         let inputs = node.inputs.iter().map(constant).collect::<PyResult<_>>()?;
-        op_of(node).expect("a whole node has an op").run(self.py, node.rows, inputs)
+        let whole = op_of(node).expect("a whole node has an op").run(self.py, node.rows, inputs);
+        self.storages = before;
+        whole
     }
 
     /// `storage` holds all of `node`.
@@ -182,6 +186,9 @@ impl<'py> Kernels<TorchParts> for Tiler<'py> {
         let key = Arc::as_ptr(&stored.leaf);
         if !self.storages.contains_key(&key) {
             self.storages.insert(key, stored.leaf.storage(self.py)?);
+        }
+        if rows.is_none() && lowtide_hooks::in_tiers().host.0 > 0 {
+            self.storages.insert(key, crate::offload::copy_for_tiles(self.storages[&key].clone())?);
         }
         let mut layout = stored.layout.clone();
         if let Some(rows) = rows {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use lowtide_budget::forward::{Fresh, Operand, PendingOp, Ran};
+use lowtide_budget::offloading;
 use lowtide_budget::{Signature, tiling};
 use lowtide_tape::Site;
 use lowtide_tile::{Body, Demand};
@@ -233,13 +234,30 @@ impl<'a> Sweep<'a> {
             shared.tiles.free_products(py, shared, |node| !is_needed(node))?;
         }
         let overwritten = self.overwritten(is_short || in_backward, in_backward);
-        let lasting = absent + if overwritten.is_some() { Bytes::ZERO } else { results };
+        let fetched = self.fetched_bytes(py)?;
+        shared.tell(py, |session| offloading::note_blocking(session, fetched))?;
+        let lasting = absent + fetched + if overwritten.is_some() { Bytes::ZERO } else { results };
         let widths: Vec<u64> =
             self.schedule.graph().nodes().iter().map(|node| node.width).collect();
         let tile_rows = shared
             .with(py, |session| tiling::tile_rows(session, (&self.demand, &widths), lasting))?;
         let tile_and_strip = (tile_rows, self.demand.strip_rows(tile_rows));
         Ok(Sizes { tile_and_strip, growth: lasting + self.demand.bytes(tile_rows), overwritten })
+    }
+
+    /// The bytes of its products' factors that are in host memory, and get copies.
+    fn fetched_bytes(&self, py: Python<'_>) -> PyResult<Bytes> {
+        if !self.device().is_cuda || lowtide_hooks::in_tiers().host == Bytes::ZERO {
+            return Ok(Bytes::ZERO);
+        }
+        let running = self.schedule.graph().nodes().iter().filter(|it| self.will_run(it));
+        let mut bytes = Bytes::ZERO;
+        for input in running.flat_map(|node| &node.inputs) {
+            if let Body::Constant(stored) = &input.body {
+                bytes += crate::offload::offloaded_bytes(&stored.leaf.storage(py)?);
+            }
+        }
+        Ok(bytes)
     }
 
     /// A gradient takes the place of its own product, and anything else that of a constant one.

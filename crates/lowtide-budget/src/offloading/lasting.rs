@@ -1,0 +1,222 @@
+//! Moves weights, gradients and state out when a step is short of room, and back when it is not.
+
+use lowtide_tape::{Backend, Moved};
+use lowtide_text::{Limit, LimitKind};
+use lowtide_units::Bytes;
+
+use crate::budget::Budget;
+use crate::error::Done;
+use crate::session::Session;
+
+/// Finding tensors takes a pass over Python's heap, so each move frees one part in this many of the
+/// limit at least.
+const NOTCHES: u64 = 16;
+/// After a search in vain, the next waits for so many steps, unless memory has grown.
+const STEPS_BETWEEN_SEARCHES: u32 = 64;
+
+#[derive(Default)]
+pub(super) struct Lessons {
+    pub since_peak: Bytes,
+    /// The last search found nothing more at these lasting bytes, so many steps ago.
+    exhausted: Option<(Bytes, u32)>,
+    /// What the device has refused in this step, and a tier has served.
+    spilled: Bytes,
+    /// That part of it for which nothing has left yet.
+    owed: Bytes,
+    /// The most that the steps since the last move have wanted, and how many they were.
+    most_wanted: Bytes,
+    calm_steps: u32,
+    /// So many of them come before anything is brought back. It grows each time.
+    patience: u32,
+    has_moved_back: bool,
+}
+
+impl Lessons {
+    fn is_exhausted(&self, bytes: Bytes) -> bool {
+        self.exhausted.is_some_and(|(then, _)| bytes <= then + then / 32)
+    }
+
+    fn note_move(&mut self) {
+        (self.most_wanted, self.calm_steps) = (Bytes::ZERO, 0);
+        if std::mem::take(&mut self.has_moved_back) {
+            self.patience = (self.patience * 4).clamp(8, 1 << 12);
+        }
+    }
+}
+
+/// Comes before a step that would begin with `now` bytes in use and `free` more. Moves what is
+/// above its limit already, or brings back what the last steps have had room for.
+pub(crate) fn make_way<B: Backend>(
+    backend: &mut B,
+    budget: &mut Budget,
+    (now, free): (Bytes, Bytes),
+) -> Result<(), B::Error> {
+    let Some(mover) = backend.mover() else { return Ok(()) };
+    let (standing, limit, kind) = (mover.standing(), budget.judge.limit(), budget.judge.kind());
+    let offloading = &mut budget.learned.offloading;
+    offloading.traffic.begin_step(standing.link);
+    let (lessons, is_away) = (&mut offloading.lasting, standing.held.total() > Bytes::ZERO);
+    (lessons.spilled, lessons.owed, lessons.since_peak) = Default::default();
+    lessons.exhausted.take_if(|(_, steps)| {
+        *steps += 1;
+        *steps > STEPS_BETWEEN_SEARCHES
+    });
+    if kind == LimitKind::Extra {
+        return Ok(());
+    }
+    let capacity = now.saturating_add(free);
+    let (wanted, level) = match limit {
+        Limit::Bytes(it) if now > Bytes(it) => (now - Bytes(it - it / 8), None),
+        Limit::Bytes(it) => (Bytes::ZERO, Some(Bytes(it))),
+        Limit::Min if standing.is_elective => (Bytes::MAX, None),
+        Limit::Min => (Bytes::ZERO, None),
+        // A model that was too large has filled the device as it loaded.
+        Limit::Auto if is_away && !offloading.is_on => ((capacity / 4).above(free), None),
+        Limit::Auto => (Bytes::ZERO, Some(capacity - free / 4)),
+    };
+    if wanted > Bytes::ZERO && !lessons.is_exhausted(now) {
+        if let Some(Moved { bytes, .. }) = mover.move_out(wanted, false)? {
+            lessons.exhausted = (bytes < wanted).then(|| (now.above(bytes), 0));
+            lessons.note_move();
+        }
+    } else if let Some(level) = level.filter(|_| lessons.calm_steps > lessons.patience) {
+        let spare = level.above(lessons.most_wanted + level / NOTCHES * 2);
+        if spare > level / NOTCHES || spare >= standing.held.total() {
+            let spare = offloading.saved.keep_gradients(spare);
+            if is_away && spare > Bytes::ZERO {
+                mover.move_back(spare)?;
+            }
+            lessons.has_moved_back = true;
+            offloading.is_on = offloading.saved.sends_any();
+            lessons.exhausted = None;
+        }
+        (lessons.most_wanted, lessons.calm_steps) = (Bytes::ZERO, 0);
+        lessons.patience = lessons.patience.max(8);
+    }
+    offloading.is_on |= mover.standing().held.total() > Bytes::ZERO;
+    budget.learned.tiling.distrusts_room |= offloading.is_on;
+    Ok(())
+}
+
+/// The device has refused `request` bytes inside an op, and nothing more can be freed there. Returns
+/// whether a tier is to serve it. That is so only while lasting tensors could have made the room.
+pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
+    let (has_mover, Some(step)) = (session.standing().is_some(), session.step.as_mut()) else {
+        return false;
+    };
+    if !step.is_in_iteration() {
+        return has_mover;
+    }
+    let (now, judge) = (step.meter().now(), step.judge());
+    let most = (judge.capacity() / 4).min(judge.shown(judge.start()));
+    let is_trial = step.learned().autotuning.is_trial();
+    let lessons = &mut step.learned_mut().offloading.lasting;
+    let is_allowed = lessons.spilled + request <= most && !lessons.is_exhausted(now / 2);
+    if has_mover && is_allowed && !is_trial {
+        (lessons.spilled, lessons.owed) = (lessons.spilled + request, lessons.owed + request);
+    }
+    has_mover && is_allowed && !is_trial
+}
+
+impl<B: Backend> Session<B> {
+    /// Comes before work that takes `need` bytes, of which it is `sure` to take some. Moves tensors
+    /// if that would not fit whatever is recomputed.
+    pub(crate) fn offload_if_short(&mut self, need: Bytes, sure: Bytes) -> Done<(), B> {
+        if self.standing().is_none() || self.refusals.is_relieving() {
+            return Ok(());
+        }
+        self.observe()?;
+        let Some(short) = self.shortage(need, sure) else { return Ok(()) };
+        let (roots, mut left) = (self.tape.store().holdings().roots(), short);
+        if roots > short / 8 {
+            left = left.above(self.send_saved(false)?);
+        }
+        if left > Bytes::ZERO && self.move_lasting(left)? == Some(Bytes::ZERO) {
+            self.make_do(need)?;
+        }
+        Ok(())
+    }
+
+    /// By how much the step is short of what it needs so as not to thrash, if it is to offload.
+    fn shortage(&mut self, need: Bytes, sure: Bytes) -> Option<Bytes> {
+        let (step, graph) = (self.step.as_ref()?, self.tape.graph());
+        let (target, utmost) = step.judge().target().zip(step.judge().utmost())?;
+        let (fixed, offloading) =
+            (step.meter().now().above(graph.evictable_bytes()), &step.learned().offloading);
+        let owed = offloading.lasting.owed;
+        let cannot_fit = fixed + sure > utmost || step.is_over_budget() || owed > Bytes::ZERO;
+        if !(offloading.is_on || cannot_fit) || sure > step.judge().shown(utmost) {
+            return None;
+        }
+        let wanted = fixed + need + self.policy().comfort();
+        let most = &mut self.offloading()?.lasting.most_wanted;
+        most.raise_to(wanted);
+        Some(wanted.above(target).max(owed)).filter(|&short| short > Bytes::ZERO)
+    }
+
+    /// Returns how much has left, unless nothing may at this moment.
+    pub(crate) fn move_lasting(&mut self, bytes: Bytes) -> Done<Option<Bytes>, B> {
+        let Some(step) = self.step.as_ref() else { return Ok(None) };
+        let (judge, lasting) = (step.judge(), step.lasting(self.tape.graph()));
+        let notch = judge.shown(judge.ceiling().unwrap_or(lasting)) / NOTCHES;
+        let (wanted, spares_old) = (bytes.max(notch), judge.kind() == LimitKind::Extra);
+        if step.learned().offloading.lasting.is_exhausted(lasting) {
+            return Ok(Some(Bytes::ZERO));
+        }
+        let moved = self.transfer(|mover, offloading| {
+            let Some(moved) = mover.move_out(wanted, spares_old)? else { return Ok(None) };
+            let lessons = &mut offloading.lasting;
+            lessons.exhausted = (moved.bytes < wanted).then(|| (lasting.above(moved.bytes), 0));
+            lessons.owed = Bytes::ZERO;
+            if moved.bytes > Bytes::ZERO {
+                lessons.since_peak += moved.bytes;
+                lessons.note_move();
+                offloading.saved.send_more_gradients(moved.gradients);
+                offloading.traffic.note_blocking(moved.bytes);
+            }
+            Ok(Some(moved.bytes))
+        })?;
+        if moved > Some(Bytes::ZERO) {
+            self.turn_offloading_on();
+        }
+        Ok(moved)
+    }
+
+    pub(super) fn turn_offloading_on(&mut self) {
+        if let Some(step) = self.step.as_mut() {
+            step.note_relief();
+            let learned = step.learned_mut();
+            (learned.offloading.is_on, learned.tiling.distrusts_room) = (true, true);
+        }
+    }
+
+    /// Nothing lasting is left to move. Rather than fail or thrash, the step does without its
+    /// window, and moves what it would have kept or recomputed.
+    fn make_do(&mut self, need: Bytes) -> Done<(), B> {
+        let Some(step) = self.step.as_ref() else { return Ok(()) };
+        let fixed = step.meter().now().above(self.tape.graph().evictable_bytes());
+        let (is_stuck, thrashes) =
+            (Some(fixed + need) > step.judge().utmost(), step.is_thrashing());
+        if is_stuck {
+            self.close_windows()?;
+        }
+        if thrashes {
+            self.send_saved(true)?;
+        }
+        Ok(())
+    }
+
+    /// A step has ended. One that failed says nothing of what the next will want.
+    pub(crate) fn note_offloaded_step(&mut self, has_succeeded: bool) {
+        let Some(lessons) = self.offloading().filter(|it| it.is_on).map(|it| &mut it.lasting)
+        else {
+            return;
+        };
+        match has_succeeded {
+            true => lessons.calm_steps += u32::from(lessons.most_wanted > Bytes::ZERO),
+            false => {
+                (lessons.most_wanted, lessons.calm_steps, lessons.patience) = Default::default()
+            }
+        }
+    }
+}

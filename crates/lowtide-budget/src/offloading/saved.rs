@@ -1,0 +1,209 @@
+//! Sends away what an iteration makes: saved values as they are released, and finished gradients.
+
+use lowtide_plan::{Residence, ValueId};
+use lowtide_tape::{Backend, Origin, Standing};
+use lowtide_text::LimitKind;
+use lowtide_units::{Bytes, Digest, Nanos};
+
+use crate::error::Done;
+use crate::meter::Measurements;
+use crate::session::Session;
+use crate::trace::REPLAY_COST;
+
+const SMALLEST_SENT: Bytes = Bytes(64 << 10);
+/// The cost of recomputing a value is added up over at most so many ops.
+const LONGEST_WALK: usize = 16;
+/// A transfer beside the kernels is taken to cost one part in this many of its time.
+const HIDDEN_SHARE: u64 = 4;
+
+#[derive(Default)]
+pub(super) struct Lessons {
+    /// So many bytes of gradients leave in each backward, and so many have in this one.
+    gradient_quota: Bytes,
+    gradients_sent: Bytes,
+    /// Values that cannot be recomputed have been in the way.
+    sends_roots: bool,
+    /// Those that can have been recomputed over and over.
+    sends_all: bool,
+    /// For each site and size, whether moving is the cheaper. It is decided once, so that timing
+    /// noise cannot make one iteration differ from the next.
+    worth: Measurements<bool>,
+}
+
+impl Lessons {
+    pub fn begin_iteration(&mut self) {
+        self.gradients_sent = Bytes::ZERO;
+    }
+
+    pub fn sends_any(&self) -> bool {
+        self.gradient_quota > Bytes::ZERO || self.sends_roots || self.sends_all
+    }
+
+    /// So many more have had to leave in the middle of a step.
+    pub fn send_more_gradients(&mut self, bytes: Bytes) {
+        self.gradient_quota += bytes;
+        self.gradients_sent += bytes;
+    }
+
+    /// Spends `spare` room on keeping gradients, and returns what is left of it.
+    pub fn keep_gradients(&mut self, spare: Bytes) -> Bytes {
+        let left = spare.above(self.gradient_quota);
+        self.gradient_quota = self.gradient_quota.above(spare);
+        left
+    }
+}
+
+/// Unless the step never offloads: whether the coming backward is to tell of each gradient that it
+/// finishes, and whether those from before the step have to stay.
+pub fn sends_gradients<B: Backend>(session: &mut Session<B>) -> Option<(bool, bool)> {
+    let sends_all = session.wants_lowest();
+    let has_quota = session.offloading().is_some_and(|it| it.saved.gradient_quota > Bytes::ZERO);
+    let spares_old = session.step.as_ref()?.judge().kind() == LimitKind::Extra;
+    session.standing().map(|_| (sends_all || has_quota, spares_old))
+}
+
+/// A gradient of so many `bytes` is finished. `send` starts to move it, and returns whether it has:
+/// one that is away already counts too.
+pub fn send_gradient<B: Backend>(
+    session: &mut Session<B>,
+    bytes: Bytes,
+    send: impl FnOnce(&mut B) -> Result<bool, B::Error>,
+) -> Done<(), B> {
+    let sends_all = session.wants_lowest();
+    let Some(lessons) = session.offloading().map(|it| &mut it.saved) else { return Ok(()) };
+    if !sends_all && lessons.gradients_sent >= lessons.gradient_quota {
+        return Ok(());
+    }
+    lessons.gradients_sent += bytes;
+    session.sample()?;
+    let is_sent = send(session.backend())?;
+    session.transfer(|mover, offloading| match is_sent {
+        true => offloading.traffic.note_send(mover, bytes, None),
+        false => Ok(()),
+    })
+}
+
+impl<B: Backend> Session<B> {
+    /// Whether it is under `"min"`, with a tier that the user has named.
+    pub(super) fn wants_lowest(&mut self) -> bool {
+        self.standing().is_some_and(|it| it.is_elective)
+            && self.step.as_ref().is_some_and(|step| step.judge().ceiling().is_none())
+    }
+
+    /// Whether the iteration may send anything away.
+    pub(super) fn may_send(&mut self) -> bool {
+        let is_elective = self.standing().is_some_and(|it| it.is_elective);
+        let Some(step) = self.step.as_ref() else { return false };
+        (is_elective && step.is_under_pressure()) || step.learned().offloading.saved.sends_any()
+    }
+
+    /// `id` has just been released, and the tracer has yet to hear of that.
+    pub(crate) fn offload_released(&mut self, id: ValueId) -> Done<(), B> {
+        let Some(standing) =
+            self.standing().filter(|_| !self.in_backward() && self.is_sendable(id))
+        else {
+            return Ok(());
+        };
+        let wants_lowest = self.wants_lowest();
+        let Some(step) = self.step.as_ref() else { return Ok(()) };
+        let (offloading, bytes) = (&step.learned().offloading, self.tape.graph()[id].bytes());
+        let is_faster = || {
+            let room = step
+                .judge()
+                .target()
+                .zip(step.precedent())
+                .map(|(target, earlier)| earlier.plain_rise.above(target.above(earlier.start)));
+            let traffic = &offloading.traffic;
+            standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
+        };
+        let is_wanted = match self.tape.store().is_root(id) {
+            true => wants_lowest || offloading.saved.sends_roots || is_faster(),
+            false => {
+                (wants_lowest || offloading.saved.sends_all || is_faster())
+                    && self.is_worth_moving(id, standing)
+            }
+        };
+        if is_wanted { self.send(id, true).map(drop) } else { Ok(()) }
+    }
+
+    /// Sends the private roots, now and from now on. So it does `recomputable` values that are
+    /// worth it. Returns the bytes that have left.
+    pub(super) fn send_saved(&mut self, recomputable: bool) -> Done<Bytes, B> {
+        let Some(standing) = self.standing() else { return Ok(Bytes::ZERO) };
+        let Some(lessons) = self.offloading().map(|it| &mut it.saved) else {
+            return Ok(Bytes::ZERO);
+        };
+        let flag = if recomputable { &mut lessons.sends_all } else { &mut lessons.sends_roots };
+        if std::mem::replace(flag, true) {
+            return Ok(Bytes::ZERO);
+        }
+        let mut sent = Bytes::ZERO;
+        for id in Vec::from_iter(self.tape.graph().values()) {
+            let is_chosen = self.is_sendable(id)
+                && (self.tape.store().is_root(id)
+                    || (recomputable && self.is_worth_moving(id, standing)));
+            let bytes = if is_chosen { self.tape.graph()[id].bytes() } else { continue };
+            if self.send(id, false)? {
+                sent += bytes;
+            }
+        }
+        self.transfer(|mover, offloading| {
+            offloading.lasting.since_peak += sent;
+            offloading.traffic.finish_sends(mover, Bytes::ZERO)
+        })?;
+        if sent > Bytes::ZERO {
+            self.turn_offloading_on();
+        }
+        Ok(sent)
+    }
+
+    fn is_sendable(&self, id: ValueId) -> bool {
+        let (store, graph, forms) = (self.tape.store(), self.tape.graph(), self.tape.forms());
+        graph.contains(id)
+            && graph[id].residence() == Residence::Private
+            && graph[id].bytes() >= SMALLEST_SENT
+            && !graph[id].is_locked()
+            && store.origin(id) != Origin::Borrowed
+            && (store.is_saved(id) || (store.is_root(id) && store.is_read(id)))
+            // Making it a root would leave the comparison of its replay to nobody.
+            && !store.is_replayed(id)
+            && forms.copy_of(id).or(forms.tensor_of(id)).is_none()
+            && (store.is_root(id) || !self.policy().must_free(id))
+    }
+
+    fn is_worth_moving(&mut self, id: ValueId, Standing { link, .. }: Standing) -> bool {
+        let (store, graph) = (self.tape.store(), self.tape.graph());
+        let mut ops = Vec::from_iter(graph[id].producer());
+        for index in 0..LONGEST_WALK {
+            let Some(&op) = ops.get(index) else { break };
+            for input in graph[op].operands().filter(|&it| !store.is_saved(it)) {
+                ops.extend(graph[input].producer().filter(|it| !ops.contains(it)));
+            }
+        }
+        let overhead = if link.overlaps { Nanos::ZERO } else { REPLAY_COST };
+        let recomputing: Nanos = ops.into_iter().map(|op| graph[op].cost + overhead).sum();
+        let transfer = link.nanos(graph[id].bytes());
+        let moving = if link.overlaps { transfer / HIDDEN_SHARE } else { transfer * 2 };
+        let work = Digest::of((store.site_of(id).map(|it| it.in_any_layer()), graph[id].bytes()));
+        let worth = self.offloading().map(|it| &mut it.saved.worth);
+        worth.is_some_and(|it| it.merge(work, moving < recomputing, |first, _| first))
+    }
+
+    /// The tracer has yet to hear of the release of one that `is_new`.
+    fn send(&mut self, id: ValueId, is_new: bool) -> Done<bool, B> {
+        if self.tape.is_capturing(id)? {
+            return Ok(false);
+        }
+        self.sample()?;
+        let sent = self.tape.with_mover(id, |mover, buffer| mover.send(buffer))?.flatten();
+        if sent.is_some() && !self.tape.store().is_root(id) {
+            self.tracer_mut().into_iter().filter(|_| is_new).for_each(|tracer| tracer.hold(id));
+            self.tape.make_root(id);
+        }
+        self.transfer(|mover, offloading| match sent {
+            Some(away) => offloading.traffic.note_send(mover, away.bytes, Some(away.block)),
+            None => Ok(()),
+        })?;
+        Ok(sent.is_some())
+    }
+}

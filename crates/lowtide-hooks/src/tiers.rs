@@ -1,0 +1,266 @@
+//! Memory off the device that its kernels can still address: pinned host memory for CUDA, and
+//! mapped files for the CPU. A storage whose pointer leads there is slow, and never wrong.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lowtide_offload::Gaps;
+use lowtide_text::{Obstacle, Offloaded};
+use lowtide_units::Bytes;
+use spin::mutex::SpinMutex;
+
+use crate::mapped::Mapping;
+use crate::pinned::Pinned;
+
+/// That of the CUDA allocator's blocks. Kernels are chosen by their operands' alignment.
+const ALIGNMENT: u64 = 512;
+const SMALLEST_CHUNK: u64 = 16 << 20;
+const LARGEST_USUAL_CHUNK: u64 = 1 << 30;
+
+/// Where blocks come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// For the CUDA device with this index. Without a size, it is what the machine can spare.
+    Host(u8, Option<Bytes>),
+    /// Unnamed files in this folder, for the CPU.
+    Disk(Arc<PathBuf>),
+}
+
+impl Tier {
+    fn shares_with(&self, other: &Tier) -> bool {
+        match (self, other) {
+            (Tier::Host(ours, _), Tier::Host(theirs, _)) => ours == theirs,
+            _ => self == other,
+        }
+    }
+}
+
+enum Memory {
+    Pinned { _owner: Pinned },
+    Mapped(Arc<Mapping>),
+}
+
+struct Chunk {
+    tier: Tier,
+    memory: Memory,
+    len: u64,
+    gaps: Gaps,
+    /// Freed, but kernels that use them may still be queued.
+    retired: Vec<Range<u64>>,
+    blocks: usize,
+}
+
+/// One storage's bytes in a tier.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// No other block ever has it.
+    pub serial: u64,
+    /// Its size.
+    pub bytes: Bytes,
+}
+
+pub(crate) struct Tiers {
+    /// By address, as the blocks are.
+    chunks: BTreeMap<u64, Chunk>,
+    blocks: BTreeMap<u64, Block>,
+    serial: u64,
+    /// While there are any, empty chunks are kept for the next step.
+    leases: usize,
+    /// A forked process shares the files, and has no CUDA.
+    is_in_child: bool,
+}
+
+pub(crate) static TIERS: SpinMutex<Tiers, spin::Yield> = SpinMutex::new(Tiers {
+    chunks: BTreeMap::new(),
+    blocks: BTreeMap::new(),
+    serial: 0,
+    leases: 0,
+    is_in_child: false,
+});
+/// The bytes in blocks, of the host and of the disk.
+static IN_USE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+fn in_use(tier: &Tier) -> &'static AtomicU64 {
+    &IN_USE[usize::from(matches!(tier, Tier::Disk(_)))]
+}
+
+impl Tiers {
+    fn chunks_of(&mut self, tier: &Tier) -> impl Iterator<Item = &mut Chunk> {
+        self.chunks.values_mut().filter(move |chunk| chunk.tier.shares_with(tier))
+    }
+
+    fn take(&mut self, tier: &Tier, bytes: Bytes) -> Option<usize> {
+        let address = self.chunks_of(tier).find_map(|chunk| {
+            let address = chunk.gaps.take(bytes.0.next_multiple_of(ALIGNMENT))?;
+            chunk.blocks += 1;
+            Some(address)
+        })?;
+        self.serial += 1;
+        self.blocks.insert(address, Block { serial: self.serial, bytes });
+        in_use(tier).fetch_add(bytes.0, Relaxed);
+        Some(address as usize)
+    }
+
+    /// They are to be dropped outside the lock, since that waits for the device.
+    fn take_empty(&mut self) -> Vec<Chunk> {
+        let is_empty = |(&start, chunk): (&u64, &Chunk)| (chunk.blocks == 0).then_some(start);
+        let empty = Vec::from_iter(self.chunks.iter().filter_map(is_empty));
+        let empty = empty.iter().filter(|_| !self.is_in_child);
+        empty.filter_map(|start| self.chunks.remove(start)).collect()
+    }
+
+    pub fn mappings(&self) -> Vec<Arc<Mapping>> {
+        let mapping = |chunk: &Chunk| match &chunk.memory {
+            Memory::Mapped(mapping) => Some(mapping.clone()),
+            Memory::Pinned { .. } => None,
+        };
+        self.chunks.values().filter_map(mapping).collect()
+    }
+
+    pub fn start_child(&mut self) {
+        self.is_in_child = true;
+        self.mappings().iter().for_each(|it| it.make_private());
+    }
+}
+
+/// What this process has in each tier.
+pub fn in_tiers() -> Offloaded {
+    let [host, disk] = [0, 1].map(|index| Bytes(IN_USE[index].load(Relaxed)));
+    Offloaded { host, disk }
+}
+
+/// The block that starts at `address`, if one does.
+pub fn block_at(address: usize) -> Option<Block> {
+    let has_blocks = in_tiers().total() > Bytes::ZERO;
+    has_blocks.then(|| TIERS.lock().blocks.get(&(address as u64)).copied())?
+}
+
+/// The address of a new block, which is the caller's to give to a storage.
+pub fn allocate_in(tier: &Tier, bytes: Bytes) -> Result<usize, Obstacle> {
+    if TIERS.lock().is_in_child {
+        return Err(Obstacle::Forked);
+    }
+    let take = || TIERS.lock().take(tier, bytes);
+    let mut found = take().or_else(|| recycle(tier, bytes).then(take)?);
+    while found.is_none() {
+        match grow(tier, bytes.0.next_multiple_of(ALIGNMENT)) {
+            Ok(()) => found = take(),
+            Err(obstacle) => return recycle(tier, Bytes(1)).then(take).flatten().ok_or(obstacle),
+        }
+    }
+    Ok(found.unwrap_or_default())
+}
+
+/// Sees to it that `tier` has about so many bytes free, for work that must not fail halfway.
+pub fn reserve_in(tier: &Tier, bytes: Bytes) -> Result<(), Obstacle> {
+    recycle(tier, Bytes(1));
+    let free: u64 = TIERS.lock().chunks_of(tier).map(|chunk| chunk.gaps.total()).sum();
+    if bytes.0 > free { grow(tier, (bytes.0 - free).next_multiple_of(ALIGNMENT)) } else { Ok(()) }
+}
+
+/// Waits for the device so as to use retired blocks again, if they come to `bytes`.
+fn recycle(tier: &Tier, bytes: Bytes) -> bool {
+    let mut tiers = TIERS.lock();
+    let retired = tiers.chunks_of(tier).flat_map(|chunk| &chunk.retired);
+    let is_worthwhile = retired.map(|it| it.end - it.start).sum::<u64>() >= bytes.0;
+    let (&Tier::Host(index, _), true) = (tier, is_worthwhile) else { return false };
+    let mut retired = Vec::new();
+    for chunk in tiers.chunks_of(tier) {
+        // It has to outlast the wait.
+        chunk.blocks += chunk.retired.len();
+        retired.append(&mut chunk.retired);
+    }
+    drop(tiers);
+    crate::pinned::synchronize(index);
+    let mut tiers = TIERS.lock();
+    for range in retired {
+        if let Some((_, chunk)) = tiers.chunks.range_mut(..=range.start).next_back() {
+            chunk.blocks -= 1;
+            chunk.gaps.give(range);
+        }
+    }
+    true
+}
+
+/// Adds a chunk of at least `least` bytes. Each is a little larger than the last, so they are few.
+fn grow(tier: &Tier, least: u64) -> Result<(), Obstacle> {
+    let held = || TIERS.lock().chunks_of(tier).map(|chunk| chunk.len).sum::<u64>();
+    let usual = (held() / 4).clamp(SMALLEST_CHUNK, LARGEST_USUAL_CHUNK);
+    let obtain = |wanted: u64| match tier {
+        Tier::Host(_, size) => {
+            let len = crate::pinned::allowed(*size, Bytes(held()), Bytes(least))?.0.min(wanted);
+            let pinned = Pinned::new(len)?;
+            Ok((pinned.address(), len, Memory::Pinned { _owner: pinned }))
+        }
+        Tier::Disk(folder) => {
+            let mapping = Mapping::new(folder, wanted)?;
+            Ok::<_, Obstacle>((mapping.address(), wanted, Memory::Mapped(Arc::new(mapping))))
+        }
+    };
+    let (start, len, memory) = obtain((usual / least).max(1) * least).or_else(|_| {
+        let empty = TIERS.lock().take_empty();
+        drop(empty);
+        obtain(least)
+    })?;
+    let mut gaps = Gaps::default();
+    gaps.give(start..start + len);
+    let chunk = Chunk { tier: tier.clone(), memory, len, gaps, retired: Vec::new(), blocks: 0 };
+    TIERS.lock().chunks.insert(start, chunk);
+    if let Tier::Disk(_) = tier {
+        crate::mapped::start_trimming();
+    }
+    Ok(())
+}
+
+/// Frees the block at `address`. Returns whether there was one.
+pub(crate) fn free(address: usize) -> bool {
+    if block_at(address).is_none() {
+        return false;
+    }
+    let (start, mut tiers) = (address as u64, TIERS.lock());
+    let Some(Block { bytes, .. }) = tiers.blocks.remove(&start) else { return false };
+    if let Some((_, chunk)) = tiers.chunks.range_mut(..=start).next_back() {
+        let range = start..start + bytes.0.next_multiple_of(ALIGNMENT);
+        in_use(&chunk.tier).fetch_sub(bytes.0, Relaxed);
+        chunk.blocks -= 1;
+        match chunk.memory {
+            Memory::Pinned { .. } => chunk.retired.push(range),
+            Memory::Mapped(_) => chunk.gaps.give(range),
+        }
+    }
+    let empty = if tiers.leases == 0 { tiers.take_empty() } else { Vec::new() };
+    drop(tiers);
+    drop(empty);
+    true
+}
+
+/// What a `c10::DataPtr` calls to free a block.
+pub(crate) extern "C" fn delete(context: *mut c_void) {
+    free(context as usize);
+}
+
+/// Keeps the tiers' empty chunks until it is dropped.
+#[derive(Debug)]
+pub struct Lease(());
+
+impl Default for Lease {
+    fn default() -> Lease {
+        TIERS.lock().leases += 1;
+        Lease(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut tiers = TIERS.lock();
+        tiers.leases -= 1;
+        let empty = tiers.take_empty();
+        drop(tiers);
+        drop(empty);
+    }
+}

@@ -1,0 +1,14 @@
+//! The arithmetic of offloading. It knows sizes and times, and no tensor.
+
+mod choice;
+mod gaps;
+mod host;
+mod order;
+mod prefetch;
+mod timeline;
+
+pub use choice::{Role, choose, runs_of};
+pub use gaps::Gaps;
+pub use host::HostMemory;
+pub use prefetch::{Name, Prefetcher, Transfers};
+pub use timeline::{Lane, Link, Timeline};

@@ -1,0 +1,114 @@
+//! Keeps copies of the tensors that are needed soonest in a *window* of the device's memory.
+
+use lowtide_units::{Bytes, Nanos};
+use rustc_hash::FxHashMap;
+
+use crate::order::Order;
+use crate::timeline::{Lane, Timeline};
+
+/// The window holds one part in this many of what is streamed, which is two layers of most models.
+const WINDOW_SHARE: u64 = 16;
+/// But it holds so many typical tensors at least.
+const FEWEST_TENSORS: u64 = 3;
+/// Each use looks at most so far ahead.
+const LOOKAHEAD: usize = 256;
+
+/// What a tensor is known by from one iteration to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Name {
+    /// One that outlives the iteration, by its block.
+    Lasting(u64),
+    /// The n-th that the iteration has saved and moved.
+    Saved(u32),
+}
+
+/// What to do at a use, in this order.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Transfers {
+    /// Copies to let go.
+    pub dropped: Vec<Name>,
+    /// Copies to start.
+    pub started: Vec<Name>,
+}
+
+/// See the module's description.
+#[derive(Default)]
+pub struct Prefetcher {
+    order: Order,
+    window: Bytes,
+    /// Each copy's size, and when it arrives.
+    copies: FxHashMap<Name, (Bytes, Nanos)>,
+}
+
+impl Prefetcher {
+    /// An iteration begins, with a window of at most `most` bytes.
+    pub fn begin(&mut self, most: Bytes) {
+        let (streamed, typical) = self.order.sizes();
+        let wanted = (streamed / WINDOW_SHARE).max(typical * FEWEST_TENSORS).min(streamed);
+        self.window = wanted.min(most);
+        self.order.begin();
+    }
+
+    /// Returns the copies to let go.
+    pub fn end(&mut self, is_whole: bool) -> Vec<Name> {
+        self.order.end(is_whole);
+        self.close()
+    }
+
+    /// Does without a window from here on. Returns the copies to let go.
+    pub fn close(&mut self) -> Vec<Name> {
+        self.window = Bytes::ZERO;
+        self.copies.drain().map(|it| it.0).collect()
+    }
+
+    /// Its size.
+    pub fn window(&self) -> Bytes {
+        self.window
+    }
+
+    /// The part of the window that no copy takes now.
+    pub fn unused(&self) -> Bytes {
+        let inside = self.copies.values().map(|it| it.0).filter(|&it| it <= self.window);
+        self.window.above(inside.sum())
+    }
+
+    /// Whether a later use of `name` is expected to make a new copy.
+    pub fn will_fetch_again(&self, name: Name) -> bool {
+        self.order.comes_again(name) && !self.copies.contains_key(&name)
+    }
+
+    /// `name` is needed now. Tensors that are not `is_away` have nothing to fetch.
+    pub fn note_use(
+        &mut self,
+        (name, bytes): (Name, Bytes),
+        timeline: &mut Timeline,
+        is_away: impl Fn(Name) -> bool,
+    ) -> Transfers {
+        self.order.note_use(name, bytes);
+        let mut wanted = vec![(name, bytes)];
+        let mut room = if bytes <= self.window { self.window - bytes } else { self.window };
+        for &(next, bytes) in self.order.coming().iter().take(LOOKAHEAD) {
+            if bytes > self.window || wanted.iter().any(|it| it.0 == next) || !is_away(next) {
+                continue;
+            }
+            if bytes > room {
+                break;
+            }
+            room -= bytes;
+            wanted.push((next, bytes));
+        }
+        let unwanted = self.copies.extract_if(|name, _| wanted.iter().all(|it| it.0 != *name));
+        let dropped = unwanted.map(|it| it.0).collect();
+        wanted.retain(|it| !self.copies.contains_key(&it.0));
+        for &(name, bytes) in &wanted {
+            self.copies.insert(name, (bytes, timeline.transfer(Lane::In, bytes)));
+        }
+        timeline.wait_until(self.copies[&name].1);
+        Transfers { dropped, started: wanted.into_iter().map(|it| it.0).collect() }
+    }
+
+    /// Its copy has been let go, or was never made.
+    pub fn forget(&mut self, name: Name) {
+        self.copies.remove(&name);
+    }
+}

@@ -1,0 +1,576 @@
+//! Moves PyTorch's storages, and checks that each transfer has kept their bytes.
+//!
+//! A checksum of a storage is compared with the last one that the step has of it. So a copy vouches
+//! for the one before, and the tier's own side is read only where no second copy is made.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use lowtide_hooks::{Shelf, Tier};
+use lowtide_offload::{Link, Role};
+use lowtide_tape::{Away, Moved, Mover, Standing, StorageKey};
+use lowtide_text::Obstacle;
+use lowtide_units::Bytes;
+use pyo3::intern;
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::outlet::Outlet;
+use super::shelved::{SharedShelf, Shelved, locked};
+use super::storages::{self, block_of};
+use crate::backend::{Buffer, Torch};
+use crate::checksums::{self, Digest, Pages};
+use crate::devices::{Device, StreamId};
+use crate::errors::replay_error;
+use crate::tensors::{bytes_of, key_of};
+use crate::torch::bindings;
+
+/// A smaller storage stays where it is.
+pub(super) const SMALLEST_MOVED: Bytes = Bytes(16 << 10);
+/// The first transfer of at least this size is timed.
+const SMALLEST_TIMED: Bytes = Bytes(4 << 20);
+/// No link is as fast, in bytes a nanosecond. A device that claims to be has copied nothing.
+const FASTEST_LINK: f64 = 500.0;
+
+/// A `lowtide._torch.transfers.Transfer`.
+struct Transfer(Py<PyAny>);
+
+impl Transfer {
+    /// From here on, the current stream's work comes after it.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        bindings(py)?.helper(py, &self.0.getattr(py, intern!(py, "finish"))?, ()).map(drop)
+    }
+}
+
+/// A storage that is on its way out. It keeps its own memory until it has arrived.
+struct Sending {
+    storage: Py<PyAny>,
+    /// Owns the block.
+    target: Py<PyAny>,
+    away: Away,
+    transfer: Transfer,
+    /// For a gradient: what has arrived, and the tensor with its version then.
+    arrival: Option<(Digest, Py<PyAny>, u64)>,
+}
+
+/// A copy on the device.
+struct Fetched {
+    storage: Py<PyAny>,
+    transfer: Transfer,
+    is_checked: bool,
+}
+
+/// The last checksum of a block.
+struct Witness {
+    digest: Digest,
+    /// Another checksum has been compared with it, or it was taken before the block left.
+    is_confirmed: bool,
+}
+
+/// One budget's transfers on one device.
+pub struct TorchMover {
+    pub(super) outlet: Arc<Outlet>,
+    pub(super) device: Arc<Device>,
+    /// The one that the device can address.
+    pub(super) tier: Option<Tier>,
+    shelf: Option<SharedShelf>,
+    /// The address and size of each block that has been used.
+    known: FxHashMap<u64, (usize, Bytes)>,
+    /// `None` stands for one that has arrived already.
+    sending: VecDeque<Option<Sending>>,
+    copies: FxHashMap<u64, Fetched>,
+    /// What the replay that is about to run reads in place of its inputs.
+    lent: Vec<(StorageKey, Py<PyAny>)>,
+    witnesses: FxHashMap<u64, Witness>,
+    comparisons: Vec<[Digest; 2]>,
+    pages: Pages,
+    /// Somebody has taken their addresses in this step.
+    exposed: FxHashSet<StorageKey>,
+    /// The leaves that the running backward gives their first gradient.
+    pub new_leaves: Vec<Py<PyAny>>,
+    pub(super) obstacle: Option<Obstacle>,
+}
+
+fn differs(py: Python<'_>) -> PyErr {
+    replay_error(py, lowtide_text::transfer_differs().into())
+}
+
+impl TorchMover {
+    /// `None` if a `lowtide._torch.devices.Device` has nowhere to move anything.
+    pub fn new(outlet: &Arc<Outlet>, object: &Bound<'_, PyAny>) -> PyResult<Option<TorchMover>> {
+        let device = Arc::new(Device::new(object.clone())?);
+        let index = object.getattr_opt("index")?.map(|it| it.extract()).transpose()?;
+        let mut tier = outlet.tier(index).filter(|_| device.is_cpu || device.is_cuda);
+        if tier.is_some()
+            && !(storages::are_recognised() && object.call_method0("may_offload")?.is_truthy()?)
+        {
+            tier = None;
+        }
+        if tier.is_none() && (device.is_cpu || outlet.disk.is_none()) {
+            return Ok(None);
+        }
+        let (shelf, known, sending, copies, lent, witnesses) = Default::default();
+        let (comparisons, pages, exposed, new_leaves, obstacle) = Default::default();
+        Ok(Some(TorchMover {
+            outlet: outlet.clone(),
+            device,
+            tier,
+            shelf,
+            known,
+            sending,
+            copies,
+            lent,
+            witnesses,
+            comparisons,
+            pages,
+            exposed,
+            new_leaves,
+            obstacle,
+        }))
+    }
+
+    /// Whether it was made for this `lowtide._torch.devices.Device`.
+    pub fn serves(&self, device: &Bound<'_, PyAny>) -> bool {
+        self.device.object.is(device)
+    }
+
+    /// Whoever has the address may still use it, so the storage stays for the rest of the step.
+    pub fn note_exposed(&mut self, key: StorageKey) {
+        self.exposed.insert(key);
+    }
+
+    /// FSDP has shown itself.
+    pub fn note_sharded(&self) {
+        self.outlet.is_sharded.store(true, Relaxed);
+    }
+
+    /// The copies that [`Mover::lend_copy`] has set aside.
+    pub fn take_lent(&mut self) -> Vec<(StorageKey, Py<PyAny>)> {
+        std::mem::take(&mut self.lent)
+    }
+
+    /// Where `storage` is, if it is away or on its way.
+    pub(super) fn locate(&mut self, storage: &Bound<'_, PyAny>) -> Option<Away> {
+        let Some((address, block)) = block_of(storage) else {
+            return self
+                .sending
+                .iter()
+                .flatten()
+                .find(|it| it.storage.is(storage))
+                .map(|it| it.away);
+        };
+        self.known.insert(block.serial, (address, block.bytes));
+        Some(Away { block: block.serial, bytes: block.bytes })
+    }
+
+    /// The copy of `block`, ready for the current stream. It is checksummed if it `is_checked`.
+    pub(super) fn copy_of<'py>(
+        &mut self,
+        py: Python<'py>,
+        block: u64,
+        is_checked: bool,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Some(copy) = self.copies.get_mut(&block) else { return Ok(None) };
+        let storage = copy.storage.bind(py).clone();
+        copy.transfer.finish(py)?;
+        if is_checked && !std::mem::replace(&mut copy.is_checked, true) {
+            let digest = self.digest(&storage)?;
+            self.witness(block, digest);
+        }
+        Ok(Some(storage))
+    }
+
+    /// `block` is about to change, in plain sight.
+    pub(super) fn forget_checksum(&mut self, py: Python<'_>, block: u64) -> PyResult<()> {
+        self.confirm_one(py, block)?;
+        self.witnesses.remove(&block);
+        Ok(())
+    }
+
+    fn witness(&mut self, block: u64, digest: Digest) {
+        let earlier = self.witnesses.remove(&block);
+        let is_confirmed = earlier.is_some();
+        self.comparisons.extend(earlier.map(|it| [digest.clone(), it.digest]));
+        self.witnesses.insert(block, Witness { digest, is_confirmed });
+    }
+
+    fn confirm_one(&mut self, py: Python<'_>, block: u64) -> PyResult<()> {
+        let is_due = self.witnesses.get(&block).is_some_and(|it| !it.is_confirmed);
+        if let Some(&place) = self.known.get(&block).filter(|_| is_due && self.is_away(block)) {
+            let digest = self.digest(&storages::over(py, &self.device, place)?)?;
+            self.witness(block, digest);
+        }
+        Ok(())
+    }
+
+    /// A full device has no room for a checksum, and nothing can leave it without one.
+    fn digest(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<Digest> {
+        let before = Outlet::set_own(Some(self.outlet.clone()));
+        let digest = bytes_of(storage).and_then(|it| self.pages.digest(storage, it, &self.device));
+        Outlet::set_own(before);
+        digest
+    }
+
+    fn compare(&mut self, py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<()> {
+        if pairs.is_empty() {
+            return Ok(());
+        }
+        let before = Outlet::set_own(Some(self.outlet.clone()));
+        let mismatch = checksums::first_mismatch(py, pairs);
+        Outlet::set_own(before);
+        mismatch?.map_or(Ok(()), |_| Err(differs(py)))
+    }
+
+    fn allocate<'py>(
+        &mut self,
+        py: Python<'py>,
+        bytes: Bytes,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Some(tier) = &self.tier else { return Ok(None) };
+        let target = storages::in_tier(py, &self.device, (tier, bytes))?;
+        Ok(target.map_err(|obstacle| self.obstacle = Some(obstacle)).ok())
+    }
+
+    fn uses_host(&self) -> bool {
+        matches!(self.tier, Some(Tier::Host(..)))
+    }
+
+    /// Does `work`, a whole transfer of so many `bytes`, and learns the link's speed from the first.
+    fn timed<T>(
+        &self,
+        py: Python<'_>,
+        (bytes, is_host): (Bytes, bool),
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        let link = &self.outlet.links[usize::from(!is_host)];
+        if bytes < SMALLEST_TIMED || link.get().is_some() {
+            return work();
+        }
+        self.synchronize(py)?;
+        let started = Instant::now();
+        let result = work()?;
+        self.synchronize(py)?;
+        let bytes_per_nano = bytes.0 as f64 / started.elapsed().as_nanos().max(1) as f64;
+        let usual = if is_host { Link::BUS } else { Link::DISK };
+        let measured =
+            Some(Link { bytes_per_nano, ..usual }).filter(|_| bytes_per_nano < FASTEST_LINK);
+        link.get_or_init(|| measured.unwrap_or(usual));
+        Ok(result)
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        let torch = bindings(py)?;
+        torch.helper(py, &torch.offload.synchronize, (&self.device.torch_device,)).map(drop)
+    }
+
+    /// Gives each storage the memory of its target. None changes unless all have arrived intact.
+    fn exchange(&mut self, py: Python<'_>, pairs: &[[Bound<'_, PyAny>; 2]]) -> PyResult<()> {
+        let (torch, mut digests) = (bindings(py)?, Vec::new());
+        for [storage, target] in pairs {
+            let copy = || torch.helper(py, &torch.offload.copy, (target, storage));
+            self.timed(py, (Bytes(bytes_of(storage)?), self.uses_host()), copy)?;
+            if !self.device.is_cpu {
+                digests.push([self.digest(storage)?, self.digest(target)?]);
+            } else if crate::bytes::checksum(storage)? != crate::bytes::checksum(target)? {
+                return Err(differs(py));
+            }
+        }
+        self.compare(py, &digests)?;
+        pairs.iter().try_for_each(|[storage, target]| storages::swap(storage, target))
+    }
+
+    /// The storages that nobody would miss if they moved. `None` if none may move at this moment.
+    fn movable<'py>(
+        &mut self,
+        py: Python<'py>,
+        spares_old: bool,
+    ) -> PyResult<Option<Vec<(Role, Bytes, Bound<'py, PyAny>)>>> {
+        let (torch, device) = (bindings(py)?, &self.device.torch_device);
+        if self.tier.is_none() || self.outlet.is_sharded.load(Relaxed) {
+            return Ok(Some(Vec::new()));
+        }
+        if !torch.offload.is_safe_point.call1(py, (device,))?.is_truthy(py)? {
+            return Ok(None);
+        }
+        let leaves = spares_old.then_some(&self.new_leaves);
+        let found = torch.helper(py, &torch.offload.find_movable, (device, leaves))?;
+        let (lists, is_sharded, has_graph): ([Vec<Bound<'py, PyAny>>; 3], bool, bool) =
+            found.extract()?;
+        self.outlet.is_sharded.fetch_or(is_sharded, Relaxed);
+        self.obstacle = self.obstacle.take().or(has_graph.then_some(Obstacle::CudaGraph));
+        let mut movable = Vec::new();
+        for (role, storages) in [Role::State, Role::Gradient, Role::Weight].into_iter().zip(lists) {
+            for storage in storages {
+                let bytes = Bytes(bytes_of(&storage)?);
+                let is_sending = self.sending.iter().flatten().any(|it| it.storage.is(&storage));
+                if bytes >= SMALLEST_MOVED
+                    && !is_sending
+                    && !self.exposed.contains(&key_of(&storage))
+                {
+                    movable.push((role, bytes, storage));
+                }
+            }
+        }
+        Ok(Some(movable))
+    }
+
+    /// Starts to move `storage`, which is that of `gradient` if there is one.
+    pub(super) fn start_send(
+        &mut self,
+        storage: &Bound<'_, PyAny>,
+        gradient: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Away>> {
+        let (py, torch, bytes) = (storage.py(), bindings(storage.py())?, Bytes(bytes_of(storage)?));
+        let is_free = !self.exposed.contains(&key_of(storage)) || gradient.is_none();
+        let target = if is_free { self.allocate(py, bytes)? } else { None };
+        let Some((away, target)) = target.and_then(|it| Some((self.locate(&it)?, it))) else {
+            return Ok(None);
+        };
+        if self.device.is_cpu {
+            self.exchange(py, &[[storage.clone(), target]])?;
+            self.sending.push_back(None);
+            return Ok(Some(away));
+        }
+        let start = || torch.helper(py, &torch.offload.start, (&target, storage));
+        let transfer = Transfer(self.timed(py, (bytes, true), start)?.unbind());
+        let mut sending = Sending {
+            storage: storage.clone().unbind(),
+            target: target.clone().unbind(),
+            away,
+            transfer,
+            arrival: None,
+        };
+        // Nothing fetches a gradient, so it is read back where it has arrived.
+        let read_back = gradient.map(|gradient| {
+            let lane: i64 =
+                sending.transfer.0.getattr(py, intern!(py, "stream_id"))?.extract(py)?;
+            let device = self.device.clone();
+            let digest = device.on_stream(py, Some(StreamId(lane)), || self.digest(&target))?;
+            let version = crate::tensors::version_of(gradient)?;
+            Ok::<_, PyErr>((digest, gradient.clone().unbind(), version))
+        });
+        match read_back.transpose() {
+            Ok(arrival) => sending.arrival = arrival,
+            Err(error) => return sending.transfer.finish(py).and(Err(error)),
+        }
+        self.sending.push_back(Some(sending));
+        Ok(Some(away))
+    }
+
+    fn shelve(&mut self, py: Python<'_>, buffer: &Buffer) -> PyResult<Option<Away>> {
+        let Some(folder) = self.outlet.disk.clone().filter(|_| !self.device.is_cpu) else {
+            return Ok(None);
+        };
+        let shelf = self
+            .shelf
+            .clone()
+            .map_or_else(|| Shelf::new(folder).map(|it| Arc::new(Mutex::new(it))), Ok);
+        let storage = buffer.storage.bind(py);
+        let shelved = match shelf {
+            Ok(shelf) => {
+                self.shelf = Some(shelf.clone());
+                self.timed(py, (Bytes(bytes_of(storage)?), false), || {
+                    Shelved::new(&shelf, storage)
+                })?
+            }
+            Err(obstacle) => Err(obstacle),
+        };
+        self.obstacle = shelved.as_ref().err().cloned();
+        let Ok(shelved) = shelved else { return Ok(None) };
+        self.sending.push_back(None);
+        Ok(Some(buffer.shelved.borrow_mut().insert(Box::new(shelved)).away))
+    }
+}
+
+impl Mover<Torch> for TorchMover {
+    fn standing(&self) -> Standing {
+        let (mut held, uses_host) = (lowtide_hooks::in_tiers(), self.uses_host());
+        // The other tier is another device's.
+        *if self.device.is_cpu { &mut held.host } else { &mut held.disk } = Bytes::ZERO;
+        held.disk += self.shelf.iter().map(|shelf| locked(shelf).held()).sum();
+        let usual = if uses_host { Link::BUS } else { Link::DISK };
+        Standing {
+            held,
+            link: self.outlet.links[usize::from(!uses_host)].get().copied().unwrap_or(usual),
+            is_elective: self.outlet.is_elective(self.device.is_cuda),
+            copies: !self.device.is_cpu,
+        }
+    }
+
+    fn take_obstacle(&mut self) -> Option<Obstacle> {
+        self.obstacle.take()
+    }
+
+    fn move_out(&mut self, bytes: Bytes, spares_old: bool) -> PyResult<Option<Moved>> {
+        Python::attach(|py| {
+            let Some(mut movable) = self.movable(py, spares_old)? else { return Ok(None) };
+            movable.retain(|it| block_of(&it.2).is_none());
+            let sizes = Vec::from_iter(movable.iter().map(|it| (it.0, it.1)));
+            let (mut pairs, mut moved) = (Vec::new(), Moved::default());
+            for index in lowtide_offload::choose(&sizes, bytes) {
+                let (role, bytes, storage) = &movable[index];
+                let Some(target) = self.allocate(py, *bytes)? else { break };
+                pairs.push([storage.clone(), target]);
+                moved.bytes += *bytes;
+                moved.gradients += if *role == Role::Gradient { *bytes } else { Bytes::ZERO };
+            }
+            if !pairs.is_empty() {
+                // Any stream may have work queued on them.
+                self.synchronize(py)?;
+                self.exchange(py, &pairs)?;
+                drop(pairs);
+                let torch = bindings(py)?;
+                torch.helper(py, &torch.offload.after_moves, (&self.device.torch_device,))?;
+            }
+            Ok(Some(moved))
+        })
+    }
+
+    fn move_back(&mut self, bytes: Bytes) -> PyResult<Bytes> {
+        Python::attach(|py| {
+            let (torch, mut pairs, mut left) = (bindings(py)?, Vec::new(), bytes);
+            let mut movable = self.movable(py, false)?.unwrap_or_default();
+            movable.retain(|it| block_of(&it.2).is_some());
+            let sizes = Vec::from_iter(movable.iter().map(|it| (it.0, it.1)));
+            for index in lowtide_offload::choose(&sizes, Bytes::MAX).into_iter().rev() {
+                let (_, bytes, storage) = &movable[index];
+                let request = (bytes.0, &self.device.torch_device);
+                let target =
+                    (*bytes <= left).then(|| torch.helper(py, &torch.offload.allocate, request));
+                if let Some(target) = target.transpose()?.filter(|it| !it.is_none()) {
+                    pairs.push([storage.clone(), target]);
+                    left -= *bytes;
+                }
+            }
+            self.synchronize(py)?;
+            self.exchange(py, &pairs).map(|()| bytes - left)
+        })
+    }
+
+    fn send(&mut self, buffer: &Buffer) -> PyResult<Option<Away>> {
+        Python::attach(|py| {
+            let storage = buffer.storage.bind(py);
+            let is_movable = buffer.is_on(&self.device)
+                && self.find(buffer)?.is_none()
+                && crate::tensors::is_sole_reference(&buffer.storage)
+                && storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
+            if !is_movable {
+                return Ok(None);
+            }
+            match self.start_send(buffer.acquire(py, false)?, None)? {
+                None => self.shelve(py, buffer),
+                sent => Ok(sent),
+            }
+        })
+    }
+
+    fn finish_send(&mut self) -> PyResult<()> {
+        let Some(Some(sending)) = self.sending.pop_front() else { return Ok(()) };
+        Python::attach(|py| {
+            let Sending { storage, target, away, transfer, arrival } = sending;
+            transfer.finish(py)?;
+            let storage = storage.bind(py);
+            if let Some((_, gradient, version)) = &arrival
+                && crate::tensors::version_of(gradient.bind(py))? != *version
+            {
+                // It has been added to meanwhile, so it stays.
+                return Ok(());
+            }
+            if bytes_of(storage)? != away.bytes.0 {
+                return Ok(());
+            }
+            let digest = self.digest(storage)?;
+            match arrival {
+                Some((arrived, ..)) => self.comparisons.push([arrived, digest]),
+                None => {
+                    drop(self.witnesses.insert(away.block, Witness { digest, is_confirmed: true }))
+                }
+            }
+            storages::swap(storage, target.bind(py))
+        })
+    }
+
+    fn find(&mut self, buffer: &Buffer) -> PyResult<Option<Away>> {
+        let shelved = buffer.shelved.borrow().as_ref().map(|it| it.away);
+        if shelved.is_some() || !buffer.is_on(&self.device) {
+            return Ok(shelved);
+        }
+        Ok(Python::attach(|py| self.locate(buffer.storage.bind(py))))
+    }
+
+    fn is_away(&self, block: u64) -> bool {
+        let found = self.known.get(&block).and_then(|it| lowtide_hooks::block_at(it.0));
+        found.is_some_and(|it| it.serial == block)
+            && self.sending.iter().flatten().all(|it| it.away.block != block)
+    }
+
+    fn start_copy(&mut self, block: u64) -> PyResult<bool> {
+        let Some(&(address, bytes)) = self.known.get(&block).filter(|_| self.is_away(block)) else {
+            return Ok(false);
+        };
+        if self.device.is_cpu {
+            lowtide_hooks::read_ahead(address, bytes);
+            return Ok(true);
+        }
+        Python::attach(|py| {
+            let torch = bindings(py)?;
+            let request = (bytes.0, &self.device.torch_device);
+            let storage = torch.helper(py, &torch.offload.allocate, request)?;
+            if storage.is_none() || self.device.is_capturing(py)? {
+                return Ok(false);
+            }
+            let source = storages::over(py, &self.device, (address, bytes))?;
+            let transfer = torch.helper(py, &torch.offload.start, (&storage, source))?.unbind();
+            let copy = Fetched {
+                storage: storage.unbind(),
+                transfer: Transfer(transfer),
+                is_checked: false,
+            };
+            self.copies.insert(block, copy);
+            Ok(true)
+        })
+    }
+
+    fn drop_copy(&mut self, block: u64) -> PyResult<()> {
+        // Its memory may be given out again only behind the transfer.
+        self.copies.remove(&block).map_or(Ok(()), |it| Python::attach(|py| it.transfer.finish(py)))
+    }
+
+    fn lend_copy(&mut self, buffer: &Buffer, block: u64) -> PyResult<()> {
+        Python::attach(|py| {
+            let copy = self.copy_of(py, block, true)?;
+            self.lent.extend(copy.map(|it| (key_of(buffer.storage.bind(py)), it.unbind())));
+            Ok(())
+        })
+    }
+
+    fn adopt_copy(&mut self, buffer: &Buffer, block: u64) -> PyResult<()> {
+        Python::attach(|py| {
+            let Some(copy) = self.copy_of(py, block, true)? else {
+                return buffer.acquire(py, false).map(drop);
+            };
+            storages::swap(buffer.storage.bind(py), &copy)?;
+            self.copies.remove(&block);
+            self.witnesses.remove(&block);
+            buffer.renew_streams(py)
+        })
+    }
+
+    fn confirm(&mut self, will_be_copied: &dyn Fn(u64) -> bool) -> PyResult<()> {
+        let due = Vec::from_iter(self.witnesses.keys().copied().filter(|&it| !will_be_copied(it)));
+        Python::attach(|py| due.into_iter().try_for_each(|block| self.confirm_one(py, block)))
+    }
+
+    fn settle(&mut self, is_final: bool) -> PyResult<()> {
+        let comparisons = std::mem::take(&mut self.comparisons);
+        if is_final {
+            (self.witnesses, self.exposed, self.lent) = Default::default();
+            self.known.retain(|&block, it| {
+                lowtide_hooks::block_at(it.0).is_some_and(|it| it.serial == block)
+            });
+        }
+        Python::attach(|py| self.compare(py, &comparisons))
+    }
+}

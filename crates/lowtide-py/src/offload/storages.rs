@@ -1,0 +1,75 @@
+//! Storages whose bytes are in a tier.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lowtide_hooks::{Block, DataPtr, Tier};
+use lowtide_text::Obstacle;
+use lowtide_units::Bytes;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::devices::Device;
+use crate::torch::bindings;
+
+static IS_RECOGNISED: AtomicBool = AtomicBool::new(false);
+
+/// Looks for the pointer in `probe`, a new CPU storage. Nothing is moved unless it is found.
+#[pyfunction]
+pub fn recognise_storages(probe: &Bound<'_, PyAny>) -> PyResult<bool> {
+    // SAFETY: `probe` keeps its storage alive.
+    let is_found = unsafe { DataPtr::is_recognised(implementation(probe)?, address_of(probe)?) };
+    IS_RECOGNISED.store(is_found, Relaxed);
+    Ok(is_found)
+}
+
+pub fn are_recognised() -> bool {
+    IS_RECOGNISED.load(Relaxed)
+}
+
+fn implementation(storage: &Bound<'_, PyAny>) -> PyResult<usize> {
+    storage.getattr(intern!(storage.py(), "_cdata"))?.extract()
+}
+
+pub fn address_of(storage: &Bound<'_, PyAny>) -> PyResult<usize> {
+    bindings(storage.py())?.storage_address.bind(storage.py()).call1((storage,))?.extract()
+}
+
+/// The address and the block of a storage that is in a tier.
+pub fn block_of(storage: &Bound<'_, PyAny>) -> Option<(usize, Block)> {
+    // A deferred tensor's storage refuses to give an address.
+    let address = address_of(storage).ok()?;
+    Some((address, lowtide_hooks::block_at(address)?))
+}
+
+/// A storage of `device` that borrows these bytes.
+pub fn over<'py>(
+    py: Python<'py>,
+    device: &Device,
+    (address, bytes): (usize, Bytes),
+) -> PyResult<Bound<'py, PyAny>> {
+    bindings(py)?.offload.over.bind(py).call1((address, &device.torch_device, bytes.0))
+}
+
+/// A new storage of `device`, in `tier`.
+pub fn in_tier<'py>(
+    py: Python<'py>,
+    device: &Device,
+    (tier, bytes): (&Tier, Bytes),
+) -> PyResult<Result<Bound<'py, PyAny>, Obstacle>> {
+    let address = match py.detach(|| lowtide_hooks::allocate_in(tier, bytes)) {
+        Ok(address) => address,
+        Err(obstacle) => return Ok(Err(obstacle)),
+    };
+    let storage = over(py, device, (address, bytes))?;
+    // SAFETY: it is new and only borrows the block, and a tier is used only if storages are recognised.
+    unsafe { DataPtr::take_over(implementation(&storage)?) };
+    Ok(Ok(storage))
+}
+
+/// Exchanges the bytes of two storages of one size and device, which no running op has in hand.
+pub fn swap(first: &Bound<'_, PyAny>, second: &Bound<'_, PyAny>) -> PyResult<()> {
+    // SAFETY: both are alive, and storages are recognised as above.
+    unsafe { DataPtr::swap(implementation(first)?, implementation(second)?) };
+    Ok(())
+}

@@ -1,0 +1,105 @@
+"""Finds the weights, gradients and optimizer state whose memory can change unnoticed.
+
+A storage has to stay if somebody may have its address. NumPy marks it as not resizable. A DLPack
+consumer or another thread's op holds a tensor of it, which shows in the reference counts.
+"""
+
+import collections
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from lowtide._compat import C
+from lowtide._torch import census, heap_scan
+
+Storages = list[torch.UntypedStorage]
+
+
+def find(
+    device: torch.device, leaves: list[torch.Tensor] | None
+) -> tuple[list[Storages], bool, bool]:
+    """Those of state, of gradients and of weights, or only the gradients of `leaves`. Then whether
+    FSDP manages the model, and whether a CUDA graph exists; with either, nothing may move."""
+    if leaves is not None:
+        found = [finished_gradient(it, ()) for it in leaves]
+        return [[], [it[1] for it in found if it and it[1].device == device], []], False, False
+    tensors, modules, optimizers, graphs = heap_scan.reachable(
+        torch.Tensor, nn.Module, optim.Optimizer, torch.cuda.CUDAGraph
+    )
+    is_sharded, has_graph = _is_sharded(modules), device.type == "cuda" and bool(graphs)
+    if is_sharded or has_graph:
+        return [[], [], []], is_sharded, has_graph
+    trained = [
+        it for one in filter(census.is_ordinary, optimizers) for it in census.weights_of(one)
+    ]
+    # In the order of the modules, which is about that of their use.
+    weights = [it for one in modules for it in vars(one).get("_parameters", {}).values()]
+    weights = [it for it in (*weights, *trained) if isinstance(it, torch.Tensor)]
+    gradients = [it.grad for it in weights if it.is_leaf]
+    state = [it for one in filter(census.is_ordinary, optimizers) for it in census.state_of(one)]
+    free = _unclaimed([*tensors, *weights, *gradients], gradients, device)
+    return [_take(it, free) for it in (state, gradients, weights)], False, False
+
+
+def _is_sharded(modules: list[nn.Module]) -> bool:
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    return any(issubclass(type(it), kinds) for it in modules)
+
+
+def _unclaimed(tensors: list[Any], gradients: list[Any], device: torch.device) -> set[int]:
+    """The storages that only Python's own tensors refer to."""
+    parts = {
+        id(it): it for one in tensors for it in heap_scan.plain_parts(one) if it.device == device
+    }
+    # A view holds its base, and a weight its gradient.
+    holders = collections.Counter(id(it._base) for it in parts.values())
+    holders.update(set(map(id, gradients)))
+    users: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+    for tensor in parts.values():
+        users[tensor.untyped_storage()._cdata].append(tensor)
+
+    def is_explained(tensor: torch.Tensor) -> bool:
+        # Autograd and DDP hold a trained weight, and DLPack refuses one.
+        is_trained = tensor.is_leaf and tensor.requires_grad
+        return is_trained or tensor._use_count() <= 1 + 2 * holders[id(tensor)]
+
+    # One reference is that of the storage's Python object.
+    return {
+        key
+        for key, own in users.items()
+        if C._storage_Use_Count(key) == 1 + len(own)
+        and all(map(is_explained, own))
+        and _is_ordinary(own[0].untyped_storage())
+    }
+
+
+def _is_ordinary(storage: torch.UntypedStorage) -> bool:
+    return storage.resizable() and (storage.device.type != "cpu" or not storage.is_shared())
+
+
+def _take(tensors: Iterable[Any], free: set[int]) -> Storages:
+    taken = []
+    for storage in (it.untyped_storage() for one in tensors for it in heap_scan.plain_parts(one)):
+        if storage._cdata in free:
+            free.remove(storage._cdata)
+            taken.append(storage)
+    return taken
+
+
+def finished_gradient(
+    leaf: torch.Tensor, given: tuple[Any, ...]
+) -> tuple[torch.Tensor, torch.UntypedStorage] | None:
+    """The leaf's gradient, if it has its storage to itself, but for what its node was `given`."""
+    gradient = leaf.grad
+    if type(gradient) is not torch.Tensor or not C._has_storage(gradient):
+        return None
+    storage = gradient.untyped_storage()
+    aliases = [it for one in given for it in heap_scan.plain_parts(one)]
+    aliases += [it._base for it in aliases if it._base is not None]
+    count = 2 + sum(it.untyped_storage() is storage and it is not gradient for it in aliases)
+    is_alone = C._storage_Use_Count(storage._cdata) <= count and gradient._use_count() <= 2
+    return (gradient, storage) if is_alone and _is_ordinary(storage) else None
