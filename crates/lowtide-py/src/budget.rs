@@ -82,10 +82,14 @@ impl BudgetState {
         self.kind == LimitKind::Total
     }
 
-    /// Whether the user has named a tier.
-    #[getter]
-    fn is_elective(&self) -> bool {
-        self.outlet.is_elective(true)
+    /// Whether a step would begin by offloading, on a GPU with so many bytes `in_use`.
+    fn has_to_make_way(&self, in_use: u64) -> bool {
+        let is_above = match self.limit {
+            Limit::Bytes(limit) => in_use > limit,
+            Limit::Min => self.outlet.is_elective(true),
+            Limit::Auto => false,
+        };
+        is_above && self.is_total() && self.outlet.tier(Some(0)).is_some()
     }
 
     /// From now on, host memory serves what CUDA refuses between steps.

@@ -65,6 +65,8 @@ struct Slot<B: Backend> {
     is_saved: bool,
     /// Backward holds an approximation in its place.
     is_approximated: bool,
+    /// Its buffer takes none of the device's memory.
+    is_offloaded: bool,
     /// The resident buffer comes from a replay.
     is_replayed: bool,
     /// Allocated, but not yet written by any op that the tape saw.
@@ -238,6 +240,7 @@ impl<B: Backend> Store<B> {
             maker,
             is_saved: false,
             is_approximated: false,
+            is_offloaded: false,
             is_replayed: false,
             is_uninitialized: false,
         };
@@ -299,6 +302,10 @@ impl<B: Backend> Store<B> {
 
     pub(crate) fn set_approximated(&mut self, id: ValueId, is_approximated: bool) {
         self.edit(id, |store| store.slots[id].is_approximated = is_approximated);
+    }
+
+    pub(crate) fn set_offloaded(&mut self, id: ValueId, is_offloaded: bool) {
+        self.edit(id, |store| store.slots[id].is_offloaded = is_offloaded);
     }
 
     pub(crate) fn set_residence(&mut self, id: ValueId, residence: Residence) {
@@ -456,7 +463,7 @@ impl<B: Backend> Store<B> {
             apply(&mut self.plain_saved_bytes);
         }
         let kind = match value.residence() {
-            _ if slot.origin == Origin::Borrowed => return,
+            _ if slot.origin == Origin::Borrowed || slot.is_offloaded => return,
             Residence::Absent => return,
             Residence::Shared => HolderKind::InUse,
             Residence::Private if value.is_freeable() => HolderKind::Saved,

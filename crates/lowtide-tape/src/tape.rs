@@ -52,6 +52,11 @@ impl<B: Backend> Tape<B> {
         self.backend.mover().zip(self.store.buffer(id)).map(|it| work(it.0, it.1)).transpose()
     }
 
+    /// The root `id` has left the device, or has come back.
+    pub fn set_offloaded(&mut self, id: ValueId, is_offloaded: bool) {
+        self.store.set_offloaded(id, is_offloaded);
+    }
+
     /// The sites that make values.
     pub fn makers(&self) -> &Makers {
         &self.makers

@@ -119,14 +119,15 @@ class Budget:
         self._device = self._named_device or (devices.find(None) if simulate_oom else None)
         self._counted: set[devices.Device] = set()
         self._open: list[contextlib.ExitStack] = []
-        if self._state.is_elective and self._state.is_total and not self._state.is_auto:
-            self._make_way()
+        self._make_way()
 
     @interrupts.uninterrupted
     def _make_way(self) -> None:
         """Offloads what is above the limit already, so that there is room to build the rest."""
-        recorder = session.recorder()
-        if recorder and modes.active() is None and devices.accelerators_in_use():
+        device = self._device or devices.likely()
+        if not isinstance(device, devices.Cuda) or modes.active() is not None:
+            return
+        if self._state.has_to_make_way(device.totals()[0]) and (recorder := session.recorder()):
             self._begin(recorder, modes.depth()).close()
 
     @property

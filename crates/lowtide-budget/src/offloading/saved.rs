@@ -200,6 +200,7 @@ impl<B: Backend> Session<B> {
             self.tracer_mut().into_iter().filter(|_| is_new).for_each(|tracer| tracer.hold(id));
             self.tape.make_root(id);
         }
+        sent.iter().for_each(|_| self.tape.set_offloaded(id, true));
         self.transfer(|mover, offloading| match sent {
             Some(away) => offloading.traffic.note_send(mover, away.bytes, Some(away.block)),
             None => Ok(()),

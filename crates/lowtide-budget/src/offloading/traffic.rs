@@ -339,6 +339,7 @@ impl<B: Backend> Session<B> {
             let made = self.make_room(away.bytes);
             self.tape.locks().unlock(id);
             made?;
+            self.tape.set_offloaded(id, false);
             self.tracer_mut().into_iter().for_each(|tracer| tracer.note_arrival(away.bytes));
         }
         self.transfer(|mover, offloading| offloading.traffic.note_use(mover, away))?;
