@@ -7,11 +7,13 @@ import lowtide
 import pytest
 import torch
 import torch.nn.functional as F
-from audit_faults import line_of
+from audit_faults import line_of, relative
 from harness import state_of
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.cpu
 aten = torch.ops.aten
@@ -108,3 +110,66 @@ def test_a_region_with_a_custom_op_is_not_run_again():
     with lowtide.audit() as audit:
         torch.compile(lambda x: counted(x).sin(), backend="eager")(torch.ones(4))
     assert (calls, audit.unchecked["torch.compile"]) == ([1], 1)
+
+
+@torch.library.custom_op("audit_test::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
+def with_settings(x):
+    with torch.autocast("cpu", torch.float16), sdpa_kernel(SDPBackend.MATH):
+        return doubled(x)
+
+
+def settings():
+    torch.autocast_increment_nesting()
+    return (
+        torch.autocast_decrement_nesting(),
+        torch.get_autocast_dtype("cpu"),
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch._C._autograd._saved_tensors_hooks_is_enabled(),
+    )
+
+
+HALTING = {
+    "blocks": with_settings,
+    "blocks in a checkpoint": lambda x: checkpoint(with_settings, x, use_reentrant=False),
+    "a transform": torch.func.grad(lambda x: x.sin().sum()),
+}
+
+
+@pytest.mark.parametrize("name", HALTING)
+def test_an_eager_run_that_stops_halfway_leaves_no_setting_behind(name):
+    before = settings()
+    with lowtide.audit(only="torch.compile") as audit:
+        torch.compile(HALTING[name], backend="eager", fullgraph=True)(torch.ones(4))
+    assert (settings(), audit.unchecked) == (before, {"torch.compile": 1})
+
+
+def test_a_region_that_writes_to_shared_integers_or_returns_only_integers_is_unchecked():
+    def function(a, b):
+        return (a.mul_(2) + b).float()
+
+    ids = torch.arange(8)
+    with lowtide.audit(only="torch.compile") as audit:
+        torch.compile(function, backend="eager")(ids[:6], ids[2:])
+        torch.compile(lambda x: x.argmax(), backend="eager")(torch.ones(4))
+    assert (audit.findings, audit.checked, audit.unchecked) == ([], 0, {"torch.compile": 2})
+
+
+@pytest.mark.slow
+def test_inductors_pooling_past_the_edge_is_named():
+    def pooled(x):
+        return F.avg_pool2d(x.sin(), 3, 2, ceil_mode=True).square()  # pool
+
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    with lowtide.audit() as audit:
+        (found,) = torch.autograd.grad(torch.compile(pooled)(x).sum(), x)
+    # Only some releases of PyTorch have this fault.
+    is_wrong = relative(found, torch.autograd.grad(pooled(x).sum(), x)[0]) > 0.01
+    expected = [("aten.avg_pool2d.default", line_of(pooled, "pool"))]
+    assert [(it.op, it.location) for it in audit.findings] == expected * is_wrong

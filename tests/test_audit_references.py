@@ -23,6 +23,22 @@ def test_a_fault_with_strides_in_every_dtype_is_named_and_repaired(dtype):
     torch.testing.assert_close(found, x.cos())
 
 
+def test_a_fused_update_whose_gradient_has_other_strides():
+    def updated(fused):
+        weight = torch.zeros(8, 16).T.requires_grad_()
+        weight.grad = torch.linspace(-1, 1, 128).view(16, 8)
+        torch.optim.SGD([weight], fused=fused).step()  # update
+        return weight.detach()
+
+    with lowtide.audit(repair=True) as audit:
+        repaired = updated(True)
+    # Only some releases of PyTorch have this fault.
+    is_wrong = relative(updated(True), updated(False)) > 0.01
+    expected = [("aten._fused_sgd_.default", line_of(updated, "update"))]
+    assert [(it.op, it.location) for it in audit.findings] == expected * is_wrong
+    torch.testing.assert_close(repaired, updated(False))
+
+
 def test_instance_norm_with_a_channels_last_gradient():
     def gradient(x):
         y = F.instance_norm(x := x.clone().requires_grad_())  # norm
@@ -87,9 +103,19 @@ HEALTHY = {
     "nearest": lambda x: F.interpolate(x.view(1, 2, 32, 32), size=(82, 110)),
     "nearest-exact": lambda x: F.interpolate(x.view(1, 1024, 2), size=41, mode="nearest-exact"),
     "nearest after relu": lambda x: F.interpolate(x.view(1, 2, 32, 32).relu(), scale_factor=1.7),
+    "a scale near 1": lambda x: F.interpolate(x[None, :2], scale_factor=1.01, mode="linear"),
+    "a scale near 2": lambda x: F.interpolate(x.view(1, 2, 32, 32), scale_factor=2.02),
+    "windows placed in bfloat16": lambda x: F.fractional_max_pool2d(
+        x.bfloat16()[None], 2, (21, 43), _random_samples=torch.full((1, 1, 2), 0.45).bfloat16()
+    ),
+    "cancellation in float64": lambda x: F.group_norm(
+        (x.double() + 100).view(2, 16, 16, 4).movedim(3, 1), 2
+    ),
     "distances to itself": lambda x: torch.cdist(x, x),
     "distances to its copy": lambda x: torch.cdist(x + 100, x + 100),
     "a bound that rounds to 1": lambda x: (x * 60).sigmoid().logit(1e-8).clamp(-30, 30),
+    "a bound that holds": lambda x: x.clamp(0, 1).logit(1e-3),
+    "a bound in bfloat16": lambda x: x.bfloat16().clamp(0, 1).logit(1e-3),
 }
 
 
@@ -107,7 +133,13 @@ def test_repair_leaves_a_healthy_kernel_alone(name):
 
 
 @pytest.mark.parametrize(
-    ("op", "name"), [("upsample_nearest2d", "nearest"), ("_euclidean_dist", "distances to itself")]
+    ("op", "name"),
+    [
+        ("upsample_nearest2d", "nearest"),
+        ("upsample_nearest2d", "a scale near 2"),
+        ("_euclidean_dist", "distances to itself"),
+        ("logit", "a bound that holds"),
+    ],
 )
 def test_such_a_kernel_is_still_found_when_it_is_wrong(op, name):
     with planted(op, scaled(1.02)), lowtide.audit() as audit:

@@ -167,6 +167,7 @@ pub fn compare<G: Graph>(graph: &mut G, inputs: &[Array]) -> Result<Comparison, 
         open.iter().filter(|it| phase == Phase::Backward || it.index < eager.results.len());
     Ok(match in_phase.map(|it| it.gap / it.size).reduce(f64::max) {
         Some(error) => Comparison::Differs { phase, error },
+        None if eager.results.is_empty() => Comparison::Skipped(Unchecked::NoReference),
         None if is_sure => Comparison::Same,
         None => Comparison::Skipped(Unchecked::IllConditioned),
     })

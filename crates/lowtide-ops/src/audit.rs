@@ -82,6 +82,8 @@ pub struct AuditRule {
     pub samples_grid: bool,
     /// It copies from the source pixel that a rounded coordinate falls on.
     pub picks_nearest: bool,
+    /// It clamps its input between a scalar argument and 1 less that.
+    pub clamps_near_one: bool,
     /// PyTorch can compute it from other ops, none of which runs its kernel.
     pub decomposes: bool,
     /// It raises on arguments that do not fit together, so it may be tried at smaller sizes.
@@ -102,7 +104,8 @@ const OPAQUE: OpSet = OpSet(
     "as_strided_copy as_strided_scatter _reshape_alias_copy view_copy pin_memory nextafter \
      linalg_eig linalg_eigvals _linalg_eigvals linalg_qr geqrf linalg_lstsq linalg_pinv \
      linalg_matrix_rank linalg_ldl_factor_ex max_unpool2d max_unpool3d mkldnn_rnn_layer \
-     mkldnn_rnn_layer_backward _efficientzerotensor _fill_mem_eff_dropout_mask _scaled_mm",
+     mkldnn_rnn_layer_backward _efficientzerotensor _fill_mem_eff_dropout_mask _scaled_mm \
+     fractional_max_pool2d fractional_max_pool3d",
 );
 const COPIES: OpSet = OpSet(
     "copy _to_copy clone cat stack index index_select gather embedding take flip roll repeat \
@@ -131,8 +134,7 @@ const CANCELLING: OpSet = OpSet(
 );
 const SELECTING: OpSet = OpSet(
     "argmax argmin max min sort argsort topk kthvalue median nanmedian mode cummax cummin \
-     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d \
-     fractional_max_pool2d fractional_max_pool3d",
+     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d",
 );
 const INDEX_CHECKING: OpSet = OpSet(
     "embedding embedding_dense_backward index index_select index_add index_put _index_put_impl \
@@ -231,6 +233,7 @@ impl AuditRule {
             adds_rows: matches!(name, "embedding_dense_backward" | "index_add"),
             samples_grid: name.contains("grid_sampler"),
             picks_nearest: name.contains("upsample_nearest"),
+            clamps_near_one: matches!(name, "logit" | "logit_backward"),
             decomposes: each.is_none()
                 && (is_in(DECOMPOSED) || DECOMPOSED.contains(name.trim_end_matches("_backward"))),
             checks_sizes: is_in(SIZE_CHECKING)

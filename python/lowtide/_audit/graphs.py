@@ -64,7 +64,37 @@ class _Witness(probe.Fence):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-class _Survey(torch.fx.Interpreter):
+def _settings(module: Any) -> list[Any]:
+    """The calls that depend on no input. Dynamo flattens a `with` block into such calls."""
+    found: dict[Any, None] = {}
+    for node in module.graph.nodes:
+        if node.op == "call_function" and all(it in found for it in node.all_input_nodes):
+            found[node] = None
+    return list(found)
+
+
+class _Eager(torch.fx.Interpreter):
+    """If a node fails, still ends the graph's `with` blocks, whose settings would outlive it."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        inner = (it for it in module.modules() if isinstance(it, torch.fx.GraphModule))
+        # An inner graph, such as a checkpoint's, is run by PyTorch and would be left halfway.
+        for node in (node for it in inner if it is not module for node in _settings(it)):
+            if not node.users and node.target is not C._set_grad_enabled:
+                raise probe.Escape
+
+    def run_node(self, node: Any) -> Any:
+        try:
+            return super().run_node(node)
+        except BaseException:
+            for later in (it for it in _settings(self.module) if it > node):
+                with contextlib.suppress(Exception):
+                    self.env[later] = super().run_node(later)
+            raise
+
+
+class _Survey(_Eager):
     """Notes what each node makes, and which ops it dispatches."""
 
     def __init__(self, module: Any, witness: _Witness) -> None:
@@ -110,11 +140,12 @@ class Graph:
             if is_compiled and self._compiled is None:
                 self._compiled = self._backend(copy_of(self._module), args)
             before = [it.get_state() for it in generators]
+            run: Any = self._compiled if is_compiled else _Eager(self._module).run
             with contextlib.nullcontext() if is_compiled else witness:
-                outputs = (self._compiled if is_compiled else self._module)(*args)  # type: ignore[misc]
+                outputs = run(*args)
             draws = not all(map(torch.equal, before, (it.get_state() for it in generators)))
             if not is_compiled:
-                self._note_writes(copies, witness)
+                self._note_writes(args, witness)
             results = [*filter(_is_inexact, probe.tensors_in(outputs))]
             results += [copies[at] for at in self._written]
             tracked = [at for at, it in enumerate(results) if it.grad_fn is not None]
@@ -147,13 +178,15 @@ class Graph:
 
         return [copy(it) for it in self._args]
 
-    def _note_writes(self, copies: list[torch.Tensor], witness: _Witness) -> None:
-        self._written = [
-            at for at, it in enumerate(copies) if probe.storage_id(it) in witness.written
-        ]
-        storages = [probe.storage_id(it) for it in self.inputs]
+    def _note_writes(self, args: list[Any], witness: _Witness) -> None:
+        def written(copies: Iterable[torch.Tensor]) -> list[int]:
+            return [at for at, it in enumerate(copies) if probe.storage_id(it) in witness.written]
+
+        self._written = written(filter(_is_inexact, args))
+        storages = [probe.storage_id(it) for it in probe.tensors_in(self._args)]
         # The copies do not share memory as the inputs do.
-        if witness.has_escaped or any(storages.count(storages[at]) > 1 for at in self._written):
+        is_shared = any(storages.count(storages[at]) > 1 for at in written(probe.tensors_in(args)))
+        if witness.has_escaped or is_shared:
             raise probe.Escape
 
     def _precision(self, witness: _Witness) -> torch.dtype:

@@ -3,6 +3,7 @@
 
 use lowtide_ops::Family;
 
+use super::nearest::has_ambiguous_scale;
 use super::screen::are_comparable;
 use super::shrink::sample;
 use super::{Case, Lab, Outputs, Venue, screen};
@@ -36,6 +37,9 @@ pub fn reference_of<L: Lab>(lab: &mut L, case: &Case) -> Result<Option<Outputs>,
 
 /// Compares the op's decomposition with its kernel, both in float64.
 pub fn consult<L: Lab>(lab: &mut L, case: &Case) -> Result<Opinion, L::Error> {
+    if has_ambiguous_scale(case) {
+        return Ok(Opinion::Abstains);
+    }
     let elements = match case.call.rule.family {
         Family::Arithmetic | Family::Pointwise => ELEMENTWISE_SAMPLE,
         _ => SAMPLE,

@@ -22,8 +22,29 @@ pub fn undecided<L: Lab>(lab: &mut L, case: &Case) -> Result<Vec<bool>, L::Error
     Ok(sides[0].iter().zip(&sides[1]).map(|(below, above)| below != above).collect())
 }
 
+/// Whether a dimension ends up the same size or twice it, although its scale is not 1 or 2. Kernels
+/// then go by the sizes and decompositions by the scale.
+pub fn has_ambiguous_scale(case: &Case) -> bool {
+    scales(case).iter().any(|it| it.given != it.ratio && [1.0, 2.0].contains(&it.ratio))
+}
+
 /// The parameters for scales that float32 cannot apply exactly, with their values.
 fn inexact_scales(case: &Case) -> Vec<(usize, f64)> {
+    let given = scales(case).into_iter().map(|it| (it.parameter, it.given));
+    // A step with few bits stays exact when it is multiplied by an index.
+    given.filter(|(_, scale)| Dtype::Bf16.round(1.0 / scale) != 1.0 / scale).collect()
+}
+
+/// How one dimension is resampled.
+struct Scale {
+    parameter: usize,
+    /// The argument, or else `ratio`.
+    given: f64,
+    /// The new size over the old.
+    ratio: f64,
+}
+
+fn scales(case: &Case) -> Vec<Scale> {
     let Case { call, operands } = case;
     let listed = |name| -> Option<Vec<f64>> {
         let Arg::List(items) = call.arg(name)? else { return None };
@@ -39,10 +60,9 @@ fn inexact_scales(case: &Case) -> Vec<(usize, f64)> {
     let parameters = call.rule.parameters.iter().enumerate().rev();
     let parameters = parameters.filter(|(_, name)| name.starts_with("scales"));
     let ratios = to.iter().rev().zip(from.iter().rev()).map(|(to, from)| to / from);
-    let scales = parameters.zip(ratios).map(|((parameter, name), ratio)| match call.arg(name) {
-        Some(&Arg::Float(given)) if given > 0.0 => (parameter, given),
-        _ => (parameter, ratio),
-    });
-    // A step with few bits stays exact when it is multiplied by an index.
-    scales.filter(|(_, scale)| Dtype::Bf16.round(1.0 / scale) != 1.0 / scale).collect()
+    let scale = |((parameter, name), ratio): ((usize, &String), f64)| match call.arg(name) {
+        Some(&Arg::Float(given)) if given > 0.0 => Scale { parameter, given, ratio },
+        _ => Scale { parameter, given: ratio, ratio },
+    };
+    parameters.zip(ratios).map(scale).collect()
 }

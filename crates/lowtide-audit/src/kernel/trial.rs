@@ -7,7 +7,7 @@
 
 use lowtide_ops::Family;
 
-use super::nearest::undecided;
+use super::nearest::{has_ambiguous_scale, undecided};
 use super::screen::{MASK, are_comparable};
 use super::{Arg, Case, Lab, Outputs, Tolerance, Venue, screen};
 use crate::{Array, Dtype, Verdict};
@@ -16,6 +16,8 @@ use crate::{Array, Dtype, Verdict};
 const NEIGHBOURS: usize = 32;
 /// An allowance of more than this share of the result proves nothing.
 const MEANINGLESS: f64 = 0.25;
+/// No training notices a smaller relative error, even in float64.
+const HARMLESS: f64 = 1e-9;
 /// A device may be this much less accurate than the host is in the same dtype.
 const BEYOND_HOST: f64 = 4.0;
 /// However long its sums, a result may not lose this share of its norm, or one element that share.
@@ -44,6 +46,8 @@ enum Probe {
     Tilt { roundings: f64 },
     /// Scalars and wider operands are rounded to the working precision.
     Round,
+    /// A bound that is 1 less a scalar is rounded to the working precision, perhaps to 1 itself.
+    Complement,
     /// The op's decomposition runs in the same dtype.
     Decompose,
     /// Coordinates that lie on the border between two pixels fall on either side.
@@ -52,7 +56,7 @@ enum Probe {
     Host,
 }
 
-const PROBES: [Probe; 10] = [
+const PROBES: [Probe; 11] = [
     Probe::Shake { seed: 1, roundings: 1.0 },
     Probe::Round,
     Probe::Shake { seed: 1, roundings: -1.0 },
@@ -60,6 +64,7 @@ const PROBES: [Probe; 10] = [
     Probe::Shake { seed: 2, roundings: -2.0 },
     Probe::Tilt { roundings: 1.0 },
     Probe::Tilt { roundings: -1.0 },
+    Probe::Complement,
     Probe::Decompose,
     Probe::Stretch,
     Probe::Host,
@@ -144,7 +149,7 @@ impl<'a> Trial<'a> {
         let is_on_device = operands.iter().any(|it| it.spec().device.is_some());
         let as_peer = BEYOND_HOST / self.amplification();
         let (outputs, weight) = match probe {
-            Probe::Decompose if call.rule.decomposes => {
+            Probe::Decompose if call.rule.decomposes && !has_ambiguous_scale(self.case) => {
                 (lab.run(&self.case.decomposed(), Venue::Host)?, BEYOND_HOST)
             }
             Probe::Host if is_on_device => (lab.run(self.case, Venue::Host)?, as_peer),
@@ -154,6 +159,7 @@ impl<'a> Trial<'a> {
                 movement.filter(|(_, is_free)| **is_free).for_each(|(it, _)| *it = f32::INFINITY);
                 return Ok(true);
             }
+            Probe::Complement if !call.rule.clamps_near_one => return self.probe(lab),
             Probe::Decompose | Probe::Host | Probe::Stretch => return self.probe(lab),
             _ => (lab.run(&self.altered(probe), Venue::Reference)?, 1.0),
         };
@@ -210,6 +216,9 @@ impl<'a> Trial<'a> {
             }
             _ => {
                 let round = |arg: &Arg| match arg {
+                    Arg::Float(value) if matches!(probe, Probe::Complement) => {
+                        Some(Arg::Float(1.0 - precision.round(1.0 - value)))
+                    }
                     Arg::Float(value) => Some(Arg::Float(precision.round(*value))),
                     _ => None,
                 };
@@ -255,7 +264,7 @@ impl<'a> Trial<'a> {
         let relative = self.tolerance.worst(actual.spec());
         let gain =
             (relative / precision.epsilon().max(f64::MIN_POSITIVE)).max(self.amplification());
-        let relative = relative + self.tolerance.drift(actual.spec());
+        let relative = (relative + self.tolerance.drift(actual.spec())).max(HARMLESS);
         let spread = |at: usize| relative * expected[at].abs() + gain * movement(at) + unstable(at);
         let everywhere = typical((0..expected.len()).map(spread));
         let absolute = dtype.underflow().max(precision.underflow())
