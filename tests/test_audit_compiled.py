@@ -173,3 +173,16 @@ def test_inductors_pooling_past_the_edge_is_named():
     is_wrong = relative(found, torch.autograd.grad(pooled(x).sum(), x)[0]) > 0.01
     expected = [("aten.avg_pool2d.default", line_of(pooled, "pool"))]
     assert [(it.op, it.location) for it in audit.findings] == expected * is_wrong
+
+
+def test_a_region_of_pytorchs_own_modules_is_placed_at_its_call():
+    def backend(module, inputs):
+        return lambda *args: [it * 2 for it in module(*args)]
+
+    def step():
+        torch.compile(nn.Tanh(), backend=backend)(torch.ones(4))  # call
+
+    with lowtide.audit(only="torch.compile") as audit:
+        step()
+    found = [(it.op, it.location) for it in audit.findings]
+    assert found == [("aten.tanh.default", line_of(step, "call"))]

@@ -1,5 +1,6 @@
 """The reference shares no fault with the kernel, and repair replaces only what is proven wrong."""
 
+import contextlib
 import runpy
 
 import lowtide
@@ -157,3 +158,20 @@ def test_a_culprit_keeps_the_results_that_are_not_proven_wrong():
         found = ones.sum(0), cancelling.sum(0)
     assert found == (8, cancelling.sum(0)) and found[1] != 0
     assert [it.count for it in audit.findings] == [1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tiled_ops_are_listed_as_unchecked_unless_they_are_kept(order):
+    def step(around):
+        audit = lowtide.audit()
+        outer, inner = [audit, lowtide.Budget(extra="min")][::order]
+        with outer, inner:
+            with around():
+                loss = F.cross_entropy(x.sin() @ head, torch.arange(384))
+            loss.backward()
+        return [it.op for it in audit.findings], audit.unchecked.get("tiled ops")
+
+    x, head = torch.randn(384, 4, requires_grad=True), torch.randn(4, 1500, requires_grad=True)
+    assert step(contextlib.nullcontext) == ([], 1)
+    with planted("_log_softmax", scaled(1.5)):
+        assert step(lowtide.keep) == (["aten._log_softmax.default"], None)

@@ -17,6 +17,8 @@ use crate::{
 const SIGNATURES_KEPT: usize = 1 << 16;
 /// The name under which compiled graphs are counted.
 pub const COMPILED: &str = "torch.compile";
+/// The name under which steps with a budget's tiles are counted.
+const TILED: &str = "tiled ops";
 
 /// Who called an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -140,6 +142,13 @@ impl Audit {
     /// Counts a call that could not be checked.
     pub fn skip(&mut self, name: &str, why: Unchecked) {
         self.ledger.tally(name, Some(why));
+    }
+
+    /// A budget is tiling ops, which no dispatch mode sees. That is counted once in a step.
+    pub fn skip_tiles(&mut self) {
+        if self.is_first(FxBuildHasher.hash_one(TILED)) {
+            self.skip(TILED, Unchecked::NoReference);
+        }
     }
 
     /// How to check a call. `has_room` tells whether an accelerator can run the op a second time.

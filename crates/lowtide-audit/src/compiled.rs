@@ -56,7 +56,7 @@ pub trait Graph {
     /// From now on, it ends after this many ops.
     fn cut(&mut self, ops: usize) -> Result<(), Self::Error>;
 
-    /// The op with this index, and the user's line for it.
+    /// The op with this index, and the user's line for it, which is empty if the graph has none.
     fn place(&mut self, op: usize) -> Result<Place, Self::Error>;
 }
 
@@ -218,7 +218,10 @@ pub fn finding(
         }
         None => "run this region without torch.compile",
     };
-    let place = op.unwrap_or_else(|| region.clone());
+    let mut place = op.unwrap_or_else(|| region.clone());
+    if place.location.is_empty() {
+        place.location.clone_from(&region.location);
+    }
     Finding {
         phase,
         inputs,

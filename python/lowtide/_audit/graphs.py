@@ -235,7 +235,7 @@ class Graph:
             parts = re.findall(r"\w+", path)[2:]
             path = ".".join(it for it in parts if it != "_modules")
             module = f"{path} ({kind.__name__})" if path else kind.__name__
-        return name, lines[-1] if lines else "an unknown line", module
+        return name, lines[-1] if lines else "", module
 
 
 def _backward(outputs: list[Any], inputs: list[Any], gradients: list[Any]) -> list[torch.Tensor]:

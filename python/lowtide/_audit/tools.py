@@ -81,6 +81,7 @@ class Tools:
         self.active = active
         self.has_reduced_precision = has_reduced_precision
         self.has_room_on_device = has_room_on_device
+        self.is_tiling = functools.partial(patches.is_installed, table.TILING)
         self.with_autograd = derivatives.Tracked
         self.version = str(torch.__version__)
 

@@ -291,6 +291,9 @@ impl Auditor {
         run: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Parsed { call, operands, .. } = parsed;
+        if use_tool(py, |it| &it.is_tiling, ())?.is_truthy()? {
+            self.state(py).audit.skip_tiles();
+        }
         let has_room = || use_tool(py, |it| &it.has_room_on_device, ())?.is_truthy();
         let brief = self.state(py).audit.brief(call, operands, blank, has_room)?;
         let mut scratch = std::mem::take(&mut self.state(py).scratch);

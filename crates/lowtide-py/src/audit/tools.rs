@@ -24,6 +24,7 @@ pub struct Tools {
     pub fill: Py<PyAny>,
     pub dirty: Py<PyAny>,
     pub has_room_on_device: Py<PyAny>,
+    pub is_tiling: Py<PyAny>,
     pub synchronize: Py<PyAny>,
     pub has_reduced_precision: Py<PyAny>,
     pub stand_in: Py<PyAny>,
