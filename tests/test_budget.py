@@ -492,6 +492,7 @@ def test_exceptions_pass_through_and_the_next_step_works(where, kind):
         ("3.83G", 3_830_000_000),
         ("500mb", 5 * 10**8),
         (2**31, 2**31),
+        (512, 512),
         (1e9 / 3, 333_333_333),
     ],
 )
@@ -505,6 +506,7 @@ def test_sizes(limit, expected):
     ("arguments", "kind", "words"),
     [
         ({"total": "lots"}, ValueError, "total: .* is not a size"),
+        ({"total": "24"}, ValueError, "24 has no unit"),
         ({"extra": 0}, ValueError, "extra: 0 is out of range"),
         ({"extra": -5}, ValueError, "out of range"),
         ({"total": 0.6}, ValueError, "not a size"),
@@ -521,6 +523,14 @@ def test_sizes(limit, expected):
 def test_bad_arguments(arguments, kind, words):
     with pytest.raises(kind, match=f"(?s){words}.*help: "):
         lowtide.Budget(**arguments)
+
+
+@pytest.mark.parametrize("limit", [1, 24, 1000])
+def test_a_small_number_that_does_not_fit_gets_a_hint(limit):
+    tower = Tower(1)
+    with pytest.raises(lowtide.BudgetError) as caught, lowtide.Budget(limit):
+        tower.train_on(torch.randn(64, 64))
+    assert (f'help: write "{limit}GiB"' in str(caught.value)) == (limit == 24)
 
 
 def test_budgets_do_not_nest():

@@ -1,6 +1,7 @@
 """The HTML report in headless Chromium."""
 
 import gc
+import json
 import pickle
 import shutil
 import sys
@@ -16,27 +17,33 @@ pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not CHROMIUM, reason="chromium
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all the tests, since opening it takes longer than most of them."""
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
 
 
 @pytest.fixture
-def show(browser, tmp_path):
+def show(tab, tmp_path):
     """Opens the report of some files. The page must raise nothing and load nothing."""
-    page, out, trouble = browser.new_page(), tmp_path / "report.html", []
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("request", lambda request: request.url == out.as_uri() or trouble.append(request.url))
+    out, trouble = tmp_path / "report.html", []
+    listeners = {
+        "pageerror": lambda error: trouble.append(error),
+        "console": lambda message: message.type == "error" and trouble.append(message.text),
+        "request": lambda request: request.url == out.as_uri() or trouble.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
 
     def open_report(*files):
         assert lowtide("report", *files, "-o", out).returncode == 0
-        page.goto(out.as_uri())
-        return page
+        tab.goto(out.as_uri())
+        return tab
 
     yield open_report
-    page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not trouble
 
 
@@ -193,10 +200,36 @@ def test_the_page_of_a_profile_shows_what_the_budget_did(show, tmp_path):
     assert len(modules) > 4 and modules <= set(map(str, range(16)))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the allocator hook needs Linux")
+def test_the_page_of_a_profile_shows_what_was_tiled(show, tmp_path):
+    head, budget = torch.nn.Linear(8, 2048), Budget(extra="min")
+    with profile() as recording:
+        for count in (256, 512, 256):
+            with budget:
+                labels = torch.zeros(count, dtype=torch.long)
+                torch.nn.functional.cross_entropy(head(torch.ones(count, 8)), labels).backward()
+    assert budget.last.as_dict()["tiled_bytes"] == 2 * MIB
+    recording.save(tmp_path / "run")
+    page = show(tmp_path / "run")
+    assert "tiled\nin 3 steps" in page.locator(".figures div").all_inner_texts()
+    [[size, text]] = rows(page, "tiled")
+    assert size == "4.0 MiB" and text.startswith("512 x 2048") and "test_page.py" in text
+    assert text in str(recording)
+
+
 def test_names_stay_text(show, tmp_path):
     name = '</script><!--<img src=x onerror="document.title=1">\u2028&amp;'
-    page = show(fragmented(name).save(tmp_path / "<b>step"), fragmented().save(tmp_path / "b"))
-    assert name in page.locator("table.live").first.text_content()
+    events = [[0, "phase", 1], [1, "alloc", 0], [2, "refuse", 1]]
+    trace = {"device": "cpu", "settings": name, "opening": 0, "segments": [], "events": events}
+    trace["blocks"] = [[8, 8, None, 0, 0, "activations", 1, 1, 1, 0]] * 2
+    budget = {"figures": [[name, name]], "marks": [[name, 8]], "tiled": [[8, name]]}
+    file = {"format": "lowtide", "version": 1, "origin": "profile", "notes": [name]}
+    file |= {"names": ["", name], "stacks": [[[1, 7, 1]]], "traces": [trace]}
+    file["budget"] = {"device": "cpu", "steps": 1, **budget}
+    (path := tmp_path / "<b>step").write_text(json.dumps(file))
+    page = show(path, fragmented(name).save(tmp_path / "b"))
+    for part in ("table.live", "table.failures", "table.tiled", ".refused", ".figures"):
+        assert all(name in text for text in page.locator(part).all_text_contents() or [""])
     assert "<b>step" in page.inner_text("#headline") and "<b>step" in page.title()
     assert page.locator("img, b").count() == 0
 

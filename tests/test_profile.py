@@ -92,8 +92,8 @@ def test_kinds_phases_and_modules(either_way, is_built_inside):
         return model, torch.optim.Adam(model.parameters())
 
     def train(model, optimizer):
-        for _ in range(3):
-            model(torch.ones(4096, 512)).sum().backward()
+        for _ in range(2):
+            model(torch.ones(2048, 512)).sum().backward()
             optimizer.step()
 
     built = None if is_built_inside else build()
@@ -107,8 +107,8 @@ def test_kinds_phases_and_modules(either_way, is_built_inside):
     assert kinds["weights"] - first["weights"] == 3 * MIB * is_built_inside
     assert kinds["gradients"] - first["gradients"] == 3 * MIB
     assert kinds["optimizer"] - first["optimizer"] == 6 * MIB + 8
-    assert kinds["activations"] >= 16 * MIB
-    assert rows(profile, "module", "allocated")["1"] == 3 * 16 * MIB
+    assert kinds["activations"] >= 8 * MIB
+    assert rows(profile, "module", "allocated")["1"] == 2 * 8 * MIB
     assert {"forward", "backward", "optimizer"} <= set(rows(profile, "phase"))
 
 

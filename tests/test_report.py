@@ -5,6 +5,7 @@ import io
 import lzma
 import os
 import pickle
+import shutil
 import struct
 import subprocess
 import sys
@@ -268,6 +269,24 @@ def test_a_missing_or_huge_file_exits_2(tmp_path, step):
     for path, cause in [(step, "the limit is 2 GiB"), (tmp_path / "typo", "os error")]:
         done = lowtide("report", path)
         assert done.returncode == 2 and str(path) in done.stderr and cause in done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="prlimit is not on PATH")
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (lambda: gzip.compress(b"[") + gzip.compress(bytes(16 * MIB)) * 128, "limit is 2 GiB"),
+        # The lists never end, so a reader that went on would call them cut short.
+        (lambda: b"[[" + b"0," * 20_000_002, "20 million events"),
+        (lambda: b"[" + b"{}," * 10_000_000, "not a memory recording"),
+    ],
+    ids=["gzip", "rows", "other objects"],
+)
+def test_a_file_past_a_limit_is_refused_before_it_fills_memory(tmp_path, contents, cause):
+    (path := tmp_path / "a").write_bytes(contents())
+    command = ["prlimit", f"--as={1024 * MIB}", sys.executable, "-m", "lowtide", "report", path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and cause in done.stderr
 
 
 def test_a_pickles_code_is_not_run(tmp_path):

@@ -143,4 +143,5 @@ def test_the_summary_says_how_steps_were_tiled(run, options, row):
     logits = torch.nn.Linear(16, 4000)(torch.randn(512, 16))
     torch.nn.functional.cross_entropy(logits, torch.arange(512)).backward()
     """
-    assert f"\n  {row}" in run(source, "--extra", "min", *options, "train.py").stderr
+    summary = run(source, "--extra", "min", *options, "train.py").stderr
+    assert f"\n  {row}" in summary and ("if its tiles were small" in summary) == bool(options)

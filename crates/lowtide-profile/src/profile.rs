@@ -281,6 +281,7 @@ impl Profile {
             steps: tally.steps(),
             figures: tally.figures(),
             marks: tally.marks(),
+            tiled: tally.tiled(),
         });
         for ledger in &self.ledgers {
             timeline.traces.push(ledger.trace(&mut timeline.labels));

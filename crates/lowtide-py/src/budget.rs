@@ -191,9 +191,16 @@ impl StepReport {
 
     /// The numbers that cost nothing to read, by their names, for a logger.
     fn as_dict<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyDict>> {
-        let (figures, sizes) =
-            (PyDict::new(this.py()), ["limit_bytes", "peak_bytes", "plain_peak_bytes"]);
-        for name in sizes.into_iter().chain(["recomputed_ops", "rounded_bytes", "slowdown"]) {
+        let figures = PyDict::new(this.py());
+        for name in [
+            "limit_bytes",
+            "peak_bytes",
+            "plain_peak_bytes",
+            "recomputed_ops",
+            "tiled_bytes",
+            "rounded_bytes",
+            "slowdown",
+        ] {
             figures.set_item(name, this.getattr(name)?)?;
         }
         Ok(figures)

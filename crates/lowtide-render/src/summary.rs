@@ -29,6 +29,7 @@ pub fn summary(files: &[Named]) -> String {
             if files.len() == 1 {
                 parts.extend(holders(trace, &timeline.labels));
                 parts.extend(recomputation(trace, &timeline.labels));
+                parts.extend(tiling(trace, timeline));
                 parts.extend(gap(trace));
             }
             parts.extend(notes(&words::remarks(trace, timeline)));
@@ -89,6 +90,12 @@ fn recomputation(trace: &Trace, labels: &Labels) -> Option<String> {
         Bytes(total),
         table(rows, &[0])
     ))
+}
+
+fn tiling(trace: &Trace, timeline: &Timeline) -> Option<String> {
+    let tiled = &timeline.budget_of(trace).filter(|budget| !budget.tiled.is_empty())?.tiled;
+    let rows = tiled.iter().map(|(bytes, text)| vec![Bytes(*bytes).to_string(), plain(text)]);
+    Some(format!("lowtide tiled, in one step\n{}", table(rows, &[0])))
 }
 
 fn holders(trace: &Trace, labels: &Labels) -> Vec<String> {

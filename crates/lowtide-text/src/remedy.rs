@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::census::Optimizer;
 use crate::failure::{BudgetFailure, Stage};
 use crate::holders::{Activation, HolderKind, Logits};
-use crate::size::Bytes;
+use crate::size::{Bytes, Limit};
 
 /// At the peak of a cross entropy: the logits, their log-softmax and two gradients, in float32.
 const BYTES_PER_LOGIT: u64 = 16;
@@ -33,7 +33,8 @@ struct Case<'a> {
 
 pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     let case = Case::new(failure);
-    let mut found = Vec::from_iter(case.raise_limit());
+    let mut found = Vec::from_iter(case.add_unit());
+    found.extend(case.raise_limit());
     found.extend(case.free_the_device());
     if case.is_crowded() {
         found.extend(case.shrink_model());
@@ -127,6 +128,12 @@ impl Case<'_> {
 
     fn matters(&self, bytes: Bytes) -> bool {
         bytes > self.shortage() / 2 && bytes > (self.activations + self.logits) / 5
+    }
+
+    /// A limit of 1 is how programs ask for the floor.
+    fn add_unit(&self) -> Option<String> {
+        let Bytes(limit) = self.failure.limit.filter(|it| (2..Limit::SMALL).contains(&it.0))?;
+        Some(format!("write \"{limit}GiB\" if you mean gigabytes; a bare number counts bytes"))
     }
 
     fn raise_limit(&self) -> Option<String> {

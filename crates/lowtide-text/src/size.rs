@@ -60,6 +60,9 @@ impl Limit {
     /// Keeps sums of limits and sizes far from overflow.
     const LARGEST: u64 = 1 << 60;
 
+    /// A number below this has probably lost its unit.
+    pub(crate) const SMALL: u64 = 1000;
+
     /// Reads `"auto"`, `"min"` or a size. `GB` and `G` are decimal; `GiB` and `Gi` are binary.
     pub fn parse(text: &str) -> Result<Limit, LimitError> {
         let plain = text.trim().to_lowercase().replace('_', "");
@@ -69,7 +72,7 @@ impl Limit {
             _ if plain.contains(',') => return Err(LimitError::Comma(text.into())),
             _ => {}
         }
-        if plain.parse::<f64>().is_ok_and(|number| (1.0..1000.0).contains(&number)) {
+        if plain.parse::<f64>().is_ok_and(|it| (1.0..Self::SMALL as f64).contains(&it)) {
             return Err(LimitError::NoUnit(plain));
         }
         let size = plain.trim_start_matches('-');

@@ -1,9 +1,12 @@
 //! The summary of all the steps of a script.
 
+use std::cmp::Reverse;
+
 use crate::note::{Note, Notes};
 use crate::size::{Bytes, LimitKind};
 use crate::step::StepSummary;
 use crate::table::table;
+use crate::tiled::Tiled;
 
 /// Adds up steps, in memory that does not grow with their number.
 #[derive(Default)]
@@ -14,6 +17,8 @@ pub struct Tally {
     quantized: u64,
     /// The steps that were tiled to the same bits, and those whose products were tiled too.
     tiled: [u64; 2],
+    /// For each line at which tiling began, the most that one step tiled there.
+    chains: Vec<Tiled>,
     recomputed_ops: u64,
     plain_peak: Bytes,
     /// The step with the highest peak.
@@ -34,6 +39,17 @@ impl Tally {
         self.quantized += u64::from(step.quantized.as_ref().is_some_and(|it| !it.is_empty()));
         let is_inexact = step.tiled.iter().any(|it| it.is_product);
         self.tiled[usize::from(is_inexact)] += u64::from(!step.tiled.is_empty());
+        for chain in &step.tiled {
+            let is_alike = |it: &Tiled| {
+                (&it.site.line, it.width, it.is_product)
+                    == (&chain.site.line, chain.width, chain.is_product)
+            };
+            match self.chains.iter().position(is_alike) {
+                Some(at) if self.chains[at].bytes > chain.bytes => {}
+                Some(at) => self.chains[at] = chain.clone(),
+                None => self.chains.push(chain.clone()),
+            }
+        }
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
         if !failed {
@@ -91,6 +107,14 @@ impl Tally {
         marks.filter_map(|(name, bytes)| Some((name.into(), bytes?.0))).collect()
     }
 
+    /// The size and a description of what was tiled, the largest first.
+    pub fn tiled(&self) -> Vec<(u64, String)> {
+        let rows = self.chains.iter().map(|it| (it.bytes.0, it.describe().join(", ")));
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by_key(|row| Reverse(row.0));
+        rows
+    }
+
     /// The rows of the summary, which a profile's page and file show too.
     pub fn figures(&self) -> Vec<(String, String)> {
         let Some(highest) = &self.highest else { return Vec::new() };
@@ -104,7 +128,10 @@ impl Tally {
             row("recomputed", format!("{} ops", self.recomputed_ops)),
         ];
         if let Some(slowdown) = self.slowdown {
-            rows.push(row("slowdown", format!("about {:+.0}% in the last step", 100.0 * slowdown)));
+            // The estimate counts repeated work, not that a product is slower on few rows.
+            let more = if self.tiled[1] > 0 { ", and more if its tiles were small" } else { "" };
+            let percent = 100.0 * slowdown;
+            rows.push(row("slowdown", format!("about {percent:+.0}% in the last step{more}")));
         }
         for (name, count) in [
             ("tiled", self.tiled[0]),

@@ -26,6 +26,19 @@ pub struct Tiled {
     pub is_product: bool,
 }
 
+impl Tiled {
+    /// Its shape, and how and where it was tiled.
+    pub(crate) fn describe(&self) -> [String; 2] {
+        let Tiled { site, count, rows, width, tile_rows, is_product, .. } = self;
+        let start = if *is_product { "from" } else { "after" };
+        let place = match count {
+            1 => site.to_string(),
+            _ => format!("{} at {}, {count} times", site.op, short(&site.line)),
+        };
+        [format!("{rows} x {width}"), format!("{tile_rows} rows at a time, {start} {place}")]
+    }
+}
+
 const KEEP: &str = "help: put the code that makes it inside `with lowtide.keep():`, and zero the \
                     gradients before the next step";
 
@@ -62,17 +75,6 @@ impl Tilings<'_> {
 
 impl fmt::Display for Tilings<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |Tiled { site, count, rows, width, tile_rows, is_product, .. }: &Tiled| {
-            let start = if *is_product { "from" } else { "after" };
-            let place = match count {
-                1 => site.to_string(),
-                _ => format!("{} at {}, {count} times", site.op, short(&site.line)),
-            };
-            vec![
-                format!("{rows} x {width}"),
-                format!("{tile_rows} rows at a time, {start} {place}"),
-            ]
-        };
-        write!(f, "tiled:\n{}", table(self.0.iter().map(row), &[0]))
+        write!(f, "tiled:\n{}", table(self.0.iter().map(|it| it.describe().into()), &[0]))
     }
 }

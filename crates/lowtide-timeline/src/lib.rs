@@ -1,6 +1,7 @@
 //! Memory timelines, their files, and models of the CUDA and MPS allocators.
 //!
-//! Our own files, PyTorch's snapshots and its profiler's exports all become a [`Timeline`]. Everything else reads that.
+//! Our own files, PyTorch's snapshots and its profiler's exports all become a [`Timeline`].
+//! Everything else reads that.
 
 mod by_size;
 mod chunks;

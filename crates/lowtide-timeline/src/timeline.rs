@@ -32,6 +32,8 @@ pub struct Budgeting {
     pub figures: Vec<(String, String)>,
     /// Levels of active memory for a chart to mark, such as the limit, by name.
     pub marks: Vec<(String, u64)>,
+    /// For each place at which tiling began, the most bytes in one step and a description.
+    pub tiled: Vec<(u64, String)>,
 }
 
 impl Timeline {

@@ -87,8 +87,6 @@ class Budget:
         self._exact, self._lossy = exact, lossy
         self._name, self._limit = ("extra", extra) if extra is not None else ("total", total)
         limit = _as_text(self._name, self._limit)
-        # Other small numbers are taken for gigabytes with the unit left out. 1 asks for the floor.
-        limit = "1 B" if self._limit == 1 else limit
         self._state = _native.BudgetState(limit, extra is not None, lossy is not None, not exact)
         if simulate_oom and self._state.is_min:
             raise ValueError(
@@ -223,4 +221,4 @@ def _as_text(name: str, size: Size | None) -> str:
             'help: write it like 4_000_000_000, "4GiB", "auto" or "min"'
         )
     # `0.6 * peak` is a fair limit, but a bare 0.6 is somebody hoping for a share.
-    return str(int(size)) if 1 <= size < float("inf") else str(size)
+    return f"{int(size)} B" if 1 <= size < float("inf") else str(size)

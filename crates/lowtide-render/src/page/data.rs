@@ -83,6 +83,7 @@ struct Budget<'a> {
     title: String,
     figures: &'a [(String, String)],
     marks: &'a [(String, u64)],
+    tiled: &'a [(u64, String)],
 }
 
 #[derive(Default, Serialize)]
@@ -180,6 +181,7 @@ fn trace_data<'a>(file: Named<'a>, trace: &'a Trace, main: bool, colour: u32) ->
             title: words::budget_title(it.steps),
             figures: &it.figures,
             marks: &it.marks,
+            tiled: &it.tiled,
         }),
         history: history(trace, labels),
         blocks: blocks(trace, labels, &mut sites),

@@ -135,6 +135,15 @@ function recomputedTable(trace, grouping, groupingName) {
   ];
 }
 
+function tiledTable(trace) {
+  if (!trace.budget?.tiled.length) return [];
+  const row = ([size, text]) => [bytes(size), text];
+  return [
+    element("h3", "", "What lowtide tiled"),
+    table("tiled", ["size in a step", "shape, tile and place"], 1, trace.budget.tiled, row),
+  ];
+}
+
 function share(part, whole) {
   return `${((100 * part) / (whole || 1)).toFixed(0)}%`;
 }
@@ -196,6 +205,7 @@ function panel(trace, grouping, groupingName, goTo) {
     table("live", ["size", "share", "blocks", groupingName], 3, groups, liveRow),
     ...failureTable(trace, goTo),
     ...recomputedTable(trace, grouping, groupingName),
+    ...tiledTable(trace),
     element("h3", "", `The gap between active and reserved: ${bytes(reserved - active)}`),
     table("gap", [], 1, causes, (cells) => cells),
     ...(trace.has_history ? wholeRecording : []),

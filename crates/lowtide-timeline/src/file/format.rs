@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::rows::{capped, is_too_long};
 use super::{MAX_EVENTS, MAX_SIZE, Malformed};
 use crate::labels::{Frame, Labels, NameId, StackId};
 use crate::timeline::{Budgeting, Origin, Timeline};
@@ -25,8 +26,10 @@ struct File {
     #[serde(with = "OriginWord")]
     origin: Origin,
     notes: Vec<String>,
+    #[serde(deserialize_with = "capped")]
     names: Vec<String>,
     /// Frames of file, line and function.
+    #[serde(deserialize_with = "capped")]
     stacks: Vec<Vec<(u32, u32, u32)>>,
     traces: Vec<TraceRecord>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,6 +42,8 @@ struct BudgetRecord {
     steps: u64,
     figures: Vec<(String, String)>,
     marks: Vec<(String, u64)>,
+    #[serde(default)]
+    tiled: Vec<(u64, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,10 +52,13 @@ struct TraceRecord {
     settings: String,
     capacity: Option<u64>,
     opening: usize,
+    #[serde(deserialize_with = "capped")]
     blocks: Vec<BlockRow>,
     /// Address, size, stream, pool, small, expandable.
+    #[serde(deserialize_with = "capped")]
     segments: Vec<(u64, u64, u32, u32, bool, bool)>,
     /// Time, verb, operand.
+    #[serde(deserialize_with = "capped")]
     events: Vec<(u64, Verb, u64)>,
 }
 
@@ -114,9 +122,15 @@ pub(super) fn write(timeline: &Timeline) -> Vec<u8> {
         names: names.items.iter().map(|name| name.to_string()).collect(),
         stacks: stacks.items.iter().map(|stack| stack.iter().map(frame).collect()).collect(),
         traces: timeline.traces.iter().map(record).collect(),
-        budget: timeline.budget.clone().map(|Budgeting { device, steps, figures, marks }| {
-            BudgetRecord { device: device.to_string(), steps, figures, marks }
-        }),
+        budget: timeline.budget.clone().map(
+            |Budgeting { device, steps, figures, marks, tiled }| BudgetRecord {
+                device: device.to_string(),
+                steps,
+                figures,
+                marks,
+                tiled,
+            },
+        ),
     };
     let mut bytes = serde_json::to_vec(&file).expect("plain data can always be written as JSON");
     bytes.push(b'\n');
@@ -179,8 +193,8 @@ pub(super) fn read(bytes: &[u8]) -> Result<Timeline, Malformed> {
     }
     let traces = file.traces.into_iter().map(|record| ids.trace(record));
     let traces = traces.collect::<Result<_, _>>()?;
-    let budget = file.budget.map(|BudgetRecord { device, steps, figures, marks }| {
-        parse_device(&device).map(|device| Budgeting { device, steps, figures, marks })
+    let budget = file.budget.map(|BudgetRecord { device, steps, figures, marks, tiled }| {
+        parse_device(&device).map(|device| Budgeting { device, steps, figures, marks, tiled })
     });
     Ok(Timeline {
         origin: file.origin,
@@ -203,6 +217,9 @@ pub(super) fn has_our_head(text: &[u8]) -> bool {
 
 /// Tells a cut or damaged file of ours from a newer one, and from other JSON.
 fn diagnose(bytes: &[u8], error: &serde_json::Error) -> Malformed {
+    if is_too_long(error) {
+        return Malformed::TooLong;
+    }
     let damaged = Malformed::Damaged(error.to_string().chars().take(200).collect());
     let looks_ours = bytes.len() < 20 || has_our_head(bytes);
     match serde_json::from_slice(bytes) {

@@ -5,6 +5,7 @@ mod check;
 mod format;
 mod gzip;
 mod malformed;
+pub(crate) mod rows;
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -45,14 +45,14 @@ pub(super) fn from_changes(changes: &[Change]) -> Result<Timeline, Malformed> {
 }
 
 /// Takes microseconds, and for each a row with an unused column and then the categories.
-pub(super) fn from_levels((times, rows): (Vec<i64>, Vec<[i64; 9]>)) -> Result<Timeline, Malformed> {
+pub(super) fn from_levels(times: &[i64], rows: &[[i64; 9]]) -> Result<Timeline, Malformed> {
     if times.len() != rows.len() {
         return Err(Malformed::other_json());
     }
     // What was there already is given the time of the first event.
     let has_opening = times.get(1).is_none_or(|second| *second == times[0]);
     let mut builder = Builder::default();
-    for (index, (&time, row)) in times.iter().zip(&rows).enumerate() {
+    for (index, (&time, row)) in times.iter().zip(rows).enumerate() {
         let mut level = Level::default();
         for (kind, &bytes) in KINDS.iter().zip(&row[1..]) {
             add(&mut level[*kind as usize], bytes)?;

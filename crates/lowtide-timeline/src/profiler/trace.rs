@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::spans::Spans;
 use super::take_likeliest;
-use crate::file::{MAX_EVENTS, MAX_SIZE, Malformed};
+use crate::file::{MAX_SIZE, Malformed};
 use crate::labels::Labels;
 use crate::roles::{self, Role};
 use crate::timeline::{Origin, Timeline};
@@ -26,20 +26,24 @@ const LINES: &str = "Where torch.profiler does not tell the line of a call, the 
 const OTHER_DEVICES: &str = "Devices other than the CPU, CUDA and MPS are left out.";
 
 /// One entry of `traceEvents`. Times are microseconds.
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 pub(super) struct Record<'a> {
+    /// Every event has it, so a list of other objects is refused at its first.
     #[serde(borrow)]
     ph: Cow<'a, str>,
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     pub cat: Cow<'a, str>,
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     pub name: Cow<'a, str>,
+    #[serde(default)]
     pid: Id,
+    #[serde(default)]
     tid: Id,
+    #[serde(default)]
     pub ts: f64,
+    #[serde(default)]
     pub dur: f64,
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     pub args: Arguments<'a>,
 }
 
@@ -93,16 +97,10 @@ enum Verb {
 }
 
 pub(super) fn read(records: Vec<Record>) -> Result<Timeline, Malformed> {
-    if records.iter().all(|record| record.ph.is_empty()) && !records.is_empty() {
-        return Err(Malformed::other_json());
-    }
     let is_memory = |record: &&Record| matches!(&*record.name, MEMORY | OUT_OF_MEMORY);
     let mut events: Vec<_> = records.iter().filter(is_memory).collect();
     events.sort_by(|a, b| a.ts.total_cmp(&b.ts));
     let began = events.first().ok_or(Malformed::NoMemoryEvents)?.ts;
-    if events.len() > MAX_EVENTS {
-        return Err(Malformed::TooLong);
-    }
     let mut threads = FxHashMap::<_, Vec<_>>::default();
     for record in records.iter().filter(|record| record.ph == "X") {
         threads.entry((&record.pid, &record.tid)).or_default().push(record);

@@ -15,6 +15,13 @@ fn a_block_is_labelled_by_the_spans_of_its_own_thread() {
 }
 
 #[test]
+fn a_stray_byte_in_a_name_does_not_lose_the_trace() {
+    let text = include_str!("../data/profiler-trace.json").replace("Linear_0", "Linear_~");
+    let bytes: Vec<_> = text.bytes().map(|byte| if byte == b'~' { 0xe9 } else { byte }).collect();
+    assert_eq!(at_peak(&from_bytes(&bytes).unwrap(), By::Module), "Linear_\u{fffd}=4096 =1536");
+}
+
+#[test]
 fn a_tensor_that_changes_its_category_counts_once() {
     let rows = "[[-1,1,100,0],[5000,2,1024,4],[6000,3,-1024,4],[6000,3,1024,5],[7000,2,512,4],\
                 [8000,4,-1024,7],[9000,2,512,1]]";
