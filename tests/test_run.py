@@ -74,13 +74,18 @@ def test_mistakes_stop_it_before_the_script_starts(run, words, message):
 
 
 def test_the_report_is_written_after_running_out_of_memory(run, tmp_path):
-    source = STEP + "    import os; os.chdir('..'); step(); step(2**14)"
-    done = run(source, "--extra", "3MiB", "--report", "out.html", "train.py")
+    source = f"""{STEP}
+    import os; os.chdir('..')
+    logits = torch.nn.Linear(8, 2048)(torch.randn(256, 8))
+    torch.nn.functional.cross_entropy(logits, torch.arange(256)).backward()
+    step(2**14)"""
+    done = run(source, "--extra", "4MiB", "--report", "out.html", "train.py")
     assert done.returncode == 1
     for expected in ("lowtide.BudgetError", "lowtide: 2 steps on cpu", "FAILED", "wrote "):
         assert expected in done.stderr
+    assert "\n  tiled  " in done.stderr
     page = (tmp_path / "out.html").read_text()
-    assert "BudgetError" in page and "budget: 2 steps" in page and "3.0 MiB, extra" in page
+    assert "BudgetError" in page and "budget: 2 steps" in page and "4.0 MiB, extra" in page
 
 
 def test_the_summary_explains_an_optimizer_that_ran_out_of_memory(run):
@@ -136,12 +141,11 @@ def test_processes_that_the_script_starts_are_covered(run):
     assert done.stderr.count("no training step was seen") == 1
 
 
-@pytest.mark.parametrize(("options", "row"), [([], "tiled  "), (["--inexact"], "tiled inexactly")])
-def test_the_summary_says_how_steps_were_tiled(run, options, row):
+def test_the_summary_says_that_steps_were_tiled_inexactly(run):
     source = """
     import torch
     logits = torch.nn.Linear(16, 4000)(torch.randn(512, 16))
     torch.nn.functional.cross_entropy(logits, torch.arange(512)).backward()
     """
-    summary = run(source, "--extra", "min", *options, "train.py").stderr
-    assert f"\n  {row}" in summary and ("if its tiles were small" in summary) == bool(options)
+    summary = run(source, "--extra", "min", "--inexact", "train.py").stderr
+    assert "\n  tiled inexactly" in summary and "if its tiles were small" in summary

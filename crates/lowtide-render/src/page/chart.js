@@ -209,6 +209,7 @@ class Chart {
   }
 
   // Phases that are too short to name share a band, as backward and recomputation do.
+  // Recomputation is a part of backward, so it is named last.
   drawPhases(trace) {
     const right = MARGIN.left + this.width;
     const xOf = (phase) => (phase ? this.toX(this.position(trace, phase[0])) : right);
@@ -228,7 +229,8 @@ class Chart {
       this.pen.fillStyle = this.colour("grid");
       this.pen.fillRect(from, this.bottom + 3, to - from - 1, 17);
       const fits = (text) => this.pen.measureText(text).width < to - from - 4;
-      const text = [[...names].join(", "), `${[...names][0]}…`].find(fits);
+      const sorted = [...names].sort((a, b) => (a === "recompute") - (b === "recompute"));
+      const text = [sorted.join(", "), `${sorted[0]}…`].find(fits);
       if (text) this.label(text, (from + to) / 2, this.bottom + 16, "center");
     }
   }
