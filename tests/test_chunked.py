@@ -148,7 +148,7 @@ def test_weights_that_a_function_only_closes_over():
 
 
 def test_memory_is_one_chunks_and_grows_only_by_inputs_and_outputs():
-    net = encoder(8, dropout=0.1)
+    net = encoder(4, dropout=0.1)
     chunked = lowtide.chunked(net, size=128)
 
     def peak(fn, rows):
@@ -156,13 +156,13 @@ def test_memory_is_one_chunks_and_grows_only_by_inputs_and_outputs():
         net.zero_grad()
         return peak_of(lambda: fn(x).std().backward())
 
-    small = peak(chunked, 4099)
-    assert small < 0.15 * peak(net, 4099)
-    assert (chunked.last.chunks, chunked.last.size) == (33, 128)
+    small = peak(chunked, 2051)
+    assert small < 0.15 * peak(net, 2051)
+    assert (chunked.last.chunks, chunked.last.size) == (17, 128)
     assert chunked.last.kept_bytes < 4096
-    assert "4099 rows in 33 chunks" in str(chunked.last)
-    outputs = 2 * 4099 * 8 * 4
-    assert peak(chunked, 3 * 4099) - small < 4 * outputs
+    assert "2051 rows in 17 chunks" in str(chunked.last)
+    outputs = 2 * 2051 * 8 * 4
+    assert peak(chunked, 3 * 2051) - small < 4 * outputs
 
 
 def test_a_slice_does_not_hold_what_it_was_cut_from():

@@ -34,6 +34,7 @@ MIXING = {
     "the largest": lambda: lambda x: x / x.abs().max(),
     "a running sum": lambda: lambda x: x.cumsum(0),
     "mixup": lambda: lambda x: x + x[torch.randperm(len(x))],
+    "mixup by flipping": lambda: lambda x: 0.7 * x + 0.3 * x.flip(0),
     "noise and a mean": lambda: lambda x: torch.randn_like(x) + x.mean(0),
     "the batch size": lambda: lambda x: F.dropout(x) / len(x),
     "the row's place": lambda: lambda x: x + torch.arange(len(x))[:, None, None],
@@ -169,6 +170,62 @@ def test_one_entry_for_each_sample_has_to_be_named(kind):
         lowtide.chunked(pooled, SIZE, split="x")(x, lengths)
     found = lowtide.chunked(pooled, SIZE, split=["x", "lengths"])(x, lengths)
     torch.testing.assert_close(found, pooled(x, lengths))
+
+
+@pytest.mark.parametrize("longest", [0, 6, 13])
+@pytest.mark.parametrize("form", ["lengths", "list", "mask", "padding"])
+def test_a_dependence_on_the_longest_row_is_found_wherever_that_is(form, longest):
+    lengths = torch.full((ROWS,), 2).index_fill(0, torch.tensor(longest), 5)
+    mask = torch.arange(5) < lengths[:, None]
+    given, width = {
+        "lengths": (lengths, max),
+        "list": (lengths.tolist(), max),
+        "mask": (mask.long(), lambda it: it.sum(1).max()),
+        "padding": (~mask, lambda it: (~it).sum(1).max()),
+    }[form]
+    chunked = lowtide.chunked(lambda x, it: x[:, : width(it)].mean(1), SIZE, split=[0, 1])
+    with pytest.raises(ValueError, match="not independent"):
+        chunked(torch.randn(ROWS, 5), given)
+
+
+def test_sequences_that_are_sorted_by_length_stay_sorted():
+    def encode(x, lengths):
+        return rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0]
+
+    rnn, x = nn.GRU(8, 8), torch.randn(ROWS, 5, 8)
+    lengths = torch.tensor(sorted(LENGTHS, reverse=True), device="cpu")
+    torch.testing.assert_close(lowtide.chunked(encode, SIZE)(x, lengths), encode(x, lengths))
+
+
+@pytest.mark.parametrize("name", ["CLIP", "Siglip"])
+def test_a_whole_hugging_face_clip_gives_its_similarities_and_loss(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    config = getattr(transformers, f"{name}Config")(
+        text_config={**sizes, "vocab_size": 20},
+        vision_config={**sizes, "image_size": 8, "patch_size": 4},
+    )
+    model, rows = getattr(transformers, f"{name}Model")(config), []
+    if name == "Siglip":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    weights = [it for it in model.parameters() if it.requires_grad]
+    modules, chunked = dict(model.named_modules()), lowtide.chunked(model, SIZE)
+    batch = {"input_ids": torch.randint(20, (10, 5)), "pixel_values": torch.randn(10, 3, 8, 8)}
+    for tower in model.text_model, model.vision_model:
+        tower.register_forward_hook(lambda _, args, output: rows.append(len(output[0])))
+
+    def step(fn):
+        output = fn(**batch, return_loss=True)
+        gradients = torch.autograd.grad(output.loss, weights)
+        return output.loss, output.logits_per_image, gradients
+
+    torch.testing.assert_close(step(chunked), step(model), atol=1e-4, rtol=1e-4)
+    assert rows == [4, 4, 2] * 2 + [10] * 2 and chunked.last.chunks == 3
+    with pytest.raises(ValueError, match="empty"):
+        chunked(**{key: it[:0] for key, it in batch.items()})
+    assert dict(model.named_modules()) == modules
 
 
 @pytest.mark.parametrize("rows", [SIZE, 8, 9])

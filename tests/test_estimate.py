@@ -212,6 +212,19 @@ def test_work_in_other_threads_is_counted_or_noticed():
     assert "already running" in str(estimate(lambda device: in_a_worker(partial(train, device))))
 
 
+def test_work_that_outlasts_the_function_is_a_doubt():
+    def leaving(start):
+        return estimate(lambda device: (torch.ones(4, device=device), start(gate.wait)))
+
+    gate = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            results = leaving(pool.submit), leaving(lambda it: threading.Thread(target=it).start())
+        finally:
+            gate.set()
+    assert all(it.fits is None and "had not ended" in str(it) for it in results)
+
+
 def test_a_bfloat16_trainer_runs_and_leaves_no_checkpoint_or_state(tmp_path):
     transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
     rows, seen = [dict.fromkeys(("input_ids", "labels"), torch.arange(64))] * 8, set()

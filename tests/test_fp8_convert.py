@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import pickle
 
 import lowtide
@@ -188,7 +189,18 @@ def by_state_dict(write):
     return update
 
 
+def in_place(write):
+    def update(average, model):
+        write(list(average.module.parameters()), list(model.parameters()))
+
+    return torch.no_grad()(update)
+
+
 AVERAGES = {
+    "_foreach_lerp_": in_place(lambda ours, theirs: torch._foreach_lerp_(ours, theirs, 0.001)),
+    "sub_": in_place(
+        lambda *both: [a.data.sub_(0.1 * (a - b)) for a, b in zip(*both, strict=True)]
+    ),
     "PyTorch's": swa_utils.AveragedModel.update_parameters,
     "data.copy_": by_parameters(lambda ours, new: ours.data.copy_(new)),
     "assigning data": by_parameters(lambda ours, new: setattr(ours, "data", new)),
@@ -222,6 +234,26 @@ def test_writes_through_a_state_dict_reach_the_layer_and_it_saves_as_plain_tenso
     for state in torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(model.state_dict()):
         assert {type(it) for it in state.values()} == {torch.Tensor}
         torch.testing.assert_close(state, model.state_dict())
+
+
+def test_arithmetic_that_would_change_the_codes_is_refused_before_it_does():
+    _, model = stored()
+    before, codes = model[0].weight.clone(), model[0].weight_codes
+    for write in (operator.iadd, operator.imul, operator.itruediv, torch.Tensor.sub_):
+        with pytest.raises(RuntimeError, match="in an EMA, skip"):
+            write(codes, 2)
+    assert torch.equal(model[0].weight, before)
+
+
+def test_an_old_state_dict_does_not_undo_a_later_write():
+    _, model = stored()
+    old, new = (model.state_dict()["0.weight"] for _ in range(2))
+    new[0].zero_(), new[1].zero_()
+    with pytest.raises(RuntimeError, match=r"call state_dict\(\) again"):
+        old[2].zero_()
+    assert model[0].weight.abs().sum(1).eq(0).nonzero().tolist() == [[0], [1]]
+    old.copy_(torch.ones_like(old))
+    torch.testing.assert_close(model[0].weight.cpu(), torch.ones_like(old))
 
 
 def test_lora_trains_on_stored_weights_and_a_merge_is_refused():

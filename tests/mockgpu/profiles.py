@@ -125,6 +125,11 @@ BUFFERED = {
     "sort, few rows": lambda x: x.view(64, -1).sort()[0],
     "sort, one row": lambda x: x.flatten().sort()[0],
     "topk": lambda x: x.flatten().topk(2**20)[0],
+    "topk, many rows": lambda x: x.detach().view(-1, 512).topk(3)[0],
+    "unfold": lambda x: torch.nn.functional.unfold(x.view(8, 1, 1024, 1024), 2),
+    "wide attention": lambda x: torch.nn.functional.scaled_dot_product_attention(
+        *[x.view(8, 32, 64, 512)] * 3
+    ),
     "cdist": lambda x: torch.cdist(x[:2048, :64], x[:2048, :64].detach(), p=1),
     "counting": lambda x: (x > 0).sum(),
     "var": lambda x: x.var(0),

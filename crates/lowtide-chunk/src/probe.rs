@@ -1,9 +1,11 @@
 //! Tells from four small runs whether a function treats each row by itself.
 //!
 //! The first run has three rows, and the second repeats it to show the noise. The third keeps the
-//! middle row and changes its neighbours. The fourth has only the outer two, in reverse order.
+//! middle row and changes its neighbours. The fourth drops the first row, which moves the others.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use crate::batch::{Content, Leaf};
 use crate::join::{JoinError, Joint, same_paths, unshared};
@@ -16,13 +18,27 @@ const NOISE_MARGIN: f64 = 4.0;
 const BACKOFF: u64 = 4;
 const MOST_REMEMBERED: usize = 1024;
 
-/// The rows of each run, spread over a batch of `rows`.
-pub fn probe_rows(rows: u64) -> [Vec<u64>; 4] {
-    let [a, b, c, d, e] = match rows {
-        0..5 => [0, 1, 2, 3, 1].map(|it| it % rows.max(1)),
-        _ => [0, 2, 4, 1, 3].map(|it| it * (rows - 1) / 4),
+/// The rows of each run, in the batch's order, which packed sequences rely on.
+///
+/// Each of `measures` has a number for every row, such as its length without padding. The first
+/// that varies keeps the longest rows for the third run, since a maximum depends only on those.
+pub fn probe_rows(rows: usize, measures: &[Vec<i64>]) -> [Vec<usize>; 4] {
+    let lengths = measures.iter().find(|it| it.iter().any(|length| *length != it[0]));
+    let length = |row: usize| lengths.and_then(|it| it.get(row).copied()).unwrap_or(0);
+    let mut short: Vec<_> = (0..rows.max(1)).collect();
+    short.sort_by_key(|&row| length(row));
+    let longest = length(short[short.len() - 1]);
+    if lengths.is_some() {
+        short.truncate(short.partition_point(|&row| length(row) < longest).max(ROWS.0 as usize));
+        short.sort_unstable();
+    }
+    let [a, b, c] = [0, short.len() / 2, short.len() - 1].map(|at| short[at]);
+    let other = |among: Range<usize>, used: usize| {
+        let centre = among.start.midpoint(among.end);
+        let rank = |&row: &usize| (length(row), Reverse(row.abs_diff(centre)));
+        among.filter(|&row| row != used).max_by_key(rank).unwrap_or(b)
     };
-    [vec![a, b, c], vec![a, b, c], vec![d, b, e], vec![c, a]]
+    [vec![a, b, c], vec![a, b, c], vec![other(0..b, a), b, other(b + 1..rows, c)], vec![b, c]]
 }
 
 /// For each form of call, how many have passed, and the paths of the outputs that rows share.
@@ -58,7 +74,7 @@ pub struct Differences {
     pub noise: f64,
     /// In the middle row, with other neighbours.
     pub neighbours: f64,
-    /// In the outer rows, at other places in a smaller batch.
+    /// In the last two rows, at other places in a smaller batch.
     pub moved: f64,
     /// It was computed from an argument that is split.
     pub reads_batch: bool,

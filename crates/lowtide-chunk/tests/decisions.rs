@@ -1,6 +1,8 @@
 //! What is split, what is joined, and how large automatic chunks are.
 
-use lowtide_chunk::{Batch, BatchError, Content, Cut, JoinError, Joint, Leaf, Ranks, Sizer};
+use lowtide_chunk::{
+    Batch, BatchError, Content, Cut, JoinError, Joint, Leaf, Ranks, Sizer, probe_rows,
+};
 
 fn leaf(path: &str, position: Option<usize>, content: Content) -> Leaf {
     Leaf { path: path.split('.').map(Into::into).collect(), position, content }
@@ -90,4 +92,19 @@ fn automatic_chunks_fill_the_room_after_one_probe_and_then_stay() {
     assert_eq!(sizes(&mut sizer, 300, 139_000), [75; 4]);
     assert_eq!(sizes(&mut sizer, 300, 900_000), [300]);
     assert_eq!(sizes(&mut sizer, 7, 1000), [2, 2, 3]);
+}
+
+#[test]
+fn the_probe_keeps_the_order_of_rows_and_meets_the_longest_only_once() {
+    for rows in 2..20 {
+        assert!(
+            probe_rows(rows, &[]).iter().all(|run| run.is_sorted() && run[run.len() - 1] < rows)
+        );
+        for longest in (0..rows).filter(|_| rows > 3) {
+            let lengths = (0..rows).map(|row| i64::from(row == longest)).collect();
+            let runs = probe_rows(rows, &[vec![7; rows], lengths]);
+            assert!(runs.iter().all(|run| run.is_sorted()));
+            assert_eq!(runs.map(|run| run.contains(&longest)), [false, false, true, false]);
+        }
+    }
 }

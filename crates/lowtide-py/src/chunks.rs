@@ -213,8 +213,8 @@ impl ChunkedCall {
         self.account.chunks > 1 && (self.is_probe_due || self.ranks.any_probes)
     }
 
-    fn probe_rows(&self) -> [Vec<u64>; 4] {
-        lowtide_chunk::probe_rows(self.batch.rows)
+    fn probe_rows(&self, measures: Vec<Vec<i64>>) -> [Vec<usize>; 4] {
+        lowtide_chunk::probe_rows(self.batch.rows as usize, &measures)
     }
 
     /// Raises unless the probe's runs show rows that are independent.

@@ -18,6 +18,8 @@ from lowtide._engine.regions import keep, region
 from lowtide._structures import Builder, Leaf, Rows, take_apart
 from lowtide._torch import dynamo, pool
 
+_TOWERS = ("vision_model", "text_model")
+
 
 def chunked(
     fn: Callable[..., Any],
@@ -151,6 +153,7 @@ class _Runner:
         self.last: _native.ChunkReport | None = None
         self._chunker = _native.Chunker()
         self._has_warned = False
+        self._towers: dict[str, _Runner] = {}
         self._pool = pool.PoolHandle(simulate_oom=False)
         _hide_from_dynamo()
 
@@ -165,7 +168,24 @@ class _Runner:
             with parallel.inner_call_wrapped(ddp, functools.partial(self._in_chunks, ddp.module)):
                 return fn(*args, **kwargs)
 
+    def _by_towers(self, clip: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Chunks the two encoders, so that the similarities and the loss see the whole batch."""
+        towers = {name: clip._modules[name] for name in _TOWERS}
+        try:
+            for name, tower in towers.items():
+                if name not in self._towers:
+                    self._towers[name] = _Runner(self.size, None, self._probe is not None)
+                clip._modules[name] = ChunkedModule(tower, self._towers[name])
+            result = fn(*args, **kwargs)
+        finally:
+            clip._modules.update(towers)
+        reports = (it.last for it in self._towers.values() if it.last is not None)
+        self.last = max(reports, key=lambda it: it.chunks, default=None)
+        return result
+
     def _in_chunks(self, owner: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.split is None and (clip := _clip_of(owner)) is not None:
+            return self._by_towers(clip, fn, *args, **kwargs)
         recorder = session.recorder() if torch.is_grad_enabled() else None
         if self.size is None and recorder is not None and not recorder.in_block:
             raise ValueError(
@@ -225,6 +245,15 @@ class _Runner:
             self._has_warned = True
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return joined
+
+
+def _clip_of(model: Any) -> Any:
+    """Hugging Face's CLIP or a relative such as SigLIP, if `model` is one or PEFT's wrapper of one."""
+    if hasattr(type(model), "get_base_model"):
+        model = model.get_base_model()
+    is_theirs = any(it.__module__.startswith("transformers.models.") for it in type(model).__mro__)
+    has_towers = is_theirs and all(it in getattr(model, "_modules", ()) for it in _TOWERS)
+    return model if has_towers and hasattr(model, "logit_scale") else None
 
 
 @interrupts.contextmanager

@@ -1,6 +1,7 @@
 """Measures whether a function treats each row by itself. The `lowtide-chunk` crate judges."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -50,10 +51,9 @@ class Probe:
         with dynamo.untraced(), patches.installed(table.CHUNKED):
             for root in (owner, *(leaf.value for leaf in leaves if leaf.shape is None)):
                 snapshot.add(root)
-            trials, outputs = zip(
-                *(_try(call, snapshot, run, leaves, rows) for rows in call.probe_rows()),
-                strict=True,
-            )
+            chosen = call.probe_rows(_measures(leaves, call.is_split))
+            tried = (_try(call, snapshot, run, leaves, rows) for rows in chosen)
+            trials, outputs = zip(*tried, strict=True)
         self._modules = [weakref.ref(it) for it in snapshot.modules.values()]
         first, _, changed, _ = trials
         if first.batch_norm is not None:
@@ -79,6 +79,32 @@ def is_possible(leaves: list[Leaf]) -> bool:
         return False
     is_capturing = any(it.is_cuda for it in tensors) and torch.cuda.is_current_stream_capturing()
     return not is_capturing and not any(it.is_meta for it in tensors)
+
+
+def _measures(leaves: list[Leaf], is_split: list[bool]) -> list[list[int]]:
+    """How large each row is: by masks and padded tokens, by plain integers, then by its values."""
+    counts, numbers, ranks = [], [], []
+    for value in (it.value for it in itertools.compress(leaves, is_split)):
+        if isinstance(value, list | tuple) and all(type(it) is int for it in value):
+            numbers.append([min(abs(it), 2**62) for it in value])
+        elif type(value) is torch.Tensor and value.layout is torch.strided:
+            # Under `vmap` it has no values, and a row may have no elements.
+            with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
+                if value.is_floating_point():
+                    largest = _by_rows(value, lambda it: it.abs().reshape(len(it), -1).amax(1))
+                    ranks.append(largest.unique(return_inverse=True)[1].tolist())
+                elif value.dim() == 1:
+                    numbers.append(value.long().tolist())
+                elif value.dim() == 2:
+                    counts.append(_by_rows(value, lambda it: it.count_nonzero(1)).tolist())
+                    if value.dtype is torch.bool and not value[:, 0].any():  # It marks padding.
+                        counts[-1] = [-it for it in counts[-1]]
+    return counts + numbers + ranks
+
+
+def _by_rows(batch: torch.Tensor, reduce: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """In pieces, since there may be no room for a temporary as large as the batch."""
+    return torch.cat([reduce(it) for it in batch.chunk(64)]).cpu()
 
 
 def _try(
@@ -134,7 +160,7 @@ def _differences(values: list[Any], reads_batch: bool) -> Differences:
     first, repeated, changed, smaller = map(_as_floats, values)
     pairs = [(first, repeated), (first, changed), (first, smaller)]
     if [it.shape[:1] for it in (first, changed, smaller)] == [(3,), (3,), (2,)]:
-        pairs[1:] = (first[1], changed[1]), (first[::2], smaller.flip(0))
+        pairs[1:] = (first[1], changed[1]), (first[1:], smaller)
     is_discrete = not (values[0].is_floating_point() or values[0].is_complex())
     size = _root_mean_square(first)
     noise, neighbours, moved = (_distance(*pair, size) for pair in pairs)

@@ -26,6 +26,7 @@ _CONTIGUOUS_RESULTS = {
     it.default
     for it in (aten.huber_loss_backward, aten.mse_loss_backward, aten.smooth_l1_loss_backward)
 }
+_RESIZED_RESULTS = {aten.im2col.default, aten.col2im.default}
 
 
 class _Emulation(modes.Mode):
@@ -118,6 +119,9 @@ def _laid_out(func: Any, args: Any, result: Any) -> Any:
     """Where a meta kernel gives other strides than CUDA's, it would hide a later copy."""
     if func in _CONTIGUOUS_RESULTS and result.is_meta:
         return result.contiguous()
+    # CUDA's result starts out as large as the input, and keeps that storage.
+    if func in _RESIZED_RESULTS and result.is_meta and result.nbytes < args[0].nbytes:
+        return result.new_empty(args[0].numel()).resize_(result.shape)
     # An expanded operand, such as a sum's gradient, has no say in the layout.
     if func is aten.mul.Tensor and result.is_meta and isinstance(other := args[1], torch.Tensor):
         is_expanded = (
@@ -155,6 +159,8 @@ def run(function: Callable[[torch.device], object], capacity: str, gpu: str) -> 
         raise
     finally:
         emulator.end()
+    if followers.has_unfinished_work:
+        emulator.doubt("Work in another thread had not ended when the function returned.")
     if followers.has_missed_work:
         emulator.doubt(
             "A thread that was already running did some of the work, which is not counted."

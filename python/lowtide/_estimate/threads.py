@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ class Followers:
         self._emulating = emulating
         # A thread that could not be followed has worked on tensors without data.
         self.has_missed_work = False
+        self.has_unfinished_work = False
+        # For each thread or task that was started, whether it has ended.
+        self.endings: list[Callable[[], bool]] = []
 
     @interrupts.contextmanager
     def following(self) -> Iterator[None]:
@@ -33,6 +37,7 @@ class Followers:
             with self._joined():
                 yield
         finally:
+            self.has_unfinished_work = not all(has_ended() for has_ended in self.endings)
             _running.remove(self)
 
     @interrupts.contextmanager
@@ -67,6 +72,8 @@ def starting(start: Function) -> Function:
     def start_followed(thread: Any) -> Any:
         if (followers := _leader()) is not None:
             thread.run = functools.partial(followers.run, thread.run)
+            # Progress bars and data loaders leave daemons behind.
+            followers.endings.append(lambda: thread.daemon or not thread.is_alive())
         return start(thread)
 
     return start_followed
@@ -82,7 +89,12 @@ def submitting(submit: Function) -> Function:
         if (followers := _leader()) is not None:
             function = functools.partial(followers.run, function)
         with _led_by(None):
-            return submit(pool, function, *args, **kwargs)
+            future = submit(pool, function, *args, **kwargs)
+        if followers is not None:
+            # To hold the future would keep its result alive.
+            held = weakref.ref(future)
+            followers.endings.append(lambda: (it := held()) is None or it.done())
+        return future
 
     return submit_followed
 

@@ -106,7 +106,7 @@ class StoredFp8Linear(Fp8Linear):
         # The device may have no room for all weights at once.
         with torch.inference_mode(False):
             weight = self._decoded()
-            entry = weight if weight.is_meta else StateEntry.of(weight.cpu(), self._load)
+            entry = weight if weight.is_meta else StateEntry.of(weight.cpu(), self)
         destination[prefix + "weight"] = entry
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in _STORED_NAMES:

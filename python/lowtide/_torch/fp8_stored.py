@@ -29,6 +29,17 @@ class Codes(nn.Parameter):
         if not torch.allclose(torch.as_tensor(other).to(now), now, rtol=1e-5, atol=1e-4):
             refuse_write()
 
+    @classmethod
+    def _update(cls, func: Any, args: Any, kwargs: Any) -> None:
+        """Does in-place arithmetic on a copy, to see whether it would change anything."""
+        target = args[0][0] if isinstance(args[0], list) else args[0]
+        if not isinstance(target, cls):
+            func(*args, **kwargs)
+            return
+        args, kwargs = _pytree.tree_map_only(cls, Tensor.float, (args, kwargs))
+        func(*args, **kwargs)
+        target._take(_pytree.tree_leaves(args)[0])
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self.clone())
 
@@ -45,8 +56,16 @@ class Codes(nn.Parameter):
                 for target, source in zip(first, args[1], strict=True):
                     target._take(source) if isinstance(target, cls) else target.copy_(source)
                 return first
+            if func in _FOREACH_ARITHMETIC:
+                for at in range(len(first)):
+                    own = [[it[at]] if isinstance(it, list | tuple) else it for it in args]
+                    cls._update(func, own, kwargs or {})
+                return first
             if not isinstance(first, cls):
                 return func(*args, **(kwargs or {}))
+            if func in _ARITHMETIC:
+                cls._update(func, args, kwargs or {})
+                return first
             if func is Tensor.copy_ or (func == _SET_DATA and args[1].dtype is not first.dtype):
                 first._take(args[1])
                 return first if func is Tensor.copy_ else None
@@ -65,6 +84,30 @@ def _codes(tensor: Tensor) -> Codes:
     return Codes(tensor, requires_grad=False)
 
 
+class _Link:
+    """Ties a decoded weight to its layer."""
+
+    def __init__(self, whole: Tensor, layer: Any) -> None:
+        self._whole, self._layer, self._seen = whole, weakref.ref(layer), _checksum(whole)
+
+    def write(self, count: int, is_load: bool) -> None:
+        """`count` elements have been written."""
+        if (layer := self._layer()) is None:
+            return
+        is_replaced = is_load and count == self._whole.numel()
+        if not is_replaced and not torch.equal(self._seen, _checksum(layer._decoded())):
+            raise RuntimeError(
+                "this FP8 weight has changed since its state dict was taken, and a write to the "
+                "old entry would undo that\nhelp: call state_dict() again"
+            )
+        layer._load(self._whole, must_be_exact=not is_load)
+        self._seen = _checksum(layer._decoded())
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    return weight.cpu().contiguous().view(torch.int16).sum(1, dtype=torch.int16)
+
+
 class StateEntry(Tensor):
     """The decoded weight in a state dict, or a view of it. A write to it reaches the layer.
 
@@ -72,22 +115,17 @@ class StateEntry(Tensor):
     hold, or a small change such as an adapter's would be rounded away.
     """
 
-    _whole: Tensor
-    _load: weakref.WeakMethod[Callable[[Tensor, bool], None]]
+    _link: _Link
 
     @classmethod
-    def of(cls, whole: Tensor, load: Callable[[Tensor, bool], None]) -> Self:
-        return cls._linked(whole, whole, weakref.WeakMethod(load))
+    def of(cls, whole: Tensor, layer: nn.Module) -> Self:
+        return cls._linked(whole, _Link(whole, layer))
 
     @classmethod
-    def _linked(cls, view: Tensor, whole: Tensor, load: Any) -> Self:
+    def _linked(cls, view: Tensor, link: _Link) -> Self:
         entry = view.as_subclass(cls)
-        entry._whole, entry._load = whole, load
+        entry._link = link
         return entry
-
-    def _written(self, must_be_exact: bool) -> None:
-        if (load := self._load()) is not None:
-            load(self._whole, must_be_exact)
 
     def _plain(self) -> Tensor:
         with C.DisableTorchFunction():
@@ -118,13 +156,13 @@ class StateEntry(Tensor):
             result = func(*args, **(kwargs or {}))
             for entry, version in zip(entries, versions, strict=True):
                 if entry._version != version:
-                    entry._written(must_be_exact=func not in _LOADS)
+                    entry._link.write(entry.numel(), is_load=func in _LOADS)
 
             def linked(value: Any) -> Any:
                 is_plain = type(value) is Tensor and value.layout is torch.strided
                 for entry in entries if is_plain and func != _GET_BASE else ():
                     if value.untyped_storage() is entry.untyped_storage():
-                        return cls._linked(value, entry._whole, entry._load)
+                        return cls._linked(value, entry._link)
                 return value
 
             is_several = type(result) in (tuple, list)
@@ -136,6 +174,9 @@ _COPIES = (
     *(Tensor.data.__get__, Tensor.detach, Tensor.clone, Tensor.to, Tensor.cpu, Tensor.cuda),  # type: ignore[attr-defined]
     *(Tensor.__getitem__, torch.clone, torch.detach, torch.empty_like),
 )
+_OPERATIONS = ("add_", "sub_", "mul_", "div_", "lerp_")
+_ARITHMETIC = {getattr(Tensor, it) for it in (*_OPERATIONS, "__itruediv__")}
+_FOREACH_ARITHMETIC = {getattr(torch, f"_foreach_{it}") for it in _OPERATIONS}
 _LOADS = (Tensor.copy_, torch._foreach_copy_)
 
 
@@ -189,5 +230,6 @@ class ReadOnlyWeight(Tensor):
 def refuse_write() -> None:
     raise RuntimeError(
         "this weight is stored as FP8, so it cannot be changed, trained or averaged with another\n"
-        "help: to merge an adapter or unfreeze, load the state dict into an unconverted model"
+        "help: to merge an adapter or unfreeze, load the state dict into an unconverted model; in "
+        "an EMA, skip the parameters that need no gradient"
     )

@@ -177,7 +177,8 @@ fn efficient_backward(
     let [batch, heads, length, size] = dimensions(query);
     let [_, key_heads, key_length, _] = dimensions(key);
     let (is_half, rows) = (query.item_bytes == 2, batch * heads * length);
-    let mut floats = length.next_multiple_of(64) * size.next_multiple_of(64);
+    let tile = if size > 64 { 128 } else { 64 };
+    let mut floats = length.next_multiple_of(tile) * size.next_multiple_of(64);
     // Each tile of the queries' gradient has a lock.
     floats += floats / 1024;
     if is_half && (size > 128 || gpu.capability < 80) {

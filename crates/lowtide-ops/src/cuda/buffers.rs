@@ -21,7 +21,7 @@ const PLAIN: OpSet = OpSet(
      _fused_adagrad _fused_adam _fused_adamw _fused_sgd _local_scalar_dense _prelu_kernel \
      _prelu_kernel_backward _resize_output _scaled_dot_product_flash_attention _to_copy \
      adaptive_max_pool2d_backward adaptive_max_pool3d_backward alias_copy arange as_strided_copy \
-     avg_pool3d_backward binary_cross_entropy_backward block_diag cat cauchy col2im complex \
+     avg_pool3d_backward binary_cross_entropy_backward block_diag cat cauchy complex \
      constant_pad_nd copy diag_embed diagonal_backward diagonal_copy diagonal_scatter elu_backward \
      embedding expand_copy exponential eye fill flip floor_divide full full_like gather gelu \
      gelu_backward geometric glu glu_backward grid_sampler_2d grid_sampler_2d_backward \
@@ -94,16 +94,21 @@ pub(super) fn temporaries(launch: Launch<'_>) -> Option<Vec<u64>> {
             if along(values, dim).0 > SHORT_SORT {
                 [sort(values, dim), vec![values.bytes(), indices.bytes()]].concat()
             } else {
-                // Each block of threads counts digits.
-                let slices = input.elements() / along(input, dim).0.max(1);
-                [copies(false), vec![input.elements() / 16, 1024 * slices.min(4096)]].concat()
+                // Long rows are shared among blocks of threads, and each block counts digits.
+                let length = along(input, dim).0;
+                let slices = if length < 400 { 0 } else { input.elements() / length };
+                [copies(false), vec![input.elements() / 16, 1600 * slices]].concat()
             }
         }
         // It goes one dimension at a time.
         ("roll", [input], _) => {
             [copies(false), vec![input.bytes(); dims.len().saturating_sub(1)]].concat()
         }
-        ("im2col", _, [result]) => [copies(false), vec![result.bytes()]].concat(),
+        // The result starts out as large as the input, and moves if it has to grow.
+        ("im2col" | "col2im", [input], [result]) => {
+            let outgrown = u64::from(input.bytes() < result.bytes()) * input.bytes();
+            [copies(false), vec![outgrown]].concat()
+        }
         ("randperm", _, [result]) => vec![INDEX * result.elements(); 5],
         // The difference of each pair of rows.
         ("_cdist_backward", [pairs, rows, ..], _) => {
