@@ -50,7 +50,9 @@ MIXING = {
 }
 
 
-@pytest.mark.parametrize("around", ["grad", "no_grad", "autocast"])
+@pytest.mark.parametrize(
+    "around", [pytest.param("grad", marks=pytest.mark.slow), "no_grad", "autocast"]
+)
 @pytest.mark.parametrize("name", MIXING)
 def test_rows_that_depend_on_each_other_are_refused_every_time(name, around):
     chunked, x = lowtide.chunked(MIXING[name](), SIZE), torch.randn(ROWS, 5, 8)

@@ -228,12 +228,12 @@ def test_work_that_outlasts_the_function_is_a_doubt():
 def test_a_bfloat16_trainer_runs_and_leaves_no_checkpoint_or_state(tmp_path):
     transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
     rows, seen = [dict.fromkeys(("input_ids", "labels"), torch.arange(64))] * 8, set()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=64, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(saved := tmp_path / "model")
 
     def train(device):
-        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
-        with device:
-            config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
-            model = transformers.LlamaForCausalLM(config)
+        model = transformers.LlamaForCausalLM.from_pretrained(saved)
         model.lm_head.register_forward_hook(lambda _, args, logits: seen.add(logits.dtype))
         options = {"bf16": True, "max_steps": 2, "report_to": []}
         arguments = transformers.TrainingArguments(tmp_path, **options)
@@ -243,7 +243,7 @@ def test_a_bfloat16_trainer_runs_and_leaves_no_checkpoint_or_state(tmp_path):
     result = estimate(train)
     assert result.fits and seen == {torch.bfloat16}
     assert max(result.over_time()["optimizer"]) >= 2 * max(result.over_time()["weights"]) - 4096
-    assert (list(tmp_path.iterdir()), accelerate.PartialState._shared_state) == ([], before)
+    assert (list(tmp_path.iterdir()), accelerate.PartialState._shared_state) == ([saved], before)
 
 
 @pytest.mark.parametrize("mistake", [lambda x: x.unique(), lambda x: 1 / x.sum().item()])

@@ -321,6 +321,11 @@ ESTIMATE_TRAINERS = (
         },
     ),
     _for_trainers(
+        "transformers.modeling_utils",
+        "load no Hub kernels, which need a real device",
+        {"kernelize": "pretence:nothing"},
+    ),
+    _for_trainers(
         "transformers.trainer",
         "write no checkpoint of weights that have no values",
         {"Trainer._save_checkpoint": "pretence:nothing", "Trainer.save_model": "pretence:nothing"},
