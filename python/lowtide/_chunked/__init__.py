@@ -248,7 +248,7 @@ class _Runner:
 
 
 def _clip_of(model: Any) -> Any:
-    """Hugging Face's CLIP or a relative such as SigLIP, if `model` is one or PEFT's wrapper of one."""
+    """Hugging Face's CLIP or a relative, if `model` is one or PEFT's wrapper of one."""
     if hasattr(type(model), "get_base_model"):
         model = model.get_base_model()
     is_theirs = any(it.__module__.startswith("transformers.models.") for it in type(model).__mro__)
