@@ -161,7 +161,7 @@ def test_a_culprit_keeps_the_results_that_are_not_proven_wrong():
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_tiled_ops_are_listed_as_unchecked_unless_they_are_kept(order):
+def test_tiled_ops_are_checked_on_their_tiles(order):
     def step(around):
         audit = lowtide.audit()
         outer, inner = [audit, lowtide.Budget(extra="min")][::order]
@@ -174,4 +174,5 @@ def test_tiled_ops_are_listed_as_unchecked_unless_they_are_kept(order):
     x, head = torch.randn(384, 4, requires_grad=True), torch.randn(4, 1500, requires_grad=True)
     assert step(contextlib.nullcontext) == ([], 1)
     with planted("_log_softmax", scaled(1.5)):
+        assert step(contextlib.nullcontext) == (["aten._log_softmax.default"], 1)
         assert step(lowtide.keep) == (["aten._log_softmax.default"], None)

@@ -16,6 +16,7 @@ use smallvec::smallvec;
 use super::leaves::{Leaf, Stored};
 use super::{Graph, Node, TorchParts};
 use crate::backend_state::BackendState;
+use crate::dispatch::Invocation;
 use crate::tensors::{Kind, Layout};
 use crate::torch::{Bindings, bindings};
 
@@ -39,6 +40,8 @@ pub enum Arg {
 /// A row-wise op.
 pub struct Op {
     pub function: Py<PyAny>,
+    /// The overload that `function` runs, if it is one. An audit checks it then.
+    pub operator: Option<Py<PyAny>>,
     pub args: Vec<Arg>,
     pub kwargs: Option<Py<PyDict>>,
     /// Present unless it only moves elements.
@@ -84,8 +87,8 @@ pub enum Nature {
 
 impl Op {
     pub fn new(function: Py<PyAny>, args: Vec<Arg>) -> Op {
-        let (kwargs, state, cost, has_run, pinned) = Default::default();
-        Op { function, args, kwargs, state, cost, nature: Nature::Other, has_run, pinned }
+        let (operator, kwargs, state, cost, has_run, pinned) = Default::default();
+        Op { function, operator, args, kwargs, state, cost, nature: Nature::Other, has_run, pinned }
     }
 
     pub fn run<'py>(
@@ -108,7 +111,14 @@ impl Op {
             Arg::Value(value) => Ok(value.bind(py).clone()),
         };
         let args = PyTuple::new(py, self.args.iter().map(argument).collect::<PyResult<Vec<_>>>()?)?;
-        let call = || self.function.bind(py).call(args, self.kwargs.as_ref().map(|it| it.bind(py)));
+        let kwargs = self.kwargs.as_ref().map(|it| it.bind(py));
+        let plainly = || self.function.bind(py).call(&args, kwargs);
+        let call = || match self.operator.as_ref().filter(|_| rows > 0) {
+            Some(it) => {
+                crate::audit::replay(Invocation { func: it.bind(py), args: &args, kwargs }, plainly)
+            }
+            None => plainly(),
+        };
         self.has_run.fetch_or(rows > 0, Relaxed);
         match &self.state {
             Some(state) => state.reinstate(py, |_| call()),

@@ -376,6 +376,7 @@ impl<'a, 'py> Lift<'a, 'py> {
         Ok(Some(Op {
             kwargs,
             state: Some(state),
+            operator: Some(self.operator.object.clone_ref(py)),
             ..Op::new(self.operator.run.clone_ref(py), args)
         }))
     }

@@ -44,6 +44,7 @@ pub fn product<'py>(
         layout.shape.sizes.remove(0);
         layout.shape.strides.remove(0);
         op.function = lift.aten("mm")?;
+        op.operator = Some(op.function.getattr(lift.py, "default")?);
     }
     let [.., left, right] = &operands[..] else { return Ok(None) };
     let sizes = [&batch[..], &[left.sizes()[0], right.sizes()[1]]].concat();

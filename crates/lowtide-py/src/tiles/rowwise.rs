@@ -186,7 +186,11 @@ fn of_pair<'py>(lift: &Lift<'_, 'py>, pair: &Operand<'py>) -> PyResult<Option<Li
     let keeps = lift.arg(2).map_or(Ok(false), |it| it.is_truthy())?;
     let lead = [&[1][..usize::from(keeps)], &pair.lead()[1..]].concat();
     let op = need!(lift.own_op(vec![Arg::Tile, Arg::Tile], &pair.layout.kind)?);
-    let op = Op { function: lift.torch.tiles.logsumexp_of_pair.clone_ref(lift.py), ..op };
+    let op = Op {
+        function: lift.torch.tiles.logsumexp_of_pair.clone_ref(lift.py),
+        operator: None,
+        ..op
+    };
     conclude(lift, (op, Grain::ANY), inputs.into(), &lead)
 }
 
