@@ -1,5 +1,6 @@
 """The reference shares no fault with the kernel, and repair replaces only what is proven wrong."""
 
+import contextlib
 import runpy
 
 import lowtide
@@ -21,6 +22,22 @@ def test_a_fault_with_strides_in_every_dtype_is_named_and_repaired(dtype):
         found = x.cos()
     assert [it.trigger for it in audit.findings] == ["strides: right when `self` is contiguous"]
     torch.testing.assert_close(found, x.cos())
+
+
+def test_a_fused_update_whose_gradient_has_other_strides():
+    def updated(fused):
+        weight = torch.zeros(8, 16).T.requires_grad_()
+        weight.grad = torch.linspace(-1, 1, 128).view(16, 8)
+        torch.optim.SGD([weight], fused=fused).step()  # update
+        return weight.detach()
+
+    with lowtide.audit(repair=True) as audit:
+        repaired = updated(True)
+    # Only some releases of PyTorch have this fault.
+    is_wrong = relative(updated(True), updated(False)) > 0.01
+    expected = [("aten._fused_sgd_.default", line_of(updated, "update"))]
+    assert [(it.op, it.location) for it in audit.findings] == expected * is_wrong
+    torch.testing.assert_close(repaired, updated(False))
 
 
 def test_instance_norm_with_a_channels_last_gradient():
@@ -87,9 +104,19 @@ HEALTHY = {
     "nearest": lambda x: F.interpolate(x.view(1, 2, 32, 32), size=(82, 110)),
     "nearest-exact": lambda x: F.interpolate(x.view(1, 1024, 2), size=41, mode="nearest-exact"),
     "nearest after relu": lambda x: F.interpolate(x.view(1, 2, 32, 32).relu(), scale_factor=1.7),
+    "a scale near 1": lambda x: F.interpolate(x[None, :2], scale_factor=1.01, mode="linear"),
+    "a scale near 2": lambda x: F.interpolate(x.view(1, 2, 32, 32), scale_factor=2.02),
+    "windows placed in bfloat16": lambda x: F.fractional_max_pool2d(
+        x.bfloat16()[None], 2, (21, 43), _random_samples=torch.full((1, 1, 2), 0.45).bfloat16()
+    ),
+    "cancellation in float64": lambda x: F.group_norm(
+        (x.double() + 100).view(2, 16, 16, 4).movedim(3, 1), 2
+    ),
     "distances to itself": lambda x: torch.cdist(x, x),
     "distances to its copy": lambda x: torch.cdist(x + 100, x + 100),
     "a bound that rounds to 1": lambda x: (x * 60).sigmoid().logit(1e-8).clamp(-30, 30),
+    "a bound that holds": lambda x: x.clamp(0, 1).logit(1e-3),
+    "a bound in bfloat16": lambda x: x.bfloat16().clamp(0, 1).logit(1e-3),
 }
 
 
@@ -107,7 +134,13 @@ def test_repair_leaves_a_healthy_kernel_alone(name):
 
 
 @pytest.mark.parametrize(
-    ("op", "name"), [("upsample_nearest2d", "nearest"), ("_euclidean_dist", "distances to itself")]
+    ("op", "name"),
+    [
+        ("upsample_nearest2d", "nearest"),
+        ("upsample_nearest2d", "a scale near 2"),
+        ("_euclidean_dist", "distances to itself"),
+        ("logit", "a bound that holds"),
+    ],
 )
 def test_such_a_kernel_is_still_found_when_it_is_wrong(op, name):
     with planted(op, scaled(1.02)), lowtide.audit() as audit:
@@ -125,3 +158,21 @@ def test_a_culprit_keeps_the_results_that_are_not_proven_wrong():
         found = ones.sum(0), cancelling.sum(0)
     assert found == (8, cancelling.sum(0)) and found[1] != 0
     assert [it.count for it in audit.findings] == [1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tiled_ops_are_checked_on_their_tiles(order):
+    def step(around):
+        audit = lowtide.audit()
+        outer, inner = [audit, lowtide.Budget(extra="min")][::order]
+        with outer, inner:
+            with around():
+                loss = F.cross_entropy(x.sin() @ head, torch.arange(384))
+            loss.backward()
+        return [it.op for it in audit.findings], audit.unchecked.get("tiled ops")
+
+    x, head = torch.randn(384, 4, requires_grad=True), torch.randn(4, 1500, requires_grad=True)
+    assert step(contextlib.nullcontext) == ([], 1)
+    with planted("_log_softmax", scaled(1.5)):
+        assert step(contextlib.nullcontext) == (["aten._log_softmax.default"], 1)
+        assert step(lowtide.keep) == (["aten._log_softmax.default"], None)

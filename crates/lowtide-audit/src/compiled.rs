@@ -56,7 +56,7 @@ pub trait Graph {
     /// From now on, it ends after this many ops.
     fn cut(&mut self, ops: usize) -> Result<(), Self::Error>;
 
-    /// The op with this index, and the user's line for it.
+    /// The op with this index, and the user's line for it, which is empty if the graph has none.
     fn place(&mut self, op: usize) -> Result<Place, Self::Error>;
 }
 
@@ -167,6 +167,7 @@ pub fn compare<G: Graph>(graph: &mut G, inputs: &[Array]) -> Result<Comparison, 
         open.iter().filter(|it| phase == Phase::Backward || it.index < eager.results.len());
     Ok(match in_phase.map(|it| it.gap / it.size).reduce(f64::max) {
         Some(error) => Comparison::Differs { phase, error },
+        None if eager.results.is_empty() => Comparison::Skipped(Unchecked::NoReference),
         None if is_sure => Comparison::Same,
         None => Comparison::Skipped(Unchecked::IllConditioned),
     })
@@ -217,7 +218,10 @@ pub fn finding(
         }
         None => "run this region without torch.compile",
     };
-    let place = op.unwrap_or_else(|| region.clone());
+    let mut place = op.unwrap_or_else(|| region.clone());
+    if place.location.is_empty() {
+        place.location.clone_from(&region.location);
+    }
     Finding {
         phase,
         inputs,

@@ -53,6 +53,11 @@ impl Aim {
         self.wish.map(|wish| self.cap.map_or(wish, |cap| cap.min(wish)))
     }
 
+    /// For the rest of the step, but not below `least`.
+    pub fn lower(&mut self, bytes: Bytes, least: Bytes) {
+        self.wish = self.wish.map(|wish| wish.above(bytes).max(least.min(wish)));
+    }
+
     pub fn note_need(&mut self, bytes: Bytes) {
         self.need.raise_to(bytes);
     }

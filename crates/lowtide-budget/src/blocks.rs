@@ -44,7 +44,8 @@ pub fn enter<B: Backend>(
         if session.preferences.forces_replay() { Bytes(1) } else { device.smallest_freed };
     session.tape.locks().set_smallest_candidate(smallest);
     session.tape.mark_peak();
-    let step = Step::new(budget, device, meter, free, &session.tape);
+    let offloaded = session.backend().mover().map(|it| it.standing().held.total());
+    let step = Step::new(budget, device, meter, (free, offloaded.unwrap_or_default()), &session.tape);
     let ceiling = session.step.insert(Box::new(step)).judge().ceiling();
     made_way.and(restarted)?;
     session.end_transfers(false).map(|()| ceiling)

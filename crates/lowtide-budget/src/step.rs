@@ -91,11 +91,11 @@ impl<B: Backend> Step<B> {
         mut budget: Budget,
         device: DeviceProfile,
         meter: Meter<B::Error>,
-        free: Bytes,
+        (free, offloaded): (Bytes, Bytes),
         tape: &Tape<B>,
     ) -> Self {
         budget.learned.begin_step();
-        budget.judge.open(meter.now(), free, &device);
+        budget.judge.open(meter.now(), (free, offloaded), &device);
         let mut step = Step {
             calls: Calls::new(tape.saved()),
             is_interrupted: false,
@@ -212,8 +212,9 @@ impl<B: Backend> Step<B> {
         self.recorded().is_some_and(|it| it.replay_cost > forward * THRASHING_FORWARDS)
     }
 
-    /// Tensors have left the device, so the limit may be within reach again.
-    pub fn note_relief(&mut self) {
+    /// So many bytes have left the device, so the limit may be within reach again.
+    pub fn note_relief(&mut self, bytes: Bytes) {
+        self.budget.judge.note_offloaded(bytes, self.device.margin);
         self.recorded_mut().into_iter().for_each(|it| it.is_over_budget = false);
     }
 

@@ -61,9 +61,11 @@ impl Judge {
     }
 
     /// A step begins with `now` bytes in use, and `free` more. Only `"auto"` needs that exactly.
-    pub fn open(&mut self, now: Bytes, free: Bytes, device: &DeviceProfile) {
+    /// What is `offloaded` passes through the device, so it takes a margin as free memory does.
+    pub fn open(&mut self, now: Bytes, (free, offloaded): (Bytes, Bytes), device: &DeviceProfile) {
         let offset = if self.kind == LimitKind::Extra { now } else { Bytes::ZERO };
-        let less = |margin: u64| Some(now + free - free / 100 * margin);
+        let exposed = free.saturating_add(offloaded.min(now));
+        let less = |margin: u64| Some(now + free - exposed / 100 * margin);
         let (usual, most) = match self.limit {
             Limit::Bytes(bytes) => (Some(offset + Bytes(bytes)), Some(offset + Bytes(bytes))),
             Limit::Auto => (less(device.margin), less(device.margin / 2)),
@@ -85,6 +87,14 @@ impl Judge {
             evidence,
             ..Case::default()
         };
+    }
+
+    /// So many bytes have left the device in this step, which now takes a `margin` of them too.
+    pub fn note_offloaded(&mut self, bytes: Bytes, margin: u64) {
+        if self.limit == Limit::Auto {
+            let least = self.case.capacity - self.case.capacity / 100 * margin;
+            self.aim.lower(bytes / 100 * margin, least);
+        }
     }
 
     /// Returns the evidence for the step's floor, and the floor itself if an error has named it.

@@ -19,9 +19,7 @@ pub(super) struct Lessons {
     pub since_peak: Bytes,
     /// The last search found nothing more at these lasting bytes, so many steps ago.
     exhausted: Option<(Bytes, u32)>,
-    /// What the device has refused in this step, and a tier has served.
-    spilled: Bytes,
-    /// That part of it for which nothing has left yet.
+    /// What a tier has served in the device's place, and for which nothing has left yet.
     owed: Bytes,
     /// The most that the steps since the last move have wanted, and how many they were.
     most_wanted: Bytes,
@@ -56,7 +54,7 @@ pub(crate) fn make_way<B: Backend>(
     let offloading = &mut budget.learned.offloading;
     offloading.traffic.begin_step(standing.link);
     let (lessons, is_away) = (&mut offloading.lasting, standing.held.total() > Bytes::ZERO);
-    (lessons.spilled, lessons.owed, lessons.since_peak) = Default::default();
+    (lessons.owed, lessons.since_peak) = Default::default();
     lessons.exhausted.take_if(|(_, steps)| {
         *steps += 1;
         *steps > STEPS_BETWEEN_SEARCHES
@@ -107,15 +105,13 @@ pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
     if !step.is_in_iteration() {
         return has_mover;
     }
-    let (now, judge) = (step.meter().now(), step.judge());
-    let most = (judge.capacity() / 4).min(judge.shown(judge.start()));
+    let (judge, is_on) = (step.judge(), step.learned().offloading.is_on);
+    let most = (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
     let is_trial = step.learned().autotuning.is_trial();
     let lessons = &mut step.learned_mut().offloading.lasting;
-    let is_allowed = lessons.spilled + request <= most && !lessons.is_exhausted(now / 2);
-    if has_mover && is_allowed && !is_trial {
-        (lessons.spilled, lessons.owed) = (lessons.spilled + request, lessons.owed + request);
-    }
-    has_mover && is_allowed && !is_trial
+    let is_allowed = has_mover && !is_trial && lessons.owed + request <= most;
+    lessons.owed += if is_allowed { request } else { Bytes::ZERO };
+    is_allowed
 }
 
 impl<B: Backend> Session<B> {
@@ -167,7 +163,7 @@ impl<B: Backend> Session<B> {
             let Some(moved) = mover.move_out(wanted, spares_old)? else { return Ok(None) };
             let lessons = &mut offloading.lasting;
             lessons.exhausted = (moved.bytes < wanted).then(|| (lasting.above(moved.bytes), 0));
-            lessons.owed = Bytes::ZERO;
+            lessons.owed = lessons.owed.above(moved.bytes);
             if moved.bytes > Bytes::ZERO {
                 lessons.since_peak += moved.bytes;
                 lessons.note_move();
@@ -176,15 +172,15 @@ impl<B: Backend> Session<B> {
             }
             Ok(Some(moved.bytes))
         })?;
-        if moved > Some(Bytes::ZERO) {
-            self.turn_offloading_on();
+        if let Some(bytes) = moved.filter(|&it| it > Bytes::ZERO) {
+            self.turn_offloading_on(bytes);
         }
         Ok(moved)
     }
 
-    pub(super) fn turn_offloading_on(&mut self) {
+    pub(super) fn turn_offloading_on(&mut self, moved: Bytes) {
         if let Some(step) = self.step.as_mut() {
-            step.note_relief();
+            step.note_relief(moved);
             let learned = step.learned_mut();
             (learned.offloading.is_on, learned.tiling.distrusts_room) = (true, true);
         }

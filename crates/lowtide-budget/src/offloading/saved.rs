@@ -152,7 +152,7 @@ impl<B: Backend> Session<B> {
             offloading.traffic.finish_sends(mover, Bytes::ZERO)
         })?;
         if sent > Bytes::ZERO {
-            self.turn_offloading_on();
+            self.turn_offloading_on(sent);
         }
         Ok(sent)
     }
