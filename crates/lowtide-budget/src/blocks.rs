@@ -45,7 +45,8 @@ pub fn enter<B: Backend>(
     session.tape.locks().set_smallest_candidate(smallest);
     session.tape.mark_peak();
     let offloaded = session.backend().mover().map(|it| it.standing().held.total());
-    let step = Step::new(budget, device, meter, (free, offloaded.unwrap_or_default()), &session.tape);
+    let step =
+        Step::new(budget, device, meter, (free, offloaded.unwrap_or_default()), &session.tape);
     let ceiling = session.step.insert(Box::new(step)).judge().ceiling();
     made_way.and(restarted)?;
     session.end_transfers(false).map(|()| ceiling)

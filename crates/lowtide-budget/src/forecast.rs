@@ -33,6 +33,8 @@ pub struct Node {
     pub edges: SmallVec<[Edge; 3]>,
     /// It is a leaf without a gradient so far, so what it receives stays in memory.
     pub keeps_gradient: bool,
+    /// Its formula runs on tiles, for which each sweep makes its own room.
+    pub is_tiled: bool,
 }
 
 /// How a backward was asked for.
@@ -121,6 +123,7 @@ impl Forecast {
                 Derivative { name: &node.name, received: &node.gradients, sent: &sent, saved };
             let all_sent: Bytes = sent.iter().map(|gradient| gradient.bytes).sum();
             let own = formula.workspace(workspace > Bytes::ZERO) + hint;
+            let own = if node.is_tiled { Bytes::ZERO } else { own };
             let own = if request.creates_graph { own * 2 + all_sent } else { own };
             let peak = live_before + all_sent + own.max(largest_sum);
             if !node.keeps_gradient {

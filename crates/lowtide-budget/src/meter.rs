@@ -8,6 +8,9 @@ use crate::trace::Signature;
 /// Measurements are forgotten when there are this many, as with ever new shapes.
 const MOST_MEASUREMENTS: usize = 1 << 16;
 
+/// Work that is so many times larger is other work, which only looks alike.
+const MOST_SCALING: u64 = 16;
+
 /// A device's memory use.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
@@ -106,7 +109,9 @@ impl Underestimates {
 
     /// What `work` takes if it grows in proportion to its size.
     pub fn scaled(&self, work: Signature) -> Bytes {
-        let known = self.0.get(work.structure).filter(|&(size, _)| size > Bytes::ZERO);
+        let known = self.0.get(work.structure);
+        let known =
+            known.filter(|&(size, _)| size > Bytes::ZERO && work.size / MOST_SCALING <= size);
         known.map_or(Bytes::ZERO, |(size, growth)| {
             Bytes((growth.0 as f64 * work.size.share_of(size)).ceil() as u64)
         })

@@ -287,14 +287,11 @@ impl<B: Backend> Session<B> {
 
     /// Makes room for the present event's own work, and starts to measure it.
     pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
-        let growth = growth.max(self.step.as_ref().map_or(growth, |it| it.scaled_growth(work)));
-        // An estimate is cautious, and no ground for starting to offload.
-        let sure = match self.step.as_ref().filter(|it| it.learned().growths.get(work).is_none()) {
-            Some(step) => growth.above(step.device().workspace) / 4 * 3,
-            None => growth,
-        };
-        self.offload_if_short(growth, sure)?;
-        self.evict_for(growth)?;
+        let scaled = self.step.as_ref().map_or(growth, |it| it.scaled_growth(work));
+        let (room, sure) = self.step.as_ref().map_or((growth, growth), |it| it.doubt(work, growth));
+        let (growth, room) = (growth.max(scaled), room.max(scaled));
+        self.offload_if_short(room, sure)?;
+        self.evict_for(room)?;
         self.forestall_refusals()?;
         if let Some(step) = self.step.as_mut() {
             step.begin_work(self.tape.graph(), work, growth, is_trial)
@@ -308,7 +305,7 @@ impl<B: Backend> Session<B> {
         self.evict_for(need)
     }
 
-    fn evict_for(&mut self, need: Bytes) -> Done<(), B> {
+    pub(crate) fn evict_for(&mut self, need: Bytes) -> Done<(), B> {
         self.with_replayer(|replayer, session| replayer.make_room(session, need)).map(drop)
     }
 

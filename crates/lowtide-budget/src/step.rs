@@ -197,6 +197,11 @@ impl<B: Backend> Step<B> {
         self.probe.is_some()
     }
 
+    /// Room has been made for so many more bytes of the present event's work.
+    pub fn reserve_more(&mut self, bytes: Bytes) {
+        self.probe.iter_mut().for_each(|probe| probe.reserved += bytes);
+    }
+
     /// The room that was made for the present event's work, less what that holds now.
     pub fn reserved_but_unused(&self, graph: &Graph) -> Bytes {
         self.probe.map_or(Bytes::ZERO, |it| (it.base + it.reserved).above(self.lasting(graph)))
@@ -215,6 +220,9 @@ impl<B: Backend> Step<B> {
     /// So many bytes have left the device, so the limit may be within reach again.
     pub fn note_relief(&mut self, bytes: Bytes) {
         self.budget.judge.note_offloaded(bytes, self.device.margin);
+        self.note_release(bytes);
+        // The next iteration will have other bytes in use at each event.
+        self.tracer_mut().into_iter().for_each(|tracer| tracer.traits().is_partial = true);
         self.recorded_mut().into_iter().for_each(|it| it.is_over_budget = false);
     }
 
@@ -392,6 +400,17 @@ impl<B: Backend> Step<B> {
         signature.map_or(Bytes::ZERO, |it| self.learned().underestimates.scaled(it))
     }
 
+    /// The room to make for `work` that is expected to take `growth`, and what it is sure to take.
+    /// An estimate is cautious, and no ground to start offloading. But a step that does offload is
+    /// at its limit throughout, and can afford more caution.
+    pub fn doubt(&self, work: Digest, growth: Bytes) -> (Bytes, Bytes) {
+        if self.cursor().is_some() || self.learned().growths.get(work).is_some() {
+            return (growth, growth);
+        }
+        let more = if self.learned().offloading.is_on { growth / 16 } else { Bytes::ZERO };
+        (growth + more, growth.above(self.device.workspace) / 4 * 3)
+    }
+
     /// The first fixed event picks the plan.
     pub fn begin_event(
         &mut self,
@@ -404,7 +423,8 @@ impl<B: Backend> Step<B> {
         let Iteration::Recorded(recorded) = &mut self.iteration else { return Ok(()) };
         let trace = recorded.tracer.trace();
         if let Some(opening) = signature.filter(|_| trace.fixed.is_empty() && !recorded.is_forced) {
-            let room = self.budget.judge.target().map(|target| target.above(trace.start));
+            let slack = self.budget.learned.offloading.slack();
+            let room = self.budget.judge.target().map(|target| target.above(trace.start + slack));
             let cached = self.budget.learned.plans.find(opening, trace.start, room);
             let cached = cached.map_err(Error::Plan)?;
             let has_leeway = self.budget.judge.has_leeway();

@@ -48,8 +48,13 @@ impl Order {
         }
     }
 
-    pub fn coming(&self) -> &[(Name, Bytes)] {
-        &self.uses[self.cursor..]
+    /// At most `count` uses each way. A saved value is fetched once, so one that has been passed
+    /// over is still to come.
+    pub fn coming(&self, count: usize) -> impl Iterator<Item = (Name, Bytes)> {
+        let (behind, ahead) = self.uses.split_at(self.cursor);
+        let behind = &behind[behind.len().saturating_sub(count)..];
+        let passed = behind.iter().filter(|it| matches!(it.0, Name::Saved(_)));
+        passed.chain(ahead.iter().take(count)).copied()
     }
 
     pub fn comes_again(&self, name: Name) -> bool {

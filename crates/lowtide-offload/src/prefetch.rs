@@ -38,6 +38,8 @@ pub struct Prefetcher {
     window: Bytes,
     /// Each copy's size, and when it arrives.
     copies: FxHashMap<Name, (Bytes, Nanos)>,
+    /// Rises with each use whose copy had been started, and falls with each other.
+    hits: usize,
 }
 
 impl Prefetcher {
@@ -46,6 +48,7 @@ impl Prefetcher {
         let (streamed, typical) = self.order.sizes();
         let wanted = (streamed / WINDOW_SHARE).max(typical * FEWEST_TENSORS).min(streamed);
         self.window = wanted.min(most);
+        self.hits = LOOKAHEAD / 4;
         self.order.begin();
     }
 
@@ -68,8 +71,12 @@ impl Prefetcher {
 
     /// The part of the window that no copy takes now.
     pub fn unused(&self) -> Bytes {
-        let inside = self.copies.values().map(|it| it.0).filter(|&it| it <= self.window);
-        self.window.above(inside.sum())
+        self.window.above(self.inside(self.copies.values().map(|it| it.0)))
+    }
+
+    /// A copy that is larger than the window is no part of it.
+    fn inside(&self, sizes: impl Iterator<Item = Bytes>) -> Bytes {
+        sizes.filter(|&it| it <= self.window).sum()
     }
 
     /// Whether a later use of `name` is expected to make a new copy.
@@ -87,7 +94,7 @@ impl Prefetcher {
         self.order.note_use(name, bytes);
         let mut wanted = vec![(name, bytes)];
         let mut room = if bytes <= self.window { self.window - bytes } else { self.window };
-        for &(next, bytes) in self.order.coming().iter().take(LOOKAHEAD) {
+        for (next, bytes) in self.order.coming(LOOKAHEAD) {
             if bytes > self.window || wanted.iter().any(|it| it.0 == next) || !is_away(next) {
                 continue;
             }
@@ -97,14 +104,28 @@ impl Prefetcher {
             room -= bytes;
             wanted.push((next, bytes));
         }
-        let unwanted = self.copies.extract_if(|name, _| wanted.iter().all(|it| it.0 != *name));
-        let dropped = unwanted.map(|it| it.0).collect();
-        wanted.retain(|it| !self.copies.contains_key(&it.0));
-        for &(name, bytes) in &wanted {
+        // Copies that are started on a wrong guess hold up the right ones.
+        let is_missed = bytes <= self.window && !self.copies.contains_key(&name);
+        self.hits = if is_missed { self.hits / 4 } else { (self.hits + 1).min(LOOKAHEAD / 4) };
+        let missing = wanted.iter().filter(|it| !self.copies.contains_key(&it.0));
+        let started = Vec::from_iter(missing.take(1 + self.hits).copied());
+        let mut lacking = self.inside(started.iter().map(|it| it.1)).above(self.unused());
+        let unwanted = self.copies.iter().filter(|copy| wanted.iter().all(|it| it.0 != *copy.0));
+        let mut unwanted =
+            Vec::from_iter(unwanted.map(|(&name, &(bytes, arrival))| (arrival, name, bytes)));
+        unwanted.sort_unstable_by_key(|it| it.0);
+        let mut dropped = Vec::new();
+        for (_, name, bytes) in unwanted {
+            if lacking > Bytes::ZERO || bytes > self.window || !is_away(name) {
+                lacking = lacking.above(self.inside([bytes].into_iter()));
+                dropped.extend(self.copies.remove(&name).map(|_| name));
+            }
+        }
+        for &(name, bytes) in &started {
             self.copies.insert(name, (bytes, timeline.transfer(Lane::In, bytes)));
         }
         timeline.wait_until(self.copies[&name].1);
-        Transfers { dropped, started: wanted.into_iter().map(|it| it.0).collect() }
+        Transfers { dropped, started: started.into_iter().map(|it| it.0).collect() }
     }
 
     /// Its copy has been let go, or was never made.

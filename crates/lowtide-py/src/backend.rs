@@ -22,14 +22,14 @@ use crate::custom::{Standings, rehearsal};
 use crate::devices::Device;
 use crate::dispatch::Invocation;
 use crate::interner::Interner;
-use crate::offload::{Outlet, Shelved, TorchMover};
+use crate::offload::{Lent, Outlet, Shelved, TorchMover};
 use crate::operators::{Operator, Operators};
 use crate::originals::Originals;
 use crate::sites::Sites;
 use crate::streams::Streams;
 use crate::tensors::{
-    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, key_of,
-    storage_of, version_of,
+    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
+    version_of,
 };
 use crate::tiles::Program;
 use crate::torch::bindings;
@@ -239,6 +239,11 @@ impl Torch {
         Call::Run(self.runs.intern(digest, run, |known, run| known.is_same(py, run)))
     }
 
+    /// What the replay that is about to run reads in place of its offloaded inputs.
+    pub fn take_lent(&mut self) -> Lent {
+        self.mover.as_mut().map(|it| std::mem::take(&mut it.lent)).unwrap_or_default()
+    }
+
     fn run_again(
         &mut self,
         py: Python<'_>,
@@ -246,13 +251,10 @@ impl Torch {
         inputs: &[&Buffer],
     ) -> PyResult<Vec<Buffer>> {
         let (torch, Run { operator, template, state, made, writes }) = (bindings(py)?, run);
-        let lent = self.mover.as_mut().map(|it| it.take_lent()).unwrap_or_default();
+        let lent = self.take_lent();
         state.reinstate(py, |generator| {
-            let storages = inputs.iter().zip(writes).map(|(buffer, &writes)| {
-                let storage = buffer.acquire(py, writes)?;
-                let copy = lent.iter().find(|it| it.0 == key_of(storage));
-                Ok(copy.map_or(storage, |it| it.1.bind(py)))
-            });
+            let storages =
+                inputs.iter().zip(writes).map(|(it, &w)| Ok(lent.for_storage(it.acquire(py, w)?)));
             let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
             let (args, kwargs) =
                 template.fill(py, &storages, generator, operator.rule.is_compound)?;
@@ -458,11 +460,7 @@ impl Backend for Torch {
                         Ok(vec![self.made(storage, *bytes, kind)?])
                     })
                 }
-                Call::Sweep(program) => {
-                    // It makes its own copies.
-                    self.mover.iter_mut().for_each(|it| drop(it.take_lent()));
-                    program.run(py, self, inputs)
-                }
+                Call::Sweep(program) => program.run(py, self, inputs),
                 Call::Run(run) => self.run_again(py, run, inputs),
             })
         })

@@ -47,6 +47,16 @@ impl Handle {
         Ok(Handle(Mutex::new(Arc::new(contents))))
     }
 
+    /// Unless it `may_copy`, a tensor that is offloaded comes over its own storage.
+    pub fn load<'py>(&self, py: Python<'py>, may_copy: bool) -> PyResult<Bound<'py, PyAny>> {
+        let contents = self.contents().clone();
+        match &*contents {
+            Contents::Ours(saved) => saved.unpack(py, may_copy),
+            Contents::Deferred(saved) => saved.unpack(py),
+            Contents::Users { packed, unpack } => unpack.bind(py).call1((packed,)),
+        }
+    }
+
     fn contents(&self) -> MutexGuard<'_, Arc<Contents>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -55,12 +65,7 @@ impl Handle {
 #[pymethods]
 impl Handle {
     pub fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let contents = self.contents().clone();
-        match &*contents {
-            Contents::Ours(saved) => saved.unpack(py),
-            Contents::Deferred(saved) => saved.unpack(py),
-            Contents::Users { packed, unpack } => unpack.bind(py).call1((packed,)),
-        }
+        self.load(py, true)
     }
 
     /// What a custom Function would plainly have got in place of `unpacked`, autograd's new wrapper.
@@ -164,7 +169,7 @@ impl SavedTensor {
         Ok(handle)
     }
 
-    fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn unpack<'py>(&self, py: Python<'py>, may_copy: bool) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
         let tensor = &self.versioned(py);
         check_version(tensor, self.version, self.layout.as_deref())?;
@@ -184,7 +189,7 @@ impl SavedTensor {
             let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
             backward::give_away(session, *id, |node| is_asked_by_formula(py, torch, Some(node)))?;
             let is_formula = || is_asked_by_formula(py, torch, None);
-            let is_outside = self.layout.is_none();
+            let is_outside = may_copy && self.layout.is_none();
             let copy = is_outside.then(|| offload::for_formula(session, tensor, is_formula));
             let copy = copy.transpose()?.flatten();
             if session.backend().update_hooks.may_run(py)? {

@@ -9,6 +9,7 @@ from . import check as check
 from . import files as files
 from . import fp8 as fp8
 from . import profile as profile
+from . import offload as offload
 from . import tiles as tiles
 
 VERSION: str

@@ -27,6 +27,8 @@ class Device:
     survives_refusals = False
     # The figures of the crate's `Hardware`. Where there are none, ops are timed.
     hardware: tuple[int, ...] = ()
+    # The GB/s to and from the host, where a simulation sets them. Otherwise they are measured.
+    link_speed: float | None = None
     # No request above this can ever be served.
     size = 2**62
     is_rocm = False

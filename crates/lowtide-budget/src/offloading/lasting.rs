@@ -24,6 +24,8 @@ pub(super) struct Lessons {
     /// The most that the steps since the last move have wanted, and how many they were.
     most_wanted: Bytes,
     calm_steps: u32,
+    /// How many there were when it was last asked whether anything could come back.
+    looked_at: u32,
     /// So many of them come before anything is brought back. It grows each time.
     patience: u32,
     has_moved_back: bool,
@@ -34,8 +36,13 @@ impl Lessons {
         self.exhausted.is_some_and(|(then, _)| bytes <= then + then / 32)
     }
 
+    /// Whether everything is where it was when the last step began.
+    pub fn has_settled(&self) -> bool {
+        self.calm_steps > 1
+    }
+
     fn note_move(&mut self) {
-        (self.most_wanted, self.calm_steps) = (Bytes::ZERO, 0);
+        (self.most_wanted, self.calm_steps, self.looked_at) = Default::default();
         if std::mem::take(&mut self.has_moved_back) {
             self.patience = (self.patience * 4).clamp(8, 1 << 12);
         }
@@ -77,7 +84,9 @@ pub(crate) fn make_way<B: Backend>(
             lessons.exhausted = (bytes < wanted).then(|| (now.above(bytes), 0));
             lessons.note_move();
         }
-    } else if let Some(level) = level.filter(|_| lessons.calm_steps > lessons.patience) {
+    } else if let Some(level) =
+        level.filter(|_| lessons.calm_steps > lessons.looked_at + lessons.patience)
+    {
         let spare = level.above(lessons.most_wanted + level / NOTCHES * 2);
         if spare > level / NOTCHES || spare >= standing.held.total() {
             let spare = offloading.saved.keep_gradients(spare);
@@ -88,7 +97,7 @@ pub(crate) fn make_way<B: Backend>(
             offloading.is_on = offloading.saved.sends_any();
             lessons.exhausted = None;
         }
-        (lessons.most_wanted, lessons.calm_steps) = (Bytes::ZERO, 0);
+        (lessons.most_wanted, lessons.looked_at) = (Bytes::ZERO, lessons.calm_steps);
         lessons.patience = lessons.patience.max(8);
     }
     offloading.is_on |= mover.standing().held.total() > Bytes::ZERO;
@@ -106,7 +115,8 @@ pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
         return has_mover;
     }
     let (judge, is_on) = (step.judge(), step.learned().offloading.is_on);
-    let most = (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
+    let most =
+        (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
     let is_trial = step.learned().autotuning.is_trial();
     let lessons = &mut step.learned_mut().offloading.lasting;
     let is_allowed = has_mover && !is_trial && lessons.owed + request <= most;
@@ -128,7 +138,7 @@ impl<B: Backend> Session<B> {
             left = left.above(self.send_saved(false)?);
         }
         if left > Bytes::ZERO && self.move_lasting(left)? == Some(Bytes::ZERO) {
-            self.make_do(need)?;
+            self.make_do(need, sure)?;
         }
         Ok(())
     }
@@ -188,13 +198,15 @@ impl<B: Backend> Session<B> {
 
     /// Nothing lasting is left to move. Rather than fail or thrash, the step does without its
     /// window, and moves what it would have kept or recomputed.
-    fn make_do(&mut self, need: Bytes) -> Done<(), B> {
+    fn make_do(&mut self, need: Bytes, sure: Bytes) -> Done<(), B> {
         let Some(step) = self.step.as_ref() else { return Ok(()) };
         let fixed = step.meter().now().above(self.tape.graph().evictable_bytes());
-        let (is_stuck, thrashes) =
-            (Some(fixed + need) > step.judge().utmost(), step.is_thrashing());
-        if is_stuck {
-            self.close_windows()?;
+        let (utmost, is_planned, thrashes) =
+            (step.judge().utmost(), step.cursor().is_some(), step.is_thrashing());
+        if Some(fixed + need) > utmost {
+            self.close_windows(
+                is_planned && Some(step.lasting(self.tape.graph()) + sure) > utmost,
+            )?;
         }
         if thrashes {
             self.send_saved(true)?;
@@ -211,7 +223,8 @@ impl<B: Backend> Session<B> {
         match has_succeeded {
             true => lessons.calm_steps += u32::from(lessons.most_wanted > Bytes::ZERO),
             false => {
-                (lessons.most_wanted, lessons.calm_steps, lessons.patience) = Default::default()
+                (lessons.most_wanted, lessons.calm_steps, lessons.looked_at, lessons.patience) =
+                    Default::default()
             }
         }
     }

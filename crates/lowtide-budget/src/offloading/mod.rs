@@ -43,6 +43,11 @@ impl Lessons {
         &mut self.traffic.timeline
     }
 
+    /// What a plan leaves free, since it decides itself when saved values come back.
+    pub fn slack(&self) -> Bytes {
+        self.traffic.slack
+    }
+
     /// What has left since the step's peak, and could have left before it.
     pub fn moved_since_peak(&mut self) -> &mut Bytes {
         &mut self.lasting.since_peak

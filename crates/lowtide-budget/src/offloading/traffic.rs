@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::Done;
 use crate::session::Session;
+use crate::step::Step;
 
 /// The window for fetching is at most one part in this many of the limit.
 const LARGEST_WINDOW: u64 = 5;
@@ -29,10 +30,14 @@ pub(super) struct Traffic {
     /// What is on its way out, oldest first, and when each arrives.
     sending: VecDeque<(Bytes, Option<u64>, Nanos)>,
     sending_window: Bytes,
+    /// See [`super::Lessons::slack`].
+    pub slack: Bytes,
     /// What the iteration has sent, what of that was saved, and the timeline's work when it began.
     sent: Bytes,
     saved_bytes: Bytes,
     start: Nanos,
+    /// The bytes that it has used of what is away.
+    used: Bytes,
     /// What the step has written to a tier.
     pub written: Bytes,
     /// The timeline's work at each position of forward that saved something.
@@ -62,10 +67,12 @@ impl Traffic {
         self.saved_bytes
     }
 
-    /// Whether the way out has kept up with the kernels so far, with `bytes` more.
+    /// Whether backward could fetch `bytes` more beside its kernels. It will fetch what forward has
+    /// sent, and the same weights again.
     pub fn has_slack(&self, bytes: Bytes) -> bool {
         let link = self.timeline.link;
-        !link.overlaps || link.nanos(self.sent + bytes / 2) <= self.timeline.work() - self.start
+        !link.overlaps
+            || link.nanos(self.sent + self.used + bytes / 2) <= self.timeline.work() - self.start
     }
 
     pub fn note_blocking(&mut self, bytes: Bytes) {
@@ -128,6 +135,7 @@ impl Traffic {
         mover: &mut dyn Mover<B>,
         away: Away,
     ) -> Result<(), B::Error> {
+        self.used += away.bytes;
         let (name, saved) = (self.name_of(away.block), &self.saved);
         let is_away = |name| block_of(saved, name).is_some_and(|block| mover.is_away(block));
         let transfers = self.prefetcher.note_use((name, away.bytes), &mut self.timeline, is_away);
@@ -165,12 +173,25 @@ fn block_of(saved: &[Away], name: Name) -> Option<u64> {
 /// Work is about to read a storage that is away. Its copy is then on its way, room permitting, and
 /// so are those that come next. [`release`] follows, once the reader has it.
 pub fn fetch<B: Backend>(session: &mut Session<B>, away: Away) -> Done<(), B> {
+    // A measurement of the event has the copy in it already, unless that is new.
+    let is_new =
+        |it: &&Step<B>| it.cursor().is_none() || !it.learned().offloading.lasting.has_settled();
+    let step = session.step.as_deref().filter(is_new);
+    let reserved = step.map_or(Bytes::ZERO, |it| it.reserved_but_unused(session.tape.graph()));
+    fetch_beside(session, away, reserved)
+}
+
+/// The same, for work that takes `reserved` bytes besides.
+fn fetch_beside<B: Backend>(session: &mut Session<B>, away: Away, reserved: Bytes) -> Done<(), B> {
     let copies = session.standing().is_some_and(|it| it.copies);
     let window = session.offloading().map(|it| it.traffic.prefetcher.window());
     // Its checksum needs room as a result's does.
     session.step.iter_mut().for_each(|step| step.note_result(away.bytes, false));
     if copies && Some(away.bytes) > window {
-        crate::tiling::make_room(session, away.bytes)?;
+        session.sample()?;
+        session.offload_if_short(away.bytes + reserved, away.bytes)?;
+        session.evict_for(away.bytes + reserved)?;
+        session.step.iter_mut().for_each(|step| step.reserve_more(away.bytes));
     }
     session.transfer(|mover, offloading| offloading.traffic.note_use(mover, away))
 }
@@ -214,24 +235,25 @@ impl<B: Backend> Session<B> {
             let prefetches = link.overlaps || !copies;
             traffic.prefetcher.begin(if prefetches { room / LARGEST_WINDOW } else { Bytes::ZERO });
             let largest = traffic.saved.iter().map(|it| it.bytes).max().unwrap_or_default();
+            traffic.slack = if copies { (largest * 2).min(room / 16) } else { Bytes::ZERO };
             let wanted = (traffic.sent / SENDING_WINDOW).max(largest * 2);
             if may_send && link.overlaps {
                 traffic.sending_window = wanted.min(room / LARGEST_WINDOW / 2);
             }
             (traffic.saved, traffic.places, traffic.marks, traffic.reached) = Default::default();
-            (traffic.sent, traffic.saved_bytes) = Default::default();
+            (traffic.sent, traffic.saved_bytes, traffic.used) = Default::default();
             traffic.start = traffic.timeline.work();
             Ok(())
         })
     }
 
-    /// The step needs the windows' room.
-    pub(super) fn close_windows(&mut self) -> Done<(), B> {
+    /// The iteration needs the windows' room. If it `is_cramped`, so will the next ones.
+    pub(super) fn close_windows(&mut self, is_cramped: bool) -> Done<(), B> {
         if self.offloading().is_none_or(|it| it.traffic.windows() == Bytes::ZERO) {
             return Ok(());
         }
         self.transfer(|mover, offloading| {
-            offloading.traffic.is_cramped = true;
+            offloading.traffic.is_cramped |= is_cramped;
             offloading.traffic.close(mover)
         })
     }
@@ -307,7 +329,7 @@ impl<B: Backend> Session<B> {
         for input in &inputs {
             let Some(away) = self.fetch_saved(input.value)? else { continue };
             if !input.overwritten && inputs.len() <= MOST_LENT {
-                fetch(self, away)?;
+                fetch_beside(self, away, self.tape.graph()[op].growth)?;
                 let lent = self
                     .tape
                     .with_mover(input.value, |it, buffer| it.lend_copy(buffer, away.block));

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use lowtide_hooks::{Shelf, Tier};
+use lowtide_hooks::{Shelf, Spill, Tier};
 use lowtide_offload::{Link, Role};
 use lowtide_tape::{Away, Moved, Mover, Standing, StorageKey};
 use lowtide_text::Obstacle;
@@ -30,9 +30,9 @@ use crate::torch::bindings;
 /// A smaller storage stays where it is.
 pub(super) const SMALLEST_MOVED: Bytes = Bytes(16 << 10);
 /// The first transfer of at least this size is timed.
-const SMALLEST_TIMED: Bytes = Bytes(4 << 20);
-/// No link is as fast, in bytes a nanosecond. A device that claims to be has copied nothing.
-const FASTEST_LINK: f64 = 500.0;
+const SMALLEST_TIMED: Bytes = Bytes(16 << 20);
+/// In bytes a nanosecond. Above it, the timer has measured little but the call.
+const FASTEST_LINK: f64 = 70.0;
 
 /// A `lowtide._torch.transfers.Transfer`.
 struct Transfer(Py<PyAny>);
@@ -62,6 +62,18 @@ struct Fetched {
     is_checked: bool,
 }
 
+/// The copies that [`Mover::lend_copy`] has set aside for a replay.
+#[derive(Default)]
+pub struct Lent(Vec<(StorageKey, Py<PyAny>)>);
+
+impl Lent {
+    /// Its copy, or else itself.
+    pub fn for_storage<'a, 'py>(&'a self, storage: &'a Bound<'py, PyAny>) -> &'a Bound<'py, PyAny> {
+        let copy = self.0.iter().find(|it| it.0 == key_of(storage));
+        copy.map_or(storage, |it| it.1.bind(storage.py()))
+    }
+}
+
 /// The last checksum of a block.
 struct Witness {
     digest: Digest,
@@ -81,8 +93,7 @@ pub struct TorchMover {
     /// `None` stands for one that has arrived already.
     sending: VecDeque<Option<Sending>>,
     copies: FxHashMap<u64, Fetched>,
-    /// What the replay that is about to run reads in place of its inputs.
-    lent: Vec<(StorageKey, Py<PyAny>)>,
+    pub lent: Lent,
     witnesses: FxHashMap<u64, Witness>,
     comparisons: Vec<[Digest; 2]>,
     pages: Pages,
@@ -110,6 +121,9 @@ impl TorchMover {
         }
         if tier.is_none() && (device.is_cpu || outlet.disk.is_none()) {
             return Ok(None);
+        }
+        if let Some(bytes_per_nano) = object.getattr("link_speed")?.extract()? {
+            outlet.links[0].get_or_init(|| Link { bytes_per_nano, ..Link::BUS });
         }
         let (shelf, known, sending, copies, lent, witnesses) = Default::default();
         let (comparisons, pages, exposed, new_leaves, obstacle) = Default::default();
@@ -144,11 +158,6 @@ impl TorchMover {
     /// FSDP has shown itself.
     pub fn note_sharded(&self) {
         self.outlet.is_sharded.store(true, Relaxed);
-    }
-
-    /// The copies that [`Mover::lend_copy`] has set aside.
-    pub fn take_lent(&mut self) -> Vec<(StorageKey, Py<PyAny>)> {
-        std::mem::take(&mut self.lent)
     }
 
     /// Where `storage` is, if it is away or on its way.
@@ -207,20 +216,19 @@ impl TorchMover {
 
     /// A full device has no room for a checksum, and nothing can leave it without one.
     fn digest(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<Digest> {
-        let before = Outlet::set_own(Some(self.outlet.clone()));
-        let digest = bytes_of(storage).and_then(|it| self.pages.digest(storage, it, &self.device));
-        Outlet::set_own(before);
-        digest
+        self.outlet.serving(|| self.pages.digest(storage, bytes_of(storage)?, &self.device))
+    }
+
+    fn warm_up(&self, py: Python<'_>) -> PyResult<()> {
+        self.outlet.serving(|| self.device.call(py, "prepare", ()).map(drop))
     }
 
     fn compare(&mut self, py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<()> {
         if pairs.is_empty() {
             return Ok(());
         }
-        let before = Outlet::set_own(Some(self.outlet.clone()));
-        let mismatch = checksums::first_mismatch(py, pairs);
-        Outlet::set_own(before);
-        mismatch?.map_or(Ok(()), |_| Err(differs(py)))
+        let mismatch = self.outlet.serving(|| checksums::first_mismatch(py, pairs))?;
+        mismatch.map_or(Ok(()), |_| Err(differs(py)))
     }
 
     fn allocate<'py>(
@@ -419,7 +427,17 @@ impl Mover<Torch> for TorchMover {
             if !pairs.is_empty() {
                 // Any stream may have work queued on them.
                 self.synchronize(py)?;
-                self.exchange(py, &pairs)?;
+                self.warm_up(py)?;
+                // There may be no room below the limit even for checksums.
+                let spill = self
+                    .tier
+                    .clone()
+                    .filter(|_| self.uses_host())
+                    .map(|tier| Spill { tier, level: Bytes::ZERO });
+                let before = lowtide_hooks::set_spill(spill);
+                let exchanged = self.exchange(py, &pairs);
+                lowtide_hooks::set_spill(before);
+                exchanged?;
                 drop(pairs);
                 let torch = bindings(py)?;
                 torch.helper(py, &torch.offload.after_moves, (&self.device.torch_device,))?;
@@ -541,7 +559,7 @@ impl Mover<Torch> for TorchMover {
     fn lend_copy(&mut self, buffer: &Buffer, block: u64) -> PyResult<()> {
         Python::attach(|py| {
             let copy = self.copy_of(py, block, true)?;
-            self.lent.extend(copy.map(|it| (key_of(buffer.storage.bind(py)), it.unbind())));
+            self.lent.0.extend(copy.map(|it| (key_of(buffer.storage.bind(py)), it.unbind())));
             Ok(())
         })
     }

@@ -78,6 +78,14 @@ impl Outlet {
         all.push(Arc::downgrade(self));
     }
 
+    /// Serves the requests of `work` that the device refuses.
+    pub(super) fn serving<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
+        let before = Outlet::set_own(Some(self.clone()));
+        let result = work();
+        Outlet::set_own(before);
+        result
+    }
+
     /// Has it serve this thread's refused requests, or with `None` ends that. Returns the one before.
     pub(super) fn set_own(outlet: Option<Arc<Outlet>>) -> Option<Arc<Outlet>> {
         OWN.replace(outlet)

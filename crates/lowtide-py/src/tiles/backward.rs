@@ -157,6 +157,7 @@ impl Hooks {
             for (register, hook) in [("register_prehook", "before"), ("register_hook", "after")] {
                 self.0.push(object.call_method1(register, (hooks.getattr(hook)?,))?.unbind());
             }
+            graph.nodes[index].is_tiled = true;
             for gradient in
                 graph.nodes[index].gradients.iter_mut().filter(|it| it.width == node.width)
             {

@@ -60,7 +60,7 @@ impl SavedRows {
         }
         let mut held = Vec::new();
         for (leaf, handle) in &self.leaves {
-            held.push(handle.unpack(py)?);
+            held.push(handle.load(py, false)?);
             held.last().map_or(Ok(()), |tensor| leaf.restore(tensor))?;
         }
         let contents = Contents::Rows(self.node.clone(), Arc::new(Pins::of(py, [&self.node])));

@@ -54,11 +54,12 @@ impl Program {
     ) -> PyResult<Vec<Buffer>> {
         let jobs = std::slice::from_ref(&self.job);
         let (schedule, torch) = (job::schedule(jobs), bindings(py)?);
+        let lent = backend.take_lent();
         let replay = || {
             let mut tiler = Tiler::new(py)?;
             tiler.pins = self.pins;
             for (leaf, buffer) in self.leaves.iter().zip(inputs) {
-                tiler.substitute(leaf, buffer.acquire(py, false)?.clone());
+                tiler.substitute(leaf, lent.for_storage(buffer.acquire(py, false)?).clone());
             }
             let mut results = None;
             for (node, _) in schedule.graph().wholes() {
