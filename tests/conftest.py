@@ -12,11 +12,14 @@ CORE = [
     for name in (
         *("accelerator", "attach", "budget", "checkpoint", "chunked", "compiled", "fallbacks"),
         *("compat", "failures", "gpu_models", "interrupts", "random_programs", "tiling"),
-        *("chunked_check", "traps_*"),
+        *("chunked_check", "offload", "traps_*"),
     )
 ]
 # These need the mock GPU with values, and join the core suite there.
-MOCK_ONLY = [f"mockgpu/{name}.py" for name in ("computing", "faults", "refusals", "stream_order")]
+MOCK_ONLY = [
+    f"mockgpu/{name}.py"
+    for name in ("computing", "faults", "refusals", "stream_order", "transfers")
+]
 
 
 def pytest_addoption(parser):
@@ -91,6 +94,12 @@ def keeps_streams_in_order():
     torch.cuda.synchronize()
     assert mockcuda.take_races() == []
     assert mockcuda.lost_launches() == lost
+
+
+@pytest.fixture
+def tiers(tmp_path):
+    """The options that let a budget offload on the device under test."""
+    return {"disk": tmp_path} if DEVICE == "cpu" else {}
 
 
 @pytest.fixture

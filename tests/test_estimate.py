@@ -46,7 +46,7 @@ def test_seven_billion_parameters_take_no_memory():
     # The default on a GPU updates all the weights at once, with one more copy.
     assert result.peak_active == pytest.approx(5 * kinds["weights"], rel=0.01)
     assert not result.fits
-    assert "A budget would not help" in str(result)
+    assert "Recomputing would not help" in str(result)
 
 
 def test_the_answer_agrees_with_the_saved_file(tmp_path):
@@ -154,11 +154,11 @@ def test_compiled_code_runs_eagerly():
     [
         ({"total": "min"}, "8GiB", True, "Fits in"),
         ({"total": "4GiB"}, "8GiB", True, "Fits in"),
-        ({"total": "auto"}, "1GiB", None, "should fit in Budget"),
+        ({"total": "auto"}, "1GiB", True, "The budget recomputes activations, which"),
         ({"extra": "64MiB"}, "8GiB", None, "above this budget's limit"),
     ],
 )
-def test_a_step_under_a_budget_fits_only_if_the_plain_step_does(limit, capacity, fits, words):
+def test_a_step_under_a_budget_fits_if_recomputing_is_enough(limit, capacity, fits, words):
     def train(device):
         with lowtide.Budget(**limit):
             train_tower(device, depth=6)
@@ -166,6 +166,26 @@ def test_a_step_under_a_budget_fits_only_if_the_plain_step_does(limit, capacity,
     result = estimate(train, capacity=capacity)
     assert result.fits is fits and words in str(result)
     assert "drop nothing here" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("host", "fits"), [(None, True), ("1GiB", None), (0, None)])
+def test_a_model_that_is_larger_than_the_card_fits_with_host_memory(host, fits):
+    def train(device):
+        with device:
+            model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(48)))
+        optimizer, budget = torch.optim.AdamW(model.parameters()), lowtide.Budget(host=host)
+        for _ in range(2):
+            with budget:
+                model(torch.ones(256, 2048, device=device)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    result = estimate(train, capacity="512MiB")
+    assert result.fits is fits
+    if fits:
+        # Weights, gradients and state come to 3 GiB.
+        assert 2.5 * 2**30 < result.host_bytes < 3 * 2**30 and result.slowdown > 1
+        assert "GiB in host memory" in str(result)
 
 
 @torch.library.custom_op("test_estimate::attend", mutates_args=())

@@ -24,6 +24,7 @@ MOCK = Path(__file__).parent / "mockgpu"
     [
         ("scenarios", "80"),
         ("fitting", "80"),
+        ("oversize", "80"),
         ("profiles", "80"),
         ("shortages", "80"),
         ("fp8_scenarios", "80"),

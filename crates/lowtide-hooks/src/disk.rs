@@ -19,7 +19,11 @@ pub(crate) fn failure(folder: &Path, error: io::Error) -> Obstacle {
 }
 
 pub(crate) fn new_file(folder: &Path) -> Result<File, Obstacle> {
-    tempfile::tempfile_in(folder).map_err(|error| failure(folder, error))
+    let file = tempfile::tempfile_in(folder).map_err(|error| failure(folder, error))?;
+    #[cfg(unix)]
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))
+        .map_err(|error| failure(folder, error))?;
+    Ok(file)
 }
 
 /// Takes the space now, so that no later write can find the disk full.

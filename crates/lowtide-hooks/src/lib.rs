@@ -31,6 +31,7 @@ mod pages;
 mod pinned;
 mod pointers;
 mod pool;
+mod regions;
 #[cfg(target_os = "linux")]
 mod retry;
 mod signals;
@@ -58,6 +59,7 @@ pub use outsize::SegmentGuard;
 #[cfg(target_os = "linux")]
 use pages::System;
 pub use pointers::DataPtr;
+pub use regions::{discard_loaded, loaded_files};
 #[cfg(target_os = "linux")]
 pub use retry::{hook_cpu_requests, hook_refusals, last_request};
 pub use signals::keeping_action;

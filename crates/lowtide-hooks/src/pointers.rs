@@ -41,6 +41,16 @@ impl DataPtr {
         (data, context, device as u16) == (address, address, 0xff00)
     }
 
+    /// Whether its bytes come from an allocator, and not from NumPy or another owner.
+    ///
+    /// # Safety
+    /// As below.
+    pub unsafe fn is_allocated(storage: usize) -> bool {
+        // SAFETY: it is only read.
+        let pointer = unsafe { &*((storage + OFFSET) as *const DataPtr) };
+        pointer.context == pointer.data
+    }
+
     /// Makes a storage that only borrows a tier's block its owner.
     ///
     /// # Safety

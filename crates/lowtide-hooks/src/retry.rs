@@ -81,7 +81,7 @@ extern "C-unwind" fn lowtide_after_failure(
         Answer::Fail => false,
         Answer::Retry => true,
         Answer::Spill(tier) => {
-            let address = crate::tiers::allocate_in(&tier, Bytes(bytes as u64));
+            let address = crate::tiers::allocate_in(&tier, Bytes(bytes as u64), 0);
             let served = address.map(|it| *spilled = DataPtr::in_tier(it, Device::Cuda(device)));
             served.map_err(remedies.lacks_room).is_ok()
         }
@@ -153,10 +153,6 @@ unsafe fn overwrite(slot: *mut usize, value: usize) -> Result<(), HookError> {
 
 /// `None` unless `address` is in a page of data.
 fn is_writable(address: usize) -> Option<bool> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let mut words = line.split([' ', '-']).map(|word| usize::from_str_radix(word, 16).ok());
-        let (range, rights) = (words.next()??..words.next()??, line.split(' ').nth(1)?);
-        (range.contains(&address) && !rights.contains('x')).then(|| rights.contains('w'))
-    })
+    let region = crate::regions::regions().into_iter().find(|it| it.addresses.contains(&address));
+    region.filter(|it| !it.is_executable).map(|it| it.is_writable)
 }

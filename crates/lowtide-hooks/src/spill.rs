@@ -37,6 +37,6 @@ pub(crate) fn by_level(is_cuda: bool, bytes: Bytes) -> Option<DataPtr> {
     };
     let is_above = Bytes(GAUGES.lock().in_use(device)).saturating_add(bytes) > level;
     let is_counted = bytes > Bytes::ZERO && !crate::switches::is_uncounted();
-    let address = (is_above && is_counted).then(|| allocate_in(&tier, bytes).ok())??;
+    let address = (is_above && is_counted).then(|| allocate_in(&tier, bytes, 0).ok())??;
     Some(DataPtr::in_tier(address, device))
 }

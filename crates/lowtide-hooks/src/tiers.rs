@@ -94,11 +94,11 @@ impl Tiers {
         self.chunks.values_mut().filter(move |chunk| chunk.tier.shares_with(tier))
     }
 
-    fn take(&mut self, tier: &Tier, bytes: Bytes) -> Option<usize> {
+    fn take(&mut self, tier: &Tier, bytes: Bytes, skew: u64) -> Option<usize> {
         let address = self.chunks_of(tier).find_map(|chunk| {
-            let address = chunk.gaps.take(bytes.0.next_multiple_of(ALIGNMENT))?;
+            let address = chunk.gaps.take((skew + bytes.0).next_multiple_of(ALIGNMENT))?;
             chunk.blocks += 1;
-            Some(address)
+            Some(address + skew)
         })?;
         self.serial += 1;
         self.blocks.insert(address, Block { serial: self.serial, bytes });
@@ -140,15 +140,16 @@ pub fn block_at(address: usize) -> Option<Block> {
     has_blocks.then(|| TIERS.lock().blocks.get(&(address as u64)).copied())?
 }
 
-/// The address of a new block, which is the caller's to give to a storage.
-pub fn allocate_in(tier: &Tier, bytes: Bytes) -> Result<usize, Obstacle> {
+/// The address of a new block, which is the caller's to give to a storage. It is `skew` bytes past an
+/// aligned one, since the CPU's kernels may round differently at another alignment.
+pub fn allocate_in(tier: &Tier, bytes: Bytes, skew: u8) -> Result<usize, Obstacle> {
     if TIERS.lock().is_in_child {
         return Err(Obstacle::Forked);
     }
-    let take = || TIERS.lock().take(tier, bytes);
+    let take = || TIERS.lock().take(tier, bytes, skew.into());
     let mut found = take().or_else(|| recycle(tier, bytes).then(take)?);
     while found.is_none() {
-        match grow(tier, bytes.0.next_multiple_of(ALIGNMENT)) {
+        match grow(tier, (u64::from(skew) + bytes.0).next_multiple_of(ALIGNMENT)) {
             Ok(()) => found = take(),
             Err(obstacle) => return recycle(tier, Bytes(1)).then(take).flatten().ok_or(obstacle),
         }
@@ -225,7 +226,7 @@ pub(crate) fn free(address: usize) -> bool {
     let (start, mut tiers) = (address as u64, TIERS.lock());
     let Some(Block { bytes, .. }) = tiers.blocks.remove(&start) else { return false };
     if let Some((_, chunk)) = tiers.chunks.range_mut(..=start).next_back() {
-        let range = start..start + bytes.0.next_multiple_of(ALIGNMENT);
+        let range = start / ALIGNMENT * ALIGNMENT..(start + bytes.0).next_multiple_of(ALIGNMENT);
         in_use(&chunk.tier).fetch_sub(bytes.0, Relaxed);
         chunk.blocks -= 1;
         match chunk.memory {

@@ -6,6 +6,7 @@ use lowtide_text::Bytes;
 use lowtide_timeline::cuda::{Settings, lay_out};
 use lowtide_timeline::{Origin, Timeline, Trace, Verdict, fits};
 
+use crate::budgeted::{BudgetTerms, Budgeted};
 use crate::emulate::{EMULATED, Emulator};
 use crate::profile::Profile;
 
@@ -16,8 +17,10 @@ pub struct Circumstances {
     pub assumptions: Vec<String>,
     /// Sentences about why the steps may need more than was counted.
     pub doubts: Vec<String>,
-    /// lowtide would have recomputed some of the steps, within this total if it has a limit.
-    pub budget: Option<Option<u64>>,
+    /// The tightest budget that some step was under.
+    pub budget: Option<BudgetTerms>,
+    /// lowtide would have recomputed something, under a budget or not.
+    pub recomputes: bool,
 }
 
 /// Emulated steps, run through the model of the CUDA allocator.
@@ -29,6 +32,8 @@ pub struct Estimate {
     pub verdict: Verdict,
     /// About the least total limit at which a budget could run them.
     pub floor: u64,
+    /// What their budget would do, if they need it and it is sure to be enough.
+    pub budgeted: Option<Budgeted>,
     doubts: Vec<String>,
     /// The plain steps would pass the card or their budget's limit, so recomputing decides.
     rests_on_budget: bool,
@@ -59,22 +64,33 @@ impl Estimate {
         let doubts = [emulator.doubts(), code.doubts].concat();
         let plain = "lowtide's budgets and checkpoints drop nothing here: these are plain steps.";
         timeline.notes.extend([emulator.caveats(), code.assumptions, doubts.clone()].concat());
-        timeline.notes.extend(code.budget.map(|_| plain.to_owned()));
+        timeline.notes.extend(code.recomputes.then(|| plain.to_owned()));
         timeline.traces = vec![trace];
-        let limit = code.budget.flatten();
+        let limit = code.budget.and_then(|it| it.limit).map(|it| it.0);
         let is_over = !verdict.fits || limit.is_some_and(|it| it < verdict.peaks.active);
+        let floor = emulator.floor()?.min(verdict.peaks.active);
+        let budgeted = match code.budget.zip(emulator.most_demanding()) {
+            Some((terms, problem)) if is_over && doubts.is_empty() => {
+                Budgeted::new((problem, Bytes(floor)), &requests, Bytes(capacity), terms)?
+            }
+            _ => None,
+        };
         Ok(Estimate {
             timeline,
-            floor: emulator.floor()?.min(verdict.peaks.active),
+            floor,
+            budgeted,
             verdict,
             doubts,
-            rests_on_budget: code.budget.is_some() && is_over,
+            rests_on_budget: code.recomputes && is_over,
             limit,
         })
     }
 
     /// Whether the steps would run. It is `None` where that is not known.
     pub fn fits(&self) -> Option<bool> {
+        if self.budgeted.is_some() {
+            return Some(true);
+        }
         let is_open = self.rests_on_budget || (self.verdict.fits && !self.doubts.is_empty());
         (!is_open).then_some(self.verdict.fits)
     }
@@ -93,15 +109,18 @@ impl fmt::Display for Estimate {
         let (card, need) = (Bytes(capacity), Bytes(smallest_capacity));
         writeln!(f, "{answer} in {card}: {subject} {needs} {need}.")?;
         self.doubts.iter().try_for_each(|doubt| writeln!(f, "{doubt}"))?;
+        if let Some(budgeted) = self.budgeted {
+            return budgeted.fmt(f);
+        }
         if self.floor + self.floor / 50 >= peaks.active {
-            return write!(f, "A budget would not help: the peak is not made of activations.");
+            return write!(f, "Recomputing would not help: the peak is not made of activations.");
         }
         write!(f, "The lowest budget is about {}", Bytes(self.floor))?;
         if let Some(limit) = self.limit.filter(|&limit| limit < self.floor) {
             return write!(f, ", which is above this budget's limit of {}.", Bytes(limit));
         }
         f.write_str(match () {
-            _ if self.floor > capacity => ", so a budget alone is not enough.",
+            _ if self.floor > capacity => ", so a budget would have to tile or offload too.",
             _ if fits || !self.doubts.is_empty() => ".",
             // Reserved memory runs above active memory under a budget too.
             _ if self.floor + self.floor / 8 <= capacity => {

@@ -1,5 +1,6 @@
 //! Turns what allocators did, or would do, into a labelled timeline. Knows nothing of Python.
 
+mod budgeted;
 mod calls;
 pub mod emulate;
 mod estimate;
@@ -10,6 +11,7 @@ mod models;
 mod profile;
 mod text;
 
+pub use budgeted::{BudgetTerms, Budgeted};
 pub use calls::{Calls, Code};
 pub use estimate::{Circumstances, Estimate};
 pub use history::{HISTORY_EVENTS, refine};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use lowtide_budget::failures::Terms;
 use lowtide_budget::{Budget, DeviceProfile, DeviceTag, Precision, Report};
 use lowtide_codec::DigestPlan;
+use lowtide_profile::BudgetTerms;
 use lowtide_text::{Counting, Limit, LimitKind, Tally};
 use lowtide_units::Bytes;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -125,6 +126,21 @@ impl BudgetState {
                 "this Budget is open on another thread\nhelp: give each thread its own Budget",
             )
         })
+    }
+
+    /// For an estimate of a step that begins with `now` bytes in use.
+    pub fn terms_from(&self, now: Bytes) -> BudgetTerms {
+        let (offset, host) = match self.kind {
+            LimitKind::Total => (Bytes::ZERO, self.outlet.host.unwrap_or(Bytes::MAX)),
+            LimitKind::Extra => (now, Bytes::ZERO),
+        };
+        let size = if let Limit::Bytes(bytes) = self.limit { Some(Bytes(bytes)) } else { None };
+        // `"min"` offloads only to a tier that is named.
+        let is_unnamed = self.limit == Limit::Min && self.outlet.host.is_none();
+        BudgetTerms {
+            limit: size.map(|it| it + offset),
+            host: if is_unnamed { Bytes::ZERO } else { host },
+        }
     }
 
     pub fn idle_budget(&mut self) -> Option<&mut Budget> {
@@ -258,6 +274,9 @@ impl StepReport {
             "plain_peak_bytes",
             "recomputed_ops",
             "tiled_bytes",
+            "host_bytes",
+            "disk_bytes",
+            "wait_seconds",
             "rounded_bytes",
             "slowdown",
         ] {

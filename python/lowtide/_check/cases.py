@@ -171,6 +171,22 @@ def _tiled(
         raise Skip("lowtide tiles nothing here by default")
 
 
+def offload(target: Target) -> Trained:
+    _need_cuda(target, "host memory apart from its own")
+    return Trial(Job(target, lambda: _mlps(target, 8), autocast=True), _offloaded).run()
+
+
+@contextlib.contextmanager
+def _offloaded(
+    device: torch.device, plain: int, checkpoint: int | None
+) -> Iterator[tuple[lowtide.Budget, int | None]]:
+    """Weights, gradients, state and activations all leave, and the optimizer finds them there."""
+    with comparison.forcing_replay(False):
+        yield (budget := lowtide.Budget("min", host="4GiB", device=device)), None
+    if budget.last is not None and not budget.last.host_bytes:
+        raise Skip("lowtide cannot offload here")
+
+
 def fp8(recipe: str, target: Target) -> Trained:
     # No size is a multiple of 16, which is what the scaled matmul asks for.
     rows, width, hidden = (4099, 1001, 4003) if target.is_large else (67, 72, 131)
@@ -263,6 +279,7 @@ CASES: dict[str, Case] = {
     "compile": compiled,
     "tiling-gpt2": functools.partial(tiling, 50_257),
     "tiling-qwen": functools.partial(tiling, 151_936),
+    "offload": offload,
     "fp8-tensorwise": functools.partial(fp8, "tensorwise"),
     "fp8-rowwise": functools.partial(fp8, "rowwise"),
     "auto": auto,

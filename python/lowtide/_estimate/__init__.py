@@ -20,12 +20,16 @@ class Estimate(Measurement):
             `None` where that is not known, and the printed answer says why.
         smallest_capacity: The least capacity at which it could.
         floor_bytes: About the lowest `Budget` under which the same steps could run.
+        host_bytes: About what the steps' own `Budget` would keep in host memory, to fit.
+        slowdown: The extra time that it would take, as a share of the plain step's.
     """
 
     def __init__(self, found: dict[str, Any]) -> None:
         self.fits: bool | None = found["fits"]
         self.smallest_capacity: int = found["smallest_capacity"]
         self.floor_bytes: int = found["floor_bytes"]
+        self.host_bytes: int = found["host_bytes"]
+        self.slowdown: float = found["slowdown"]
         self._answer: str = found["text"]
         self._found: _native.profile.Recording = found["recording"]
 

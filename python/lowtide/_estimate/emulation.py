@@ -63,7 +63,7 @@ class _Emulation(modes.Mode):
                 "Without cuDNN, a convolution unfolds its input, which is not counted."
             )
         if modes.hooks_are_ours():
-            self._emulator.note_budget("min", False)
+            self._emulator.note_recomputing()
         node = C._current_autograd_node()
         place = (None if node is None else node._sequence_nr(), not C._is_fwd_grad_enabled())
         with C.DisableTorchFunction():

@@ -82,7 +82,7 @@ def ending_backward(kernels: Kernels, real: Function, *args: Any, **kwargs: Any)
 
 @_wrapper
 def noting_limit(kernels: Kernels, real: Function, budget: Any, *args: Any, **kwargs: Any) -> Any:
-    kernels.emulator.note_budget(_as_text(budget._name, budget._limit), budget._name == "extra")
+    kernels.emulator.note_budget(budget._state)
     return real(budget, *args, **kwargs)
 
 

@@ -26,6 +26,12 @@ class Choice:
     def peak_bytes(self) -> int:
         """The peak that it should give."""
     @property
+    def host_bytes(self) -> int:
+        """What is in host memory besides."""
+    @property
+    def disk_bytes(self) -> int:
+        """What is on disk besides."""
+    @property
     def slowdown(self) -> float:
         """The extra time, as a share of the plain step's: 0.1 is 10% slower."""
 
@@ -52,6 +58,15 @@ class StepReport:
     def tiled_bytes(self) -> int:
         """The size of the results, such as logits, whose further ops ran in tiles of rows."""
     @property
+    def host_bytes(self) -> int:
+        """The most that was offloaded to host memory."""
+    @property
+    def disk_bytes(self) -> int:
+        """The most that was offloaded to disk."""
+    @property
+    def wait_seconds(self) -> float:
+        """How long kernels are predicted to wait for transfers."""
+    @property
     def slowdown(self) -> float:
         """The expected extra time, as a share of the plain step's: 0.1 is 10% slower."""
     @property
@@ -67,7 +82,18 @@ class BudgetState:
     is_auto: bool
     is_min: bool
     is_total: bool
-    def __new__(cls, text: str, is_extra: bool, is_lossy: bool, is_inexact: bool) -> Self: ...
+    def __new__(
+        cls,
+        text: str,
+        is_extra: bool,
+        is_lossy: bool,
+        is_inexact: bool,
+        host: str | None,
+        disk: str | Path | None,
+    ) -> Self: ...
+    def has_to_make_way(self, in_use: int) -> bool: ...
+    def stand_by(self) -> None: ...
+    def take_notice(self) -> str | None: ...
     def summary(self, title: str) -> str: ...
     def note_failure(self, message: str) -> None: ...
     def recover(self) -> None: ...
@@ -118,7 +144,9 @@ class Recorder:
         roots: list[Any],
         options: tuple[bool, bool, int, bool],
     ) -> Any: ...
-    def before_update(self, bytes: int) -> None: ...
+    def begin_update(
+        self, state: BudgetState, now: int, sizes: tuple[int, int, int], is_in_block: bool
+    ) -> int | None: ...
     def settle_checksums(self, graph_task: int) -> None: ...
     def expose(self, storage: object) -> None: ...
     def begin_region(self) -> None: ...

@@ -73,12 +73,24 @@ def _unclaimed(tensors: list[Any], gradients: list[Any], device: torch.device) -
         for key, own in users.items()
         if C._storage_Use_Count(key) == 1 + len(own)
         and all(map(is_explained, own))
-        and _is_ordinary(own[0].untyped_storage())
+        and (_is_ordinary(own[0].untyped_storage()) or _is_loaded(own))
     }
 
 
 def _is_ordinary(storage: torch.UntypedStorage) -> bool:
     return storage.resizable() and (storage.device.type != "cpu" or not storage.is_shared())
+
+
+def _is_loaded(tensors: list[torch.Tensor]) -> bool:
+    """Weights from a file are not resizable either. An array would hold a tensor that is no view."""
+    first = tensors[0]
+    is_alone = sum(it._base is None for it in tensors) == 1
+    return (
+        first.is_cpu
+        and is_alone
+        and not first.untyped_storage().resizable()
+        and not first.is_shared()
+    )
 
 
 def _take(tensors: Iterable[Any], free: set[int]) -> Storages:

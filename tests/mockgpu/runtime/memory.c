@@ -128,7 +128,7 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 
 cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags) {
   COUNT(driver_calls);
-  *out = calloc(1, size + 1);
+  *out = getenv("MOCK_CUDA_REFUSE_PINS") ? NULL : calloc(1, size + 1);
   if (!*out) return fail(cudaErrorMemoryAllocation);
   remember((Segment){*out, size + 1, .is_on_host = true});
   return cudaSuccess;

@@ -95,6 +95,10 @@ impl Flow {
         self.problems.truncate(ITERATIONS);
     }
 
+    pub fn most_demanding(&self) -> Option<&Problem> {
+        self.problems.first()
+    }
+
     pub fn floor(&self) -> Result<u64, PlanError> {
         let mut peak = self.iteration.events.iter().map(|event| event.peak).max().unwrap_or(0);
         for problem in &self.problems {

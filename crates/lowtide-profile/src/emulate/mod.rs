@@ -200,6 +200,11 @@ impl Emulator {
         self.flow.floor()
     }
 
+    /// The iteration that needs the most, as the planner sees it.
+    pub(crate) fn most_demanding(&self) -> Option<&lowtide_plan::Problem> {
+        self.flow.most_demanding()
+    }
+
     /// What the ops that ran add to the estimate's assumptions.
     pub fn caveats(&self) -> Vec<String> {
         let caveats = self.unknowns.iter().filter_map(|unknown| match unknown {

@@ -231,13 +231,14 @@ impl TorchMover {
         mismatch.map_or(Ok(()), |_| Err(differs(py)))
     }
 
+    /// Room for the bytes of `storage` in the tier.
     fn allocate<'py>(
         &mut self,
-        py: Python<'py>,
-        bytes: Bytes,
+        storage: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let Some(tier) = &self.tier else { return Ok(None) };
-        let target = storages::in_tier(py, &self.device, (tier, bytes))?;
+        let request = (tier, Bytes(bytes_of(storage)?), storages::skew_of(storage)?);
+        let target = storages::in_tier(storage.py(), &self.device, request)?;
         Ok(target.map_err(|obstacle| self.obstacle = Some(obstacle)).ok())
     }
 
@@ -289,6 +290,18 @@ impl TorchMover {
         pairs.iter().try_for_each(|[storage, target]| storages::swap(storage, target))
     }
 
+    /// On the CPU each old block goes before the next is read, which may bring a file's pages in.
+    fn exchange_all(&mut self, py: Python<'_>, pairs: Vec<[Bound<'_, PyAny>; 2]>) -> PyResult<()> {
+        if !self.device.is_cpu {
+            return self.exchange(py, &pairs);
+        }
+        pairs.into_iter().try_for_each(|pair| {
+            self.exchange(py, std::slice::from_ref(&pair))?;
+            let [_, old] = pair;
+            storages::give_up(old)
+        })
+    }
+
     /// The storages that nobody would miss if they moved. `None` if none may move at this moment.
     fn movable<'py>(
         &mut self,
@@ -308,7 +321,10 @@ impl TorchMover {
             found.extract()?;
         self.outlet.is_sharded.fetch_or(is_sharded, Relaxed);
         self.obstacle = self.obstacle.take().or(has_graph.then_some(Obstacle::CudaGraph));
-        let mut movable = Vec::new();
+        let (mut movable, files) = (
+            Vec::new(),
+            if self.device.is_cpu { lowtide_hooks::loaded_files() } else { Vec::new() },
+        );
         for (role, storages) in [Role::State, Role::Gradient, Role::Weight].into_iter().zip(lists) {
             for storage in storages {
                 let bytes = Bytes(bytes_of(&storage)?);
@@ -316,6 +332,7 @@ impl TorchMover {
                 if bytes >= SMALLEST_MOVED
                     && !is_sending
                     && !self.exposed.contains(&key_of(&storage))
+                    && (!self.device.is_cpu || storages::owns_bytes(&storage, &files)?)
                 {
                     movable.push((role, bytes, storage));
                 }
@@ -332,7 +349,7 @@ impl TorchMover {
     ) -> PyResult<Option<Away>> {
         let (py, torch, bytes) = (storage.py(), bindings(storage.py())?, Bytes(bytes_of(storage)?));
         let is_free = !self.exposed.contains(&key_of(storage)) || gradient.is_none();
-        let target = if is_free { self.allocate(py, bytes)? } else { None };
+        let target = if is_free { self.allocate(storage)? } else { None };
         let Some((away, target)) = target.and_then(|it| Some((self.locate(&it)?, it))) else {
             return Ok(None);
         };
@@ -419,7 +436,7 @@ impl Mover<Torch> for TorchMover {
             let (mut pairs, mut moved) = (Vec::new(), Moved::default());
             for index in lowtide_offload::choose(&sizes, bytes) {
                 let (role, bytes, storage) = &movable[index];
-                let Some(target) = self.allocate(py, *bytes)? else { break };
+                let Some(target) = self.allocate(storage)? else { break };
                 pairs.push([storage.clone(), target]);
                 moved.bytes += *bytes;
                 moved.gradients += if *role == Role::Gradient { *bytes } else { Bytes::ZERO };
@@ -435,10 +452,9 @@ impl Mover<Torch> for TorchMover {
                     .filter(|_| self.uses_host())
                     .map(|tier| Spill { tier, level: Bytes::ZERO });
                 let before = lowtide_hooks::set_spill(spill);
-                let exchanged = self.exchange(py, &pairs);
+                let exchanged = self.exchange_all(py, pairs);
                 lowtide_hooks::set_spill(before);
                 exchanged?;
-                drop(pairs);
                 let torch = bindings(py)?;
                 torch.helper(py, &torch.offload.after_moves, (&self.device.torch_device,))?;
             }
@@ -450,7 +466,9 @@ impl Mover<Torch> for TorchMover {
         Python::attach(|py| {
             let (torch, mut pairs, mut left) = (bindings(py)?, Vec::new(), bytes);
             let mut movable = self.movable(py, false)?.unwrap_or_default();
-            movable.retain(|it| block_of(&it.2).is_some());
+            movable.retain(|it| {
+                block_of(&it.2).is_some() && storages::skew_of(&it.2).is_ok_and(|it| it == 0)
+            });
             let sizes = Vec::from_iter(movable.iter().map(|it| (it.0, it.1)));
             for index in lowtide_offload::choose(&sizes, Bytes::MAX).into_iter().rev() {
                 let (_, bytes, storage) = &movable[index];

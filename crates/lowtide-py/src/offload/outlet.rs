@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 /// One budget's `host=` and `disk=`.
 pub struct Outlet {
     /// `None` is what the machine can spare.
-    host: Option<Bytes>,
+    pub host: Option<Bytes>,
     pub disk: Option<Arc<PathBuf>>,
     /// The way to the host and to the disk, once they have been measured.
     pub links: [OnceLock<Link>; 2],

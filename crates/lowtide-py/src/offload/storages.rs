@@ -1,6 +1,7 @@
 //! Storages whose bytes are in a tier.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lowtide_hooks::{Block, DataPtr, Tier};
@@ -10,6 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::devices::Device;
+use crate::tensors::bytes_of;
 use crate::torch::bindings;
 
 static IS_RECOGNISED: AtomicBool = AtomicBool::new(false);
@@ -51,13 +53,37 @@ pub fn over<'py>(
     bindings(py)?.offload.over.bind(py).call1((address, &device.torch_device, bytes.0))
 }
 
+/// Its distance from an address at which the CPU's allocator could have put it.
+pub fn skew_of(storage: &Bound<'_, PyAny>) -> PyResult<u8> {
+    Ok((address_of(storage)? % 64) as u8)
+}
+
+/// Whether nothing but the storage owns its bytes, unless that is one of these `files`.
+pub fn owns_bytes(storage: &Bound<'_, PyAny>, files: &[Range<usize>]) -> PyResult<bool> {
+    let address = address_of(storage)?;
+    // SAFETY: it is alive, and storages are recognised if anything is to be moved.
+    let is_allocated = unsafe { DataPtr::is_allocated(implementation(storage)?) };
+    Ok(is_allocated || files.iter().any(|it| it.contains(&address)))
+}
+
+/// `old` has the former memory of a storage that [owned](owns_bytes) it, and is about to go.
+pub fn give_up(old: Bound<'_, PyAny>) -> PyResult<()> {
+    if !owns_bytes(&old, &[])? {
+        let address = address_of(&old)?;
+        lowtide_hooks::disown(address);
+        // SAFETY: they are a loaded file's, and their one storage has other memory now.
+        unsafe { lowtide_hooks::discard_loaded(address..address + bytes_of(&old)? as usize) };
+    }
+    Ok(())
+}
+
 /// A new storage of `device`, in `tier`.
 pub fn in_tier<'py>(
     py: Python<'py>,
     device: &Device,
-    (tier, bytes): (&Tier, Bytes),
+    (tier, bytes, skew): (&Tier, Bytes, u8),
 ) -> PyResult<Result<Bound<'py, PyAny>, Obstacle>> {
-    let address = match py.detach(|| lowtide_hooks::allocate_in(tier, bytes)) {
+    let address = match py.detach(|| lowtide_hooks::allocate_in(tier, bytes, skew)) {
         Ok(address) => address,
         Err(obstacle) => return Ok(Err(obstacle)),
     };

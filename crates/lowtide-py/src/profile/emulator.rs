@@ -7,7 +7,7 @@ use lowtide_ops::TensorShape;
 use lowtide_ops::cuda::{Attention, Cast, Gpu};
 use lowtide_profile::emulate::{self, Call, Operand};
 use lowtide_profile::{Circumstances, Estimate, Phase};
-use lowtide_text::Limit;
+use lowtide_text::{Bytes, Limit};
 use lowtide_timeline::cuda::Settings;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -19,6 +19,7 @@ use rustc_hash::FxHashMap;
 use super::observer::Observer;
 use super::recording::Recording;
 use super::stack::Probes;
+use crate::budget::BudgetState;
 use crate::operators::Operators;
 use crate::tensors::{bytes_of, each_tensor, storage_of};
 use crate::torch::bindings;
@@ -204,14 +205,18 @@ impl Emulator {
         self.state(py).emulator.note_integers_read();
     }
 
-    /// lowtide would recompute from here on, under a limit as `Budget` takes it.
-    fn note_budget(&self, py: Python<'_>, limit: &str, is_extra: bool) {
+    /// lowtide would recompute from here on.
+    fn note_recomputing(&self, py: Python<'_>) {
+        self.state(py).code.recomputes = true;
+    }
+
+    /// It would do so under this budget.
+    fn note_budget(&self, py: Python<'_>, budget: PyRef<'_, BudgetState>) {
         let state = &mut *self.state(py);
-        let total = match Limit::parse(limit) {
-            Ok(Limit::Bytes(bytes)) => Some(bytes + u64::from(is_extra) * state.emulator.active()),
-            _ => None,
-        };
-        state.code.budget = Some(total.into_iter().chain(state.code.budget.flatten()).min());
+        let terms = budget.terms_from(Bytes(state.emulator.active()));
+        let budgets = state.code.budget.into_iter().chain([terms]);
+        state.code.budget = budgets.min_by_key(|it| it.limit.unwrap_or(Bytes::MAX));
+        state.code.recomputes = true;
     }
 
     /// The function has returned, though threads that it started may go on.
@@ -265,6 +270,8 @@ impl Emulator {
             fits: estimate.fits(),
             smallest_capacity: estimate.verdict.smallest_capacity,
             floor_bytes: estimate.floor,
+            host_bytes: estimate.budgeted.map_or(0, |it| it.host.0),
+            slowdown: estimate.budgeted.map_or(0.0, |it| it.slowdown),
             text: estimate.to_string(),
             recording: Recording::new(estimate.timeline, "estimate"),
         })
@@ -277,6 +284,8 @@ pub struct Findings {
     fits: Option<bool>,
     smallest_capacity: u64,
     floor_bytes: u64,
+    host_bytes: u64,
+    slowdown: f64,
     text: String,
     recording: Recording,
 }

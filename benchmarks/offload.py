@@ -1,0 +1,97 @@
+"""What offloading costs.
+
+usage: python offload.py disk [FOLDER]
+       ../tests/mockgpu/run python offload.py streaming
+
+`disk` fine-tunes all of distilgpt2 with AdamW on the CPU, plainly and with a folder to offload to.
+Each run has a process of its own, whose resident memory the system reports.
+
+`streaming` trains LoRA adapters of Llama 8B with its frozen weights in host memory, on the mock
+GPU. Its times are simulated, for a card of 100 TFLOP/s and a bus of 25 GB/s.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import multiprocessing
+import sys
+import time
+from pathlib import Path
+
+import lowtide
+import torch
+from meter import MIB
+
+STEPS = 5
+
+
+def resident_bytes(name: str) -> int:
+    figures = dict(it.split(":") for it in Path("/proc/self/status").read_text().splitlines())
+    return int(figures[name].split()[0]) * 1024
+
+
+def fine_tune(limit: str | None, folder: str) -> tuple[int, float, str]:
+    """The growth of resident memory, the seconds of the best step, and a digest of the weights."""
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-5), []
+    budget = limit and lowtide.Budget(limit, disk=folder)
+    Path("/proc/self/clear_refs").write_text("5")  # This starts the peak afresh.
+    before = resident_bytes("VmRSS")
+    for _ in range(STEPS):
+        tokens, started = torch.randint(50257, (2, 256)), time.perf_counter()
+        with budget or contextlib.nullcontext():
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    growth, digest = resident_bytes("VmHWM") - before, hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(weight.detach().numpy())
+    return growth, min(seconds), digest.hexdigest()
+
+
+def disk(folder: str = ".") -> None:
+    runs = {}
+    for limit in (None, "800MiB", "min"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            growth, seconds, digest = runs[limit] = pool.apply(fine_tune, (limit, folder))
+        _, plain_seconds, expected = runs[None]
+        print(
+            f"{limit or 'plain':6} grows by {growth / MIB:4.0f} MiB, {seconds:4.1f} s a step "
+            f"({seconds / plain_seconds:.2f}), {'identical' if digest == expected else 'DIFFERENT'}"
+        )
+
+
+def streaming() -> None:
+    import fits
+    from lowtide._torch import devices
+
+    fits.prepare(is_expandable=False)
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(80 * fits.GIB))
+    card = devices.require("cuda")
+    # Fifty of an A100's multiprocessors.
+    card.hardware, card.link_speed = (80, 50, *card.hardware[2:]), 25.0
+    model, loss = fits.llama(True, False, False)
+    weights = sum(it.numel() for it in model.parameters())
+    budget = lowtide.Budget("8GiB")
+    for length in (2048, 4096, 8192):
+        for _ in range(STEPS + 1):
+            with budget:
+                loss(length).backward()
+                model.zero_grad()
+        # A frozen weight takes two operations a token in forward, and two in backward.
+        products, last = 4 * weights * length / 100e12, budget.last
+        print(
+            f"{length} tokens: {last.host_bytes / fits.GIB:.1f} GiB in host memory, and "
+            f"{last.wait_seconds:.2f} s of waiting, or {last.wait_seconds / products:.0%} of the "
+            f"{products:.2f} s of a plain step's products"
+        )
+
+
+if __name__ == "__main__":
+    {"disk": disk, "streaming": streaming}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,74 @@
+"""What `test_mock_gpu.py` runs of models that are larger than the card, with sizes only."""
+
+import ctypes
+import gc
+
+import lowtide
+import pytest
+import torch
+from lowtide._run.script import Options, Run
+from lowtide._torch import devices
+from torch import nn
+
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def card():
+    gc.collect()
+    torch.cuda.empty_cache()
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(512 * MIB))
+
+
+def layers():
+    """768 MiB of weights."""
+    return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(48)))
+
+
+def built_on_the_card():
+    with torch.device("cuda"):
+        return layers()
+
+
+def moved_to_the_card():
+    with torch.device("meta"):
+        return layers().to_empty(device="cpu").cuda()
+
+
+@pytest.mark.parametrize("load", [built_on_the_card, moved_to_the_card])
+def test_a_model_loads_trains_and_evaluates_under_run(load, capsys):
+    run = Run(Options(None, None, None, None, inexact=False, audit=False, report=None, force=False))
+    run.attach()
+    model = load()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        model(torch.ones(256, 2048, device="cuda")).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            assert model(torch.ones(256, 2048, device="cuda")).is_cuda
+    run.finish()
+    summary = capsys.readouterr().err
+    assert "3 steps on cuda:0" in summary and "GiB in host memory" in summary
+    assert summary.count("now live in host memory") == 1 and "FAILED" not in summary
+
+
+def test_without_run_it_does_not_load():
+    with pytest.raises(torch.OutOfMemoryError):
+        built_on_the_card()
+
+
+@pytest.mark.parametrize(("rows", "least", "most"), [(256, 0.5, 10), (8192, 0, 0.05)])
+def test_long_products_hide_the_streaming_of_frozen_weights(rows, least, most, monkeypatch):
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
+    monkeypatch.setattr(devices.require("cuda"), "link_speed", 25.0)
+    model, x = built_on_the_card().requires_grad_(False), torch.ones(rows, 2048, device="cuda")
+    budget = lowtide.Budget("min", host="16GiB")
+    for _ in range(3):
+        with budget:
+            model(x.requires_grad_()).sum().backward()
+    # The mock's card makes about 13.6 TFLOP/s in float32.
+    seconds = 2 * 48 * 2 * rows * 2048**2 / 13.6e12
+    assert least < budget.last.wait_seconds / seconds < most
+    assert budget.last.host_bytes >= 768 * MIB

@@ -1,0 +1,135 @@
+"""Offloading with faulty transfers, missing waits and too little host memory."""
+
+import contextlib
+
+import lowtide
+import mockcuda
+import pytest
+import torch
+from lowtide._torch import storages, transfers
+from offloading import Net, in_use, is_offloaded, tight, train
+from torch import optim
+
+pytestmark = pytest.mark.usefixtures("small_workspaces")
+
+
+@pytest.fixture
+def trained():
+    """A model whose weights are streamed and whose gradients are sent away, with its budget."""
+    budget = tight({})
+    model, budget = Net(), budget()
+    train(model, optim.SGD(model.parameters()), budget, steps=2)
+    return model, budget
+
+
+def test_the_notice_comes_once(capsys, trained):
+    assert capsys.readouterr().err.count("now live in host memory") == 1
+
+
+@pytest.mark.parametrize("wait", ["wait_stream", "wait_event"])
+def test_each_wait_is_needed(wait, trained, monkeypatch):
+    """The mock finds a race whichever of two accesses would come first, so no race in the other
+    tests means that copies may run as early and as late as their waits allow."""
+    model, budget = trained
+    real = torch.cuda.Stream.wait_event
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            torch.cuda.Stream, "wait_stream", lambda it, other: real(it, other.record_event())
+        )
+        patch.setattr(torch.cuda.Stream, wait, lambda *_: None)
+        with budget:
+            model().backward()
+    assert mockcuda.take_races()
+
+
+@pytest.mark.parametrize("is_outward", [False, True])
+def test_a_faulty_transfer_raises_before_the_update(is_outward, trained, monkeypatch):
+    (model, budget), real, left = trained, transfers.copy, [5]
+
+    def copy(target, source):
+        real(target, source)
+        if is_offloaded(storages.as_bytes(target)) == is_outward:
+            left[0] -= 1
+            if left[0] == 0:
+                storages.as_bytes(target)[9] ^= 1
+
+    monkeypatch.setattr(transfers, "copy", copy)
+    with pytest.raises(lowtide.ReplayError, match="arrived with other bytes"), budget:
+        model().backward()
+
+
+def test_a_weight_that_arrives_damaged_keeps_its_place():
+    def flip(compute, target, *args):
+        compute(target, *args)
+        if target.numel() == 256 * 256 * 4:
+            target[0] ^= 1
+        return target
+
+    model = Net()
+    before = [it.detach().clone() for it in model.parameters()]
+    with mockcuda.planted(torch.ops.aten.copy_.default, flip), pytest.raises(lowtide.ReplayError):
+        lowtide.Budget("min", host="1GiB")
+    assert all(map(torch.equal, before, model.parameters()))
+
+
+def test_an_unseen_write_during_the_step_raises_and_is_not_lost(trained):
+    model, budget = trained
+    weight = next(it.weight for it in model.layers[2:] if is_offloaded(it.weight))
+    with pytest.raises(lowtide.ReplayError, match="behind PyTorch's back"), budget:
+        loss = model()
+        with torch._C._DisableTorchDispatch():
+            torch.cuda.synchronize()
+            weight.data.zero_()
+        loss.backward()
+    assert not weight.any()
+
+
+@pytest.mark.parametrize(
+    ("host", "setting", "words"),
+    [
+        ("2MiB", {}, "within host=2.0 MiB"),
+        (None, {"LOCAL_WORLD_SIZE": "100000000"}, "among 100000000 ranks"),
+        ("1GiB", {"MOCK_CUDA_REFUSE_PINS": "1"}, "refused to pin"),
+    ],
+)
+def test_too_little_host_memory_is_an_error_with_the_weights_intact(
+    host, setting, words, monkeypatch
+):
+    limit, model = in_use() + 5 * 2**20, Net()
+    before = [it.detach().cpu() for it in model.parameters()]
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(lowtide.BudgetError, match=words):
+        train(model, optim.AdamW(model.parameters()), lowtide.Budget(limit, host=host))
+    assert all(
+        torch.equal(it.cpu(), own) for it, own in zip(model.parameters(), before, strict=True)
+    )
+
+
+def test_weights_stay_while_a_graph_has_their_addresses():
+    limit, model = in_use() + 5 * 2**20, Net()
+    graph = torch.cuda.CUDAGraph()
+    with pytest.raises(lowtide.BudgetError, match="CUDA graph"), lowtide.Budget(limit):
+        model().backward()
+    assert graph and not any(map(is_offloaded, model.parameters()))
+
+
+def test_two_streams_share_offloaded_weights():
+    side, make = torch.cuda.Stream(), tight({})
+
+    def run(has_budget):
+        torch.manual_seed(0)
+        model = Net(is_tied=False).requires_grad_(False)
+        weights = [it.bias.requires_grad_() for it in model.layers]
+        block = make() if has_budget else contextlib.nullcontext()
+        for _ in range(3):
+            with block:
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    other = model(8)
+                torch.cuda.current_stream().wait_stream(side)
+                (model(8) + other).backward()
+            torch.cuda.synchronize()
+        return [it.grad.cpu() for it in weights]
+
+    assert all(map(torch.equal, run(False), run(True)))
