@@ -134,7 +134,7 @@ def train(job: Job, length: int, checkpoints: bool, budget: lowtide.Budget | Non
 def fits(job: Job, length: int, checkpoints: bool, has_budget: bool) -> bool:
     if os.fork() == 0:
         try:
-            train(job, length, checkpoints, lowtide.Budget() if has_budget else None)
+            train(job, length, checkpoints, lowtide.Budget(host=0) if has_budget else None)
         except torch.OutOfMemoryError:
             os._exit(1)
         except BaseException:

@@ -22,9 +22,15 @@ from fits import GIB, Built
 JOBS: dict[str, tuple[Callable[[bool], Built], int]] = {
     "qwen-lora-8k": (functools.partial(fits.qwen, True, False), 8192),
     "llama-lora-32k": (functools.partial(fits.llama, True, False), 32768),
+    "llama-full-4k": (functools.partial(fits.llama, False, False), 4096),
 }
 # The options of the budget. Checkpointing has none.
-WAYS = {"checkpointing": None, '"min"': {}, '"min", exact=False': {"exact": False}}
+WAYS = {
+    "checkpointing": None,
+    '"min"': {},
+    '"min", exact=False': {"exact": False},
+    '"min", host="200GiB"': {"host": "200GiB"},
+}
 
 
 def show_peak(job: str, way: str) -> None:
@@ -41,7 +47,8 @@ def show_peak(job: str, way: str) -> None:
             optimizer.zero_grad()
     weights = sum(it.nbytes for it in model.parameters()) / GIB
     peak = torch.cuda.max_memory_allocated() / GIB
-    print(f"{job} ({weights:.1f} GiB of weights), {way}: {peak:.1f} GiB", flush=True)
+    host = f", and {budget.last.host_bytes / GIB:.0f} on the host" if "host" in way else ""
+    print(f"{job} ({weights:.1f} GiB of weights), {way}: {peak:.1f} GiB{host}", flush=True)
 
 
 if __name__ == "__main__":

@@ -200,7 +200,13 @@ def assert_no_worse_than_checkpointing(model, blocks, train, steps=3):
 
     def peak(block):
         model.zero_grad()
-        return peak_of(inside(block, train))
+        if torch.get_default_device().type != "cuda":
+            return peak_of(inside(block, train))
+        # Whether the allocator splits a block depends on what earlier tests have left.
+        gc.collect()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        peak_of(inside(block, train))
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     theirs = peak(around_each(blocks, torch.utils.checkpoint.checkpoint))
     budget = lowtide.Budget(extra="min")

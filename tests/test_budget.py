@@ -388,7 +388,7 @@ def test_a_forward_that_does_not_fit_raises_a_lower_bound():
 def test_optimizer_state_that_cannot_fit_raises_before_the_update():
     layer = nn.Linear(1024, 1024)
     optimizer, before = torch.optim.Adam(layer.parameters()), layer.weight.detach().clone()
-    budget = lowtide.Budget(extra="10MiB")
+    budget = lowtide.Budget(extra="10MiB", host=0)
     with pytest.raises(lowtide.BudgetError, match="optimizer step") as caught, budget:
         layer(torch.ones(1, 1024)).sum().backward()
         optimizer.step()

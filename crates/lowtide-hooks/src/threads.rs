@@ -1,5 +1,6 @@
 //! Tells whether other threads have lately done something that concerns this one.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
 use std::time::Instant;
@@ -21,8 +22,8 @@ static THREADS: AtomicU16 = AtomicU16::new(1);
 
 thread_local! {
     static THREAD: u16 = THREADS.fetch_add(1, SeqCst);
-    /// Autograd's threads work while their caller waits, so they are no rivals of its forward.
-    static IS_AUTOGRADS: bool = name().starts_with(b"pt_autograd");
+    /// How often this thread's name has been read, and whether it was one of autograd's.
+    static NAMED: Cell<(u8, bool)> = const { Cell::new((0, false)) };
     static RUNNER: Runner = Runner(THREAD.with(|it| *it));
 }
 
@@ -31,10 +32,24 @@ struct Runner(u16);
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        for entry in [&OPS.last, &OPS.last_other] {
-            let _ = entry.fetch_update(SeqCst, SeqCst, |it| (it as u16 == self.0).then_some(0));
-        }
+        OPS.forget(self.0);
     }
+}
+
+/// Autograd's threads work while their caller waits, so they are no rivals of its forward. Each
+/// gives up the interpreter's lock once before it has its name.
+fn is_autograds() -> bool {
+    const MOST_READINGS: u8 = 4;
+    let (readings, was_autograds) = NAMED.get();
+    if was_autograds || readings == MOST_READINGS {
+        return was_autograds;
+    }
+    let is_autograds = name().starts_with(b"pt_autograd");
+    NAMED.set((readings + 1, is_autograds));
+    if is_autograds {
+        OPS.forget(THREAD.with(|it| *it));
+    }
+    is_autograds
 }
 
 #[cfg(target_os = "linux")]
@@ -63,13 +78,19 @@ impl Log {
     }
 
     pub fn note(&self) {
-        if IS_AUTOGRADS.with(|it| *it) {
+        if is_autograds() {
             return;
         }
         let thread = THREAD.with(|it| *it);
         let before = self.last.swap(millis() << 16 | u64::from(thread), SeqCst);
         if before as u16 != thread {
             self.last_other.fetch_max(before, SeqCst);
+        }
+    }
+
+    fn forget(&self, thread: u16) {
+        for entry in [&self.last, &self.last_other] {
+            let _ = entry.fetch_update(SeqCst, SeqCst, |it| (it as u16 == thread).then_some(0));
         }
     }
 

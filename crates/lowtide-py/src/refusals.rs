@@ -174,8 +174,8 @@ fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> Answer {
                 Err(error) => error.write_unraisable(py, None),
             }
         }
-        let may_spill = bindings(py).and_then(|torch| torch.offload.may_spill(py));
-        if !is_relieved && may_spill.unwrap_or(false) {
+        let may_spill = || uninterrupted(py, || bindings(py)?.offload.may_spill(py));
+        if !is_relieved && may_spill().unwrap_or(false) {
             spill = own.or_else(|| match steps.iter().find(|it| it.cuda_index == Some(device)) {
                 Some(step) => (!is_busy).then(|| step.spill(py, device, bytes))?,
                 None => standing,
