@@ -41,7 +41,7 @@ def in_use():
 
 
 def tight(tiers):
-    """Makes a budget with less room than `Net`'s weights take. A GPU's limit needs 4 MiB of slack."""
+    """Makes a budget with less room than `Net`'s weights take. A GPU leaves 4 MiB unused."""
     limit = in_use() + int((3 if ON_CPU else 5.9) * MIB)
     return lambda: lowtide.Budget(limit, **tiers)
 

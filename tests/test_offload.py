@@ -187,9 +187,9 @@ def test_weights_come_back_when_there_is_room_again(tiers):
 
 def test_without_a_tier_the_error_names_one():
     limit, model = in_use() + 2 * MIB, Net()
-    with pytest.raises(lowtide.BudgetError, match="disk=" if ON_CPU else "size for host="):
-        with lowtide.Budget(limit, host=0):
-            model().backward()
+    words = "disk=" if ON_CPU else "size for host="
+    with pytest.raises(lowtide.BudgetError, match=words), lowtide.Budget(limit, host=0):
+        model().backward()
 
 
 def test_the_report_shows_the_tiers(tiers):

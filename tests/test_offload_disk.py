@@ -77,7 +77,10 @@ def test_a_disk_that_refuses_is_an_error_with_the_weights_intact(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
     try:
-        with pytest.raises(lowtide.BudgetError, match="cannot keep tensors in .*too large"), budget:
+        with (
+            pytest.raises(lowtide.BudgetError, match=r"cannot keep tensors .*too large"),
+            budget,
+        ):
             model().backward()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

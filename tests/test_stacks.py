@@ -67,6 +67,10 @@ def test_ddp_and_fsdp2_with_a_report_for_each_rank(tmp_path):
         assert "<html" in (tmp_path / f"out.rank{rank}.html").read_text()
 
 
+def test_ddp_offloads_its_weights_and_fsdp2_only_activations(tmp_path):
+    python(*TORCHRUN, SCRIPTS / "offloaded_ranks.py", tmp_path)
+
+
 def test_chunked_under_ddp_and_fsdp2_with_uneven_ranks():
     done = python(*TORCHRUN, SCRIPTS / "chunked_ranks.py")
     assert sorted(done.stdout.splitlines()) == ["2 chunks", "8 chunks"]

@@ -27,6 +27,8 @@ fn holders() -> Holders {
 
 fn failure() -> BudgetFailure {
     BudgetFailure {
+        offloaded: Default::default(),
+        unused_tier: None,
         inexact_floor: None,
         tiled_logits: None,
         device: "cuda:0".into(),
@@ -57,6 +59,7 @@ fn failure() -> BudgetFailure {
 
 fn step() -> StepSummary {
     StepSummary {
+        offloading: Default::default(),
         tiled: Vec::new(),
         device: "cuda:0".into(),
         kind: LimitKind::Total,

@@ -8,7 +8,6 @@ import torch
 from torch.utils import _pytree
 
 from lowtide._compat import C, patches
-from lowtide._engine.budget import _as_text
 from lowtide._estimate.kernels import Kernels, current
 
 Function = Callable[..., Any]

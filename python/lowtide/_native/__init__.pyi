@@ -8,8 +8,8 @@ from . import audit as audit
 from . import check as check
 from . import files as files
 from . import fp8 as fp8
-from . import profile as profile
 from . import offload as offload
+from . import profile as profile
 from . import tiles as tiles
 
 VERSION: str

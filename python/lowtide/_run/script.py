@@ -94,9 +94,9 @@ class Run:
 
         is_native = torch.version.hip is None and torch.cuda.get_allocator_backend() == "native"
         is_supported = is_native and may_hook() and fallback.works(table.OFFLOAD)
-        if self._budget and is_supported and session.recorder():
-            if _native.offload.hook_spilling(True):
-                self._budget._state.stand_by()
+        is_ready = is_supported and session.recorder() and _native.offload.hook_spilling(True)
+        if self._budget and is_ready:
+            self._budget._state.stand_by()
 
     def _start_tools(self) -> None:
         from lowtide._torch import modes

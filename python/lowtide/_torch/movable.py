@@ -82,7 +82,7 @@ def _is_ordinary(storage: torch.UntypedStorage) -> bool:
 
 
 def _is_loaded(tensors: list[torch.Tensor]) -> bool:
-    """Weights from a file are not resizable either. An array would hold a tensor that is no view."""
+    """Weights from a file are not resizable either. But an array holds a tensor of its own."""
     first = tensors[0]
     is_alone = sum(it._base is None for it in tensors) == 1
     return (

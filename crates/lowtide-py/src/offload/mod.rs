@@ -1,5 +1,6 @@
 //! Offloading, as PyTorch does it. `lowtide-budget` decides what moves and when.
 
+mod checks;
 mod gradients;
 mod lending;
 mod mover;

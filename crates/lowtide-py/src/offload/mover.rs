@@ -1,7 +1,4 @@
-//! Moves PyTorch's storages, and checks that each transfer has kept their bytes.
-//!
-//! A checksum of a storage is compared with the last one that the step has of it. So a copy vouches
-//! for the one before, and the tier's own side is read only where no second copy is made.
+//! Moves PyTorch's storages to a tier, and copies them back.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,13 +14,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::checks::{Checks, differs};
 use super::outlet::Outlet;
 use super::shelved::{SharedShelf, Shelved, locked};
 use super::storages::{self, block_of};
 use crate::backend::{Buffer, Torch};
-use crate::checksums::{self, Digest, Pages};
+use crate::checksums::Digest;
 use crate::devices::{Device, StreamId};
-use crate::errors::replay_error;
 use crate::tensors::{bytes_of, key_of};
 use crate::torch::bindings;
 
@@ -74,12 +71,8 @@ impl Lent {
     }
 }
 
-/// The last checksum of a block.
-struct Witness {
-    digest: Digest,
-    /// Another checksum has been compared with it, or it was taken before the block left.
-    is_confirmed: bool,
-}
+/// A storage that could leave or come back.
+type Movable<'py> = (Role, Bytes, Bound<'py, PyAny>);
 
 /// One budget's transfers on one device.
 pub struct TorchMover {
@@ -94,18 +87,12 @@ pub struct TorchMover {
     sending: VecDeque<Option<Sending>>,
     copies: FxHashMap<u64, Fetched>,
     pub lent: Lent,
-    witnesses: FxHashMap<u64, Witness>,
-    comparisons: Vec<[Digest; 2]>,
-    pages: Pages,
+    checks: Checks,
     /// Somebody has taken their addresses in this step.
     exposed: FxHashSet<StorageKey>,
     /// The leaves that the running backward gives their first gradient.
     pub new_leaves: Vec<Py<PyAny>>,
     pub(super) obstacle: Option<Obstacle>,
-}
-
-fn differs(py: Python<'_>) -> PyErr {
-    replay_error(py, lowtide_text::transfer_differs().into())
 }
 
 impl TorchMover {
@@ -125,9 +112,10 @@ impl TorchMover {
         if let Some(bytes_per_nano) = object.getattr("link_speed")?.extract()? {
             outlet.links[0].get_or_init(|| Link { bytes_per_nano, ..Link::BUS });
         }
-        let (shelf, known, sending, copies, lent, witnesses) = Default::default();
-        let (comparisons, pages, exposed, new_leaves, obstacle) = Default::default();
+        let (shelf, known, sending, copies, lent) = Default::default();
+        let (exposed, new_leaves, obstacle) = Default::default();
         Ok(Some(TorchMover {
+            checks: Checks::new(outlet.clone(), device.clone()),
             outlet: outlet.clone(),
             device,
             tier,
@@ -136,9 +124,6 @@ impl TorchMover {
             sending,
             copies,
             lent,
-            witnesses,
-            comparisons,
-            pages,
             exposed,
             new_leaves,
             obstacle,
@@ -185,50 +170,29 @@ impl TorchMover {
         let storage = copy.storage.bind(py).clone();
         copy.transfer.finish(py)?;
         if is_checked && !std::mem::replace(&mut copy.is_checked, true) {
-            let digest = self.digest(&storage)?;
-            self.witness(block, digest);
+            self.checks.witness(block, &storage, false)?;
         }
         Ok(Some(storage))
     }
 
     /// `block` is about to change, in plain sight.
     pub(super) fn forget_checksum(&mut self, py: Python<'_>, block: u64) -> PyResult<()> {
-        self.confirm_one(py, block)?;
-        self.witnesses.remove(&block);
+        if self.checks.unconfirmed().any(|it| it == block) {
+            self.confirm_one(py, block)?;
+        }
+        self.checks.forget(block);
         Ok(())
-    }
-
-    fn witness(&mut self, block: u64, digest: Digest) {
-        let earlier = self.witnesses.remove(&block);
-        let is_confirmed = earlier.is_some();
-        self.comparisons.extend(earlier.map(|it| [digest.clone(), it.digest]));
-        self.witnesses.insert(block, Witness { digest, is_confirmed });
     }
 
     fn confirm_one(&mut self, py: Python<'_>, block: u64) -> PyResult<()> {
-        let is_due = self.witnesses.get(&block).is_some_and(|it| !it.is_confirmed);
-        if let Some(&place) = self.known.get(&block).filter(|_| is_due && self.is_away(block)) {
-            let digest = self.digest(&storages::over(py, &self.device, place)?)?;
-            self.witness(block, digest);
-        }
-        Ok(())
-    }
-
-    /// A full device has no room for a checksum, and nothing can leave it without one.
-    fn digest(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<Digest> {
-        self.outlet.serving(|| self.pages.digest(storage, bytes_of(storage)?, &self.device))
+        let Some(&place) = self.known.get(&block).filter(|_| self.is_away(block)) else {
+            return Ok(());
+        };
+        self.checks.witness(block, &storages::over(py, &self.device, place)?, false)
     }
 
     fn warm_up(&self, py: Python<'_>) -> PyResult<()> {
         self.outlet.serving(|| self.device.call(py, "prepare", ()).map(drop))
-    }
-
-    fn compare(&mut self, py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<()> {
-        if pairs.is_empty() {
-            return Ok(());
-        }
-        let mismatch = self.outlet.serving(|| checksums::first_mismatch(py, pairs))?;
-        mismatch.map_or(Ok(()), |_| Err(differs(py)))
     }
 
     /// Room for the bytes of `storage` in the tier.
@@ -281,12 +245,12 @@ impl TorchMover {
             let copy = || torch.helper(py, &torch.offload.copy, (target, storage));
             self.timed(py, (Bytes(bytes_of(storage)?), self.uses_host()), copy)?;
             if !self.device.is_cpu {
-                digests.push([self.digest(storage)?, self.digest(target)?]);
+                digests.push([self.checks.digest(storage)?, self.checks.digest(target)?]);
             } else if crate::bytes::checksum(storage)? != crate::bytes::checksum(target)? {
                 return Err(differs(py));
             }
         }
-        self.compare(py, &digests)?;
+        self.checks.compare(py, &digests)?;
         pairs.iter().try_for_each(|[storage, target]| storages::swap(storage, target))
     }
 
@@ -307,7 +271,7 @@ impl TorchMover {
         &mut self,
         py: Python<'py>,
         spares_old: bool,
-    ) -> PyResult<Option<Vec<(Role, Bytes, Bound<'py, PyAny>)>>> {
+    ) -> PyResult<Option<Vec<Movable<'py>>>> {
         let (torch, device) = (bindings(py)?, &self.device.torch_device);
         if self.tier.is_none() || self.outlet.is_sharded.load(Relaxed) {
             return Ok(Some(Vec::new()));
@@ -372,7 +336,8 @@ impl TorchMover {
             let lane: i64 =
                 sending.transfer.0.getattr(py, intern!(py, "stream_id"))?.extract(py)?;
             let device = self.device.clone();
-            let digest = device.on_stream(py, Some(StreamId(lane)), || self.digest(&target))?;
+            let digest =
+                device.on_stream(py, Some(StreamId(lane)), || self.checks.digest(&target))?;
             let version = crate::tensors::version_of(gradient)?;
             Ok::<_, PyErr>((digest, gradient.clone().unbind(), version))
         });
@@ -517,12 +482,9 @@ impl Mover<Torch> for TorchMover {
             if bytes_of(storage)? != away.bytes.0 {
                 return Ok(());
             }
-            let digest = self.digest(storage)?;
             match arrival {
-                Some((arrived, ..)) => self.comparisons.push([arrived, digest]),
-                None => {
-                    drop(self.witnesses.insert(away.block, Witness { digest, is_confirmed: true }))
-                }
+                Some((arrived, ..)) => self.checks.expect(storage, arrived)?,
+                None => self.checks.witness(away.block, storage, true)?,
             }
             storages::swap(storage, target.bind(py))
         })
@@ -589,24 +551,23 @@ impl Mover<Torch> for TorchMover {
             };
             storages::swap(buffer.storage.bind(py), &copy)?;
             self.copies.remove(&block);
-            self.witnesses.remove(&block);
+            self.checks.forget(block);
             buffer.renew_streams(py)
         })
     }
 
     fn confirm(&mut self, will_be_copied: &dyn Fn(u64) -> bool) -> PyResult<()> {
-        let due = Vec::from_iter(self.witnesses.keys().copied().filter(|&it| !will_be_copied(it)));
+        let due = Vec::from_iter(self.checks.unconfirmed().filter(|&it| !will_be_copied(it)));
         Python::attach(|py| due.into_iter().try_for_each(|block| self.confirm_one(py, block)))
     }
 
     fn settle(&mut self, is_final: bool) -> PyResult<()> {
-        let comparisons = std::mem::take(&mut self.comparisons);
         if is_final {
-            (self.witnesses, self.exposed, self.lent) = Default::default();
+            (self.exposed, self.lent) = Default::default();
             self.known.retain(|&block, it| {
                 lowtide_hooks::block_at(it.0).is_some_and(|it| it.serial == block)
             });
         }
-        Python::attach(|py| self.compare(py, &comparisons))
+        Python::attach(|py| self.checks.settle(py, is_final))
     }
 }

@@ -12,8 +12,8 @@ use lowtide_units::Bytes;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::checks::differs;
 use crate::bytes;
-use crate::errors::replay_error;
 use crate::torch::bindings;
 
 pub type SharedShelf = Arc<Mutex<Shelf>>;
@@ -58,7 +58,7 @@ impl Shelved {
         let on_host = torch.helper(py, &torch.offload.allocate, (self.away.bytes.0, "cpu"))?;
         bytes::writing(&on_host, |bytes| locked(&self.shelf).read(&self.place, bytes))??;
         if bytes::checksum(&on_host)? != self.checksum {
-            return Err(replay_error(py, lowtide_text::transfer_differs().into()));
+            return Err(differs(py));
         }
         torch.unseen(py, || storage.call_method1(intern!(py, "resize_"), (self.away.bytes.0,)))?;
         torch.helper(py, &torch.offload.copy, (storage, on_host)).map(drop)
