@@ -3,9 +3,11 @@ memory for CUDA."""
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 import os
+import warnings
 
 import lowtide
 import pytest
@@ -13,6 +15,7 @@ import torch
 from harness import DEVICE, MIB, ON_CPU, Plain, outcome
 from offloading import Net, assert_offloads, in_use, is_offloaded, tight, train
 from torch import optim
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = [
     pytest.mark.skipif(DEVICE == "mps", reason="MPS offloads only saved tensors"),
@@ -98,6 +101,24 @@ def test_a_hook_may_update_weights_behind_autograds_back(tiers):
         return model.state_dict()
 
     Plain(run, None).assert_matches(outcome(run, tight(tiers)))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_gradients_leave_under_pytorchs_checkpoint(is_reentrant, tiers):
+    def run(budget):
+        model = Net(is_tied=False)
+        for layer in model.layers[1:]:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=is_reentrant)
+        train(
+            model,
+            optim.SGD(model.parameters()),
+            budget() if budget else contextlib.nullcontext(),
+            steps=2,
+        )
+        return model.state_dict()
+
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        Plain(run, None).assert_matches(outcome(run, tight(tiers)))
 
 
 def test_a_weight_that_is_written_between_two_uses_is_read_anew(tiers):

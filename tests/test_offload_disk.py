@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import lowtide
+import numpy as np
 import pytest
 import torch
 from offloading import Net, is_offloaded
@@ -42,8 +43,8 @@ plain, expected = train(None)[:2]
 ours, found, model = train(lowtide.Budget("48MiB", disk=sys.argv[1]))
 assert found == expected
 assert ours < plain / 2, (ours, plain)
-files = [it for it in os.scandir("/proc/self/fd") if sys.argv[1] in os.path.realpath(it)]
-assert files and all(it.stat().st_nlink == 0 == it.stat().st_mode & 0o77 for it in files)
+files = [it for it in open("/proc/self/maps") if sys.argv[1] in it]
+assert files and all(it.endswith("(deleted)\\n") for it in files)
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -53,7 +54,7 @@ def test_resident_memory_stays_low_and_a_kill_leaves_nothing(tmp_path):
     assert (done.returncode, done.stderr, os.listdir(tmp_path)) == (-9, "", [])
 
 
-@pytest.mark.parametrize("source", ["file", "mapped file", "array"])
+@pytest.mark.parametrize("source", ["file", "mapped file", "array", "mapped array"])
 def test_loaded_weights_move_unless_numpy_shares_them(source, tmp_path):
     model = Net(is_tied=False)
     expected = {name: it.clone() for name, it in model.state_dict().items()}
@@ -61,11 +62,14 @@ def test_loaded_weights_move_unless_numpy_shares_them(source, tmp_path):
     loaded = torch.load(tmp_path / "weights", mmap=source == "mapped file")
     if source == "array":
         loaded = {name: torch.from_numpy(it.numpy().copy()) for name, it in loaded.items()}
+    if source == "mapped array":
+        np.save(tmp_path / "head.npy", expected["head.weight"])
+        loaded["head.weight"] = torch.from_numpy(np.load(tmp_path / "head.npy", mmap_mode="c"))
     model.load_state_dict(loaded, assign=True)
     del loaded
     with lowtide.Budget("min", disk=tmp_path):
         model().backward()
-    assert is_offloaded(model.head.weight) == (source != "array")
+    assert is_offloaded(model.head.weight) == ("array" not in source)
     assert all(torch.equal(it, expected[name]) for name, it in model.state_dict().items())
 
 
@@ -88,18 +92,16 @@ def test_a_disk_that_refuses_is_an_error_with_the_weights_intact(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_writes_to_its_own_copy(tmp_path):
+def test_a_forked_process_that_reads_a_weight_ends_with_the_reason(tmp_path, capfd):
     model = Net()
     with lowtide.Budget("min", disk=tmp_path):
         model().backward()
-    weight = model.head.weight.detach()
-    first = weight[0, 0].item()
     if (child := os.fork()) == 0:
-        sees = weight[0, 0].item() == first
-        weight[0, 0] = 7
-        os._exit(not sees)
-    assert os.waitpid(child, 0)[1] == 0
-    assert is_offloaded(weight) and weight[0, 0] == first
+        model.head.weight[0, 0].item()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    assert "a forked process has touched" in capfd.readouterr().err
+    assert model.head.weight.isfinite().all()
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a tmpfs")

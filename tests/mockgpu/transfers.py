@@ -106,6 +106,21 @@ def test_too_little_host_memory_is_an_error_with_the_weights_intact(
     )
 
 
+def test_gradients_have_arrived_when_a_late_callback_writes_to_them(trained):
+    """As DDP does, from the hook of the last gradient."""
+    model, budget = trained
+
+    def halve():
+        for weight in model.parameters():
+            weight.grad.data.mul_(0.5)
+
+    engine = torch.autograd.Variable._execution_engine
+    model.layers[1].weight.register_hook(lambda _: engine.queue_callback(halve))
+    with budget:
+        model().backward()
+    assert any(is_offloaded(it.grad) for it in model.parameters())
+
+
 def test_weights_stay_while_a_graph_has_their_addresses():
     limit, model = in_use() + 5 * 2**20, Net()
     graph = torch.cuda.CUDAGraph()

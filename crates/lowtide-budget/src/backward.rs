@@ -286,7 +286,7 @@ pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<()
     }
     let mut done = session.end_event(false);
     if has_completed {
-        done = done.and_then(|()| session.offload_if_short(Bytes::ZERO, Bytes::ZERO));
+        done = done.and_then(|()| session.mend_overshoot());
     }
     let Some(backward) = session.set_backward(None) else { return done };
     let Request { retains_graph, creates_graph, .. } = backward.request;

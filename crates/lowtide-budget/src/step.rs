@@ -314,7 +314,7 @@ impl<B: Backend> Step<B> {
         let reading = self.meter.read()?;
         let peak = reading.peak - self.meter.padding();
         if peak > earlier_peak {
-            *self.budget.learned.offloading.moved_since_peak() = Bytes::ZERO;
+            self.budget.learned.offloading.note_peak();
             let is_updating = matches!(self.iteration, Iteration::Update(_));
             self.totals.note_peak(tape, (settled.above(self.meter.padding()), peak), is_updating);
         }
@@ -597,7 +597,7 @@ impl<B: Backend> Step<B> {
         };
         let is_in_doubt = self.budget.learned.autotuning.is_in_doubt();
         let Budget { judge, learned, .. } = &mut self.budget;
-        let is_mended = judge.overshoot() <= *learned.offloading.moved_since_peak();
+        let is_mended = learned.offloading.has_mended(judge.overshoot());
         let verdict = judge.judge(trace, is_in_doubt, is_whole);
         if is_mended && matches!(verdict, Ok(Some(_))) {
             judge.forgive();

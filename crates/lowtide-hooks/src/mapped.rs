@@ -5,7 +5,6 @@
 //! the page cache, which the system writes out and reuses when it needs the memory.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -21,8 +20,6 @@ const PAUSE: Duration = Duration::from_millis(3);
 
 pub(crate) struct Mapping {
     pages: MmapRaw,
-    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-    file: File,
 }
 
 impl Mapping {
@@ -30,28 +27,30 @@ impl Mapping {
         let file = crate::disk::new_file(folder)?;
         crate::disk::lengthen(folder, &file, Bytes(len))?;
         let pages = MmapRaw::map_raw(&file).map_err(|it| crate::disk::failure(folder, it))?;
-        Ok(Mapping { pages, file })
+        Ok(Mapping { pages })
     }
 
     pub fn address(&self) -> u64 {
         self.pages.as_ptr() as u64
     }
 
-    /// Keeps a forked process's writes from reaching its parent.
-    pub fn make_private(&self) {
+    /// The file goes on changing after a fork, so the new process must not see it at all.
+    pub fn close_to_child(&self) {
         #[cfg(target_os = "linux")]
-        // SAFETY: it replaces this very mapping with one of the same bytes.
+        // SAFETY: it changes only the rights to this very mapping.
         unsafe {
-            let file = std::os::fd::AsRawFd::as_raw_fd(&self.file);
-            let (start, len) = (self.pages.as_mut_ptr().cast(), self.pages.len());
-            let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
-            libc::mmap(start, len, libc::PROT_READ | libc::PROT_WRITE, flags, file, 0);
+            libc::mprotect(self.pages.as_mut_ptr().cast(), self.pages.len(), libc::PROT_NONE);
+            crate::signals::explain_faults();
         }
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        (self.address()..self.address() + self.pages.len() as u64).contains(&address)
     }
 
     fn trim(&self) {
         #[cfg(unix)]
-        // SAFETY: the mapping is shared, so no byte changes. A forked process has no such thread.
+        // SAFETY: the mapping is shared, so no byte changes.
         let _ = unsafe { self.pages.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
     }
 }

@@ -51,6 +51,15 @@ impl DataPtr {
         pointer.context == pointer.data
     }
 
+    /// What frees its bytes. Slices of other storages all have the same.
+    ///
+    /// # Safety
+    /// As below.
+    pub unsafe fn deleter(storage: usize) -> usize {
+        // SAFETY: it is only read.
+        unsafe { &*((storage + OFFSET) as *const DataPtr) }.delete.map_or(0, |it| it as usize)
+    }
+
     /// Makes a storage that only borrows a tier's block its owner.
     ///
     /// # Safety

@@ -22,3 +22,29 @@ pub fn keeping_action<T, E>(signal: i32, change: impl FnOnce() -> Result<T, E>) 
 pub fn keeping_action<T, E>(_: i32, change: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     change()
 }
+
+/// In a forked process, says why it ends if it touches what its parent has on disk.
+#[cfg(target_os = "linux")]
+pub(crate) fn explain_faults() {
+    const WHY: &str = "lowtide: a forked process has touched a tensor that is offloaded to disk, \
+                       which its parent goes on changing\nhelp: clone the tensor before the fork, \
+                       or start the process with the \"spawn\" method\n";
+    extern "C" fn on_fault(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes the facts of the fault, and these calls may be made in a handler.
+        unsafe {
+            let address = (*info).si_addr() as u64;
+            if crate::tiers::TIERS.try_lock().is_some_and(|it| it.is_mapped(address)) {
+                libc::write(libc::STDERR_FILENO, WHY.as_ptr().cast(), WHY.len());
+                libc::_exit(1);
+            }
+            libc::raise(libc::SIGSEGV);
+        }
+    }
+    // SAFETY: zeros are a valid action. It is used once, and the default one then ends the process.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = on_fault as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_RESETHAND;
+        libc::sigaction(libc::SIGSEGV, &action, std::ptr::null_mut());
+    }
+}

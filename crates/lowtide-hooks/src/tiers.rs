@@ -122,9 +122,16 @@ impl Tiers {
         self.chunks.values().filter_map(mapping).collect()
     }
 
+    /// It allocates nothing, since a signal handler asks.
+    pub fn is_mapped(&self, address: u64) -> bool {
+        self.chunks
+            .values()
+            .any(|it| matches!(&it.memory, Memory::Mapped(it) if it.contains(address)))
+    }
+
     pub fn start_child(&mut self) {
         self.is_in_child = true;
-        self.mappings().iter().for_each(|it| it.make_private());
+        self.mappings().iter().for_each(|it| it.close_to_child());
     }
 }
 

@@ -351,7 +351,7 @@ pub(crate) fn hopeless(failure: &BudgetFailure) -> Option<String> {
     let model = case.fixed.above(holders.earlier);
     let room = case.room;
     let is_hopeless = case.is_crowded() && (model > room || holders.earlier <= room / 10);
-    (is_hopeless && failure.offset == Bytes::ZERO).then(|| {
+    (is_hopeless && failure.offset + failure.offloaded.total() == Bytes::ZERO).then(|| {
         format!(
             "no batch is small enough: weights, gradients and optimizer state alone need {model}, \
              of the {room} that the step can have"

@@ -59,6 +59,10 @@ class Transfer:
         self._arrival = self._lane.record_event()
         self._waiting: set[int] = set()
 
+    def extend(self) -> None:
+        """What has been queued on its lane since is part of it."""
+        self._arrival = self._lane.record_event()
+
     def finish(self) -> None:
         """Has the current stream wait, and with it whoever gets the device's memory next."""
         current = torch.cuda.current_stream(self._origin.device)
@@ -74,11 +78,12 @@ def _is_capturing() -> bool:
 
 
 def _is_safe_point(device: torch.device) -> bool:
-    """Custom code may have taken a tensor's address, and be about to launch a kernel on it."""
-    node = C._current_autograd_node()
-    is_custom = isinstance(node, C._FunctionBase) or type(node).__name__ == "CppFunction"
+    """The forward of a custom Function may have taken an address, and be about to launch on it.
+
+    In backward, lowtide is only asked as a node begins, when that fetches its saved tensors.
+    """
     is_in_function = not (C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return not (is_custom or is_in_function or (device.type == "cuda" and _is_capturing()))
+    return not (is_in_function or (device.type == "cuda" and _is_capturing()))
 
 
 class Bindings:

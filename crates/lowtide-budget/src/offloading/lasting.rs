@@ -13,12 +13,15 @@ use crate::session::Session;
 const NOTCHES: u64 = 16;
 /// After a search in vain, the next waits for so many steps, unless memory has grown.
 const STEPS_BETWEEN_SEARCHES: u32 = 64;
+const MOST_RETRIES: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Lessons {
     pub since_peak: Bytes,
     /// The last search found nothing more at these lasting bytes, so many steps ago.
     exhausted: Option<(Bytes, u32)>,
+    /// How often this step has searched all the same.
+    retries: u32,
     /// What a tier has served in the device's place, and for which nothing has left yet.
     owed: Bytes,
     /// The most that the steps since the last move have wanted, and how many they were.
@@ -29,6 +32,8 @@ pub(super) struct Lessons {
     /// So many of them come before anything is brought back. It grows each time.
     patience: u32,
     has_moved_back: bool,
+    /// The iterations in a row that have been forgiven because something left after their peak.
+    pub mended: u32,
 }
 
 impl Lessons {
@@ -61,7 +66,7 @@ pub(crate) fn make_way<B: Backend>(
     let offloading = &mut budget.learned.offloading;
     offloading.traffic.begin_step(standing.link);
     let (lessons, is_away) = (&mut offloading.lasting, standing.held.total() > Bytes::ZERO);
-    (lessons.owed, lessons.since_peak) = Default::default();
+    (lessons.owed, lessons.since_peak, lessons.retries) = Default::default();
     lessons.exhausted.take_if(|(_, steps)| {
         *steps += 1;
         *steps > STEPS_BETWEEN_SEARCHES
@@ -150,14 +155,31 @@ impl<B: Backend> Session<B> {
         let (fixed, offloading) =
             (step.meter().now().above(graph.evictable_bytes()), &step.learned().offloading);
         let owed = offloading.lasting.owed;
-        let cannot_fit = fixed + sure > utmost || step.is_over_budget() || owed > Bytes::ZERO;
-        if !(offloading.is_on || cannot_fit) || sure > step.judge().shown(utmost) {
+        // Most of what a step leaves free below its limit is only a precaution.
+        let is_stuck = fixed + sure > utmost + step.judge().ceiling()?.above(utmost) / 4 * 3;
+        let cannot_fit = is_stuck || step.is_over_budget() || owed > Bytes::ZERO;
+        let is_hopeless = sure > step.judge().shown(utmost);
+        if !offloading.is_on && (is_hopeless || !cannot_fit) {
             return None;
         }
         let wanted = fixed + need + self.policy().comfort();
-        let most = &mut self.offloading()?.lasting.most_wanted;
-        most.raise_to(wanted);
+        let may_have_more = is_stuck && offloading.is_on && self.in_backward();
+        let lessons = &mut self.offloading()?.lasting;
+        lessons.most_wanted.raise_to(wanted);
+        // Gradients may have taken the place of what was in use at the last search.
+        if may_have_more && lessons.retries < MOST_RETRIES && lessons.exhausted.take().is_some() {
+            lessons.retries += 1;
+        }
         Some(wanted.above(target).max(owed)).filter(|&short| short > Bytes::ZERO)
+    }
+
+    /// A backward is over. If it has passed the limit, as much leaves as would have prevented that.
+    pub(crate) fn mend_overshoot(&mut self) -> Done<(), B> {
+        self.offload_if_short(Bytes::ZERO, Bytes::ZERO)?;
+        let step = self.step.as_ref().filter(|step| step.learned().offloading.is_on);
+        let left =
+            step.map(|it| it.judge().overshoot().above(it.learned().offloading.lasting.since_peak));
+        left.filter(|&it| it > Bytes::ZERO).map_or(Ok(()), |it| self.move_lasting(it).map(drop))
     }
 
     /// Returns how much has left, unless nothing may at this moment.

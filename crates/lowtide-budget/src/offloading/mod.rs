@@ -20,11 +20,14 @@ use lowtide_units::Bytes;
 pub(crate) use lasting::make_way;
 pub use lasting::may_spill;
 pub use saved::{send_gradient, sends_gradients};
-pub use traffic::{before_write, fetch, note_blocking, release};
+pub use traffic::{before_write, fetch, finish_sends, note_blocking, release};
 pub use update::{Update, UpdateSizes};
 
 use crate::error::Done;
 use crate::session::Session;
+
+/// Gradients leave anew in each step, so their leaving cannot excuse one step after another.
+const MOST_MENDED: u32 = 3;
 
 /// What a budget knows of its offloading.
 #[derive(Default)]
@@ -48,9 +51,16 @@ impl Lessons {
         self.traffic.slack
     }
 
-    /// What has left since the step's peak, and could have left before it.
-    pub fn moved_since_peak(&mut self) -> &mut Bytes {
-        &mut self.lasting.since_peak
+    /// The step has reached a new peak.
+    pub fn note_peak(&mut self) {
+        self.lasting.since_peak = Bytes::ZERO;
+    }
+
+    /// Whether enough has left since the peak for the next iteration not to have this `overshoot`.
+    pub fn has_mended(&mut self, overshoot: Bytes) -> bool {
+        let lasting::Lessons { since_peak, mended, .. } = &mut self.lasting;
+        *mended = if overshoot == Bytes::ZERO { 0 } else { *mended + 1 };
+        overshoot <= *since_peak && *mended <= MOST_MENDED
     }
 }
 

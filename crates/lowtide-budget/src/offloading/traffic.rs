@@ -209,6 +209,11 @@ pub fn before_write<B: Backend>(session: &mut Session<B>, away: Away) -> Done<()
     session.transfer(|mover, offloading| offloading.traffic.forget(mover, away.block))
 }
 
+/// Has kernels wait for all that is on its way out.
+pub fn finish_sends<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    session.transfer(|mover, offloading| offloading.traffic.finish_sends(mover, Bytes::ZERO))
+}
+
 /// Kernels have waited for so many bytes that were not prefetched.
 pub fn note_blocking<B: Backend>(session: &mut Session<B>, bytes: Bytes) {
     session.offloading().into_iter().for_each(|it| it.traffic.timeline.block(bytes));

@@ -1,7 +1,7 @@
 //! Tells the session of each gradient as autograd finishes it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lowtide_budget::offloading;
 use lowtide_units::Bytes;
@@ -19,12 +19,28 @@ use crate::torch::bindings;
 struct Finished {
     shared: Arc<SharedSession>,
     leaf: Py<PyAny>,
+    /// Some hook of this backward has run.
+    has_begun: Arc<AtomicBool>,
+}
+
+/// Runs at the end of backward, before DDP writes its buckets into the gradients.
+#[pyclass(frozen, module = "lowtide._native")]
+struct AllFinished(Arc<SharedSession>);
+
+#[pymethods]
+impl AllFinished {
+    fn __call__(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, offloading::finish_sends)
+    }
 }
 
 #[pymethods]
 impl Finished {
     fn __call__(&self, _results: &Bound<'_, PyAny>, given: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, torch) = (given.py(), bindings(given.py())?);
+        if !self.has_begun.swap(true, Relaxed) {
+            torch.queue_callback.call1(py, (AllFinished(self.shared.clone()),))?;
+        }
         let found = torch.helper(py, &torch.offload.movable_gradient, (&self.leaf, given))?;
         let Some((gradient, storage)) = found.extract::<Option<(Bound<PyAny>, Bound<PyAny>)>>()?
         else {
@@ -60,7 +76,7 @@ impl GradientHooks {
         graph: &AutogradGraph<'_>,
         (sends, spares_old): (bool, bool),
     ) -> PyResult<Vec<Py<PyAny>>> {
-        let mut new_leaves = Vec::new();
+        let (mut new_leaves, has_begun) = (Vec::new(), Arc::<AtomicBool>::default());
         let nodes = graph.nodes.iter().zip(&graph.objects);
         for (_, node) in nodes.filter(|it| it.0.name.ends_with("AccumulateGrad")) {
             let py = node.py();
@@ -68,7 +84,11 @@ impl GradientHooks {
             let is_new = attribute_of(&leaf, intern!(py, "grad"))?.is_none();
             new_leaves.extend(is_new.then(|| leaf.clone().unbind()));
             if sends && (is_new || !spares_old) {
-                let hook = Finished { shared: shared.clone(), leaf: leaf.unbind() };
+                let hook = Finished {
+                    shared: shared.clone(),
+                    leaf: leaf.unbind(),
+                    has_begun: has_begun.clone(),
+                };
                 self.0.push(node.call_method1(intern!(py, "register_hook"), (hook,))?.unbind());
             }
         }

@@ -338,6 +338,7 @@ impl TorchMover {
             let device = self.device.clone();
             let digest =
                 device.on_stream(py, Some(StreamId(lane)), || self.checks.digest(&target))?;
+            torch.helper(py, &sending.transfer.0.getattr(py, intern!(py, "extend"))?, ())?;
             let version = crate::tensors::version_of(gradient)?;
             Ok::<_, PyErr>((digest, gradient.clone().unbind(), version))
         });

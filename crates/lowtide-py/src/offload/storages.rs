@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use lowtide_hooks::{Block, DataPtr, Tier};
 use lowtide_text::Obstacle;
@@ -11,10 +11,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::devices::Device;
-use crate::tensors::bytes_of;
+use crate::tensors::{bytes_of, slice_of};
 use crate::torch::bindings;
 
 static IS_RECOGNISED: AtomicBool = AtomicBool::new(false);
+static SLICE_DELETER: AtomicUsize = AtomicUsize::new(0);
 
 /// Looks for the pointer in `probe`, a new CPU storage. Nothing is moved unless it is found.
 #[pyfunction]
@@ -22,6 +23,12 @@ pub fn recognise_storages(probe: &Bound<'_, PyAny>) -> PyResult<bool> {
     // SAFETY: `probe` keeps its storage alive.
     let is_found = unsafe { DataPtr::is_recognised(implementation(probe)?, address_of(probe)?) };
     IS_RECOGNISED.store(is_found, Relaxed);
+    let slice = probe.get_item(slice_of(probe.py(), 0..1)?)?;
+    // SAFETY: likewise, and the pointer has been found.
+    SLICE_DELETER.store(
+        if is_found { unsafe { DataPtr::deleter(implementation(&slice)?) } } else { 0 },
+        Relaxed,
+    );
     Ok(is_found)
 }
 
@@ -58,12 +65,14 @@ pub fn skew_of(storage: &Bound<'_, PyAny>) -> PyResult<u8> {
     Ok((address_of(storage)? % 64) as u8)
 }
 
-/// Whether nothing but the storage owns its bytes, unless that is one of these `files`.
+/// Whether nothing but the storage owns its bytes, or it is a slice of one of these `files`, as
+/// loaders make them. Any other owner, such as NumPy, may go on using them.
 pub fn owns_bytes(storage: &Bound<'_, PyAny>, files: &[Range<usize>]) -> PyResult<bool> {
-    let address = address_of(storage)?;
+    let (address, own) = (address_of(storage)?, implementation(storage)?);
     // SAFETY: it is alive, and storages are recognised if anything is to be moved.
-    let is_allocated = unsafe { DataPtr::is_allocated(implementation(storage)?) };
-    Ok(is_allocated || files.iter().any(|it| it.contains(&address)))
+    let (is_allocated, deleter) = unsafe { (DataPtr::is_allocated(own), DataPtr::deleter(own)) };
+    let is_slice = deleter == SLICE_DELETER.load(Relaxed);
+    Ok(is_allocated || (is_slice && files.iter().any(|it| it.contains(&address))))
 }
 
 /// `old` has the former memory of a storage that [owned](owns_bytes) it, and is about to go.
