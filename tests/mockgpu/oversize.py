@@ -35,6 +35,12 @@ def moved_to_the_card():
         return layers().to_empty(device="cpu").cuda()
 
 
+# This comes first, since a run serves its process to the end.
+def test_without_run_it_does_not_load():
+    with pytest.raises(torch.OutOfMemoryError):
+        built_on_the_card()
+
+
 @pytest.mark.parametrize("load", [built_on_the_card, moved_to_the_card])
 def test_a_model_loads_trains_and_evaluates_under_run(load, capsys):
     run = Run(Options(None, None, None, None, inexact=False, audit=False, report=None, force=False))
@@ -52,11 +58,6 @@ def test_a_model_loads_trains_and_evaluates_under_run(load, capsys):
     summary = capsys.readouterr().err
     assert "3 steps on cuda:0" in summary and "GiB in host memory" in summary
     assert summary.count("now live in host memory") == 1 and "FAILED" not in summary
-
-
-def test_without_run_it_does_not_load():
-    with pytest.raises(torch.OutOfMemoryError):
-        built_on_the_card()
 
 
 @pytest.mark.parametrize(("rows", "least", "most"), [(256, 0.5, 10), (8192, 0, 0.05)])

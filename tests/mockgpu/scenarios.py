@@ -142,7 +142,7 @@ def test_auto_completes_where_the_plain_step_runs_out_of_memory():
 def test_the_devices_own_out_of_memory_error_becomes_a_budget_error():
     set_capacity(2**29)
     with pytest.raises(lowtide.BudgetError, match="the device ran out of memory") as caught:
-        train(lowtide.Budget("12GiB"))
+        train(lowtide.Budget("12GiB", host=0))
     assert caught.value.floor_is_lower_bound
 
 

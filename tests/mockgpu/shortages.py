@@ -54,9 +54,9 @@ def stack(layers):
     return nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(layers)))
 
 
-def train(way, model, loss_of, optimizer=None, limit=None, exact=True):
+def train(way, model, loss_of, optimizer=None, limit=None, exact=True, host=0):
     """Two steps. Returns the class and the text of the error, if there is one."""
-    budget = lowtide.Budget(limit, exact=exact)
+    budget = lowtide.Budget(limit, exact=exact, host=host)
     torch.cuda.empty_cache()
     try:
         with budget.attach(model) if way == "attached" else contextlib.nullcontext():
@@ -167,17 +167,22 @@ def test_a_smaller_batch_is_estimated():
 def test_an_optimizers_temporaries(way):
     model, x = stack(14), torch.ones(8, 4096)
 
-    def attempt(**options):
-        optimizer = torch.optim.AdamW(model.parameters(), **options)
-        return train(way, model, lambda: model(x).sum(), optimizer)
+    class Own(torch.optim.AdamW):
+        """Only PyTorch's own `step` is given shorter lists."""
 
-    attempt(fused=True)
+        def step(self):
+            super().step()
+
+    def attempt(kind=Own, **options):
+        return train(way, model, lambda: model(x).sum(), kind(model.parameters(), **options))
+
+    assert attempt(torch.optim.AdamW) is None
     gc.collect()
     before = torch.cuda.memory_allocated()
     kind, text = attempt()
     assert torch.cuda.memory_allocated() == before
     assert kind is torch.OutOfMemoryError
-    assert f"optimizer step (AdamW): cuda:0 refused 64.0 MiB\n  at {__file__}:" in text
+    assert f"optimizer step (Own): cuda:0 refused 64.0 MiB\n  at {__file__}:" in text
     shares = [held(text, it) / MIB for it in ("weights", "gradients", "optimizer state")]
     assert shares == pytest.approx([896, 896, 1792], rel=0.01)
     assert held(text, "workspace and temporaries") > 400 * MIB
@@ -190,11 +195,14 @@ def test_an_optimizers_temporaries(way):
 def test_state_that_cannot_fit(way):
     model, x = stack(24), torch.ones(8, 4096)
     _, text = train(way, model, lambda: model(x).sum(), torch.optim.AdamW(model.parameters()))
-    assert "need 6.0" in text and "LoRA" in text and "Adafactor" in first_help(text)
+    assert "need 6.0" in text and "LoRA" in text and "Adafactor" in text
+    assert "host=" in first_help(text)
     assert not re.search("fused=|foreach|smaller batch|expandable", text)
     assert (
         train(way, model, lambda: model(x).sum(), torch.optim.Adafactor(model.parameters())) is None
     )
+    adam = torch.optim.AdamW(model.parameters())
+    assert train(way, model, lambda: model(x).sum(), adam, host="8GiB") is None
 
 
 def test_an_optimizer_without_those_options_is_not_offered_them():

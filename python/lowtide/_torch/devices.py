@@ -134,7 +134,9 @@ def _sampling(read: Callable[[], int]) -> Meter:
 def _sees_allocations(watch: Meter, device: torch.device) -> bool:
     before, _ = watch()
     probe = torch.empty(KIB, dtype=torch.uint8, device=device)
-    return watch()[1] >= before + len(probe)
+    # A model can fill the device to its last byte as it loads. The hook has then seen the refusal.
+    is_spilled = _native.offload.is_offloaded(storages.address_of(probe.untyped_storage()))
+    return is_spilled or watch()[1] >= before + len(probe)
 
 
 class Cpu(Device):
