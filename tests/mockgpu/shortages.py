@@ -167,22 +167,19 @@ def test_a_smaller_batch_is_estimated():
 def test_an_optimizers_temporaries(way):
     model, x = stack(14), torch.ones(8, 4096)
 
-    class Own(torch.optim.AdamW):
-        """Only PyTorch's own `step` is given shorter lists."""
+    def attempt(**options):
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        return train(way, model, lambda: model(x).sum(), optimizer)
 
-        def step(self):
-            super().step()
-
-    def attempt(kind=Own, **options):
-        return train(way, model, lambda: model(x).sum(), kind(model.parameters(), **options))
-
-    assert attempt(torch.optim.AdamW) is None
+    assert attempt() is None
+    # With a transposed weight in it, the optimizer's list cannot be shortened.
+    model[0].weight.data = model[0].weight.data.t()
     gc.collect()
     before = torch.cuda.memory_allocated()
     kind, text = attempt()
     assert torch.cuda.memory_allocated() == before
     assert kind is torch.OutOfMemoryError
-    assert f"optimizer step (Own): cuda:0 refused 64.0 MiB\n  at {__file__}:" in text
+    assert f"optimizer step (AdamW): cuda:0 refused 64.0 MiB\n  at {__file__}:" in text
     shares = [held(text, it) / MIB for it in ("weights", "gradients", "optimizer state")]
     assert shares == pytest.approx([896, 896, 1792], rel=0.01)
     assert held(text, "workspace and temporaries") > 400 * MIB
