@@ -348,7 +348,7 @@ def test_an_impossible_limit_raises_with_a_floor_that_works(kind):
             optimizer.step()
 
     with pytest.raises(lowtide.BudgetError) as caught:
-        step(lowtide.Budget(**{kind: "1MiB"}))
+        step(lowtide.Budget(**{kind: "1MiB"}, host=0))
     floor, message = caught.value.floor_bytes, str(caught.value)
     assert isinstance(caught.value, torch.OutOfMemoryError)
     assert not caught.value.floor_is_lower_bound
@@ -360,8 +360,8 @@ def test_an_impossible_limit_raises_with_a_floor_that_works(kind):
     with pytest.raises(lowtide.BudgetError):
         # An accelerator's floor includes a margin for the allocator's rounding.
         margin = 0 if x.is_cpu else devices.require(x.device).jitter
-        step(lowtide.Budget(**{kind: floor - margin - MIB}))
-    enough = lowtide.Budget(**{kind: floor})
+        step(lowtide.Budget(**{kind: floor - margin - MIB}, host=0))
+    enough = lowtide.Budget(**{kind: floor}, host=0)
     for _ in range(2):
         step(enough)
         assert enough.last.peak_bytes <= floor

@@ -213,6 +213,13 @@ def test_without_a_tier_the_error_names_one():
         model().backward()
 
 
+def test_an_error_does_not_take_offloaded_weights_for_small(tiers):
+    model = Net()
+    with pytest.raises(lowtide.BudgetError) as caught, lowtide.Budget("64KiB", **tiers):
+        model().backward()
+    assert "offloaded besides" in str(caught.value) and "take only" not in str(caught.value)
+
+
 def test_the_report_shows_the_tiers(tiers):
     budget = tight(tiers)
     model, budget = Net(), budget()

@@ -331,7 +331,9 @@ impl Case<'_> {
                 )
             }));
         }
+        // The weights that have left the device are not among the holders.
         if frozen < usable
+            && self.failure.offloaded.total() == Bytes::ZERO
             && self.gradients > holders.weights / 10
             && self.gradients > self.room / 20
         {
