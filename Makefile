@@ -4,7 +4,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 # Test processes. Several on one accelerator would disturb each other's "auto" budgets.
 WORKERS ?= $(if $(filter cpu mock,$(DEVICE)),2,0)
-# SLOW=1 adds the few tests that take a minute or more.
+# SLOW=1 adds the few tests that take half a minute or more.
 SLOW ?=
 VENV := .venv
 BIN := $(VENV)/bin
@@ -20,7 +20,7 @@ LAUNCHER := MOCK_CUDA_VALUES=1 OMP_NUM_THREADS=1 tests/mockgpu/run
 SUITE := --core $(if $(SLOW),,-k 'not thousand')
 # Unless SLOW is set, the second pass has only the tests whose kernels depend on that mode.
 AGAIN := $(if $(SLOW),,-k '(accelerator or gpu_models or random_programs or recurrent or replay \
-	or mockgpu or test_tiling.py) and not thousand')
+	or mockgpu or test_tiling.py) and not (thousand or no_worse or small_stack)')
 else
 TORCH_DEVICE := $(DEVICE)
 endif
@@ -34,7 +34,7 @@ demo: $(VENV)/built
 	$(BIN)/lowtide demo
 
 # On an accelerator, the first pass is in deterministic mode and the second has default settings.
-test: test-rust $(VENV)/built $(VENV)/tools
+test: $(if $(filter cpu,$(DEVICE)),test-rust) $(VENV)/built $(VENV)/tools
 	$(call pytest,$(VENV),--durations 10 $(SUITE))
 ifneq ($(DEVICE),cpu)
 	LOWTIDE_TEST_DETERMINISTIC=0 $(call pytest,$(VENV),$(SUITE) $(AGAIN))

@@ -30,7 +30,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "cpu(*devices): runs on the CPU in place of these, or of any"
     )
-    config.addinivalue_line("markers", "slow: takes about a minute or more, so CI leaves it out")
+    config.addinivalue_line("markers", "slow: takes half a minute or more, so CI leaves it out")
     for pattern in MOCK_ONLY if ON_MOCK else []:
         config.addinivalue_line("python_files", pattern)
     if IS_DETERMINISTIC:

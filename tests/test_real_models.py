@@ -27,7 +27,10 @@ def workload(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(it, marks=[pytest.mark.slow] * (it in ("gpt2", "minilm"))) for it in WORKLOADS],
+    [
+        pytest.param(it, marks=[pytest.mark.slow] * (it in ("gpt2", "minilm", "resnet50")))
+        for it in WORKLOADS
+    ],
 )
 def test_a_workload_holds_the_every_block_peak_from_its_first_step(name):
     work = workload(name)
