@@ -213,10 +213,13 @@ def test_without_a_tier_the_error_names_one():
         model().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*passed its limit")
 def test_an_error_does_not_take_offloaded_weights_for_small(tiers):
-    model = Net()
-    with pytest.raises(lowtide.BudgetError) as caught, lowtide.Budget("64KiB", **tiers):
-        model().backward()
+    model, budget = Net(), lowtide.Budget("64KiB", **tiers)
+    with pytest.raises(lowtide.BudgetError) as caught:
+        for _ in range(2):
+            with budget:
+                model().backward()
     assert "offloaded besides" in str(caught.value) and "take only" not in str(caught.value)
 
 

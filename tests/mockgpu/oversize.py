@@ -73,3 +73,18 @@ def test_long_products_hide_the_streaming_of_frozen_weights(rows, least, most, m
     seconds = 2 * 48 * 2 * rows * 2048**2 / 13.6e12
     assert least < budget.last.wait_seconds / seconds < most
     assert budget.last.host_bytes >= 768 * MIB
+
+
+def test_min_does_not_fetch_a_whole_residual_stream_at_once():
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
+    model, x = built_on_the_card().requires_grad_(False), torch.ones(4096, 2048, device="cuda")
+    budget = lowtide.Budget("min", host="16GiB")
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        with budget:
+            hidden = x.requires_grad_()
+            for layer in model:
+                hidden = hidden + layer(hidden.sin()).cos()
+            hidden.sum().backward()
+    # The 48 layers' results take 32 MiB each.
+    assert torch.cuda.max_memory_allocated() < 24 * 32 * MIB

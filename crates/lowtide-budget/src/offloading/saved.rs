@@ -117,10 +117,11 @@ impl<B: Backend> Session<B> {
             standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
         };
         let is_wanted = match self.tape.store().is_root(id) {
-            true => wants_lowest || offloading.saved.sends_roots || is_faster(),
+            // Replaying a cheap chain, such as a residual sum, would fetch all its inputs at once.
+            _ if wants_lowest => true,
+            true => offloading.saved.sends_roots || is_faster(),
             false => {
-                (wants_lowest || offloading.saved.sends_all || is_faster())
-                    && self.is_worth_moving(id, standing)
+                (offloading.saved.sends_all || is_faster()) && self.is_worth_moving(id, standing)
             }
         };
         if is_wanted { self.send(id, true).map(drop) } else { Ok(()) }

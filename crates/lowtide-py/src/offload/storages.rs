@@ -24,8 +24,8 @@ pub fn recognise_storages(probe: &Bound<'_, PyAny>) -> PyResult<bool> {
     let is_found = unsafe { DataPtr::is_recognised(implementation(probe)?, address_of(probe)?) };
     IS_RECOGNISED.store(is_found, Relaxed);
     let slice = probe.get_item(slice_of(probe.py(), 0..1)?)?;
-    // SAFETY: likewise, and the pointer has been found.
     SLICE_DELETER.store(
+        // SAFETY: likewise, and the pointer has been found.
         if is_found { unsafe { DataPtr::deleter(implementation(&slice)?) } } else { 0 },
         Relaxed,
     );
