@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import lowtide
 import pytest
@@ -9,6 +10,7 @@ import torch
 from lowtide._run.script import Options, Run
 from lowtide._torch import devices
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 MIB = 2**20
 
@@ -42,7 +44,7 @@ def test_without_run_it_does_not_load():
 
 
 @pytest.mark.parametrize("load", [built_on_the_card, moved_to_the_card])
-def test_a_model_loads_trains_and_evaluates_under_run(load, capsys):
+def test_a_model_loads_trains_and_evaluates_under_run(load, capfd):
     run = Run(Options(None, None, None, None, inexact=False, audit=False, report=None, force=False))
     run.attach()
     model = load()
@@ -55,7 +57,8 @@ def test_a_model_loads_trains_and_evaluates_under_run(load, capsys):
         with torch.no_grad():
             assert model(torch.ones(256, 2048, device="cuda")).is_cuda
     run.finish()
-    summary = capsys.readouterr().err
+    summary = capfd.readouterr().err
+    assert "mapping failed" not in summary
     assert "3 steps on cuda:0" in summary and "GiB in host memory" in summary
     assert summary.count("now live in host memory") == 1 and "FAILED" not in summary
 
@@ -75,10 +78,11 @@ def test_long_products_hide_the_streaming_of_frozen_weights(rows, least, most, m
     assert budget.last.host_bytes >= 768 * MIB
 
 
-def test_min_does_not_fetch_a_whole_residual_stream_at_once():
+@pytest.mark.parametrize("limit", ["min", "700MiB"])
+def test_a_residual_stream_is_not_fetched_all_at_once(limit):
     ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
     model, x = built_on_the_card().requires_grad_(False), torch.ones(4096, 2048, device="cuda")
-    budget = lowtide.Budget("min", host="16GiB")
+    budget = lowtide.Budget(limit, host="16GiB")
     for _ in range(3):
         torch.cuda.reset_peak_memory_stats()
         with budget:
@@ -87,4 +91,24 @@ def test_min_does_not_fetch_a_whole_residual_stream_at_once():
                 hidden = hidden + layer(hidden.sin()).cos()
             hidden.sum().backward()
     # The 48 layers' results take 32 MiB each.
-    assert torch.cuda.max_memory_allocated() < 24 * 32 * MIB
+    assert torch.cuda.max_memory_allocated() < 22 * 32 * MIB
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_the_first_step_makes_room_for_a_tied_table_behind_a_checkpoint(use_reentrant):
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
+    model, table = built_on_the_card()[:24], nn.Embedding(16384, 2048, device="cuda")
+    ids = torch.zeros(256, dtype=torch.long, device="cuda")
+
+    def step():
+        with lowtide.Budget("640MiB"):
+            torch.cuda.reset_peak_memory_stats()
+            hidden = table(ids)
+            for layer in model:
+                hidden = checkpoint(nn.Sequential(nn.GELU(), layer), hidden, use_reentrant=use_reentrant)
+            (hidden @ table.weight.T).sum().backward()
+
+    # A new thread numbers its nodes from 0, as autograd's does.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(step).result()
+    assert torch.cuda.max_memory_allocated() <= 640 * MIB

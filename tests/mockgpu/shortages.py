@@ -202,6 +202,17 @@ def test_state_that_cannot_fit(way):
     assert train(way, model, lambda: model(x).sum(), adam, host="8GiB") is None
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_state_that_the_host_cannot_take_either_is_refused_before_the_update(way):
+    model, x = stack(40), torch.ones(8, 4096)
+    adam = torch.optim.AdamW(model.parameters())
+    kind, text = train(way, model, lambda: model(x).sum(), adam, host="3GiB")
+    assert kind is lowtide.BudgetError and not adam.state
+    assert "within host=3.00 GiB" in text and "are untouched" in text
+    assert "more room for offloading" in first_help(text)
+    assert not re.search("fused=|try Budget", text)
+
+
 def test_an_optimizer_without_those_options_is_not_offered_them():
     class Greedy(torch.optim.Optimizer):
         def step(self, closure):

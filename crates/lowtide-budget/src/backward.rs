@@ -86,6 +86,7 @@ pub fn begin<B: Backend>(
         handle,
         whole_from,
         replayed,
+        first_nested: session.tape.saved().next_id(),
     }));
     session.tape.reclaim_live();
     ended?;
@@ -116,6 +117,11 @@ pub fn unpack<B: Backend>(
     match session.backward() {
         Some(backward) if is_at_hand && backward.node == Some(handle.node) => {
             session.tape.saved_mut().mark_unpacked(id);
+        }
+        // Autograd's thread numbers its nodes from 0, so the forecast would take them for others.
+        Some(backward) if id >= backward.first_nested => {
+            let segment = backward.forecast.at_unknown_node(saves);
+            serve(session, id, Some(handle.node), segment)?;
         }
         Some(backward) => {
             let running = if backward.forecast.knows_nodes() { running()? } else { None };
@@ -201,7 +207,7 @@ fn serve<B: Backend>(
             session.tape.lend(value, may_follow);
         }
     }
-    needs.iter().try_for_each(|&value| session.fetch_saved(value).map(drop))?;
+    needs.iter().try_for_each(|&value| session.fetch_saved(value))?;
     if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
         let store = session.tape.store();
         let values = handles.iter().filter_map(|it| it.value.or_else(|| store.value_at(it.key?)));

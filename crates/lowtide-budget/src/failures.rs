@@ -2,7 +2,7 @@
 
 use lowtide_tape::{Backend, Tape, Work};
 use lowtide_text::{
-    BudgetFailure, Census, Floor, Limit, LimitKind, Note, Offloaded, Refusal, Stage,
+    BudgetFailure, Census, Floor, Limit, LimitKind, Note, Obstacle, Offloaded, Refusal, Stage,
 };
 use lowtide_units::Bytes;
 
@@ -61,6 +61,12 @@ impl Shortage {
     pub fn before_update(terms: Terms, (now, total): (Bytes, Bytes), notes: Vec<Note>) -> Shortage {
         let floor = Floor { bytes: total.above(terms.offset), is_lower_bound: true };
         Shortage { floor, notes, ..Shortage::in_update(terms, now, Bytes::ZERO) }
+    }
+
+    /// Why a tier could not help.
+    pub fn note_obstacle(&mut self, obstacle: Obstacle) {
+        self.notes.retain(|note| !matches!(note, Note::NotOffloaded(_)));
+        self.notes.push(Note::NotOffloaded(obstacle));
     }
 
     /// The device's name.

@@ -144,26 +144,32 @@ impl Forecast {
 
     /// The nodes before the first unpack.
     pub fn opening(&self) -> Segment {
-        self.segment(0, 0)
+        self.segment(0, 0, None)
     }
 
     /// From the node `running`, which unpacks what the node `saver` saved, up to the next unpack.
     pub fn at_unpack(&self, running: Option<u64>, saver: u64, saves: NodeSaves) -> Segment {
         let running = running.unwrap_or(saver);
         let Some(&first) = self.by_sequence.get(&running) else {
-            let growth = Derivative::unknown_growth(saves.largest) + saves.hint + self.workspace;
-            let work = Digest::of(saves);
-            return Segment { work, growth, gradients: Bytes::ZERO, may_autotune: true };
+            return self.at_unknown_node(saves);
         };
-        let segment = self.segment(first, 1);
-        // PyTorch's checkpoint unpacks its inputs from a node deep inside it, and runs again.
+        // PyTorch's checkpoint unpacks its inputs from a node deep inside it, and runs again. They
+        // count as saved by the node before it, whose own unpack then begins no segment.
+        let segment = self.segment(first, 1, self.by_sequence.get(&saver).copied());
         let repeated = if running == saver { Bytes::ZERO } else { saves.hint };
         Segment { growth: segment.growth + repeated, ..segment }
     }
 
-    fn segment(&self, first: usize, at_least: usize) -> Segment {
+    /// From a node that is not in the graph that was read.
+    pub fn at_unknown_node(&self, saves: NodeSaves) -> Segment {
+        let growth = Derivative::unknown_growth(saves.largest) + saves.hint + self.workspace;
+        Segment { work: Digest::of(saves), growth, gradients: Bytes::ZERO, may_autotune: true }
+    }
+
+    fn segment(&self, first: usize, at_least: usize, served: Option<usize>) -> Segment {
         let visits = &self.visits[first..];
         let count = at_least + visits[at_least..].iter().take_while(|visit| !visit.unpacks).count();
+        let count = count + usize::from(served == Some(first + count));
         let gradients = visits.first().map_or(Bytes::ZERO, |visit| visit.live_before);
         let visits = visits[..count].iter();
         let peak = visits.clone().map(|visit| visit.peak).max().unwrap_or_default();

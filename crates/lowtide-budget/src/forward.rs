@@ -294,7 +294,8 @@ impl PendingOp {
         if results.is_empty() || burden > SMALL_ROOT.max(bytes * 2) || ends_trail {
             return Ok(());
         }
-        let recipe = Recipe { call, site: intent.site, is_autotuned: intent.search == Search::Yes };
+        let Intent { site, is_lookup, .. } = intent;
+        let recipe = Recipe { call, site, is_lookup, is_autotuned: intent.search == Search::Yes };
         let op = session.tape.add_op(op, recipe, intent.is_uninitialized);
         if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
             tracer.add_op(session.tape.store(), op);

@@ -98,6 +98,7 @@ pub struct Intent {
     pub(crate) values: Values,
     pub(crate) returns_fresh: bool,
     pub(crate) is_data_dependent: bool,
+    pub(crate) is_lookup: bool,
     /// The sequence number of the newest autograd node, or 0 if it was not asked for.
     pub(crate) node: u64,
     /// It runs inside a custom Function, on a device where a checksum can be read at once.
@@ -220,6 +221,7 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
         is_uninitialized: rule.replay == Replay::Uninitialized,
         returns_fresh: rule.returns_fresh,
         is_data_dependent: rule.data_dependent,
+        is_lookup: rule.class == OpClass::Lookup,
         is_compiled: facts.is_compiled,
         custom: facts.custom,
         search: if benchmarks { Search::Yes } else { Search::No },

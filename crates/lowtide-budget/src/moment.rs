@@ -71,7 +71,8 @@ impl Moment {
             false => Bytes::ZERO,
         };
         holders.state = if_whole(&mut old, census.state);
-        if census.gradients > census.trained / 2 {
+        // Before an update, few may be left because the others have been offloaded.
+        if census.gradients > census.trained / 2 || (is_of_now && self.stage == Stage::Update) {
             holders.gradients = if_whole(&mut old, census.gradients);
         }
         holders.earlier = old;

@@ -28,6 +28,8 @@ pub(crate) struct Backward {
     /// The first position of the checkpoint region that was last replayed in one go.
     pub whole_from: Option<Position>,
     pub replayed: Vec<ValueId>,
+    /// Handles from this one on were packed inside it, as by a reentrant checkpoint.
+    pub first_nested: HandleId,
 }
 
 impl Phase {

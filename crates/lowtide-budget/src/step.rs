@@ -646,7 +646,7 @@ impl<B: Backend> Step<B> {
             Stage::Update if shortfall == Shortfall::Step => Stage::Forward,
             stage => stage,
         };
-        let (terms, notes) = (self.terms(), self.tiling.with_note(self.totals.notes()));
+        let (terms, notes) = (self.terms(), self.totals.notes(&self.tiling));
         let inexact_floor = match shortfall {
             Shortfall::Step if self.is_exact() && !self.tiling.has_untileable => {
                 self.judge().inexact_floor(self.tracer().map(Tracer::trace)).map_err(Error::Plan)?
@@ -689,12 +689,10 @@ impl<B: Backend> Step<B> {
             learned.peak = self.totals.peak(tape);
         }
         let quantized = self.quantizer.as_ref().map(|it| it.summary(tape.backend()));
-        let tiled = self.tiling.tiled();
         let written = learned.offloading.charge_update();
         let transfers = (*learned.offloading.timeline(), written);
-        let (mut summary, costs) =
-            self.totals.summary(&self.device, judge, peak, (quantized, tiled), transfers);
-        summary.notes = self.tiling.with_note(summary.notes);
+        let (summary, costs) =
+            self.totals.summary(&self.device, judge, peak, (quantized, &self.tiling), transfers);
         let outcome = (summary, learned.peak.clone());
         let (evidence, floor) = self.budget.judge.close(verdict.is_ok() && is_complete);
         (self.budget, Report::new(outcome, evidence, floor, costs), verdict)

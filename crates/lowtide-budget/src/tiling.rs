@@ -120,9 +120,10 @@ impl Tiling {
         saving.map(|it| if is_exact { it } else { Bytes::ZERO })
     }
 
-    pub fn with_note(&self, mut notes: Vec<Note>) -> Vec<Note> {
-        notes.extend(self.made_whole.clone().map(|(reader, bytes)| Note::MadeWhole(reader, bytes)));
-        notes
+    /// What had to be made whole, if that matters in a step that would rise by `plain_rise`.
+    pub fn note(&self, plain_rise: Bytes) -> Option<Note> {
+        let made_whole = self.made_whole.clone().filter(|it| it.1 > plain_rise / NEGLIGIBLE);
+        made_whole.map(|(reader, bytes)| Note::MadeWhole(reader, bytes))
     }
 }
 

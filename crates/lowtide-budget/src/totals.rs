@@ -2,13 +2,14 @@
 
 use lowtide_offload::Timeline;
 use lowtide_tape::{Backend, Tape, Work};
-use lowtide_text::{Note, Offloaded, Offloading, Quantized, Stage, StepSummary, Tiled};
+use lowtide_text::{Note, Offloaded, Offloading, Quantized, Stage, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
 use crate::device::DeviceProfile;
 use crate::moment::Moment;
 use crate::report::Costs;
 use crate::stopwatch::Stopwatch;
+use crate::tiling::Tiling;
 use crate::trace::Trace;
 use crate::verdict::Judge;
 
@@ -143,10 +144,11 @@ impl Totals {
         self.error.clone().filter(|it| it.1 == tape.makers().clock()).map(|it| it.0)
     }
 
-    pub fn notes(&self) -> Vec<Note> {
-        let is_whole = self.largest_compiled * 2 > self.plain_peak.above(self.peak.baseline);
+    pub fn notes(&self, tiling: &Tiling) -> Vec<Note> {
+        let plain_rise = self.plain_peak.above(self.peak.baseline);
+        let is_whole = self.largest_compiled * 2 > plain_rise;
         let whole = is_whole.then_some(Note::CompiledWhole(self.largest_compiled));
-        self.notes.iter().cloned().chain(whole).collect()
+        self.notes.iter().cloned().chain(whole).chain(tiling.note(plain_rise)).collect()
     }
 
     pub fn summary(
@@ -154,7 +156,7 @@ impl Totals {
         device: &DeviceProfile,
         judge: &Judge,
         peak: Bytes,
-        (quantized, tiled): (Option<Vec<Quantized>>, Vec<Tiled>),
+        (quantized, tiling): (Option<Vec<Quantized>>, &Tiling),
         (timeline, written): (Timeline, Bytes),
     ) -> (StepSummary, Costs) {
         let mut costs = self.costs;
@@ -185,9 +187,9 @@ impl Totals {
             offloading,
             planned: self.is_planned == Some(true),
             quantized,
-            tiled,
+            tiled: tiling.tiled(),
             counting: device.counting,
-            notes: self.notes(),
+            notes: self.notes(tiling),
         };
         (summary, costs)
     }

@@ -31,6 +31,8 @@ mod pages;
 mod pinned;
 mod pointers;
 mod pool;
+#[cfg(target_os = "linux")]
+mod quiet;
 mod regions;
 #[cfg(target_os = "linux")]
 mod retry;

@@ -104,7 +104,7 @@ pub(crate) fn allowed(size: Option<Bytes>, held: Bytes, wanted: Bytes) -> Result
         None => {
             let host = crate::system::host_memory();
             let (reserve, ranks) = (host.reserve(), host.ranks);
-            (host.spare(held), Obstacle::HostShort { held, reserve, ranks })
+            (host.spare(held), Obstacle::HostShort { wanted, held, reserve, ranks })
         }
     };
     if room >= wanted { Ok(room) } else { Err(obstacle) }

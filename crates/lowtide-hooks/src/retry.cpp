@@ -17,6 +17,13 @@ extern "C" {
 // These two may fill `spilled`, which then serves the request.
 Allocate lowtide_before_allocate(void *allocator, size_t bytes, DataPtr *spilled);
 bool lowtide_after_failure(size_t bytes, unsigned attempt, DataPtr *spilled);
+void lowtide_set_inside(void *allocator, bool is_inside);
+
+struct Inside {
+  void *allocator;
+  explicit Inside(void *it) : allocator(it) { lowtide_set_inside(allocator, true); }
+  ~Inside() { lowtide_set_inside(allocator, false); }
+};
 
 DataPtr lowtide_allocate(void *allocator, size_t bytes) {
   DataPtr spilled{};
@@ -25,6 +32,7 @@ DataPtr lowtide_allocate(void *allocator, size_t bytes) {
     try {
       Allocate allocate = lowtide_before_allocate(allocator, bytes, &spilled);
       if (spilled.data) break;
+      Inside inside(allocator);
       return allocate(allocator, bytes);
     } catch (const std::exception &error) {
       // An out-of-memory observer may throw anything, such as a KeyboardInterrupt. The name is that

@@ -46,19 +46,31 @@ pub(crate) fn note_refusal(device: u8) {
     REFUSED.set(Some(device));
 }
 
+/// The real `allocate` of the allocator with this virtual `table`, if that is the CPU's.
+fn allocate_on_cpu(table: &*mut usize) -> Option<usize> {
+    let slot = table.wrapping_add(ALLOCATE_SLOT) as usize;
+    CPU_HOOK.get().filter(|hook| hook.0 == slot).map(|hook| hook.1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn lowtide_set_inside(allocator: &*mut usize, is_inside: bool) {
+    if allocate_on_cpu(allocator).is_none() {
+        crate::quiet::set_inside(is_inside);
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C-unwind" fn lowtide_before_allocate(
     allocator: &*mut usize,
     bytes: usize,
     spilled: &mut DataPtr,
 ) -> usize {
-    let slot = allocator.wrapping_add(ALLOCATE_SLOT) as usize;
-    let on_cpu = CPU_HOOK.get().filter(|hook| hook.0 == slot);
+    let on_cpu = allocate_on_cpu(allocator);
     REFUSED.set(None);
     if let Some(pointer) = crate::spill::by_level(on_cpu.is_none(), Bytes(bytes as u64)) {
         *spilled = pointer;
     }
-    if let Some(&(_, allocate)) = on_cpu {
+    if let Some(allocate) = on_cpu {
         return allocate;
     }
     if let Some(device) = crate::outsize::release_before(bytes as u64) {

@@ -79,7 +79,7 @@ fn count(py: Python<'_>, device: &str, running: Option<&Py<PyAny>>) -> PyResult<
 pub fn message(
     py: Python<'_>,
     session: &Session<Torch>,
-    shortage: Shortage,
+    mut shortage: Shortage,
     refused: Option<&Refused>,
 ) -> PyResult<String> {
     let running = refused.and_then(|it| it.optimizer.as_ref());
@@ -90,6 +90,9 @@ pub fn message(
         let (node, sequence) = it.node.clone().unzip();
         (Refusal { lines: it.lines.clone(), node, ..Refusal::parse(&it.message) }, sequence)
     });
+    if let Some(obstacle) = refused.and_then(|_| crate::offload::set_last_obstacle(None)) {
+        shortage.note_obstacle(obstacle);
+    }
     let mut offloaded = lowtide_hooks::in_tiers();
     *if shortage.device() == "cpu" { &mut offloaded.host } else { &mut offloaded.disk } =
         Bytes::ZERO;

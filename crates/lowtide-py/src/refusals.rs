@@ -155,6 +155,7 @@ fn in_allocator(is_wanted: bool, work: impl FnOnce(Python<'_>)) {
 /// The hook's question.
 fn on_refusal(Refusal { device, bytes, attempt }: Refusal) -> Answer {
     let (mut is_relieved, mut spill) = (false, None);
+    offload::set_last_obstacle(None);
     let (own, standing) =
         (offload::spill_on_this_thread(device), offload::spill_outside_steps(device));
     in_allocator(own.is_some() || standing.is_some(), |py| {

@@ -50,6 +50,8 @@ pub struct Recipe<B: Backend> {
     pub site: Site,
     /// Its thread chose its kernel by timing several.
     pub is_autotuned: bool,
+    /// It reads only some rows of its input.
+    pub is_lookup: bool,
 }
 
 struct Slot<B: Backend> {
@@ -282,7 +284,10 @@ impl<B: Backend> Store<B> {
         let Some(earlier) = self.graph[from].producer() else { return };
         let op = NewOp::converting(from, to, cost, self.graph[to].bytes());
         let op = self.edit(to, |store| store.graph.insert_op(op, earlier));
-        self.put_recipe(op, Recipe { call, site: self.recipe(earlier).site, is_autotuned: false });
+        self.put_recipe(
+            op,
+            Recipe { call, site: self.recipe(earlier).site, is_autotuned: false, is_lookup: false },
+        );
     }
 
     fn put_recipe(&mut self, op: OpId, recipe: Recipe<B>) {

@@ -134,7 +134,9 @@ impl BudgetFailure {
         };
         write!(f, "out of memory on {device}: {what} does not fit")?;
         self.limit.iter().try_for_each(|it| write!(f, " the budget of {kind}={it:#}"))?;
-        writeln!(f, "\nthe least limit that could work is {floor}")?;
+        let need =
+            if self.limit.is_some() { "the least limit that could work is" } else { "it needs" };
+        writeln!(f, "\n{need} {floor}")?;
         let part = if self.stage == Stage::Backward { "the backward of " } else { "" };
         self.site.iter().try_for_each(|site| writeln!(f, "the peak came at {part}{site}"))?;
         let title = if self.stage == Stage::Update { "held before it" } else { "held at the peak" };

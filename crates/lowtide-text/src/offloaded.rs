@@ -81,11 +81,13 @@ pub enum Obstacle {
     HostSize(Bytes),
     /// The machine has no more to spare.
     #[error(
-        "host memory is too short to move more than {held}: lowtide leaves {reserve} of it free{}; \
-         free some, or give host= a size, which is taken on trust",
+        "host memory is too short for {wanted} more, after the {held} that has been taken: lowtide \
+         leaves {reserve} of it free{}; free some, or give host= a size, which is taken on trust",
         if *ranks > 1 { format!(", and shares the rest among {ranks} ranks") } else { String::new() }
     )]
     HostShort {
+        /// What was asked for.
+        wanted: Bytes,
         /// What has been pinned.
         held: Bytes,
         /// What is left to others.

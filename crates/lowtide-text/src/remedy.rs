@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::census::Optimizer;
 use crate::failure::{BudgetFailure, Stage};
 use crate::holders::{Activation, HolderKind, Logits};
+use crate::note::Note;
 use crate::size::{Bytes, Limit};
 
 /// At the peak of a cross entropy: the logits, their log-softmax and two gradients, in float32.
@@ -36,7 +37,16 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     let mut found = Vec::from_iter(case.add_unit());
     found.extend(case.raise_limit());
     found.extend(case.free_the_device());
-    if case.is_crowded() {
+    // The census has only what is on the device, so its sums say little of a model that has left.
+    let is_tier_full = failure.offloaded.total() > Bytes::ZERO
+        && failure.notes.iter().any(|note| matches!(note, Note::NotOffloaded(_)));
+    if is_tier_full {
+        let others = "train fewer weights, or use an optimizer with less state";
+        found.push(format!("make more room for offloading, as the note says; or {others}"));
+    }
+    if is_tier_full && failure.stage == Stage::Update {
+        return found;
+    } else if case.is_crowded() {
         let offload =
             |option| format!("let lowtide move weights, gradients and state, with {option}");
         found.extend(failure.unused_tier.map(offload));
@@ -140,14 +150,14 @@ impl Case<'_> {
     }
 
     fn raise_limit(&self) -> Option<String> {
-        let BudgetFailure { kind, floor, census, stage, .. } = self.failure;
+        let BudgetFailure { kind, floor, census, stage, limit, refusal, .. } = self.failure;
         let missing = census.optimizer.as_ref().map(|it| it.missing_state);
         let later = match missing.filter(|&it| it > Bytes::ZERO && *stage != Stage::Update) {
             Some(bytes) => format!("; {bytes} of optimizer state comes on top, in its first step"),
             None => String::new(),
         };
         let advice = format!("try Budget({kind}={}) or more{later}", floor.bytes.0);
-        self.failure.refusal.is_none().then_some(advice)
+        (refusal.is_none() && limit.is_some()).then_some(advice)
     }
 
     fn lower_limit(&self) -> Option<String> {

@@ -117,7 +117,7 @@ impl<B: Backend> Session<B> {
             standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
         };
         let is_wanted = match self.tape.store().is_root(id) {
-            // Replaying a cheap chain, such as a residual sum, would fetch all its inputs at once.
+            // Replaying a cheap chain, such as a residual sum, would fetch all its inputs each time.
             _ if wants_lowest => true,
             true => offloading.saved.sends_roots || is_faster(),
             false => {

@@ -331,9 +331,13 @@ impl<B: Backend> Session<B> {
             return Ok(());
         }
         let inputs = self.tape.graph()[op].inputs.clone();
+        let is_lookup = self.tape.store().recipe(op).is_lookup;
         for input in &inputs {
-            let Some(away) = self.fetch_saved(input.value)? else { continue };
-            if !input.overwritten && inputs.len() <= MOST_LENT {
+            let Some(away) = self.locate(input.value)? else { continue };
+            // A saved value stays away too: a chain, such as a residual sum, may read them all.
+            if input.overwritten || !self.is_addressable(away) {
+                self.fetch_saved(input.value)?;
+            } else if inputs.len() <= MOST_LENT && !is_lookup {
                 fetch_beside(self, away, self.tape.graph()[op].growth)?;
                 let lent = self
                     .tape
@@ -345,22 +349,34 @@ impl<B: Backend> Session<B> {
         Ok(())
     }
 
-    /// Brings `id` back for good, if this iteration has sent it away. If it is away for longer, as a
-    /// weight is, returns where.
-    pub(crate) fn fetch_saved(&mut self, id: ValueId) -> Done<Option<Away>, B> {
+    /// Where `id` is, once it has arrived, if it is away.
+    fn locate(&mut self, id: ValueId) -> Done<Option<Away>, B> {
         if !self.tape.store().is_root(id) || !self.is_offloading() {
             return Ok(None);
         }
         let found = self.tape.with_mover(id, |mover, buffer| mover.find(buffer))?.flatten();
-        let traffic = self.offloading().map(|it| &it.traffic);
-        let Some((away, traffic)) =
-            found.zip(traffic).filter(|it| it.1.places.contains_key(&it.0.block))
+        let sending = self.offloading().map(|it| &it.traffic.sending);
+        let Some((away, sending)) = found.zip(sending) else { return Ok(found) };
+        if let Some(place) = sending.iter().position(|it| it.1 == Some(away.block)) {
+            let later = sending.iter().skip(place + 1).map(|it| it.0).sum();
+            self.transfer(|mover, offloading| offloading.traffic.finish_sends(mover, later))?;
+        }
+        Ok(found)
+    }
+
+    /// Whether kernels can read it where it is. An accelerator's cannot read a file.
+    fn is_addressable(&mut self, away: Away) -> bool {
+        self.tape.backend().mover().is_some_and(|mover| mover.is_away(away.block))
+    }
+
+    /// Brings `id` back for good, if this iteration has sent it away.
+    pub(crate) fn fetch_saved(&mut self, id: ValueId) -> Done<(), B> {
+        let found = self.locate(id)?;
+        let places = self.offloading().map(|it| &it.traffic.places);
+        let Some(away) = found.filter(|it| places.is_some_and(|all| all.contains_key(&it.block)))
         else {
-            return Ok(found);
+            return Ok(());
         };
-        let later = traffic.sending.iter().rev().take_while(|it| it.1 != Some(away.block));
-        let later = later.map(|it| it.0).sum();
-        self.transfer(|mover, offloading| offloading.traffic.finish_sends(mover, later))?;
         if self.standing().is_some_and(|it| it.copies) {
             self.tape.locks().lock(id);
             let made = self.make_room(away.bytes);
@@ -371,6 +387,6 @@ impl<B: Backend> Session<B> {
         }
         self.transfer(|mover, offloading| offloading.traffic.note_use(mover, away))?;
         self.tape.with_mover(id, |mover, buffer| mover.adopt_copy(buffer, away.block))?;
-        before_write(self, away).map(|()| None)
+        before_write(self, away)
     }
 }

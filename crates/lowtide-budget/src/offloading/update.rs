@@ -37,10 +37,12 @@ pub struct UpdateSizes {
 pub struct Update {
     /// Requests that would pass this many bytes in use are spilled. Otherwise only refused ones are.
     pub spill_level: Option<Bytes>,
-    /// What the tier has to have room for.
+    /// What the tier should have room for.
     pub spilled: Bytes,
-    /// The limit, if the step has to stay within it.
-    pub ceiling: Option<Bytes>,
+    /// What cannot fit the limit, or the device, unless the tier takes it.
+    pub excess: Bytes,
+    /// It is to fail for an excess even if there is no tier. Under `"auto"`, the device decides then.
+    pub is_binding: bool,
     /// The most bytes of weights in one list.
     pub list_bytes: Bytes,
 }
@@ -84,7 +86,10 @@ impl Budget {
         Update {
             spill_level: spills.then_some(level),
             spilled,
-            ceiling: ceiling.filter(|_| is_binding),
+            excess: ceiling
+                .map_or(Bytes::ZERO, |it| (now + sizes.new_state).above(it))
+                .min(spilled),
+            is_binding,
             list_bytes: utmost.above(now + sizes.new_state) / TEMPORARIES,
         }
     }

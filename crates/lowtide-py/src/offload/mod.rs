@@ -12,7 +12,9 @@ mod update;
 pub use gradients::GradientHooks;
 pub use lending::{before_write, copy_for_tiles, for_formula, offloaded_bytes, with_copies};
 pub use mover::{Lent, TorchMover};
-pub use outlet::{Outlet, spill_on_this_thread, spill_outside_steps, tell_of_obstacle};
+pub use outlet::{
+    Outlet, set_last_obstacle, spill_on_this_thread, spill_outside_steps, tell_of_obstacle,
+};
 use pyo3::prelude::*;
 pub use shelved::Shelved;
 pub use update::begin_update;

@@ -111,9 +111,16 @@ impl super::Bindings {
     }
 }
 
+/// Replaces the reason why no tier has served the latest refused request, and returns the one before.
+pub fn set_last_obstacle(obstacle: Option<Obstacle>) -> Option<Obstacle> {
+    static LAST: Mutex<Option<Obstacle>> = Mutex::new(None);
+    std::mem::replace(&mut LAST.lock().unwrap_or_else(PoisonError::into_inner), obstacle)
+}
+
 /// PyTorch's own error follows, and knows nothing of the tier.
 pub fn tell_of_obstacle(obstacle: Obstacle) {
     static HAS_TOLD: AtomicBool = AtomicBool::new(false);
+    set_last_obstacle(Some(obstacle.clone()));
     if !HAS_TOLD.swap(true, Relaxed) {
         let line = format!("lowtide: the device is out of memory, and {obstacle}\n");
         let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());

@@ -32,20 +32,23 @@ pub fn begin_update(
     let terms = state.terms.clone();
     let Some(budget) = state.idle_budget().or(blocks::budget(session)) else { return Ok(None) };
     let update = budget.plan_update((now, sizes), is_in_block, is_elective);
-    let reserve = |tier| lowtide_hooks::reserve_in(tier, update.spilled);
-    let reserved = tier.as_ref().filter(|_| update.spilled > Bytes::ZERO).map(reserve);
-    let notes = Vec::from_iter(reserved.clone().and_then(Result::err).map(Note::NotOffloaded));
-    let staying =
-        sizes.new_state - if reserved == Some(Ok(())) { update.spilled } else { Bytes::ZERO };
+    let reserve = |bytes| tier.as_ref().map(|tier| lowtide_hooks::reserve_in(tier, bytes));
+    let mut amounts = [update.spilled, update.excess].into_iter().filter(|&it| it > Bytes::ZERO);
+    let mut obstacle = None;
+    let reserved = amounts.find(|&bytes| {
+        reserve(bytes).is_some_and(|done| done.map_err(|it| obstacle = Some(it)).is_ok())
+    });
+    let staying = sizes.new_state - reserved.unwrap_or_default();
+    let notes = Vec::from_iter(obstacle.map(Note::NotOffloaded));
+    // A block judges its own limit, once it has made what room it can.
+    let is_due = if update.is_binding { !is_in_block } else { tier.is_some() };
+    if let Some(terms) = terms.filter(|_| is_due && reserved.unwrap_or_default() < update.excess) {
+        let shortage = Shortage::before_update(terms, (now, now + staying), notes);
+        return Err(Error::Budget(Box::new(shortage)));
+    }
     if is_in_block {
         notes.into_iter().for_each(|note| session.note(note));
         blocks::before_update(session, staying)?;
-    } else if let Some((terms, ceiling)) = terms.zip(update.ceiling)
-        && staying > Bytes::ZERO
-        && now + staying > ceiling
-    {
-        let shortage = Shortage::before_update(terms, (now, now + staying), notes);
-        return Err(Error::Budget(Box::new(shortage)));
     }
     Outlet::set_own(tier.is_some().then_some(outlet));
     lowtide_hooks::set_spill(
