@@ -7,7 +7,9 @@ use smallvec::SmallVec;
 
 use crate::error::Done;
 use crate::forecast::{Forecast, Node, Request, Segment};
+use crate::offloading;
 use crate::phase::Backward;
+use crate::refusals;
 use crate::session::Session;
 use crate::trace::{RootUse, Signature};
 
@@ -91,7 +93,7 @@ pub fn begin<B: Backend>(
     session.tape.reclaim_live();
     ended?;
     session.begin_iteration()?;
-    session.confirm_copies()?;
+    offloading::confirm_copies(session)?;
     if let Some(tracer) = session.tracer_mut() {
         tracer.end_run()
     }
@@ -185,7 +187,7 @@ fn serve<B: Backend>(
         .flat_map(|it| needs.iter().map(|&id| it.structure_of(id).0));
     let structure = Digest(parts.fold(ids.len() as u64, u64::wrapping_add));
     let position = handles.iter().map(|handle| handle.position).max().unwrap_or_default();
-    session.note_node(position);
+    offloading::note_node(session, position);
     if let Some(backward) = session.backward() {
         (backward.node, backward.position, backward.handle) = (node, position, Some(id));
     }
@@ -207,7 +209,7 @@ fn serve<B: Backend>(
             session.tape.lend(value, may_follow);
         }
     }
-    needs.iter().try_for_each(|&value| session.fetch_saved(value))?;
+    needs.iter().try_for_each(|&value| offloading::fetch_saved(session, value))?;
     if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
         let store = session.tape.store();
         let values = handles.iter().filter_map(|it| it.value.or_else(|| store.value_at(it.key?)));
@@ -292,7 +294,7 @@ pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<()
     }
     let mut done = session.end_event(false);
     if has_completed {
-        done = done.and_then(|()| session.mend_overshoot());
+        done = done.and_then(|()| offloading::mend_overshoot(session));
     }
     let Some(backward) = session.set_backward(None) else { return done };
     let Request { retains_graph, creates_graph, .. } = backward.request;
@@ -308,11 +310,11 @@ pub fn end<B: Backend>(session: &mut Session<B>, has_completed: bool) -> Done<()
                 && session.tape.store().may_free(id)
                 && session.tape.store().is_replayed(id)
             {
-                done = session.free(id);
+                done = refusals::free(session, id);
             }
         }
     }
-    let settled = session.end_transfers(has_completed).and(session.settle_checksums());
+    let settled = offloading::end_transfers(session, has_completed).and(session.settle_checksums());
     let stopped = if session.regions.depth() == 0 { session.stop_recording() } else { Ok(()) };
     let is_sound = has_completed && settled.is_ok();
     let judged =

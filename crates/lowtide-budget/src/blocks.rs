@@ -8,7 +8,8 @@ use crate::calls::Progress;
 use crate::device::DeviceProfile;
 use crate::error::Done;
 use crate::meter::{Gauge, Meter};
-use crate::offloading::make_way;
+use crate::offloading;
+use crate::refusals;
 use crate::report::Report;
 use crate::session::Session;
 use crate::step::Step;
@@ -37,7 +38,7 @@ pub fn enter<B: Backend>(
     let mut meter = Meter::new(gauge)?;
     let mut budget = session.step.take().map_or_else(budget, |step| Ok(step.into_budget()))?;
     let before = meter.now();
-    let made_way = make_way(session.backend(), &mut budget, (before, free));
+    let made_way = offloading::make_way(session.backend(), &mut budget, (before, free));
     let restarted = meter.restart();
     let free = free.saturating_add(before).above(meter.now());
     let smallest =
@@ -49,7 +50,7 @@ pub fn enter<B: Backend>(
         Step::new(budget, device, meter, (free, offloaded.unwrap_or_default()), &session.tape);
     let ceiling = session.step.insert(Box::new(step)).judge().ceiling();
     made_way.and(restarted)?;
-    session.end_transfers(false).map(|()| ceiling)
+    offloading::end_transfers(session, false).map(|()| ceiling)
 }
 
 /// Closes the open block. The budget comes back whatever the verdict, and so does a report. But
@@ -70,9 +71,11 @@ pub fn exit<B: Backend>(
         session.units.leave_all();
         so_far = so_far.and(session.stop_recording());
     }
-    so_far = so_far.and(session.end_transfers(false)).and(session.leave_allocator());
+    so_far = so_far
+        .and(offloading::end_transfers(session, false))
+        .and(refusals::leave_allocator(session));
     if is_step {
-        session.note_offloaded_step(ending == Ending::Normal);
+        offloading::note_offloaded_step(session, ending == Ending::Normal);
     }
     let (step, tape) = (session.step.take()?, &mut session.tape);
     let (budget, report, verdict) =

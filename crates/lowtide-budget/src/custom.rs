@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::error::Done;
+use crate::refusals;
 use crate::session::Session;
 
 /// Proofs are forgotten when there are this many.
@@ -163,8 +164,8 @@ fn prove<B: Backend>(
         session.end_event(false)?;
         Ok(session.tape.compare(rehearsal.outputs, results)?)
     };
-    match session.insist(need, rehearse, |_| true) {
-        Err(error) if session.is_refused(&error) => Ok(None),
+    match refusals::insist(session, need, rehearse, |_| true) {
+        Err(error) if refusals::is_refused(session, &error) => Ok(None),
         repeats => repeats.map(Some),
     }
 }

@@ -11,6 +11,7 @@ use crate::custom;
 use crate::device::DeviceTag;
 use crate::error::Done;
 use crate::intent::Intent;
+use crate::offloading;
 use crate::session::{Facts, Session};
 use crate::trace::{RootUse, Signature};
 
@@ -213,7 +214,7 @@ impl PendingOp {
             }
         }
 
-        session.note_work(op.cost);
+        offloading::note_work(session, op.cost);
 
         let mut versions = SmallVec::<[(ValueId, ValueId); 1]>::new();
         for &old in &self.written {
@@ -418,7 +419,7 @@ pub fn pack<B: Backend>(
         }
     }
     let (position, unit) = (session.tape.graph().next_position(), session.units.current());
-    session.note_saving(position);
+    offloading::note_saving(session, position);
     let handle = Handle { value, key, node, position, unit };
     Ok(Some((session.tape.pack(handle, Bytes(shape.bytes()), Digest::of(shape)), value)))
 }

@@ -19,6 +19,7 @@ mod forecast;
 pub mod forward;
 mod fsdp;
 pub mod intent;
+mod iteration;
 mod logits;
 mod meter;
 mod moment;

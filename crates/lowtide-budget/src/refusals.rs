@@ -9,6 +9,7 @@ use lowtide_tape::Backend;
 use lowtide_units::Bytes;
 
 use crate::error::{Done, Error};
+use crate::offloading;
 use crate::session::Session;
 
 /// The first attempt frees at least one part in this many of what the step has taken, and each
@@ -154,124 +155,121 @@ fn free_more<B: Backend>(session: &mut Session<B>, request: Bytes, attempts: u32
     Ok(())
 }
 
-impl<B: Backend> Session<B> {
-    /// Does `work`, which allocates about `request` bytes. After a refusal it is done again, for as
-    /// long as it `may_repeat` and more can be freed.
-    pub(crate) fn insist<T>(
-        &mut self,
-        request: Bytes,
-        mut work: impl FnMut(&mut Self) -> Done<T, B>,
-        may_repeat: impl Fn(&Self) -> bool,
-    ) -> Done<T, B> {
-        let mut attempts = 0;
-        loop {
-            match work(self) {
-                Err(error) if self.is_refused(&error) && may_repeat(self) => {
-                    let is_relieved = relieve(self, request, attempts)?
-                        || self.move_lasting(request)? > Some(Bytes::ZERO);
-                    if !is_relieved {
-                        return Err(error);
-                    }
+/// Does `work`, which allocates about `request` bytes. After a refusal it is done again, for as
+/// long as it `may_repeat` and more can be freed.
+pub(crate) fn insist<B: Backend, T>(
+    session: &mut Session<B>,
+    request: Bytes,
+    mut work: impl FnMut(&mut Session<B>) -> Done<T, B>,
+    may_repeat: impl Fn(&Session<B>) -> bool,
+) -> Done<T, B> {
+    let mut attempts = 0;
+    loop {
+        match work(session) {
+            Err(error) if is_refused(session, &error) && may_repeat(session) => {
+                let is_relieved = relieve(session, request, attempts)?
+                    || offloading::move_lasting(session, request)? > Some(Bytes::ZERO);
+                if !is_relieved {
+                    return Err(error);
                 }
-                done => return done,
             }
-            attempts += 1;
+            done => return done,
         }
+        attempts += 1;
     }
+}
 
-    /// Whether `error` is a refusal that freeing more could answer.
-    pub(crate) fn is_refused(&self, error: &Error<B::Error>) -> bool {
-        !self.refusals.is_relieving() && self.refusals.is_refusal(error)
-    }
+/// Whether `error` is a refusal that freeing more could answer.
+pub(crate) fn is_refused<B: Backend>(session: &Session<B>, error: &Error<B::Error>) -> bool {
+    !session.refusals.is_relieving() && session.refusals.is_refusal(error)
+}
 
-    /// Frees `id`, which may take a checksum. If the device refuses that, other values go first.
-    pub(crate) fn free(&mut self, id: ValueId) -> Done<(), B> {
-        let mut attempts = 0;
-        loop {
-            let error = match self.try_free(id) {
-                Err(error) if self.refusals.is_refusal(&error) => error,
-                done => return done,
-            };
-            self.tape.locks().lock(id);
-            if let Some(attempt) = &mut self.refusals.attempt {
-                attempt.stuck.push(id);
-                return Ok(());
-            }
-            let is_relieved = relieve(self, Bytes::ZERO, attempts);
-            self.tape.locks().unlock(id);
-            if !is_relieved? {
-                return Err(error);
-            }
-            attempts += 1;
-        }
-    }
-
-    /// Comes before each event's work.
-    pub(crate) fn forestall_refusals(&mut self) -> Done<(), B> {
-        self.guard_segments()?;
-        self.squeeze()?;
-        self.hold_spare()
-    }
-
-    /// Frees as much as a refusal has once taken at this very event.
-    fn squeeze(&mut self) -> Done<(), B> {
-        let level = self.step.as_ref().and_then(|step| {
-            let kept = step.learned().squeezes.get(step.tracer()?.trace().digest)?;
-            Some(step.meter().now().above(self.tape.graph().evictable_bytes().above(kept)))
-        });
-        level.map_or(Ok(()), |level| attempt(self, level, |it| it.make_room(Bytes::ZERO)))
-    }
-
-    /// The step is over.
-    pub(crate) fn leave_allocator(&mut self) -> Done<(), B> {
-        let refusals = std::mem::replace(&mut self.refusals, Refusals::new(None));
-        let Some(mut allocator) = refusals.allocator.filter(|_| refusals.releases_at_end) else {
-            return Ok(());
+/// Frees `id`, which may take a checksum. If the device refuses that, other values go first.
+pub(crate) fn free<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
+    let mut attempts = 0;
+    loop {
+        let error = match session.try_free(id) {
+            Err(error) if session.refusals.is_refusal(&error) => error,
+            done => return done,
         };
-        allocator.release_spare();
-        Ok(allocator.release_cache()?)
+        session.tape.locks().lock(id);
+        if let Some(attempt) = &mut session.refusals.attempt {
+            attempt.stuck.push(id);
+            return Ok(());
+        }
+        let is_relieved = relieve(session, Bytes::ZERO, attempts);
+        session.tape.locks().unlock(id);
+        if !is_relieved? {
+            return Err(error);
+        }
+        attempts += 1;
     }
+}
 
-    fn guard_segments(&mut self) -> Done<(), B> {
-        let Refusals { allocator, guarded, releases_at_end, .. } = &mut self.refusals;
-        let Some((allocator, step)) = allocator.as_mut().zip(self.step.as_mut()) else {
-            return Ok(());
-        };
-        let opening = step.tracer().and_then(|tracer| tracer.trace().fixed.first());
-        let Some((size, room)) = opening.map(|it| it.signature.size).zip(step.judge().room())
-        else {
-            return Ok(());
-        };
-        if step.judge().is_tight() && step.is_under_pressure() {
-            step.learned_mut().pinning.note_tight(size);
-        }
-        if *guarded != Some(size)
-            && let Some(care) = step.learned_mut().pinning.care_for(size)
-        {
-            *guarded = Some(size);
-            *releases_at_end |= care.releases_at_end;
-            allocator.guard_segments(room / OUTSIZE_SHARE);
-            if care.releases_now {
-                allocator.release_cache()?;
-            }
-        }
-        Ok(())
+/// Comes before each event's work.
+pub(crate) fn forestall_refusals<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    guard_segments(session)?;
+    squeeze(session)?;
+    hold_spare(session)
+}
+
+/// Frees as much as a refusal has once taken at this very event.
+fn squeeze<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    let level = session.step.as_ref().and_then(|step| {
+        let kept = step.learned().squeezes.get(step.tracer()?.trace().digest)?;
+        Some(step.meter().now().above(session.tape.graph().evictable_bytes().above(kept)))
+    });
+    level.map_or(Ok(()), |level| attempt(session, level, |it| it.make_room(Bytes::ZERO)))
+}
+
+/// The step is over.
+pub(crate) fn leave_allocator<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    let refusals = std::mem::replace(&mut session.refusals, Refusals::new(None));
+    let Some(mut allocator) = refusals.allocator.filter(|_| refusals.releases_at_end) else {
+        return Ok(());
+    };
+    allocator.release_spare();
+    Ok(allocator.release_cache()?)
+}
+
+fn guard_segments<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    let Refusals { allocator, guarded, releases_at_end, .. } = &mut session.refusals;
+    let Some((allocator, step)) = allocator.as_mut().zip(session.step.as_mut()) else {
+        return Ok(());
+    };
+    let opening = step.tracer().and_then(|tracer| tracer.trace().fixed.first());
+    let Some((size, room)) = opening.map(|it| it.signature.size).zip(step.judge().room()) else {
+        return Ok(());
+    };
+    if step.judge().is_tight() && step.is_under_pressure() {
+        step.learned_mut().pinning.note_tight(size);
     }
-
-    /// Sets room aside once the step has taken so much that a refusal is in sight.
-    fn hold_spare(&mut self) -> Done<(), B> {
-        let wanted = self.step.as_ref().filter(|_| !self.refusals.lacks_spare).and_then(|step| {
-            step.judge().spare(step.meter().now()).map(|bytes| bytes + step.device().workspace)
-        });
-        let Some((bytes, allocator)) = wanted.zip(self.refusals.allocator.as_mut()) else {
-            return Ok(());
-        };
-        match allocator.hold_spare(bytes) {
-            Err(error) if allocator.is_refusal(&error) => {
-                self.refusals.lacks_spare = !relieve(self, bytes, 0)?;
-                Ok(())
-            }
-            held => Ok(held?),
+    if *guarded != Some(size)
+        && let Some(care) = step.learned_mut().pinning.care_for(size)
+    {
+        *guarded = Some(size);
+        *releases_at_end |= care.releases_at_end;
+        allocator.guard_segments(room / OUTSIZE_SHARE);
+        if care.releases_now {
+            allocator.release_cache()?;
         }
+    }
+    Ok(())
+}
+
+/// Sets room aside once the step has taken so much that a refusal is in sight.
+fn hold_spare<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    let wanted = session.step.as_ref().filter(|_| !session.refusals.lacks_spare).and_then(|step| {
+        step.judge().spare(step.meter().now()).map(|bytes| bytes + step.device().workspace)
+    });
+    let Some((bytes, allocator)) = wanted.zip(session.refusals.allocator.as_mut()) else {
+        return Ok(());
+    };
+    match allocator.hold_spare(bytes) {
+        Err(error) if allocator.is_refusal(&error) => {
+            session.refusals.lacks_spare = !relieve(session, bytes, 0)?;
+            Ok(())
+        }
+        held => Ok(held?),
     }
 }

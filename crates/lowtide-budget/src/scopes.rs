@@ -4,6 +4,7 @@ use lowtide_tape::Backend;
 use lowtide_units::Bytes;
 
 use crate::error::Done;
+use crate::refusals;
 use crate::session::Session;
 
 /// Opens a checkpoint region inside any that are open.
@@ -34,7 +35,7 @@ pub fn end_region<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
             let store = session.tape.store();
             if is_last && store.may_be_remade(id) && session.facts(id).is_cast && store.is_saved(id)
             {
-                session.free(id)?;
+                refusals::free(session, id)?;
             }
         }
         session.begin_event(None, false)

@@ -10,11 +10,13 @@ use slotmap::SecondaryMap;
 
 use crate::error::{Done, Error};
 use crate::fsdp::Units;
+use crate::offloading;
 use crate::phase::{Backward, Phase};
 use crate::policy::{Policy, Preferences};
-use crate::refusals::{Refusals, relieve};
+use crate::refusals::{self, Refusals, relieve};
 use crate::regions::Regions;
 use crate::step::Step;
+use crate::storing;
 use crate::trace::{REPLAY_COST, Signature, Tracer};
 use crate::writes::Writes;
 
@@ -136,7 +138,7 @@ impl<B: Backend> Session<B> {
 
     /// Waits for the device's comparisons so far, and raises if one failed.
     pub fn settle_checksums(&mut self) -> Done<(), B> {
-        self.settle_transfers()?;
+        offloading::settle_transfers(self)?;
         self.tape.settle(!self.in_backward()).map_err(|error| self.distrust(error))
     }
 
@@ -238,7 +240,7 @@ impl<B: Backend> Session<B> {
     pub(crate) fn begin_iteration(&mut self) -> Done<(), B> {
         if self.step.as_ref().is_some_and(|step| !step.is_in_iteration()) {
             self.end_event(false)?;
-            self.open_windows()?;
+            offloading::open_windows(self)?;
             self.observe()?;
             if let Some(step) = self.step.as_mut() {
                 step.begin_recording(self.preferences.forces_replay())
@@ -290,9 +292,9 @@ impl<B: Backend> Session<B> {
         let scaled = self.step.as_ref().map_or(growth, |it| it.scaled_growth(work));
         let (room, sure) = self.step.as_ref().map_or((growth, growth), |it| it.doubt(work, growth));
         let (growth, room) = (growth.max(scaled), room.max(scaled));
-        self.offload_if_short(room, sure)?;
+        offloading::offload_if_short(self, room, sure)?;
         self.evict_for(room)?;
-        self.forestall_refusals()?;
+        refusals::forestall_refusals(self)?;
         if let Some(step) = self.step.as_mut() {
             step.begin_work(self.tape.graph(), work, growth, is_trial)
         }
@@ -301,7 +303,7 @@ impl<B: Backend> Session<B> {
 
     /// An estimate that does not fit may still be too cautious, so the work goes ahead regardless.
     pub(crate) fn make_room(&mut self, need: Bytes) -> Done<(), B> {
-        self.offload_if_short(need, need)?;
+        offloading::offload_if_short(self, need, need)?;
         self.evict_for(need)
     }
 
@@ -325,7 +327,7 @@ impl<B: Backend> Session<B> {
         };
         // First with a lower aim, and then with nothing kept.
         for attempts in [0, u32::MAX] {
-            if done.as_ref().is_err_and(|error| self.is_refused(error)) {
+            if done.as_ref().is_err_and(|error| refusals::is_refused(self, error)) {
                 done = relieve(self, Bytes::ZERO, attempts).and_then(|_| restore(self, needs));
             }
         }
@@ -372,7 +374,7 @@ impl<B: Backend> Session<B> {
                     true => Ok(it.tape.copy_root(root)?),
                     false => Ok(()),
                 };
-                self.insist(bytes, copy, |_| true).map(|()| false)
+                refusals::insist(self, bytes, copy, |_| true).map(|()| false)
             }
         }
     }
@@ -392,12 +394,12 @@ impl<B: Backend> Session<B> {
 
     pub(crate) fn poll(&mut self, is_full: bool) -> Done<(), B> {
         let released = self.tape.poll(is_full)?;
-        let offloaded = released.iter().try_for_each(|&id| self.offload_released(id));
+        let offloaded = released.iter().try_for_each(|&id| offloading::offload_released(self, id));
         self.trace_changes();
         offloaded?;
         for id in released {
             if self.step.is_some() && self.tape.graph().contains(id) {
-                self.offer_forms(id)?;
+                storing::offer_forms(self, id)?;
             }
             self.review(id)?;
         }
@@ -426,7 +428,7 @@ impl<B: Backend> Session<B> {
     pub(crate) fn review(&mut self, id: ValueId) -> Done<(), B> {
         self.tape.reclaim(id);
         match self.tape.store().may_free(id) && !self.policy().keeps_when_idle(id) {
-            true => self.free(id),
+            true => refusals::free(self, id),
             false => Ok(()),
         }
     }
@@ -466,7 +468,7 @@ impl<B: Backend> Session<B> {
             return Ok(None);
         }
         match work(&mut self.tape).map_err(Error::Backend) {
-            Err(error) if self.is_refused(&error) => Ok(None),
+            Err(error) if refusals::is_refused(self, &error) => Ok(None),
             done => done.map(Some),
         }
     }
@@ -502,16 +504,16 @@ impl<B: Backend> Machine for Session<B> {
             && let Some(step) = &mut self.step
         {
             step.note_eviction();
-            self.quantize_if_cheaper(id)?;
+            storing::quantize_if_cheaper(self, id)?;
         }
-        self.free(id)
+        refusals::free(self, id)
     }
 
     fn run(&mut self, op: OpId, consumed: &[ValueId]) -> Done<(), B> {
         let growth = self.tape.graph()[op].growth;
-        self.offload_if_short(growth, growth)?;
-        self.fetch_inputs(op)?;
-        self.note_work(self.tape.graph()[op].cost);
+        offloading::offload_if_short(self, growth, growth)?;
+        offloading::fetch_inputs(self, op)?;
+        offloading::note_work(self, self.tape.graph()[op].cost);
         let graph = self.tape.graph();
         let checked = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
         let overhead = REPLAY_COST + checked.map(|id| self.checksum_cost(id)).sum();
@@ -524,7 +526,7 @@ impl<B: Backend> Machine for Session<B> {
         let replay =
             |it: &mut Self| it.tape.replay(op, consumed).map_err(|error| it.distrust(error));
         let has_inputs = |it: &Self| consumed.iter().all(|&id| it.tape.graph()[id].is_resident());
-        self.insist(graph[op].growth, replay, has_inputs)?;
+        refusals::insist(self, graph[op].growth, replay, has_inputs)?;
         self.observe()?;
         // Outside a backward, no later moment is sure to come.
         if self.in_backward() || self.tape.is_settled() { Ok(()) } else { self.settle_checksums() }

@@ -13,47 +13,14 @@ use crate::calls::{Calls, Progress};
 use crate::device::DeviceProfile;
 use crate::error::{Done, Error};
 use crate::failures::{Shortage, Terms};
+use crate::iteration::{Iteration, Recorded};
 use crate::meter::{Meter, Reading};
-use crate::passthrough::Passthrough;
-use crate::plans::MOST_FORWARDS;
 use crate::quantizer::Quantizer;
 use crate::report::Report;
 use crate::tiling::Tiling;
 use crate::totals::Totals;
 use crate::trace::{Cursor, Signature, Trace, Tracer};
 use crate::verdict::{Judge, Verdict};
-
-/// More extra forwards than any floor needs.
-const THRASHING_FORWARDS: u64 = 20;
-
-/// How the step's present iteration is being followed.
-#[derive(Default)]
-enum Iteration {
-    #[default]
-    NotBegun,
-    Passthrough(Passthrough),
-    /// A passthrough has ended early, so what it saved cannot be freed.
-    Outgrown,
-    Recorded(Box<Recorded>),
-    /// Its backward is over. Holds the bytes in use then, and the state that the optimizer adds.
-    Update(Bytes),
-    /// Its backward has raised, with so many bytes in use, and no optimizer has run since.
-    Failed(Bytes),
-}
-
-#[derive(Default)]
-struct Recorded {
-    tracer: Tracer,
-    /// It follows an [`Iteration::Outgrown`].
-    is_late: bool,
-    /// Everything is freed for a test's sake, so there is nothing to plan.
-    is_forced: bool,
-    /// The limit is out of reach, so it goes on with minimum memory, to measure its floor.
-    is_over_budget: bool,
-    has_evicted: bool,
-    replay_cost: Nanos,
-    most_saved: Bytes,
-}
 
 /// The measurement of one fixed event's growth.
 #[derive(Clone, Copy)]
@@ -82,8 +49,6 @@ pub(crate) struct Step<B: Backend> {
     totals: Totals,
     /// The device has refused an op of this unmarked step, which is waiting to be closed.
     is_interrupted: bool,
-    /// What a plain step would have on the device besides, and the windows that it would not.
-    offloaded: (Bytes, Bytes),
 }
 
 impl<B: Backend> Step<B> {
@@ -99,7 +64,6 @@ impl<B: Backend> Step<B> {
         let mut step = Step {
             calls: Calls::new(tape.saved()),
             is_interrupted: false,
-            offloaded: Default::default(),
             quantizer: budget.precision.is_lossy.then(Quantizer::default),
             tiling: Tiling::default(),
             budget,
@@ -156,20 +120,12 @@ impl<B: Backend> Step<B> {
         self.meter.now().above(graph.private_bytes())
     }
 
-    fn recorded(&self) -> Option<&Recorded> {
-        if let Iteration::Recorded(recorded) = &self.iteration { Some(recorded) } else { None }
-    }
-
-    fn recorded_mut(&mut self) -> Option<&mut Recorded> {
-        if let Iteration::Recorded(recorded) = &mut self.iteration { Some(recorded) } else { None }
-    }
-
     pub fn tracer(&self) -> Option<&Tracer> {
-        self.recorded().map(|it| &it.tracer)
+        self.iteration.recorded().map(|it| &it.tracer)
     }
 
     pub fn tracer_mut(&mut self) -> Option<&mut Tracer> {
-        self.recorded_mut().map(|it| &mut it.tracer)
+        self.iteration.recorded_mut().map(|it| &mut it.tracer)
     }
 
     pub fn cursor(&self) -> Option<Cursor<'_>> {
@@ -178,10 +134,7 @@ impl<B: Backend> Step<B> {
 
     /// The earlier iteration that the present one is taken to repeat.
     pub fn precedent(&self) -> Option<&Trace> {
-        match &self.iteration {
-            Iteration::Passthrough(passthrough) => Some(&passthrough.trace),
-            _ => Some(&self.tracer()?.cached()?.trace),
-        }
+        self.iteration.precedent()
     }
 
     pub fn is_passing_through(&self) -> bool {
@@ -189,7 +142,7 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn is_in_iteration(&self) -> bool {
-        self.is_passing_through() || self.recorded().is_some()
+        self.is_passing_through() || self.iteration.recorded().is_some()
     }
 
     /// Whether an event's own work has begun, and the replays before it are over.
@@ -208,43 +161,34 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn is_over_budget(&self) -> bool {
-        self.recorded().is_some_and(|it| it.is_over_budget)
+        self.iteration.recorded().is_some_and(|it| it.is_over_budget)
     }
 
     /// Whether it has recomputed more than `"min"` ever would.
     pub fn is_thrashing(&self) -> bool {
-        let forward = self.tracer().map_or(Nanos::ZERO, |it| it.trace().forward_cost);
-        self.recorded().is_some_and(|it| it.replay_cost > forward * THRASHING_FORWARDS)
+        self.iteration.recorded().is_some_and(Recorded::is_thrashing)
     }
 
     /// So many bytes have left the device, so the limit may be within reach again.
     pub fn note_relief(&mut self, bytes: Bytes) {
         self.budget.judge.note_offloaded(bytes, self.device.margin);
         self.note_release(bytes);
-        // The next iteration will have other bytes in use at each event.
-        self.tracer_mut().into_iter().for_each(|tracer| tracer.traits().is_partial = true);
-        self.recorded_mut().into_iter().for_each(|it| it.is_over_budget = false);
+        self.iteration.recorded_mut().into_iter().for_each(Recorded::note_relief);
     }
 
     /// Transfers have begun or ended since the last reading, and so much is `held` in the tiers.
-    pub fn note_transfer(
-        &mut self,
-        held: Offloaded,
-        padding: Bytes,
-        windows: Bytes,
-    ) -> Done<(), B> {
+    pub fn note_transfer(&mut self, held: Offloaded, padding: Bytes) -> Done<(), B> {
         self.meter.set_padding(Bytes::ZERO);
         let peak = self.meter.read()?.peak;
         self.budget.judge.note_peak(peak);
         self.meter.set_padding(padding);
         self.totals.note_offloaded(held);
-        self.offloaded = (held.total(), windows);
         Ok(())
     }
 
     /// Whether memory is short enough that checkpoints are worth more than their bytes.
     pub fn is_under_pressure(&self) -> bool {
-        let has_evicted = self.recorded().is_some_and(|it| it.has_evicted);
+        let has_evicted = self.iteration.recorded().is_some_and(|it| it.has_evicted);
         self.judge().ceiling().is_none() || self.learned().was_under_pressure || has_evicted
     }
 
@@ -260,7 +204,7 @@ impl<B: Backend> Step<B> {
     }
 
     pub fn note_eviction(&mut self) {
-        self.recorded_mut().into_iter().for_each(|it| it.has_evicted = true);
+        self.iteration.recorded_mut().into_iter().for_each(|it| it.has_evicted = true);
         let (now, is_on_host) = (self.meter.now(), self.device.is_synchronous());
         if let Some(tracer) = self.tracer_mut().filter(|_| is_on_host) {
             tracer.give_up_if_large(now);
@@ -285,10 +229,10 @@ impl<B: Backend> Step<B> {
     /// An op that took `cost` has run again, with `overhead` of lowtide's own.
     pub fn note_replay(&mut self, graph: &Graph, cost: Nanos, overhead: Nanos) {
         self.totals.note_replay(cost + overhead);
-        if let Some(recorded) = self.recorded_mut() {
-            recorded.replay_cost += cost;
-            recorded.is_over_budget |= recorded.replay_cost > graph.recorded_cost() * MOST_FORWARDS;
-        }
+        self.iteration
+            .recorded_mut()
+            .into_iter()
+            .for_each(|it| it.note_replay(cost, graph.recorded_cost()));
     }
 
     pub fn note_overhead(&mut self, cost: Nanos) {
@@ -333,7 +277,8 @@ impl<B: Backend> Step<B> {
         let reading = self.observe(tape)?;
         let (busy, saved) =
             (reading.peak.above(tape.graph().private_bytes()), tape.store().plain_saved_bytes());
-        let Budget { judge, learned: Learned { autotuning, .. }, .. } = &mut self.budget;
+        let Budget { judge, learned: Learned { autotuning, offloading, .. }, .. } =
+            &mut self.budget;
         let (is_trial, transient) = (autotuning.is_trial(), reading.peak.above(reading.now));
         if let Some(probe) =
             self.probe.take_if(|it| is_trial && transient > it.reserved + self.device.jitter)
@@ -343,7 +288,7 @@ impl<B: Backend> Step<B> {
             return Ok(None);
         }
         let plain = self.tiling.untiled(busy + saved, busy.above(transient) + saved);
-        let plain = (plain + self.offloaded.0).above(self.offloaded.1);
+        let plain = offloading.without_offloading(plain);
         self.totals.note_plain_usage(plain);
         self.busiest.raise_to(busy);
         let is_whole = match &mut self.iteration {
@@ -462,7 +407,7 @@ impl<B: Backend> Step<B> {
     /// An iteration is about to begin with `opening`. Returns whether it will go unrecorded.
     pub fn begin_passthrough(&mut self, opening: Signature) -> bool {
         let (now, ceiling) = (self.meter.now(), self.judge().ceiling().unwrap_or_default());
-        let is_free = self.recorded().is_none()
+        let is_free = self.iteration.recorded().is_none()
             && self.device.counts_exactly()
             && !self.learned().offloading.is_on;
         let found = self.learned().slack.passthrough(
@@ -538,7 +483,7 @@ impl<B: Backend> Step<B> {
 
     /// Whether much of what the iteration saved is left, as of a GAN's other half.
     fn has_graph_left(&self, tape: &Tape<B>) -> bool {
-        let most_saved = self.recorded().map_or(Bytes::ZERO, |it| it.most_saved);
+        let most_saved = self.iteration.recorded().map_or(Bytes::ZERO, |it| it.most_saved);
         tape.store().plain_saved_bytes() > most_saved / 10
     }
 
@@ -590,11 +535,7 @@ impl<B: Backend> Step<B> {
     }
 
     fn judge_peak(&mut self, tape: &mut Tape<B>, is_whole: bool) -> Done<(), B> {
-        let trace = if let Iteration::Recorded(it) = &self.iteration {
-            Some(it.tracer.trace())
-        } else {
-            None
-        };
+        let trace = self.iteration.recorded().map(|it| it.tracer.trace());
         let is_in_doubt = self.budget.learned.autotuning.is_in_doubt();
         let Budget { judge, learned, .. } = &mut self.budget;
         let is_mended = learned.offloading.has_mended(judge.overshoot());
@@ -666,7 +607,7 @@ impl<B: Backend> Step<B> {
         is_complete: bool,
         is_out_of_memory: bool,
     ) -> (Budget, Report, Done<(), B>) {
-        if !is_complete && self.recorded().is_some() {
+        if !is_complete && self.iteration.recorded().is_some() {
             self.budget.judge.note_incomplete();
         }
         let verdict = match self.iteration {

@@ -4,6 +4,9 @@ use lowtide_tape::{Backend, Moved};
 use lowtide_text::{Limit, LimitKind};
 use lowtide_units::Bytes;
 
+use super::fetching::close_windows;
+use super::saved::send_saved;
+use super::{lessons_of, standing, transfer};
 use crate::budget::Budget;
 use crate::error::Done;
 use crate::session::Session;
@@ -61,6 +64,7 @@ pub(crate) fn make_way<B: Backend>(
     budget: &mut Budget,
     (now, free): (Bytes, Bytes),
 ) -> Result<(), B::Error> {
+    (budget.learned.offloading.held, budget.learned.offloading.windows) = Default::default();
     let Some(mover) = backend.mover() else { return Ok(()) };
     let (standing, limit, kind) = (mover.standing(), budget.judge.limit(), budget.judge.kind());
     let offloading = &mut budget.learned.offloading;
@@ -113,7 +117,7 @@ pub(crate) fn make_way<B: Backend>(
 /// The device has refused `request` bytes inside an op, and nothing more can be freed there. Returns
 /// whether a tier is to serve it. That is so only while lasting tensors could have made the room.
 pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
-    let (has_mover, Some(step)) = (session.standing().is_some(), session.step.as_mut()) else {
+    let (has_mover, Some(step)) = (standing(session).is_some(), session.step.as_mut()) else {
         return false;
     };
     if !step.is_in_iteration() {
@@ -129,125 +133,130 @@ pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
     is_allowed
 }
 
-impl<B: Backend> Session<B> {
-    /// Comes before work that takes `need` bytes, of which it is `sure` to take some. Moves tensors
-    /// if that would not fit whatever is recomputed.
-    pub(crate) fn offload_if_short(&mut self, need: Bytes, sure: Bytes) -> Done<(), B> {
-        if self.standing().is_none() || self.refusals.is_relieving() {
-            return Ok(());
-        }
-        self.observe()?;
-        let Some(short) = self.shortage(need, sure) else { return Ok(()) };
-        let (roots, mut left) = (self.tape.store().holdings().roots(), short);
-        if roots > short / 8 {
-            left = left.above(self.send_saved(false)?);
-        }
-        if left > Bytes::ZERO && self.move_lasting(left)? == Some(Bytes::ZERO) {
-            self.make_do(need, sure)?;
-        }
-        Ok(())
+/// Comes before work that takes `need` bytes, of which it is `sure` to take some. Moves tensors
+/// if that would not fit whatever is recomputed.
+pub(crate) fn offload_if_short<B: Backend>(
+    session: &mut Session<B>,
+    need: Bytes,
+    sure: Bytes,
+) -> Done<(), B> {
+    if standing(session).is_none() || session.refusals.is_relieving() {
+        return Ok(());
     }
-
-    /// By how much the step is short of what it needs so as not to thrash, if it is to offload.
-    fn shortage(&mut self, need: Bytes, sure: Bytes) -> Option<Bytes> {
-        let (step, graph) = (self.step.as_ref()?, self.tape.graph());
-        let (target, utmost) = step.judge().target().zip(step.judge().utmost())?;
-        let (fixed, offloading) =
-            (step.meter().now().above(graph.evictable_bytes()), &step.learned().offloading);
-        let owed = offloading.lasting.owed;
-        // Most of what a step leaves free below its limit is only a precaution.
-        let is_stuck = fixed + sure > utmost + step.judge().ceiling()?.above(utmost) / 4 * 3;
-        let cannot_fit = is_stuck || step.is_over_budget() || owed > Bytes::ZERO;
-        let is_hopeless = sure > step.judge().shown(utmost);
-        if !offloading.is_on && (is_hopeless || !cannot_fit) {
-            return None;
-        }
-        let wanted = fixed + need + self.policy().comfort();
-        let may_have_more = is_stuck && offloading.is_on && self.in_backward();
-        let lessons = &mut self.offloading()?.lasting;
-        lessons.most_wanted.raise_to(wanted);
-        // Gradients may have taken the place of what was in use at the last search.
-        if may_have_more && lessons.retries < MOST_RETRIES && lessons.exhausted.take().is_some() {
-            lessons.retries += 1;
-        }
-        Some(wanted.above(target).max(owed)).filter(|&short| short > Bytes::ZERO)
+    session.observe()?;
+    let Some(short) = shortage(session, need, sure) else { return Ok(()) };
+    let (roots, mut left) = (session.tape.store().holdings().roots(), short);
+    if roots > short / 8 {
+        left = left.above(send_saved(session, false)?);
     }
-
-    /// A backward is over. If it has passed the limit, as much leaves as would have prevented that.
-    pub(crate) fn mend_overshoot(&mut self) -> Done<(), B> {
-        self.offload_if_short(Bytes::ZERO, Bytes::ZERO)?;
-        let step = self.step.as_ref().filter(|step| step.learned().offloading.is_on);
-        let left =
-            step.map(|it| it.judge().overshoot().above(it.learned().offloading.lasting.since_peak));
-        left.filter(|&it| it > Bytes::ZERO).map_or(Ok(()), |it| self.move_lasting(it).map(drop))
+    if left > Bytes::ZERO && move_lasting(session, left)? == Some(Bytes::ZERO) {
+        make_do(session, need, sure)?;
     }
+    Ok(())
+}
 
-    /// Returns how much has left, unless nothing may at this moment.
-    pub(crate) fn move_lasting(&mut self, bytes: Bytes) -> Done<Option<Bytes>, B> {
-        let Some(step) = self.step.as_ref() else { return Ok(None) };
-        let (judge, lasting) = (step.judge(), step.lasting(self.tape.graph()));
-        let notch = judge.shown(judge.ceiling().unwrap_or(lasting)) / NOTCHES;
-        let (wanted, spares_old) = (bytes.max(notch), judge.kind() == LimitKind::Extra);
-        if step.learned().offloading.lasting.is_exhausted(lasting) {
-            return Ok(Some(Bytes::ZERO));
-        }
-        let moved = self.transfer(|mover, offloading| {
-            let Some(moved) = mover.move_out(wanted, spares_old)? else { return Ok(None) };
-            let lessons = &mut offloading.lasting;
-            lessons.exhausted = (moved.bytes < wanted).then(|| (lasting.above(moved.bytes), 0));
-            lessons.owed = lessons.owed.above(moved.bytes);
-            if moved.bytes > Bytes::ZERO {
-                lessons.since_peak += moved.bytes;
-                lessons.note_move();
-                offloading.saved.send_more_gradients(moved.gradients);
-                offloading.traffic.note_blocking(moved.bytes);
-            }
-            Ok(Some(moved.bytes))
-        })?;
-        if let Some(bytes) = moved.filter(|&it| it > Bytes::ZERO) {
-            self.turn_offloading_on(bytes);
-        }
-        Ok(moved)
+/// By how much the step is short of what it needs so as not to thrash, if it is to offload.
+fn shortage<B: Backend>(session: &mut Session<B>, need: Bytes, sure: Bytes) -> Option<Bytes> {
+    let (step, graph) = (session.step.as_ref()?, session.tape.graph());
+    let (target, utmost) = step.judge().target().zip(step.judge().utmost())?;
+    let (fixed, offloading) =
+        (step.meter().now().above(graph.evictable_bytes()), &step.learned().offloading);
+    let owed = offloading.lasting.owed;
+    // Most of what a step leaves free below its limit is only a precaution.
+    let is_stuck = fixed + sure > utmost + step.judge().ceiling()?.above(utmost) / 4 * 3;
+    let cannot_fit = is_stuck || step.is_over_budget() || owed > Bytes::ZERO;
+    let is_hopeless = sure > step.judge().shown(utmost);
+    if !offloading.is_on && (is_hopeless || !cannot_fit) {
+        return None;
     }
-
-    pub(super) fn turn_offloading_on(&mut self, moved: Bytes) {
-        if let Some(step) = self.step.as_mut() {
-            step.note_relief(moved);
-            let learned = step.learned_mut();
-            (learned.offloading.is_on, learned.tiling.distrusts_room) = (true, true);
-        }
+    let wanted = fixed + need + session.policy().comfort();
+    let may_have_more = is_stuck && offloading.is_on && session.in_backward();
+    let lessons = &mut lessons_of(session)?.lasting;
+    lessons.most_wanted.raise_to(wanted);
+    // Gradients may have taken the place of what was in use at the last search.
+    if may_have_more && lessons.retries < MOST_RETRIES && lessons.exhausted.take().is_some() {
+        lessons.retries += 1;
     }
+    Some(wanted.above(target).max(owed)).filter(|&short| short > Bytes::ZERO)
+}
 
-    /// Nothing lasting is left to move. Rather than fail or thrash, the step does without its
-    /// window, and moves what it would have kept or recomputed.
-    fn make_do(&mut self, need: Bytes, sure: Bytes) -> Done<(), B> {
-        let Some(step) = self.step.as_ref() else { return Ok(()) };
-        let fixed = step.meter().now().above(self.tape.graph().evictable_bytes());
-        let (utmost, is_planned, thrashes) =
-            (step.judge().utmost(), step.cursor().is_some(), step.is_thrashing());
-        if Some(fixed + need) > utmost {
-            self.close_windows(
-                is_planned && Some(step.lasting(self.tape.graph()) + sure) > utmost,
-            )?;
-        }
-        if thrashes {
-            self.send_saved(true)?;
-        }
-        Ok(())
+/// A backward is over. If it has passed the limit, as much leaves as would have prevented that.
+pub(crate) fn mend_overshoot<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    offload_if_short(session, Bytes::ZERO, Bytes::ZERO)?;
+    let step = session.step.as_ref().filter(|step| step.learned().offloading.is_on);
+    let left =
+        step.map(|it| it.judge().overshoot().above(it.learned().offloading.lasting.since_peak));
+    left.filter(|&it| it > Bytes::ZERO).map_or(Ok(()), |it| move_lasting(session, it).map(drop))
+}
+
+/// Returns how much has left, unless nothing may at this moment.
+pub(crate) fn move_lasting<B: Backend>(
+    session: &mut Session<B>,
+    bytes: Bytes,
+) -> Done<Option<Bytes>, B> {
+    let Some(step) = session.step.as_ref() else { return Ok(None) };
+    let (judge, lasting) = (step.judge(), step.lasting(session.tape.graph()));
+    let notch = judge.shown(judge.ceiling().unwrap_or(lasting)) / NOTCHES;
+    let (wanted, spares_old) = (bytes.max(notch), judge.kind() == LimitKind::Extra);
+    if step.learned().offloading.lasting.is_exhausted(lasting) {
+        return Ok(Some(Bytes::ZERO));
     }
+    let moved = transfer(session, |mover, offloading| {
+        let Some(moved) = mover.move_out(wanted, spares_old)? else { return Ok(None) };
+        let lessons = &mut offloading.lasting;
+        lessons.exhausted = (moved.bytes < wanted).then(|| (lasting.above(moved.bytes), 0));
+        lessons.owed = lessons.owed.above(moved.bytes);
+        if moved.bytes > Bytes::ZERO {
+            lessons.since_peak += moved.bytes;
+            lessons.note_move();
+            offloading.saved.send_more_gradients(moved.gradients);
+            offloading.traffic.note_blocking(moved.bytes);
+        }
+        Ok(Some(moved.bytes))
+    })?;
+    if let Some(bytes) = moved.filter(|&it| it > Bytes::ZERO) {
+        turn_offloading_on(session, bytes);
+    }
+    Ok(moved)
+}
 
-    /// A step has ended. One that failed says nothing of what the next will want.
-    pub(crate) fn note_offloaded_step(&mut self, has_succeeded: bool) {
-        let Some(lessons) = self.offloading().filter(|it| it.is_on).map(|it| &mut it.lasting)
-        else {
-            return;
-        };
-        match has_succeeded {
-            true => lessons.calm_steps += u32::from(lessons.most_wanted > Bytes::ZERO),
-            false => {
-                (lessons.most_wanted, lessons.calm_steps, lessons.looked_at, lessons.patience) =
-                    Default::default()
-            }
+pub(super) fn turn_offloading_on<B: Backend>(session: &mut Session<B>, moved: Bytes) {
+    if let Some(step) = session.step.as_mut() {
+        step.note_relief(moved);
+        let learned = step.learned_mut();
+        (learned.offloading.is_on, learned.tiling.distrusts_room) = (true, true);
+    }
+}
+
+/// Nothing lasting is left to move. Rather than fail or thrash, the step does without its
+/// window, and moves what it would have kept or recomputed.
+fn make_do<B: Backend>(session: &mut Session<B>, need: Bytes, sure: Bytes) -> Done<(), B> {
+    let Some(step) = session.step.as_ref() else { return Ok(()) };
+    let fixed = step.meter().now().above(session.tape.graph().evictable_bytes());
+    let (utmost, is_planned, thrashes) =
+        (step.judge().utmost(), step.cursor().is_some(), step.is_thrashing());
+    if Some(fixed + need) > utmost {
+        close_windows(
+            session,
+            is_planned && Some(step.lasting(session.tape.graph()) + sure) > utmost,
+        )?;
+    }
+    if thrashes {
+        send_saved(session, true)?;
+    }
+    Ok(())
+}
+
+/// A step has ended. One that failed says nothing of what the next will want.
+pub(crate) fn note_offloaded_step<B: Backend>(session: &mut Session<B>, has_succeeded: bool) {
+    let Some(lessons) = lessons_of(session).filter(|it| it.is_on).map(|it| &mut it.lasting) else {
+        return;
+    };
+    match has_succeeded {
+        true => lessons.calm_steps += u32::from(lessons.most_wanted > Bytes::ZERO),
+        false => {
+            (lessons.most_wanted, lessons.calm_steps, lessons.looked_at, lessons.patience) =
+                Default::default()
         }
     }
 }

@@ -7,6 +7,7 @@
 //! Copies on their way take a *window* of the limit. The meter counts all of it, full or not, so
 //! that a plan does not depend on the prefetching that depends on the plan.
 
+mod fetching;
 mod lasting;
 mod saved;
 mod traffic;
@@ -17,10 +18,17 @@ use lowtide_tape::{Backend, Mover, Standing};
 use lowtide_text::Note;
 use lowtide_units::Bytes;
 
-pub(crate) use lasting::make_way;
+pub use fetching::{before_write, fetch, finish_sends, note_blocking, release};
+pub(crate) use fetching::{
+    confirm_copies, end_transfers, fetch_inputs, fetch_saved, note_node, note_saving, note_work,
+    open_windows, settle_transfers,
+};
 pub use lasting::may_spill;
+pub(crate) use lasting::{
+    make_way, mend_overshoot, move_lasting, note_offloaded_step, offload_if_short,
+};
+pub(crate) use saved::offload_released;
 pub use saved::{send_gradient, sends_gradients};
-pub use traffic::{before_write, fetch, finish_sends, note_blocking, release};
 pub use update::{Update, UpdateSizes};
 
 use crate::error::Done;
@@ -34,6 +42,9 @@ const MOST_MENDED: u32 = 3;
 pub(crate) struct Lessons {
     /// A step has not fitted without it. From then on it also keeps steps from thrashing.
     pub is_on: bool,
+    /// As of the step's last transfer: what is away, and what the windows take of the device.
+    held: Bytes,
+    windows: Bytes,
     lasting: lasting::Lessons,
     saved: saved::Lessons,
     traffic: traffic::Traffic,
@@ -44,6 +55,11 @@ impl Lessons {
     /// What is moved or fetched in this step, on a model of the device.
     pub fn timeline(&mut self) -> &mut Timeline {
         &mut self.traffic.timeline
+    }
+
+    /// What a step that uses so many `bytes` would use if nothing were away.
+    pub fn without_offloading(&self, bytes: Bytes) -> Bytes {
+        (bytes + self.held).above(self.windows)
     }
 
     /// What a plan leaves free, since it decides itself when saved values come back.
@@ -64,42 +80,41 @@ impl Lessons {
     }
 }
 
-impl<B: Backend> Session<B> {
-    /// `None` unless the open step may offload.
-    fn standing(&mut self) -> Option<Standing> {
-        self.step.as_ref()?;
-        self.tape.backend().mover().map(|mover| mover.standing())
-    }
+/// `None` unless the open step may offload.
+fn standing<B: Backend>(session: &mut Session<B>) -> Option<Standing> {
+    session.step.as_ref()?;
+    session.tape.backend().mover().map(|mover| mover.standing())
+}
 
-    fn offloading(&mut self) -> Option<&mut Lessons> {
-        Some(&mut self.step.as_mut()?.learned_mut().offloading)
-    }
+fn lessons_of<B: Backend>(session: &mut Session<B>) -> Option<&mut Lessons> {
+    Some(&mut session.step.as_mut()?.learned_mut().offloading)
+}
 
-    /// Does `work` between two readings of the meter, and brings the step's accounts up to date.
-    fn transfer<T: Default>(
-        &mut self,
-        work: impl FnOnce(&mut dyn Mover<B>, &mut Lessons) -> Result<T, B::Error>,
-    ) -> Done<T, B> {
-        self.sample()?;
-        let Some((step, mover)) = self.step.as_mut().zip(self.tape.backend().mover()) else {
-            return Ok(T::default());
-        };
-        let lessons = &mut step.learned_mut().offloading;
-        let result = work(mover, lessons);
-        let (standing, obstacle) = (mover.standing(), mover.take_obstacle());
-        lessons.traffic.timeline.link = standing.link;
-        let padding = if standing.copies { lessons.traffic.padding() } else { Bytes::ZERO };
-        let windows = if standing.copies { lessons.traffic.windows() } else { Bytes::ZERO };
-        obstacle.into_iter().for_each(|it| step.note(Note::NotOffloaded(it)));
-        step.note_transfer(standing.held, padding, windows)?;
-        Ok(result?)
-    }
+/// Does `work` between two readings of the meter, and brings the step's accounts up to date.
+fn transfer<B: Backend, T: Default>(
+    session: &mut Session<B>,
+    work: impl FnOnce(&mut dyn Mover<B>, &mut Lessons) -> Result<T, B::Error>,
+) -> Done<T, B> {
+    session.sample()?;
+    let Some((step, mover)) = session.step.as_mut().zip(session.tape.backend().mover()) else {
+        return Ok(T::default());
+    };
+    let lessons = &mut step.learned_mut().offloading;
+    let result = work(mover, lessons);
+    let (standing, obstacle) = (mover.standing(), mover.take_obstacle());
+    lessons.traffic.timeline.link = standing.link;
+    let padding = if standing.copies { lessons.traffic.padding() } else { Bytes::ZERO };
+    lessons.held = standing.held.total();
+    lessons.windows = if standing.copies { lessons.traffic.windows() } else { Bytes::ZERO };
+    obstacle.into_iter().for_each(|it| step.note(Note::NotOffloaded(it)));
+    step.note_transfer(standing.held, padding)?;
+    Ok(result?)
+}
 
-    /// Whether anything is away, or may leave without a shortage.
-    fn is_offloading(&mut self) -> bool {
-        let Some(standing) = self.standing() else { return false };
-        standing.is_elective
-            || standing.held.total() > Bytes::ZERO
-            || self.offloading().is_some_and(|it| it.is_on)
-    }
+/// Whether anything is away, or may leave without a shortage.
+fn is_offloading<B: Backend>(session: &mut Session<B>) -> bool {
+    let Some(standing) = standing(session) else { return false };
+    standing.is_elective
+        || standing.held.total() > Bytes::ZERO
+        || lessons_of(session).is_some_and(|it| it.is_on)
 }

@@ -5,6 +5,8 @@ use lowtide_tape::{Backend, Origin, Standing};
 use lowtide_text::LimitKind;
 use lowtide_units::{Bytes, Digest, Nanos};
 
+use super::lasting::turn_offloading_on;
+use super::{lessons_of, standing, transfer};
 use crate::error::Done;
 use crate::meter::Measurements;
 use crate::session::Session;
@@ -56,10 +58,10 @@ impl Lessons {
 /// Unless the step never offloads: whether the coming backward is to tell of each gradient that it
 /// finishes, and whether those from before the step have to stay.
 pub fn sends_gradients<B: Backend>(session: &mut Session<B>) -> Option<(bool, bool)> {
-    let sends_all = session.wants_lowest();
-    let has_quota = session.offloading().is_some_and(|it| it.saved.gradient_quota > Bytes::ZERO);
+    let sends_all = wants_lowest(session);
+    let has_quota = lessons_of(session).is_some_and(|it| it.saved.gradient_quota > Bytes::ZERO);
     let spares_old = session.step.as_ref()?.judge().kind() == LimitKind::Extra;
-    session.standing().map(|_| (sends_all || has_quota, spares_old))
+    standing(session).map(|_| (sends_all || has_quota, spares_old))
 }
 
 /// A gradient of so many `bytes` is finished. `send` starts to move it, and returns whether it has:
@@ -69,143 +71,148 @@ pub fn send_gradient<B: Backend>(
     bytes: Bytes,
     send: impl FnOnce(&mut B) -> Result<bool, B::Error>,
 ) -> Done<(), B> {
-    let sends_all = session.wants_lowest();
-    let Some(lessons) = session.offloading().map(|it| &mut it.saved) else { return Ok(()) };
+    let sends_all = wants_lowest(session);
+    let Some(lessons) = lessons_of(session).map(|it| &mut it.saved) else { return Ok(()) };
     if !sends_all && lessons.gradients_sent >= lessons.gradient_quota {
         return Ok(());
     }
     lessons.gradients_sent += bytes;
     session.sample()?;
     let is_sent = send(session.backend())?;
-    session.transfer(|mover, offloading| match is_sent {
+    transfer(session, |mover, offloading| match is_sent {
         true => offloading.traffic.note_send(mover, bytes, None),
         false => Ok(()),
     })
 }
 
-impl<B: Backend> Session<B> {
-    /// Whether it is under `"min"`, with a tier that the user has named.
-    pub(super) fn wants_lowest(&mut self) -> bool {
-        self.standing().is_some_and(|it| it.is_elective)
-            && self.step.as_ref().is_some_and(|step| step.judge().ceiling().is_none())
-    }
+/// Whether it is under `"min"`, with a tier that the user has named.
+pub(super) fn wants_lowest<B: Backend>(session: &mut Session<B>) -> bool {
+    standing(session).is_some_and(|it| it.is_elective)
+        && session.step.as_ref().is_some_and(|step| step.judge().ceiling().is_none())
+}
 
-    /// Whether the iteration may send anything away.
-    pub(super) fn may_send(&mut self) -> bool {
-        let is_elective = self.standing().is_some_and(|it| it.is_elective);
-        let Some(step) = self.step.as_ref() else { return false };
-        (is_elective && step.is_under_pressure()) || step.learned().offloading.saved.sends_any()
-    }
+/// Whether the iteration may send anything away.
+pub(super) fn may_send<B: Backend>(session: &mut Session<B>) -> bool {
+    let is_elective = standing(session).is_some_and(|it| it.is_elective);
+    let Some(step) = session.step.as_ref() else { return false };
+    (is_elective && step.is_under_pressure()) || step.learned().offloading.saved.sends_any()
+}
 
-    /// `id` has just been released, and the tracer has yet to hear of that.
-    pub(crate) fn offload_released(&mut self, id: ValueId) -> Done<(), B> {
-        let Some(standing) =
-            self.standing().filter(|_| !self.in_backward() && self.is_sendable(id))
-        else {
-            return Ok(());
-        };
-        let wants_lowest = self.wants_lowest();
-        let Some(step) = self.step.as_ref() else { return Ok(()) };
-        let (offloading, bytes) = (&step.learned().offloading, self.tape.graph()[id].bytes());
-        let is_faster = || {
-            let room = step
-                .judge()
-                .target()
-                .zip(step.precedent())
-                .map(|(target, earlier)| earlier.plain_rise.above(target.above(earlier.start)));
-            let traffic = &offloading.traffic;
-            standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
-        };
-        let is_wanted = match self.tape.store().is_root(id) {
-            // Replaying a cheap chain, such as a residual sum, would fetch all its inputs each time.
-            _ if wants_lowest => true,
-            true => offloading.saved.sends_roots || is_faster(),
-            false => {
-                (offloading.saved.sends_all || is_faster()) && self.is_worth_moving(id, standing)
-            }
-        };
-        if is_wanted { self.send(id, true).map(drop) } else { Ok(()) }
-    }
+/// `id` has just been released, and the tracer has yet to hear of that.
+pub(crate) fn offload_released<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
+    let Some(standing) =
+        standing(session).filter(|_| !session.in_backward() && is_sendable(session, id))
+    else {
+        return Ok(());
+    };
+    let wants_lowest = wants_lowest(session);
+    let Some(step) = session.step.as_ref() else { return Ok(()) };
+    let (offloading, bytes) = (&step.learned().offloading, session.tape.graph()[id].bytes());
+    let is_faster = || {
+        let room = step
+            .judge()
+            .target()
+            .zip(step.precedent())
+            .map(|(target, earlier)| earlier.plain_rise.above(target.above(earlier.start)));
+        let traffic = &offloading.traffic;
+        standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
+    };
+    let is_wanted = match session.tape.store().is_root(id) {
+        // Replaying a cheap chain, such as a residual sum, would fetch all its inputs each time.
+        _ if wants_lowest => true,
+        true => offloading.saved.sends_roots || is_faster(),
+        false => {
+            (offloading.saved.sends_all || is_faster()) && is_worth_moving(session, id, standing)
+        }
+    };
+    if is_wanted { send(session, id, true).map(drop) } else { Ok(()) }
+}
 
-    /// Sends the private roots, now and from now on. So it does `recomputable` values that are
-    /// worth it. Returns the bytes that have left.
-    pub(super) fn send_saved(&mut self, recomputable: bool) -> Done<Bytes, B> {
-        let Some(standing) = self.standing() else { return Ok(Bytes::ZERO) };
-        let Some(lessons) = self.offloading().map(|it| &mut it.saved) else {
-            return Ok(Bytes::ZERO);
-        };
-        let flag = if recomputable { &mut lessons.sends_all } else { &mut lessons.sends_roots };
-        if std::mem::replace(flag, true) {
-            return Ok(Bytes::ZERO);
-        }
-        let mut sent = Bytes::ZERO;
-        for id in Vec::from_iter(self.tape.graph().values()) {
-            let is_chosen = self.is_sendable(id)
-                && (self.tape.store().is_root(id)
-                    || (recomputable && self.is_worth_moving(id, standing)));
-            let bytes = if is_chosen { self.tape.graph()[id].bytes() } else { continue };
-            if self.send(id, false)? {
-                sent += bytes;
-            }
-        }
-        self.transfer(|mover, offloading| {
-            offloading.lasting.since_peak += sent;
-            offloading.traffic.finish_sends(mover, Bytes::ZERO)
-        })?;
-        if sent > Bytes::ZERO {
-            self.turn_offloading_on(sent);
-        }
-        Ok(sent)
+/// Sends the private roots, now and from now on. So it does `recomputable` values that are
+/// worth it. Returns the bytes that have left.
+pub(super) fn send_saved<B: Backend>(
+    session: &mut Session<B>,
+    recomputable: bool,
+) -> Done<Bytes, B> {
+    let Some(standing) = standing(session) else { return Ok(Bytes::ZERO) };
+    let Some(lessons) = lessons_of(session).map(|it| &mut it.saved) else {
+        return Ok(Bytes::ZERO);
+    };
+    let flag = if recomputable { &mut lessons.sends_all } else { &mut lessons.sends_roots };
+    if std::mem::replace(flag, true) {
+        return Ok(Bytes::ZERO);
     }
+    let mut sent = Bytes::ZERO;
+    for id in Vec::from_iter(session.tape.graph().values()) {
+        let is_chosen = is_sendable(session, id)
+            && (session.tape.store().is_root(id)
+                || (recomputable && is_worth_moving(session, id, standing)));
+        let bytes = if is_chosen { session.tape.graph()[id].bytes() } else { continue };
+        if send(session, id, false)? {
+            sent += bytes;
+        }
+    }
+    transfer(session, |mover, offloading| {
+        offloading.lasting.since_peak += sent;
+        offloading.traffic.finish_sends(mover, Bytes::ZERO)
+    })?;
+    if sent > Bytes::ZERO {
+        turn_offloading_on(session, sent);
+    }
+    Ok(sent)
+}
 
-    fn is_sendable(&self, id: ValueId) -> bool {
-        let (store, graph, forms) = (self.tape.store(), self.tape.graph(), self.tape.forms());
-        graph.contains(id)
-            && graph[id].residence() == Residence::Private
-            && graph[id].bytes() >= SMALLEST_SENT
-            && !graph[id].is_locked()
-            && store.origin(id) != Origin::Borrowed
-            && (store.is_saved(id) || (store.is_root(id) && store.is_read(id)))
-            // Making it a root would leave the comparison of its replay to nobody.
-            && !store.is_replayed(id)
-            && forms.copy_of(id).or(forms.tensor_of(id)).is_none()
-            && (store.is_root(id) || !self.policy().must_free(id))
-    }
+fn is_sendable<B: Backend>(session: &Session<B>, id: ValueId) -> bool {
+    let (store, graph, forms) = (session.tape.store(), session.tape.graph(), session.tape.forms());
+    graph.contains(id)
+        && graph[id].residence() == Residence::Private
+        && graph[id].bytes() >= SMALLEST_SENT
+        && !graph[id].is_locked()
+        && store.origin(id) != Origin::Borrowed
+        && (store.is_saved(id) || (store.is_root(id) && store.is_read(id)))
+        // Making it a root would leave the comparison of its replay to nobody.
+        && !store.is_replayed(id)
+        && forms.copy_of(id).or(forms.tensor_of(id)).is_none()
+        && (store.is_root(id) || !session.policy().must_free(id))
+}
 
-    fn is_worth_moving(&mut self, id: ValueId, Standing { link, .. }: Standing) -> bool {
-        let (store, graph) = (self.tape.store(), self.tape.graph());
-        let mut ops = Vec::from_iter(graph[id].producer());
-        for index in 0..LONGEST_WALK {
-            let Some(&op) = ops.get(index) else { break };
-            for input in graph[op].operands().filter(|&it| !store.is_saved(it)) {
-                ops.extend(graph[input].producer().filter(|it| !ops.contains(it)));
-            }
+fn is_worth_moving<B: Backend>(
+    session: &mut Session<B>,
+    id: ValueId,
+    Standing { link, .. }: Standing,
+) -> bool {
+    let (store, graph) = (session.tape.store(), session.tape.graph());
+    let mut ops = Vec::from_iter(graph[id].producer());
+    for index in 0..LONGEST_WALK {
+        let Some(&op) = ops.get(index) else { break };
+        for input in graph[op].operands().filter(|&it| !store.is_saved(it)) {
+            ops.extend(graph[input].producer().filter(|it| !ops.contains(it)));
         }
-        let overhead = if link.overlaps { Nanos::ZERO } else { REPLAY_COST };
-        let recomputing: Nanos = ops.into_iter().map(|op| graph[op].cost + overhead).sum();
-        let transfer = link.nanos(graph[id].bytes());
-        let moving = if link.overlaps { transfer / HIDDEN_SHARE } else { transfer * 2 };
-        let work = Digest::of((store.site_of(id).map(|it| it.in_any_layer()), graph[id].bytes()));
-        let worth = self.offloading().map(|it| &mut it.saved.worth);
-        worth.is_some_and(|it| it.merge(work, moving < recomputing, |first, _| first))
     }
+    let overhead = if link.overlaps { Nanos::ZERO } else { REPLAY_COST };
+    let recomputing: Nanos = ops.into_iter().map(|op| graph[op].cost + overhead).sum();
+    let transfer = link.nanos(graph[id].bytes());
+    let moving = if link.overlaps { transfer / HIDDEN_SHARE } else { transfer * 2 };
+    let work = Digest::of((store.site_of(id).map(|it| it.in_any_layer()), graph[id].bytes()));
+    let worth = lessons_of(session).map(|it| &mut it.saved.worth);
+    worth.is_some_and(|it| it.merge(work, moving < recomputing, |first, _| first))
+}
 
-    /// The tracer has yet to hear of the release of one that `is_new`.
-    fn send(&mut self, id: ValueId, is_new: bool) -> Done<bool, B> {
-        if self.tape.is_capturing(id)? {
-            return Ok(false);
-        }
-        self.sample()?;
-        let sent = self.tape.with_mover(id, |mover, buffer| mover.send(buffer))?.flatten();
-        if sent.is_some() && !self.tape.store().is_root(id) {
-            self.tracer_mut().into_iter().filter(|_| is_new).for_each(|tracer| tracer.hold(id));
-            self.tape.make_root(id);
-        }
-        sent.iter().for_each(|_| self.tape.set_offloaded(id, true));
-        self.transfer(|mover, offloading| match sent {
-            Some(away) => offloading.traffic.note_send(mover, away.bytes, Some(away.block)),
-            None => Ok(()),
-        })?;
-        Ok(sent.is_some())
+/// The tracer has yet to hear of the release of one that `is_new`.
+fn send<B: Backend>(session: &mut Session<B>, id: ValueId, is_new: bool) -> Done<bool, B> {
+    if session.tape.is_capturing(id)? {
+        return Ok(false);
     }
+    session.sample()?;
+    let sent = session.tape.with_mover(id, |mover, buffer| mover.send(buffer))?.flatten();
+    if sent.is_some() && !session.tape.store().is_root(id) {
+        session.tracer_mut().into_iter().filter(|_| is_new).for_each(|tracer| tracer.hold(id));
+        session.tape.make_root(id);
+    }
+    sent.iter().for_each(|_| session.tape.set_offloaded(id, true));
+    transfer(session, |mover, offloading| match sent {
+        Some(away) => offloading.traffic.note_send(mover, away.bytes, Some(away.block)),
+        None => Ok(()),
+    })?;
+    Ok(sent.is_some())
 }
