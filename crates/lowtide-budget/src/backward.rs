@@ -11,7 +11,7 @@ use crate::offloading;
 use crate::phase::Backward;
 use crate::refusals;
 use crate::session::Session;
-use crate::trace::{RootUse, Signature};
+use crate::trace::Signature;
 
 type ValueIds = SmallVec<[ValueId; 8]>;
 
@@ -93,7 +93,7 @@ pub fn begin<B: Backend>(
     session.tape.reclaim_live();
     ended?;
     session.begin_iteration()?;
-    offloading::confirm_copies(session)?;
+    offloading::begin_backward(session)?;
     if let Some(tracer) = session.tracer_mut() {
         tracer.end_run()
     }
@@ -200,8 +200,9 @@ fn serve<B: Backend>(
     let may_follow = session.backward().is_none_or(|backward| backward.request.retains_graph);
     for &value in &needs {
         let checksums = session.checksum_cost(value);
-        if !session.tape.store().is_root(value)
-            && let Some(tracer) = session.tracer_mut()
+        let is_root = session.tape.store().is_root(value);
+        if let Some(tracer) =
+            session.tracer_mut().filter(|it| !is_root || it.has_planned_move(value))
         {
             tracer.note_need(value, checksums)
         }
@@ -210,11 +211,6 @@ fn serve<B: Backend>(
         }
     }
     needs.iter().try_for_each(|&value| offloading::fetch_saved(session, value))?;
-    if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
-        let store = session.tape.store();
-        let values = handles.iter().filter_map(|it| it.value.or_else(|| store.value_at(it.key?)));
-        values.for_each(|value| tracer.note_root(store, value, RootUse::Need));
-    }
     if session.in_backward() {
         ids.into_iter().for_each(|id| session.tape.saved_mut().mark_unpacked(id));
     }

@@ -13,7 +13,7 @@ use crate::error::Done;
 use crate::intent::Intent;
 use crate::offloading;
 use crate::session::{Facts, Session};
-use crate::trace::{RootUse, Signature};
+use crate::trace::Signature;
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
 const SMALL_ROOT: Bytes = Bytes(64 << 10);
@@ -414,9 +414,6 @@ pub fn pack<B: Backend>(
     if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
         tracer.traits().saves_in_backward |= in_backward;
         tracer.end_run();
-        if let Some(id) = value {
-            tracer.note_root(session.tape.store(), id, RootUse::Save)
-        }
     }
     let (position, unit) = (session.tape.graph().next_position(), session.units.current());
     offloading::note_saving(session, position);

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use lowtide_plan::{Effort, PlanError, Planner, Solution};
+use lowtide_plan::{Effort, PlanError, Planner, Problem, Solution};
 use lowtide_units::Bytes;
 
 use crate::trace::{CachedPlan, Signature, Trace};
@@ -31,6 +31,8 @@ struct Solved {
     /// `None` if there is no plan for this room.
     solution: Option<Arc<Solution>>,
     effort: Effort,
+    /// It may be a plan for the problem without its moves, which is no start for polishing.
+    has_compared: bool,
 }
 
 struct Remembered {
@@ -61,11 +63,12 @@ pub(crate) struct Plans {
 
 impl Plans {
     /// What is known of an iteration that begins with `opening`, at `start` bytes, with `room` above.
+    /// A plan that moves values off the device has to leave some of that `for_moves`.
     pub fn find(
         &mut self,
         opening: Signature,
         start: Bytes,
-        room: Option<Bytes>,
+        (room, for_moves): (Option<Bytes>, Bytes),
     ) -> Result<Option<CachedPlan>, PlanError> {
         let Some(index) = self.nearest(opening, start) else { return Ok(None) };
         self.iterations[index..].rotate_left(1);
@@ -80,7 +83,7 @@ impl Plans {
             if known.demand >= RUNG * USES_BEFORE_POLISH { Effort::Normal } else { Effort::Quick };
         let old = known.solved.as_ref().filter(|solved| solved.suits(trace.start, room));
         if old.is_none_or(|old| old.effort < effort) {
-            let solved = Solved::new(&trace, room, effort, old);
+            let solved = Solved::new(&trace, (room, for_moves), effort, old);
             if let Err(PlanError::Rejected(_)) = solved {
                 // The iteration goes on without a plan.
                 known.surprises = MOST_SURPRISES;
@@ -140,17 +143,36 @@ impl Plans {
     }
 }
 
+/// The faster of a plan that may move values, which takes room `for_moves`, and one that may not.
+fn with_or_without_moves(
+    problem: &Problem,
+    effort: Effort,
+    limit: Bytes,
+    for_moves: Bytes,
+) -> Result<Option<Solution>, PlanError> {
+    let mut staying = problem.clone();
+    staying.storables.retain(|it| it.form.is_on_device());
+    let without = Planner::new(&staying, effort).within(limit, MOST_FORWARDS)?;
+    let with = Planner::new(problem, effort).within(limit.above(for_moves), MOST_FORWARDS)?;
+    Ok(without.into_iter().chain(with).min_by_key(|it| it.outcome.delay))
+}
+
 impl Solved {
     fn new(
         trace: &Trace,
-        room: Option<Bytes>,
+        (room, for_moves): (Option<Bytes>, Bytes),
         effort: Effort,
         old: Option<&Solved>,
     ) -> Result<Solved, PlanError> {
         let planner = Planner::new(&trace.problem, effort);
         // The slack lets the plan outlast a slow drift, such as a growing list of losses.
         let limit = room.map(|room| trace.start + room - room / 2000);
-        let solution = match (old.and_then(|old| old.solution.as_ref()), limit) {
+        let old = old.filter(|old| !old.has_compared).and_then(|old| old.solution.as_ref());
+        let has_compared = limit.is_some() && for_moves > Bytes::ZERO;
+        let solution = match (old, limit) {
+            (_, Some(limit)) if has_compared => {
+                with_or_without_moves(&trace.problem, effort, limit, for_moves)
+            }
             (Some(old), _) => planner.polish(old, limit),
             (None, Some(limit)) => planner.within(limit, MOST_FORWARDS),
             (None, None) => planner.lowest(MIN_FORWARDS),
@@ -162,7 +184,12 @@ impl Solved {
                 || !it.was_cut_short
                 || it.limit <= trace.peak
         };
-        Ok(Solved { room, solution: solution?.filter(is_of_use).map(Arc::new), effort })
+        Ok(Solved {
+            room,
+            solution: solution?.filter(is_of_use).map(Arc::new),
+            effort,
+            has_compared,
+        })
     }
 
     fn suits(&self, start: Bytes, room: Option<Bytes>) -> bool {

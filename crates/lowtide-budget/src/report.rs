@@ -73,6 +73,8 @@ pub(crate) struct Costs {
     pub waits: Nanos,
     /// The whole plain step.
     pub plain: Nanos,
+    /// A plan's transfers would go to files, and not to host memory.
+    pub moves_to_disk: bool,
 }
 
 /// The outcome of one step.
@@ -110,12 +112,15 @@ impl Report {
         let choice = |Solution { outcome, limit, .. }| {
             let limit = evidence.unfreeable.max(limit);
             let limit = limit + limit.above(trace.start) / 1000 + evidence.reserve;
+            let mut offloaded = self.summary.offloading.held;
+            let tier = if costs.moves_to_disk { &mut offloaded.disk } else { &mut offloaded.host };
+            *tier = tier.above(trace.moved) + outcome.host_peak;
             Choice {
                 limit: limit.above(evidence.offset),
                 peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),
                 slowdown: iterations * outcome.delay.share_of(costs.plain)
                     + (costs.recording + costs.waits).share_of(costs.plain),
-                offloaded: self.summary.offloading.held,
+                offloaded,
             }
         };
         let found = Planner::new(&trace.problem, Effort::Normal).frontier(MIN_FORWARDS, POINTS)?;

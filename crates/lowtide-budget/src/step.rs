@@ -368,9 +368,10 @@ impl<B: Backend> Step<B> {
         let Iteration::Recorded(recorded) = &mut self.iteration else { return Ok(()) };
         let trace = recorded.tracer.trace();
         if let Some(opening) = signature.filter(|_| trace.fixed.is_empty() && !recorded.is_forced) {
-            let slack = self.budget.learned.offloading.slack();
+            let offloading = &self.budget.learned.offloading;
+            let (slack, for_moves) = (offloading.slack(), offloading.room_for_moves());
             let room = self.budget.judge.target().map(|target| target.above(trace.start + slack));
-            let cached = self.budget.learned.plans.find(opening, trace.start, room);
+            let cached = self.budget.learned.plans.find(opening, trace.start, (room, for_moves));
             let cached = cached.map_err(Error::Plan)?;
             let has_leeway = self.budget.judge.has_leeway();
             recorded.tracer.follow(if has_leeway { cached.map(unless_thrashing) } else { cached });
@@ -463,9 +464,12 @@ impl<B: Backend> Step<B> {
                 recorded.tracer.traits().is_partial |= is_partial;
                 let is_planned = recorded.tracer.cursor().is_some();
                 recorded.tracer.traits().was_planned = is_planned;
-                let (trace, cached) = recorded.tracer.finish();
+                let (trace, cached) = recorded.tracer.finish(learned.offloading.movable_bytes());
                 let trace = Arc::new(trace);
                 totals.note_recorded(&trace, is_planned, &self.device);
+                if is_planned {
+                    learned.offloading.note_replays(recorded.replay_cost, trace.forward_cost);
+                }
                 learned.was_under_pressure =
                     recorded.has_evicted || (is_planned && recorded.replay_cost > Nanos::ZERO);
                 if !learned.autotuning.end_iteration() && !recorded.is_forced {

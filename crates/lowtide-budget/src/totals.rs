@@ -166,7 +166,7 @@ impl Totals {
             // Where ops are not timed, a backward is taken to cost two forwards.
             false => costs.forward * 3,
         };
-        costs.waits = timeline.waits();
+        (costs.waits, costs.moves_to_disk) = (timeline.waits(), !timeline.link.overlaps);
         if device.is_synchronous() {
             costs.plain = costs.plain.above(costs.waits).max(costs.forward * 2).min(costs.plain);
         }

@@ -5,21 +5,20 @@
 
 use std::sync::Arc;
 
+use lowtide_offload::best_moves;
 use lowtide_plan::{
     Event, Form, Input, NewOp, OpId, Plan, Problem, Residence, Solution, Storable, ValueId,
     ValueMap,
 };
-use lowtide_tape::{Backend, Change, Origin, Store};
+use lowtide_tape::{Backend, Change, Store};
 use lowtide_units::{Bytes, Digest, Nanos};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// What lowtide itself spends to run an op again.
 pub(crate) const REPLAY_COST: Nanos = Nanos(25_000);
 /// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
 /// unmarked step may stay open through a whole evaluation.
 const LONGEST_RUN: u32 = 1 << 14;
-/// A smaller root is not worth a place in the problem.
-const SMALLEST_ROOT: Bytes = Bytes(64 << 10);
 
 /// What one event adds to a trace, roughly, with its op and its value.
 const EVENT_BYTES: Bytes = Bytes(400);
@@ -66,6 +65,8 @@ pub(crate) struct Trace {
     pub peak: Bytes,
     /// How far a plain step would have risen above that.
     pub plain_rise: Bytes,
+    /// What its plan has moved off the device.
+    pub moved: Bytes,
     /// The events during which whole products were held, with what tiling those would save.
     pub inexact_savings: Vec<(usize, Bytes)>,
     pub traits: Traits,
@@ -94,14 +95,6 @@ pub(crate) struct CachedPlan {
     pub solution: Option<Arc<Solution>>,
 }
 
-/// How a root is used. Roots join the problem last, so that they never shift the other values' ids.
-#[derive(Clone, Copy)]
-pub(crate) enum RootUse {
-    Read(OpId),
-    Save,
-    Need,
-}
-
 /// Builds a [`Trace`]. It speaks of the tape's values, and keeps the trace's ids to itself.
 #[derive(Default)]
 pub(crate) struct Tracer {
@@ -113,8 +106,10 @@ pub(crate) struct Tracer {
     traced: FxHashMap<ValueId, ValueId>,
     live: ValueMap<ValueId>,
     has_checksum_cost: ValueMap<bool>,
-    /// Each with its size, whether it comes from outside, and the event.
-    root_uses: Vec<(ValueId, Bytes, bool, usize, RootUse)>,
+    /// The values that could leave the device, and the time that each would save.
+    moves: Vec<(Storable, Nanos)>,
+    /// Those that have, as the plan said. They are roots on the tape, but not in the problem.
+    moved: FxHashSet<ValueId>,
     /// The fixed events since a tensor was last saved or unpacked.
     run: u32,
     has_given_up: bool,
@@ -255,17 +250,7 @@ impl Tracer {
             event.makes.extend(new.outputs.iter().flatten());
             event.duration += op.cost;
         }
-        let traced = graph.add_op(new);
-        op.operands().for_each(|input| self.note_root(store, input, RootUse::Read(traced)));
-    }
-
-    /// Does nothing unless `id` is a root.
-    pub fn note_root<B: Backend>(&mut self, store: &Store<B>, id: ValueId, usage: RootUse) {
-        let (bytes, events) = (store.graph()[id].bytes(), self.trace.problem.events.len());
-        if store.is_root(id) && bytes >= SMALLEST_ROOT && events > 0 && !self.has_given_up {
-            let is_outside = store.origin(id) == Origin::Borrowed;
-            self.root_uses.push((id, bytes, is_outside, events - 1, usage));
-        }
+        graph.add_op(new);
     }
 
     /// `id` is about to become a root. The problem has not seen it released, and never will.
@@ -299,10 +284,30 @@ impl Tracer {
         }
     }
 
+    /// `id` has just been released. Moving it each way costs `cost`, and saves `saving` in all.
+    pub fn offer_move(&mut self, id: ValueId, cost: Nanos, saving: Nanos) {
+        let Some(&value) = self.traced.get(&id) else { return };
+        let Problem { graph, events, .. } = &self.trace.problem;
+        let (form, event, bytes) = (Form::Host, events.len(), graph[value].bytes());
+        let storable = Storable { value, form, event, bytes, store_cost: cost, load_cost: cost };
+        self.moves.push((storable, saving));
+    }
+
+    /// `id`, of so many `bytes`, is leaving the device as the plan says.
+    pub fn note_planned_move(&mut self, id: ValueId, bytes: Bytes) {
+        self.moved.insert(id);
+        self.trace.moved += bytes;
+    }
+
+    pub fn has_planned_move(&self, id: ValueId) -> bool {
+        self.moved.contains(&id)
+    }
+
     pub fn note_change(&mut self, change: Change) {
         match change {
             Change::Released(id) => self.next.released.extend(self.traced.get(&id)),
             Change::Lost(id) => self.next.lost.extend(self.traced.get(&id)),
+            Change::Rooted(id, _) if self.moved.contains(&id) => {}
             // The problem goes on counting it as held, which is wrong if it had been released.
             Change::Rooted(id, residence) => {
                 let was_traced = self.traced.remove(&id).is_some();
@@ -311,7 +316,7 @@ impl Tracer {
         }
     }
 
-    /// The present event needs `id`, which is no root.
+    /// The present event needs `id`, which is no root of the problem.
     pub fn note_need(&mut self, id: ValueId, checksum_cost: Nanos) {
         let Problem { graph, events, .. } = &mut self.trace.problem;
         let Some(&traced) = self.traced.get(&id) else {
@@ -353,28 +358,11 @@ impl Tracer {
         Some(Cursor { tracer: self, problem: &trace.problem, plan, event })
     }
 
-    pub fn finish(mut self) -> (Trace, Option<CachedPlan>) {
-        let Problem { graph, events, .. } = &mut self.trace.problem;
-        let (mut roots, mut unread) = (FxHashMap::default(), self.trace.start);
-        for (id, bytes, is_outside, event, usage) in self.root_uses {
-            let (value, first) = *roots.entry(id).or_insert_with(|| {
-                let value = graph.add_value(bytes, Residence::Absent);
-                if is_outside || matches!(usage, RootUse::Need) {
-                    unread = unread.above(bytes);
-                    return (value, event);
-                }
-                events[event].makes.push(value);
-                (value, event + 1)
-            });
-            if let RootUse::Read(op) = usage {
-                graph.add_input(op, Input { value, overwritten: false });
-            }
-            if event >= first && !matches!(usage, RootUse::Save) {
-                events[event].needs.push(value);
-            }
-        }
-        // Optimizer state, and whatever else was there and had no part in the iteration.
-        graph.add_value(unread, Residence::Absent);
+    /// Of the moves on offer, those that save the most are kept, up to so many `bytes`.
+    pub fn finish(mut self, bytes: Bytes) -> (Trace, Option<CachedPlan>) {
+        let moves = Vec::from_iter(self.moves.iter().map(|(it, saving)| (it.bytes, *saving)));
+        let best = best_moves(&moves, bytes).into_iter().map(|index| self.moves[index].0);
+        self.trace.problem.storables.extend(best);
         (self.trace, self.cached)
     }
 }

@@ -1,8 +1,9 @@
-//! Which lasting tensors leave the device, and how an optimizer's lists are cut.
+//! Which tensors leave the device, and how an optimizer's lists are cut.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Nanos};
 
 /// A weight is outsize if it is more than one part in this many of all the weights.
 const OUTSIZE_SHARE: u64 = 24;
@@ -27,9 +28,7 @@ pub fn choose(tensors: &[(Role, Bytes)], wanted: Bytes) -> Vec<usize> {
     let mut order = Vec::from_iter(0..tensors.len());
     order.sort_by_key(|&index| {
         let (role, bytes) = tensors[index];
-        // Multiples of the golden ratio fill an interval evenly, and keep step with no period.
-        let place = (index as u32).wrapping_mul(0x9E37_79B9);
-        (role, role == Role::Weight && bytes > weights / OUTSIZE_SHARE, place)
+        (role, role == Role::Weight && bytes > weights / OUTSIZE_SHARE, spread(index))
     });
     let mut left = wanted;
     let is_wanted = |&index: &usize| {
@@ -38,6 +37,28 @@ pub fn choose(tensors: &[(Role, Bytes)], wanted: Bytes) -> Vec<usize> {
         before > Bytes::ZERO
     };
     order.into_iter().take_while(is_wanted).collect()
+}
+
+/// The indices of the `moves` that save the most time for each byte, as far as they come to `most`.
+/// Equal ones are spread evenly, since the link is busy with each only for a moment.
+pub fn best_moves(moves: &[(Bytes, Nanos)], most: Bytes) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..moves.len());
+    order.sort_by_key(|&index| {
+        let (bytes, saving) = moves[index];
+        (Reverse((u128::from(saving.0) << 20) / u128::from(bytes.0.max(1))), spread(index))
+    });
+    let mut left = most;
+    order.retain(|&index| {
+        let fits = moves[index].0 <= left;
+        left -= if fits { moves[index].0 } else { Bytes::ZERO };
+        fits
+    });
+    order
+}
+
+/// Multiples of the golden ratio fill an interval evenly, and keep step with no period.
+fn spread(index: usize) -> u32 {
+    (index as u32).wrapping_mul(0x9E37_79B9)
 }
 
 /// Cuts `sizes` into runs of at most `most` bytes. A larger size has a run to itself.

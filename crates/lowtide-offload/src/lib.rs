@@ -7,8 +7,8 @@ mod order;
 mod prefetch;
 mod timeline;
 
-pub use choice::{Role, choose, runs_of};
+pub use choice::{Role, best_moves, choose, runs_of};
 pub use gaps::Gaps;
 pub use host::HostMemory;
-pub use prefetch::{Name, Prefetcher, Transfers};
+pub use prefetch::{Name, Prefetcher, Transfers, window_for};
 pub use timeline::{Lane, Link, Timeline};

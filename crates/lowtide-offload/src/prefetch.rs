@@ -31,6 +31,11 @@ pub struct Transfers {
     pub started: Vec<Name>,
 }
 
+/// The window for so many `streamed` bytes, in tensors of a `typical` size.
+pub fn window_for(streamed: Bytes, typical: Bytes) -> Bytes {
+    (streamed / WINDOW_SHARE).max(typical * FEWEST_TENSORS).min(streamed)
+}
+
 /// See the module's description.
 #[derive(Default)]
 pub struct Prefetcher {
@@ -43,11 +48,10 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
-    /// An iteration begins, with a window of at most `most` bytes.
-    pub fn begin(&mut self, most: Bytes) {
+    /// An iteration begins, with a window of at `least` and at `most` so many bytes.
+    pub fn begin(&mut self, least: Bytes, most: Bytes) {
         let (streamed, typical) = self.order.sizes();
-        let wanted = (streamed / WINDOW_SHARE).max(typical * FEWEST_TENSORS).min(streamed);
-        self.window = wanted.min(most);
+        self.window = window_for(streamed, typical).max(least).min(most);
         self.hits = LOOKAHEAD / 4;
         self.order.begin();
     }

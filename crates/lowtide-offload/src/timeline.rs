@@ -20,6 +20,11 @@ impl Link {
     /// An ordinary SSD, likewise.
     pub const DISK: Link = Link { bytes_per_nano: 1.0, overlaps: false };
 
+    /// What it carries in so much time.
+    pub fn bytes_in(self, nanos: Nanos) -> Bytes {
+        Bytes((nanos.0 as f64 * self.bytes_per_nano) as u64)
+    }
+
     /// What one transfer takes.
     pub fn nanos(self, bytes: Bytes) -> Nanos {
         LATENCY + Nanos((bytes.0 as f64 / self.bytes_per_nano) as u64)

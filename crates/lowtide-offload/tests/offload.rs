@@ -10,7 +10,7 @@ const WEIGHT: Bytes = Bytes(100_000_000);
 /// A forward and a backward through 64 weights. Returns the waits, as a share of the work.
 fn iterate(prefetcher: &mut Prefetcher, work: Nanos) -> f64 {
     let mut timeline = Timeline::default();
-    prefetcher.begin(Bytes::MAX);
+    prefetcher.begin(Bytes::ZERO, Bytes::MAX);
     for block in (0..64).chain((0..64).rev()) {
         prefetcher.note_use((Name::Lasting(block), WEIGHT), &mut timeline, |_| true);
         timeline.run(work);
@@ -36,7 +36,7 @@ fn in_any_order_each_use_has_its_copy_and_the_window_holds() {
     let mut uses = Vec::from_iter((0..200).map(|_| random.u64(..40)));
     for _ in 0..50 {
         (0..10).for_each(|_| uses[random.usize(..200)] = random.u64(..40));
-        prefetcher.begin(Bytes(random.u64(..3000)));
+        prefetcher.begin(Bytes::ZERO, Bytes(random.u64(..3000)));
         let mut copies = HashSet::new();
         for &block in &uses {
             let name = Name::Lasting(block);

@@ -32,6 +32,8 @@ pub struct Moved {
 pub struct Standing {
     /// What the process has in them.
     pub held: Offloaded,
+    /// What more they may take, as far as the user has said.
+    pub room: Bytes,
     /// The way there.
     pub link: Link,
     /// The user has named a tier, so it may be used for speed too.

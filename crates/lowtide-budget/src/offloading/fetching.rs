@@ -111,13 +111,15 @@ pub(crate) fn settle_transfers<B: Backend>(session: &mut Session<B>) -> Done<(),
     }
 }
 
-/// Backward's hooks may write to weights, so a copy that no later one will vouch for is
+/// Forward is over. Backward's hooks may write to weights, so a copy that no later one will vouch for is
 /// compared with its tier now.
-pub(crate) fn confirm_copies<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+pub(crate) fn begin_backward<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
     if !is_offloading(session) {
         return Ok(());
     }
+    let moved = session.tracer_mut().map_or(Bytes::ZERO, |it| it.trace().moved);
     transfer(session, |mover, offloading| {
+        offloading.traffic.end_forward(mover.standing(), moved);
         mover.confirm(&|block| offloading.traffic.will_fetch_again(block))
     })
 }
@@ -193,7 +195,8 @@ pub(crate) fn fetch_saved<B: Backend>(session: &mut Session<B>, id: ValueId) -> 
         session.tape.locks().unlock(id);
         made?;
         session.tape.set_offloaded(id, false);
-        session.tracer_mut().into_iter().for_each(|tracer| tracer.note_arrival(away.bytes));
+        let tracer = session.tracer_mut().filter(|it| !it.has_planned_move(id));
+        tracer.into_iter().for_each(|tracer| tracer.note_arrival(away.bytes));
     }
     transfer(session, |mover, offloading| offloading.traffic.note_use(mover, away))?;
     session.tape.with_mover(id, |mover, buffer| mover.adopt_copy(buffer, away.block))?;

@@ -2,7 +2,7 @@
 
 use lowtide_tape::{Backend, Moved};
 use lowtide_text::{Limit, LimitKind};
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Nanos};
 
 use super::fetching::close_windows;
 use super::saved::send_saved;
@@ -17,10 +17,14 @@ const NOTCHES: u64 = 16;
 /// After a search in vain, the next waits for so many steps, unless memory has grown.
 const STEPS_BETWEEN_SEARCHES: u32 = 64;
 const MOST_RETRIES: u32 = 16;
+/// A step waits for what is away so many times at most: a weight is read twice, and then updated.
+const CROSSINGS: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct Lessons {
     pub since_peak: Bytes,
+    /// What the last plan recomputed beyond one forward, which more room would save.
+    pub crowding: Nanos,
     /// The last search found nothing more at these lasting bytes, so many steps ago.
     exhausted: Option<(Bytes, u32)>,
     /// How often this step has searched all the same.
@@ -157,6 +161,7 @@ pub(crate) fn offload_if_short<B: Backend>(
 
 /// By how much the step is short of what it needs so as not to thrash, if it is to offload.
 fn shortage<B: Backend>(session: &mut Session<B>, need: Bytes, sure: Bytes) -> Option<Bytes> {
+    let is_elective = standing(session)?.is_elective;
     let (step, graph) = (session.step.as_ref()?, session.tape.graph());
     let (target, utmost) = step.judge().target().zip(step.judge().utmost())?;
     let (fixed, offloading) =
@@ -166,10 +171,12 @@ fn shortage<B: Backend>(session: &mut Session<B>, need: Bytes, sure: Bytes) -> O
     let is_stuck = fixed + sure > utmost + step.judge().ceiling()?.above(utmost) / 4 * 3;
     let cannot_fit = is_stuck || step.is_over_budget() || owed > Bytes::ZERO;
     let is_hopeless = sure > step.judge().shown(utmost);
-    if !offloading.is_on && (is_hopeless || !cannot_fit) {
+    let wanted = fixed + need + session.policy().comfort();
+    let waits = offloading.traffic.timeline.link.nanos(wanted.above(target)) * CROSSINGS;
+    let is_faster = is_elective && wanted > target && waits < offloading.lasting.crowding;
+    if !offloading.is_on && (is_hopeless || !(cannot_fit || is_faster)) {
         return None;
     }
-    let wanted = fixed + need + session.policy().comfort();
     let may_have_more = is_stuck && offloading.is_on && session.in_backward();
     let lessons = &mut lessons_of(session)?.lasting;
     lessons.most_wanted.raise_to(wanted);

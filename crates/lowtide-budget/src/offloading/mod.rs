@@ -2,7 +2,7 @@
 //!
 //! Weights, gradients and optimizer state are *lasting*. They leave when a step is short of room and
 //! then stay away, so each step looks like the one before and its plan serves again. A saved value
-//! leaves as its user releases it. That makes it a root, which costs a plan nothing.
+//! leaves as its user releases it, if the plan says so, and is a root from then on.
 //!
 //! Copies on their way take a *window* of the limit. The meter counts all of it, full or not, so
 //! that a plan does not depend on the prefetching that depends on the plan.
@@ -16,11 +16,11 @@ mod update;
 use lowtide_offload::Timeline;
 use lowtide_tape::{Backend, Mover, Standing};
 use lowtide_text::Note;
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Nanos};
 
 pub use fetching::{before_write, fetch, finish_sends, note_blocking, release};
 pub(crate) use fetching::{
-    confirm_copies, end_transfers, fetch_inputs, fetch_saved, note_node, note_saving, note_work,
+    begin_backward, end_transfers, fetch_inputs, fetch_saved, note_node, note_saving, note_work,
     open_windows, settle_transfers,
 };
 pub use lasting::may_spill;
@@ -62,9 +62,24 @@ impl Lessons {
         (bytes + self.held).above(self.windows)
     }
 
+    /// How much a plan for the last iteration may move.
+    pub fn movable_bytes(&self) -> Bytes {
+        self.traffic.movable
+    }
+
+    /// What the windows would take besides, if a plan began to move saved values.
+    pub fn room_for_moves(&self) -> Bytes {
+        self.traffic.room_for_moves
+    }
+
     /// What a plan leaves free, since it decides itself when saved values come back.
     pub fn slack(&self) -> Bytes {
         self.traffic.slack
+    }
+
+    /// A plan has recomputed for so long, in an iteration with this `forward`.
+    pub fn note_replays(&mut self, replays: Nanos, forward: Nanos) {
+        self.lasting.crowding = replays.above(forward);
     }
 
     /// The step has reached a new peak.

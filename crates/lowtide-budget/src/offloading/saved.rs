@@ -1,7 +1,7 @@
 //! Sends away what an iteration makes: saved values as they are released, and finished gradients.
 
-use lowtide_plan::{Residence, ValueId};
-use lowtide_tape::{Backend, Origin, Standing};
+use lowtide_plan::{Form, Residence, ValueId};
+use lowtide_tape::{Backend, Origin};
 use lowtide_text::LimitKind;
 use lowtide_units::{Bytes, Digest, Nanos};
 
@@ -15,8 +15,6 @@ use crate::trace::REPLAY_COST;
 const SMALLEST_SENT: Bytes = Bytes(64 << 10);
 /// The cost of recomputing a value is added up over at most so many ops.
 const LONGEST_WALK: usize = 16;
-/// A transfer beside the kernels is taken to cost one part in this many of its time.
-const HIDDEN_SHARE: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct Lessons {
@@ -27,9 +25,9 @@ pub(super) struct Lessons {
     sends_roots: bool,
     /// Those that can have been recomputed over and over.
     sends_all: bool,
-    /// For each site and size, whether moving is the cheaper. It is decided once, so that timing
+    /// For each site and size, the time that recomputing takes. It is worked out once, so that timing
     /// noise cannot make one iteration differ from the next.
-    worth: Measurements<bool>,
+    replay_costs: Measurements<Nanos>,
 }
 
 impl Lessons {
@@ -105,27 +103,37 @@ pub(crate) fn offload_released<B: Backend>(session: &mut Session<B>, id: ValueId
     else {
         return Ok(());
     };
-    let wants_lowest = wants_lowest(session);
+    let is_root = session.tape.store().is_root(id);
     let Some(step) = session.step.as_ref() else { return Ok(()) };
     let (offloading, bytes) = (&step.learned().offloading, session.tape.graph()[id].bytes());
+    // A plan cannot free a root, but each one that leaves is room for what it would recompute.
     let is_faster = || {
-        let room = step
-            .judge()
-            .target()
-            .zip(step.precedent())
-            .map(|(target, earlier)| earlier.plain_rise.above(target.above(earlier.start)));
+        let earlier = step.judge().target().zip(step.precedent());
+        let short = earlier.map(|(target, it)| it.plain_rise.above(target.above(it.start)));
         let traffic = &offloading.traffic;
-        standing.is_elective && Some(traffic.saved_bytes()) < room && traffic.has_slack(bytes)
+        standing.is_elective && Some(traffic.saved_bytes()) < short && traffic.has_slack(bytes)
     };
-    let is_wanted = match session.tape.store().is_root(id) {
-        // Replaying a cheap chain, such as a residual sum, would fetch all its inputs each time.
-        _ if wants_lowest => true,
+    let (cost, sends_all) = (offloading.traffic.cost_of(bytes), offloading.saved.sends_all);
+    let is_due = match is_root {
         true => offloading.saved.sends_roots || is_faster(),
-        false => {
-            (offloading.saved.sends_all || is_faster()) && is_worth_moving(session, id, standing)
-        }
+        false => sends_all && saving_of_move(session, id) > Nanos::ZERO,
     };
-    if is_wanted { send(session, id, true).map(drop) } else { Ok(()) }
+    // Under "min", replaying a cheap chain, such as a residual sum, would fetch all its inputs.
+    if is_due || wants_lowest(session) {
+        return send(session, id, Occasion::Release).map(drop);
+    }
+    if is_root || !standing.is_elective {
+        return Ok(());
+    }
+    let saving = saving_of_move(session, id);
+    if let Some(step) = session.step.as_mut().filter(|_| saving > Nanos::ZERO) {
+        step.learned_mut().offloading.traffic.note_offer(bytes);
+        step.tracer_mut().into_iter().for_each(|tracer| tracer.offer_move(id, cost, saving));
+    }
+    match session.policy().plans_to_store(id, Form::Host) {
+        true => send(session, id, Occasion::Plan).map(drop),
+        false => Ok(()),
+    }
 }
 
 /// Sends the private roots, now and from now on. So it does `recomputable` values that are
@@ -134,7 +142,6 @@ pub(super) fn send_saved<B: Backend>(
     session: &mut Session<B>,
     recomputable: bool,
 ) -> Done<Bytes, B> {
-    let Some(standing) = standing(session) else { return Ok(Bytes::ZERO) };
     let Some(lessons) = lessons_of(session).map(|it| &mut it.saved) else {
         return Ok(Bytes::ZERO);
     };
@@ -146,9 +153,9 @@ pub(super) fn send_saved<B: Backend>(
     for id in Vec::from_iter(session.tape.graph().values()) {
         let is_chosen = is_sendable(session, id)
             && (session.tape.store().is_root(id)
-                || (recomputable && is_worth_moving(session, id, standing)));
+                || (recomputable && saving_of_move(session, id) > Nanos::ZERO));
         let bytes = if is_chosen { session.tape.graph()[id].bytes() } else { continue };
-        if send(session, id, false)? {
+        if send(session, id, Occasion::Shortage)? {
             sent += bytes;
         }
     }
@@ -176,11 +183,8 @@ fn is_sendable<B: Backend>(session: &Session<B>, id: ValueId) -> bool {
         && (store.is_root(id) || !session.policy().must_free(id))
 }
 
-fn is_worth_moving<B: Backend>(
-    session: &mut Session<B>,
-    id: ValueId,
-    Standing { link, .. }: Standing,
-) -> bool {
+/// By how much moving `id` out and back is faster than recomputing it.
+fn saving_of_move<B: Backend>(session: &mut Session<B>, id: ValueId) -> Nanos {
     let (store, graph) = (session.tape.store(), session.tape.graph());
     let mut ops = Vec::from_iter(graph[id].producer());
     for index in 0..LONGEST_WALK {
@@ -189,24 +193,40 @@ fn is_worth_moving<B: Backend>(
             ops.extend(graph[input].producer().filter(|it| !ops.contains(it)));
         }
     }
-    let overhead = if link.overlaps { Nanos::ZERO } else { REPLAY_COST };
+    let bytes = graph[id].bytes();
+    let work = Digest::of((store.site_of(id).map(|it| it.in_any_layer()), bytes));
+    let Some(lessons) = session.step.as_mut().map(|it| &mut it.learned_mut().offloading) else {
+        return Nanos::ZERO;
+    };
+    let overhead = if lessons.timeline().link.overlaps { Nanos::ZERO } else { REPLAY_COST };
     let recomputing: Nanos = ops.into_iter().map(|op| graph[op].cost + overhead).sum();
-    let transfer = link.nanos(graph[id].bytes());
-    let moving = if link.overlaps { transfer / HIDDEN_SHARE } else { transfer * 2 };
-    let work = Digest::of((store.site_of(id).map(|it| it.in_any_layer()), graph[id].bytes()));
-    let worth = lessons_of(session).map(|it| &mut it.saved.worth);
-    worth.is_some_and(|it| it.merge(work, moving < recomputing, |first, _| first))
+    let recomputing = lessons.saved.replay_costs.merge(work, recomputing, |first, _| first);
+    recomputing.above(lessons.traffic.cost_of(bytes) * 2)
 }
 
-/// The tracer has yet to hear of the release of one that `is_new`.
-fn send<B: Backend>(session: &mut Session<B>, id: ValueId, is_new: bool) -> Done<bool, B> {
+/// Why a value is sent.
+#[derive(Clone, Copy)]
+enum Occasion {
+    /// It has just been released, and the plan moves it.
+    Plan,
+    /// It has just been released, and leaves whatever the plan.
+    Release,
+    /// It was released earlier, and the step is short of room.
+    Shortage,
+}
+
+fn send<B: Backend>(session: &mut Session<B>, id: ValueId, occasion: Occasion) -> Done<bool, B> {
     if session.tape.is_capturing(id)? {
         return Ok(false);
     }
     session.sample()?;
     let sent = session.tape.with_mover(id, |mover, buffer| mover.send(buffer))?.flatten();
-    if sent.is_some() && !session.tape.store().is_root(id) {
-        session.tracer_mut().into_iter().filter(|_| is_new).for_each(|tracer| tracer.hold(id));
+    if let Some(away) = sent.filter(|_| !session.tape.store().is_root(id)) {
+        match (session.tracer_mut(), occasion) {
+            (Some(tracer), Occasion::Plan) => tracer.note_planned_move(id, away.bytes),
+            (Some(tracer), Occasion::Release) => tracer.hold(id),
+            _ => {}
+        }
         session.tape.make_root(id);
     }
     sent.iter().for_each(|_| session.tape.set_offloaded(id, true));

@@ -1,8 +1,9 @@
 //! The accounts of a step's transfers: what is on its way out, and which copies the window holds.
 
 use std::collections::VecDeque;
+use std::mem::take;
 
-use lowtide_offload::{Lane, Link, Name, Prefetcher, Timeline};
+use lowtide_offload::{Lane, Link, Name, Prefetcher, Timeline, window_for};
 use lowtide_plan::Position;
 use lowtide_tape::{Away, Backend, Mover, Standing};
 use lowtide_units::{Bytes, Nanos};
@@ -12,6 +13,8 @@ use rustc_hash::FxHashMap;
 const LARGEST_WINDOW: u64 = 5;
 /// That for sending is one part in this many of what the last iteration sent, and of the limit.
 const SENDING_WINDOW: u64 = 32;
+/// A transfer beside the kernels is taken to cost one part in this many of its time, for its checksum.
+const HIDDEN_SHARE: u64 = 16;
 
 #[derive(Default)]
 pub(super) struct Traffic {
@@ -37,6 +40,16 @@ pub(super) struct Traffic {
     marks: Vec<(Position, Nanos)>,
     /// The mark that backward has reached, and the work of the node that is running.
     reached: Option<(Nanos, Nanos)>,
+    /// What a plan could have moved in the last forward, with room in the tier and time on the link.
+    pub movable: Bytes,
+    /// What the iteration has offered its plan to move: all of it, and the largest.
+    offered: (Bytes, Bytes),
+    /// The plan has moved some of it.
+    has_moved: bool,
+    /// What the windows would take besides, if a plan began to move saved values.
+    pub room_for_moves: Bytes,
+    /// Kernels wait for a larger transfer, since no window holds two.
+    largest_hidden: Bytes,
     /// The windows have had to be closed.
     pub is_cramped: bool,
 }
@@ -53,16 +66,38 @@ impl Traffic {
         let room = if self.is_cramped { room / 8 } else { room };
         // An accelerator reads a file only while its kernels wait.
         let prefetches = link.overlaps || !copies;
-        self.prefetcher.begin(if prefetches { room / LARGEST_WINDOW } else { Bytes::ZERO });
+        let most = if prefetches { room / LARGEST_WINDOW } else { Bytes::ZERO };
         let largest = self.saved.iter().map(|it| it.bytes).max().unwrap_or_default();
-        self.slack = if copies { (largest * 2).min(room / 16) } else { Bytes::ZERO };
-        let wanted = (self.sent / SENDING_WINDOW).max(largest * 2);
-        if may_send && link.overlaps {
-            self.sending_window = wanted.min(room / LARGEST_WINDOW / 2);
+        // A plan depends on the windows. They go by what it was offered, so as not to depend on it.
+        let (offered, is_moving) = (take(&mut self.offered), take(&mut self.has_moved));
+        let (total, most_offered) = if is_moving { offered } else { Default::default() };
+        self.prefetcher.begin(window_for(total, most_offered), most);
+        let sending =
+            |total: Bytes, largest: Bytes| (total / SENDING_WINDOW).max(largest * 2).min(most / 2);
+        let slack =
+            |largest: Bytes| if copies { (largest * 2).min(room / 16) } else { Bytes::ZERO };
+        self.slack = slack(largest.max(most_offered));
+        if (may_send || is_moving) && link.overlaps {
+            self.sending_window = sending(self.sent.max(total), largest.max(most_offered));
         }
+        self.largest_hidden = if link.overlaps { most / 2 } else { Bytes::ZERO };
+        let (total, largest) = offered;
+        let windows = window_for(total, largest).min(most) + sending(total, largest);
+        let is_new = copies && !is_moving;
+        self.room_for_moves =
+            if is_new { windows.above(self.windows()) + slack(largest) } else { Bytes::ZERO };
         (self.saved, self.places, self.marks, self.reached) = Default::default();
         (self.sent, self.saved_bytes, self.used) = Default::default();
         self.start = self.timeline.work();
+    }
+
+    /// Forward is over, in which the plan has `moved` so many bytes.
+    pub fn end_forward(&mut self, Standing { link, room, .. }: Standing, moved: Bytes) {
+        let in_time = link.bytes_in(self.timeline.work() - self.start);
+        let in_time = in_time.above(self.used + self.sent.above(moved));
+        self.movable =
+            room.saturating_add(moved).min(if link.overlaps { in_time } else { Bytes::MAX });
+        (self.offered.0, self.has_moved) = (self.offered.0.min(self.movable), moved > Bytes::ZERO);
     }
 
     /// If the iteration `is_whole`, the next one will follow its order.
@@ -73,6 +108,16 @@ impl Traffic {
     ) -> Result<(), B::Error> {
         let copies = self.prefetcher.end(is_whole);
         self.drop_copies(mover, copies).and(self.close(mover))
+    }
+
+    pub fn note_offer(&mut self, bytes: Bytes) {
+        self.offered = (self.offered.0 + bytes, self.offered.1.max(bytes));
+    }
+
+    /// The kernels' time that one transfer of a saved value takes.
+    pub fn cost_of(&self, bytes: Bytes) -> Nanos {
+        self.timeline.link.nanos(bytes)
+            / if bytes <= self.largest_hidden { HIDDEN_SHARE } else { 1 }
     }
 
     /// The most that prefetched copies may take.

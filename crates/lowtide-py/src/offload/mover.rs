@@ -384,6 +384,11 @@ impl Mover<Torch> for TorchMover {
         let usual = if uses_host { Link::BUS } else { Link::DISK };
         Standing {
             held,
+            room: self
+                .outlet
+                .host
+                .filter(|_| uses_host && self.outlet.disk.is_none())
+                .map_or(Bytes::MAX, |size| size.above(held.host)),
             link: self.outlet.links[usize::from(!uses_host)].get().copied().unwrap_or(usual),
             is_elective: self.outlet.is_elective(self.device.is_cuda),
             copies: !self.device.is_cpu,
