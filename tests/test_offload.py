@@ -13,6 +13,7 @@ import lowtide
 import pytest
 import torch
 from harness import DEVICE, MIB, ON_CPU, Plain, outcome
+from lowtide._torch import devices
 from offloading import Net, assert_offloads, in_use, is_offloaded, tight, train
 from torch import optim
 from torch.utils.checkpoint import checkpoint
@@ -183,6 +184,38 @@ def test_saved_tensors_that_cannot_be_recomputed_leave(tier, tiers, tmp_path):
     moved = budget.last.disk_bytes if "disk" in options else budget.last.host_bytes
     assert moved >= 12 * MIB >= budget.last.peak_bytes
     assert os.listdir(tmp_path) == []
+
+
+def test_a_plan_moves_what_is_slower_to_recompute(tiers, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(devices.require(torch.get_default_device()), "link_speed", 500.0)
+
+    def run(block):
+        x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512) / 16
+        for _ in range(4):
+            with block:
+                y = x
+                for _ in range(48):
+                    y = (y @ weight).sin() + y / 2
+                y.sum().backward()
+        return x.grad
+
+    budget = lowtide.Budget(extra=(5 if ON_CPU else 10) * MIB, **named(tiers))
+    Plain(run, contextlib.nullcontext()).assert_matches(outcome(run, budget))
+    # The products take 12 MiB.
+    assert budget.last.host_bytes + budget.last.disk_bytes > 4 * MIB
+    assert budget.last.peak_bytes <= budget.last.limit_bytes
+    moved = [it.host_bytes + it.disk_bytes for it in budget.tradeoff()]
+    assert moved[0] < MIB < moved[-1]
+
+
+def test_a_stale_view_of_a_weight_is_no_obstacle(tiers):
+    make, model = tight(tiers), Net()
+    halves = model.layers[1].weight.chunk(2)
+    with torch.no_grad():
+        model.layers[1].weight.mul_(2)
+    train(model, optim.SGD(model.parameters()), make(), steps=1)
+    assert halves and any(map(is_offloaded, model.parameters()))
 
 
 def test_a_step_that_fits_moves_nothing(capsys):

@@ -78,6 +78,21 @@ def test_long_products_hide_the_streaming_of_frozen_weights(rows, least, most, m
     assert budget.last.host_bytes >= 768 * MIB
 
 
+@pytest.mark.parametrize(("limit", "most"), [("900MiB", 1), ("1800MiB", 0.5)])
+def test_a_size_for_host_makes_no_step_slower(limit, most, monkeypatch):
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
+    monkeypatch.setattr(devices.require("cuda"), "link_speed", 25.0)
+    layer, x = nn.Linear(2048, 2048, device="cuda"), torch.ones(8192, 2048, device="cuda")
+    model, slowdowns = nn.Sequential(*[layer, nn.GELU()] * 48), []
+    for host in (0, "16GiB"):
+        budget = lowtide.Budget(limit, host=host)
+        for _ in range(6):
+            with budget:
+                model(x).sum().backward()
+        slowdowns.append(budget.last.slowdown)
+    assert slowdowns[1] <= most * slowdowns[0] * 1.01
+
+
 @pytest.mark.parametrize("limit", ["min", "700MiB"])
 def test_a_residual_stream_is_not_fetched_all_at_once(limit):
     ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(16 << 30))
@@ -105,7 +120,9 @@ def test_the_first_step_makes_room_for_a_tied_table_behind_a_checkpoint(use_reen
             torch.cuda.reset_peak_memory_stats()
             hidden = table(ids)
             for layer in model:
-                hidden = checkpoint(nn.Sequential(nn.GELU(), layer), hidden, use_reentrant=use_reentrant)
+                hidden = checkpoint(
+                    nn.Sequential(nn.GELU(), layer), hidden, use_reentrant=use_reentrant
+                )
             (hidden @ table.weight.T).sum().backward()
 
     # A new thread numbers its nodes from 0, as autograd's does.

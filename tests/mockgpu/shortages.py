@@ -213,6 +213,18 @@ def test_state_that_the_host_cannot_take_either_is_refused_before_the_update(way
     assert not re.search("fused=|try Budget", text)
 
 
+def test_tensors_that_leave_during_a_step_are_not_taken_for_inputs():
+    model, x = stack(24), torch.ones(8, 4096)
+    adam = torch.optim.AdamW(model.parameters())
+    _, text = train("block", model, lambda: model(x).sum(), adam, limit="1600MiB", host="1GiB")
+    assert "other tensors" not in text and "3.00 GiB of optimizer state comes on top" in text
+
+
+def test_min_offloads_where_the_card_is_too_small():
+    model, x = stack(48), torch.ones(8, 4096)
+    assert train("block", model, lambda: model(x).sum(), limit="min", host=None) is None
+
+
 def test_an_optimizer_without_those_options_is_not_offered_them():
     class Greedy(torch.optim.Optimizer):
         def step(self, closure):

@@ -16,6 +16,9 @@ pub struct Moment {
     pub(crate) settled: Bytes,
     /// The bytes in use when the step began.
     pub(crate) baseline: Bytes,
+    /// What of those had left the device by then, and what has left since.
+    pub(crate) departed: Bytes,
+    pub(crate) departed_since: Bytes,
     pub(crate) stage: Stage,
     /// That of the running op, or of the running node.
     pub(crate) maker: u32,
@@ -63,7 +66,8 @@ impl Moment {
         }
 
         let unnamed = self.total.above(holders.total());
-        let (mut old, mut new) = (unnamed.min(self.baseline), unnamed.above(self.baseline));
+        let baseline = self.baseline.above(self.departed);
+        let (mut old, mut new) = (unnamed.min(baseline), unnamed.above(baseline));
         holders.weights = take(&mut old, census.weights);
         // State and gradients are made all at once, so either all or none are from before the step.
         let if_whole = |old: &mut Bytes, bytes| match bytes <= *old + bytes / 64 {
@@ -75,6 +79,7 @@ impl Moment {
         if census.gradients > census.trained / 2 || (is_of_now && self.stage == Stage::Update) {
             holders.gradients = if_whole(&mut old, census.gradients);
         }
+        holders.weights += take(&mut old, self.departed_since);
         holders.earlier = old;
         let gradients = match self.stage {
             _ if is_of_now => census.gradients,

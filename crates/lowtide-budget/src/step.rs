@@ -169,8 +169,9 @@ impl<B: Backend> Step<B> {
         self.iteration.recorded().is_some_and(Recorded::is_thrashing)
     }
 
-    /// So many bytes have left the device, so the limit may be within reach again.
-    pub fn note_relief(&mut self, bytes: Bytes) {
+    /// So many bytes have left the device, some of them `old` ones from before the step.
+    pub fn note_relief(&mut self, bytes: Bytes, old: Bytes) {
+        self.totals.note_departure(old);
         self.budget.judge.note_offloaded(bytes, self.device.margin);
         self.note_release(bytes);
         self.iteration.recorded_mut().into_iter().for_each(Recorded::note_relief);

@@ -33,6 +33,8 @@ pub(crate) struct Totals {
     notes: Vec<Note>,
     /// The most that has been off the device.
     offloaded: Offloaded,
+    /// The weights and state that have left it in this step.
+    departed: Bytes,
 }
 
 impl Totals {
@@ -49,6 +51,7 @@ impl Totals {
             largest_compiled: Bytes::ZERO,
             notes: Vec::new(),
             offloaded: Offloaded::default(),
+            departed: Bytes::ZERO,
         }
     }
 
@@ -62,6 +65,10 @@ impl Totals {
 
     pub fn note_offloaded(&mut self, held: Offloaded) {
         self.offloaded.raise_to(held);
+    }
+
+    pub fn note_departure(&mut self, bytes: Bytes) {
+        self.departed += bytes;
     }
 
     /// A compiled region has returned `bytes`.
@@ -120,7 +127,7 @@ impl Totals {
             Work::Op(_) => Stage::Forward,
             Work::Node(_) => Stage::Backward,
         };
-        (self.peak.settled, self.peak.total) = (settled, total);
+        (self.peak.settled, self.peak.total, self.peak.departed) = (settled, total, self.departed);
         (self.peak.stage, self.peak.maker) = (stage, tape.makers().current());
     }
 
@@ -130,13 +137,22 @@ impl Totals {
     }
 
     pub fn peak<B: Backend>(&self, tape: &Tape<B>) -> Moment {
-        Moment { shares: tape.store().holdings().at_peak(), ..self.peak }
+        let departed_since = self.departed - self.peak.departed;
+        Moment { shares: tape.store().holdings().at_peak(), departed_since, ..self.peak }
     }
 
     /// With `total` bytes in use, and no work running.
     pub fn now<B: Backend>(&self, tape: &Tape<B>, total: Bytes, stage: Stage) -> Moment {
         let shares = tape.store().holdings().now();
-        Moment { shares, total, settled: total, stage, maker: 0, ..self.peak }
+        Moment {
+            shares,
+            total,
+            settled: total,
+            stage,
+            maker: 0,
+            departed: self.departed,
+            ..self.peak
+        }
     }
 
     /// The moment of the last error, unless ops have run since.
@@ -168,7 +184,9 @@ impl Totals {
         };
         (costs.waits, costs.moves_to_disk) = (timeline.waits(), !timeline.link.overlaps);
         if device.is_synchronous() {
-            costs.plain = costs.plain.above(costs.waits).max(costs.forward * 2).min(costs.plain);
+            // The page cache may be faster than the link, and then the step's own time bounds the waits.
+            let plain = costs.plain.above(costs.waits).max(costs.forward * 3).min(costs.plain);
+            (costs.waits, costs.plain) = (costs.plain - plain, plain);
         }
         let offloading = Offloading {
             held: self.offloaded,

@@ -101,3 +101,10 @@ fn ranks_share_what_the_machine_can_spare() {
     assert_eq!(HostMemory { ranks: 4, ..host }.spare(gib(1)), gib(3));
     assert_eq!(HostMemory { available: gib(3), ..host }.spare(gib(0)), gib(0));
 }
+
+#[test]
+fn the_moves_that_save_the_most_for_each_byte_fill_the_link() {
+    let moves =
+        [(40, 40), (10, 50), (30, 90), (10, 5)].map(|(size, time)| (Bytes(size), Nanos(time)));
+    assert_eq!(lowtide_offload::best_moves(&moves, Bytes(55)), [1, 2, 3]);
+}

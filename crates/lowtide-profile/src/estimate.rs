@@ -113,7 +113,13 @@ impl fmt::Display for Estimate {
             return budgeted.fmt(f);
         }
         if self.floor + self.floor / 50 >= peaks.active {
-            return write!(f, "Recomputing would not help: the peak is not made of activations.");
+            return f.write_str(match fits || self.rests_on_budget {
+                true => "Recomputing would not help: the peak is not made of activations.",
+                false => {
+                    "Recomputing would not help, but offloading may: run the steps under a \
+                          lowtide.Budget to estimate that."
+                }
+            });
         }
         write!(f, "The lowest budget is about {}", Bytes(self.floor))?;
         if let Some(limit) = self.limit.filter(|&limit| limit < self.floor) {

@@ -278,7 +278,7 @@ impl Recorder {
             if wants_graph { graph } else { AutogradGraph::default() };
         let begun = self.session.with(py, |session| {
             if let Some(mover) = &mut session.backend().mover {
-                mover.new_leaves = new_leaves;
+                mover.finder.new_leaves = new_leaves;
             }
             let gradients = session.backend().gradient_storages(&leaves).map_err(Into::into);
             let protected = gradients.and_then(|storages| {
@@ -299,7 +299,7 @@ impl Recorder {
             }
             let counted = session.backend().count_gradients(&leaves);
             let ended = backward::end(session, result.is_ok());
-            session.backend().mover.iter_mut().for_each(|mover| mover.new_leaves.clear());
+            session.backend().mover.iter_mut().for_each(|mover| mover.finder.new_leaves.clear());
             ended.and(counted.map_err(Into::into))
         });
         let result = result?;
@@ -339,7 +339,11 @@ impl Recorder {
             self.session.tiles.before_write(&self.session, storage)?;
         }
         self.session.with(storage.py(), |session| {
-            session.backend().mover.iter_mut().for_each(|it| it.note_exposed(key_of(storage)));
+            session
+                .backend()
+                .mover
+                .iter_mut()
+                .for_each(|it| it.finder.note_exposed(key_of(storage)));
             offload::before_write(session, storage)
         })?;
         if watch::defer_exposure(key_of(storage)) {

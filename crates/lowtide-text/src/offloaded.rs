@@ -134,7 +134,7 @@ pub enum Obstacle {
 
 /// Reads the size of `host=`, which may be 0.
 pub fn parse_host(text: &str) -> Result<Bytes, String> {
-    match Limit::parse(text) {
+    match Limit::parse(text.strip_suffix(" B").unwrap_or(text)) {
         Ok(Limit::Bytes(bytes)) => Ok(Bytes(bytes)),
         Err(LimitError::OutOfRange(_)) if !text.contains(|it| matches!(it, '1'..='9')) => {
             Ok(Bytes::ZERO)

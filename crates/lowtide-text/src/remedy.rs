@@ -6,7 +6,7 @@ use crate::census::Optimizer;
 use crate::failure::{BudgetFailure, Stage};
 use crate::holders::{Activation, HolderKind, Logits};
 use crate::note::Note;
-use crate::size::{Bytes, Limit};
+use crate::size::{Bytes, Limit, LimitKind};
 
 /// At the peak of a cross entropy: the logits, their log-softmax and two gradients, in float32.
 const BYTES_PER_LOGIT: u64 = 16;
@@ -35,8 +35,6 @@ struct Case<'a> {
 pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
     let case = Case::new(failure);
     let mut found = Vec::from_iter(case.add_unit());
-    found.extend(case.raise_limit());
-    found.extend(case.free_the_device());
     // The census has only what is on the device, so its sums say little of a model that has left.
     let is_tier_full = failure.offloaded.total() > Bytes::ZERO
         && failure.notes.iter().any(|note| matches!(note, Note::NotOffloaded(_)));
@@ -44,12 +42,15 @@ pub(crate) fn remedies(failure: &BudgetFailure) -> Vec<String> {
         let others = "train fewer weights, or use an optimizer with less state";
         found.push(format!("make more room for offloading, as the note says; or {others}"));
     }
+    found.extend(case.raise_limit());
+    found.extend(case.free_the_device());
     if is_tier_full && failure.stage == Stage::Update {
         return found;
     } else if case.is_crowded() {
         let offload =
             |option| format!("let lowtide move weights, gradients and state, with {option}");
         found.extend(failure.unused_tier.map(offload));
+        found.extend(case.count_old_tensors());
         found.extend(case.shrink_model());
         found.extend(case.store_frozen());
         found.extend(case.tile_products().or_else(|| case.chunk_loss()));
@@ -158,6 +159,13 @@ impl Case<'_> {
         };
         let advice = format!("try Budget({kind}={}) or more{later}", floor.bytes.0);
         (refusal.is_none() && limit.is_some()).then_some(advice)
+    }
+
+    fn count_old_tensors(&self) -> Option<String> {
+        let BudgetFailure { kind, offloaded, .. } = self.failure;
+        (*kind == LimitKind::Extra && offloaded.total() > Bytes::ZERO).then(|| {
+            "an extra limit leaves the weights on the device: use \"auto\" or a total".into()
+        })
     }
 
     fn lower_limit(&self) -> Option<String> {

@@ -61,7 +61,7 @@ impl StepSummary {
     pub fn overshoot_warning(&self) -> String {
         let outlook = match self.notes.contains(&Note::Autotuning) {
             true => "It may have been autotuning, which is forgiven once for each shape.",
-            false => "The next step holds the limit or raises BudgetError.",
+            false => "Later steps hold the limit, or one raises BudgetError.",
         };
         format!(
             "lowtide: this step passed its limit of {} by {:#}, in work that had not been measured \

@@ -17,9 +17,9 @@ pub struct Choice {
     pub slowdown: f64,
 }
 
-/// Lists `choices`, the first of which is the plain step.
+/// Lists `choices`, the first of which recomputes nothing.
 pub fn tradeoff_table(choices: &[Choice], kind: LimitKind) -> String {
-    let plain = choices.first().map_or(Bytes::ZERO, |choice| choice.peak);
+    let plain = choices.first().map_or(Bytes::ZERO, |it| it.peak + it.offloaded.total());
     let row = |choice: &Choice| {
         vec![
             choice.peak.to_string(),

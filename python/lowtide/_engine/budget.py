@@ -104,7 +104,7 @@ class Budget:
             extra is not None,
             lossy is not None,
             not exact,
-            None if host is None else _as_text("host", host).removesuffix(" B"),
+            None if host is None else _as_text("host", host),
             None if disk is None else os.path.expanduser(disk),
         )
         if simulate_oom and self._state.is_min:
@@ -139,6 +139,11 @@ class Budget:
         Each choice has ``peak_bytes``, ``slowdown`` and the ``limit_bytes`` to ask for.
         """
         choices, table = self.last._tradeoff() if self.last else ([], "")
+        if not choices and self.last and self.last.host_bytes + self.last.disk_bytes:
+            raise RuntimeError(
+                "tensors left the device in the middle of the last step, so it predicts no other\n"
+                "help: run a few more steps first"
+            )
         if not choices:
             raise RuntimeError(
                 "there is no whole step to predict from\n"

@@ -33,6 +33,7 @@ def run(
         own = _native.report_path(report, rank_from_environment())
         if obstacle := _native.report_obstacle(own, force):
             return _refuse(obstacle)
+    disk = disk and Path(os.path.expanduser(disk))
     try:
         _native.BudgetState("auto", False, False, False, host, disk)
     except ValueError as error:

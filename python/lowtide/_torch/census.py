@@ -41,8 +41,8 @@ class Census:
 class Counter:
     """Adds up the storages of one device, each of them once."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, counts_offloaded: bool = False) -> None:
+        self._device, self._counts_offloaded = device, counts_offloaded
         self._seen: set[int] = set()
 
     def add(self, values: Iterable[Any]) -> int:
@@ -53,8 +53,8 @@ class Counter:
                 for part in heap_scan.plain_parts(item):
                     storage = part.untyped_storage()
                     address = storages.address_of(storage)
-                    is_here = part.device == self._device and not is_offloaded(address)
-                    if is_here and address not in self._seen:
+                    is_here = self._counts_offloaded or not is_offloaded(address)
+                    if is_here and part.device == self._device and address not in self._seen:
                         self._seen.add(address)
                         total += storage.nbytes()
         return total
@@ -124,7 +124,7 @@ def take(name: str, running: optim.Optimizer | None) -> Census:
         weights=counter.add(weights),
         trained=Counter(device).add(trained),
         fp8_saving=sum(it.nbytes - it.numel() for it in frozen),
-        gradients=counter.add(it.grad for it in weights if it.is_leaf),
+        gradients=counter.add(it.grad for it in weights if heap_scan.is_leaf(it)),
         state=sum(counter.add(state_of(it)) for it in optimizers),
         vocabularies=[it for it in tables if type(it) is int and it > 0],
         optimizer=main and _describe(main, device, is_running=main is running),
@@ -133,9 +133,12 @@ def take(name: str, running: optim.Optimizer | None) -> Census:
 
 
 def _describe(optimizer: optim.Optimizer, device: torch.device, is_running: bool) -> Optimizer:
+    def count(values: Iterable[Any]) -> int:
+        return Counter(device, counts_offloaded=True).add(values)
+
     def size(weight: torch.Tensor) -> int:
         is_updated = weight.grad is not None if is_running else weight.requires_grad
-        return min(Counter(device).add([weight]), weight.numel() * weight.itemsize) * is_updated
+        return min(count([weight]), weight.numel() * weight.itemsize) * is_updated
 
     groups = [(it, [size(weight) for weight in it["params"]]) for it in optimizer.param_groups]
     whole = sum(copies_per_weight(optimizer, group) * sum(sizes) for group, sizes in groups)
@@ -145,9 +148,9 @@ def _describe(optimizer: optim.Optimizer, device: torch.device, is_running: bool
     batched = [it["foreach"] for it in unfused if "foreach" in it]
     return Optimizer(
         name=type(optimizer).__name__,
-        elements=sum(Counter(device).add([it]) // it.itemsize for it in weights_of(optimizer)),
+        elements=sum(count([it]) // it.itemsize for it in weights_of(optimizer)),
         largest=max((it for _, sizes in groups for it in sizes), default=0),
-        missing_state=max(whole - Counter(device).add(state_of(optimizer)), 0),
+        missing_state=max(whole - count(state_of(optimizer)), 0),
         may_fuse=bool(unfused) and type(optimizer) in _fusable(device),
         may_loop=any(is_batched if it is None else it for it in batched),
     )

@@ -205,7 +205,7 @@ class Cuda(Accelerator):
         return self.survives_refusals and fallback.works(table.OFFLOAD)
 
     def release_segments(self) -> None:
-        if not (segments.are_expandable() or C._cuda_isCurrentStreamCapturing()):
+        if not (segments.are_expandable() or self.is_capturing_now()):
             torch.cuda.empty_cache()
 
     def resume_products(self) -> None:

@@ -47,11 +47,18 @@ def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
         yield tensor
 
 
+def is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # Some views refuse to say, once their base has been written.
+        return False
+
+
 def all_storages() -> list[torch.UntypedStorage]:
     """Those of every tensor that Python can reach, and of its gradient."""
     [tensors] = reachable(torch.Tensor)
     with C.DisableTorchFunction():
-        tensors += [it.grad for it in tensors if it.is_leaf and it.grad is not None]
+        tensors += [it.grad for it in tensors if is_leaf(it) and it.grad is not None]
         return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
 
 

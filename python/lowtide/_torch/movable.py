@@ -38,7 +38,7 @@ def find(
     # In the order of the modules, which is about that of their use.
     weights = [it for one in modules for it in vars(one).get("_parameters", {}).values()]
     weights = [it for it in (*weights, *trained) if isinstance(it, torch.Tensor)]
-    gradients = [it.grad for it in weights if it.is_leaf]
+    gradients = [it.grad for it in weights if heap_scan.is_leaf(it)]
     state = [it for one in filter(census.is_ordinary, optimizers) for it in census.state_of(one)]
     free = _unclaimed([*tensors, *weights, *gradients], gradients, device)
     return [_take(it, free) for it in (state, gradients, weights)], False, False
@@ -64,7 +64,7 @@ def _unclaimed(tensors: list[Any], gradients: list[Any], device: torch.device) -
 
     def is_explained(tensor: torch.Tensor) -> bool:
         # Autograd and DDP hold a trained weight, and DLPack refuses one.
-        is_trained = tensor.is_leaf and tensor.requires_grad
+        is_trained = heap_scan.is_leaf(tensor) and tensor.requires_grad
         return is_trained or tensor._use_count() <= 1 + 2 * holders[id(tensor)]
 
     # One reference is that of the storage's Python object.

@@ -86,7 +86,7 @@ pub(crate) fn make_way<B: Backend>(
     let (wanted, level) = match limit {
         Limit::Bytes(it) if now > Bytes(it) => (now - Bytes(it - it / 8), None),
         Limit::Bytes(it) => (Bytes::ZERO, Some(Bytes(it))),
-        Limit::Min if standing.is_elective => (Bytes::MAX, None),
+        Limit::Min if standing.is_elective || is_away => (Bytes::MAX, None),
         Limit::Min => (Bytes::ZERO, None),
         // A model that was too large has filled the device as it loaded.
         Limit::Auto if is_away && !offloading.is_on => ((capacity / 4).above(free), None),
@@ -163,7 +163,10 @@ pub(crate) fn offload_if_short<B: Backend>(
 fn shortage<B: Backend>(session: &mut Session<B>, need: Bytes, sure: Bytes) -> Option<Bytes> {
     let is_elective = standing(session)?.is_elective;
     let (step, graph) = (session.step.as_ref()?, session.tape.graph());
-    let (target, utmost) = step.judge().target().zip(step.judge().utmost())?;
+    let Some((target, utmost)) = step.judge().target().zip(step.judge().utmost()) else {
+        // Under "min", only the device says what does not fit.
+        return Some(step.learned().offloading.lasting.owed).filter(|&it| it > Bytes::ZERO);
+    };
     let (fixed, offloading) =
         (step.meter().now().above(graph.evictable_bytes()), &step.learned().offloading);
     let owed = offloading.lasting.owed;
@@ -219,17 +222,18 @@ pub(crate) fn move_lasting<B: Backend>(
             offloading.saved.send_more_gradients(moved.gradients);
             offloading.traffic.note_blocking(moved.bytes);
         }
-        Ok(Some(moved.bytes))
+        Ok(Some(moved))
     })?;
-    if let Some(bytes) = moved.filter(|&it| it > Bytes::ZERO) {
-        turn_offloading_on(session, bytes);
+    if let Some(Moved { bytes, gradients }) = moved.filter(|it| it.bytes > Bytes::ZERO) {
+        turn_offloading_on(session, bytes, bytes - gradients);
     }
-    Ok(moved)
+    Ok(moved.map(|it| it.bytes))
 }
 
-pub(super) fn turn_offloading_on<B: Backend>(session: &mut Session<B>, moved: Bytes) {
+/// So many bytes have been `moved`, of which some are `old` ones from before the step.
+pub(super) fn turn_offloading_on<B: Backend>(session: &mut Session<B>, moved: Bytes, old: Bytes) {
     if let Some(step) = session.step.as_mut() {
-        step.note_relief(moved);
+        step.note_relief(moved, old);
         let learned = step.learned_mut();
         (learned.offloading.is_on, learned.tiling.distrusts_room) = (true, true);
     }

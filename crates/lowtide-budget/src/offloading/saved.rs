@@ -83,9 +83,10 @@ pub fn send_gradient<B: Backend>(
     })
 }
 
-/// Whether it is under `"min"`, with a tier that the user has named.
+/// Whether it is under `"min"`, with a tier that the user has named or that it could not do without.
 pub(super) fn wants_lowest<B: Backend>(session: &mut Session<B>) -> bool {
-    standing(session).is_some_and(|it| it.is_elective)
+    let is_on = lessons_of(session).is_some_and(|it| it.is_on);
+    standing(session).is_some_and(|it| it.is_elective || is_on)
         && session.step.as_ref().is_some_and(|step| step.judge().ceiling().is_none())
 }
 
@@ -164,7 +165,7 @@ pub(super) fn send_saved<B: Backend>(
         offloading.traffic.finish_sends(mover, Bytes::ZERO)
     })?;
     if sent > Bytes::ZERO {
-        turn_offloading_on(session, sent);
+        turn_offloading_on(session, sent, Bytes::ZERO);
     }
     Ok(sent)
 }

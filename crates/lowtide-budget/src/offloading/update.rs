@@ -77,7 +77,7 @@ impl Budget {
         let (spills, is_binding) = match self.judge.limit() {
             Limit::Bytes(_) => (is_covered, is_covered),
             Limit::Auto => (is_tight, false),
-            Limit::Min => (is_elective && is_covered, false),
+            Limit::Min => ((is_elective || offloading.is_on) && is_covered, false),
         };
         let spilled = if spills { (now + sizes.new_state).above(level) } else { Bytes::ZERO };
         let spilled = spilled.min(sizes.new_state);

@@ -8,7 +8,7 @@ use lowtide_units::Bytes;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::mover::SMALLEST_MOVED;
+use super::finder::SMALLEST_MOVED;
 use crate::autograd::AutogradGraph;
 use crate::shared::SharedSession;
 use crate::tensors::{attribute_of, bytes_of};

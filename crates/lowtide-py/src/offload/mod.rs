@@ -1,6 +1,7 @@
 //! Offloading, as PyTorch does it. `lowtide-budget` decides what moves and when.
 
 mod checks;
+mod finder;
 mod gradients;
 mod lending;
 mod mover;

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use lowtide_hooks::{Shelf, Spill, Tier};
 use lowtide_offload::{Link, Role};
@@ -12,9 +11,10 @@ use lowtide_text::Obstacle;
 use lowtide_units::Bytes;
 use pyo3::intern;
 use pyo3::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::checks::{Checks, differs};
+use super::finder::{Finder, Found, Movable};
 use super::outlet::Outlet;
 use super::shelved::{SharedShelf, Shelved, locked};
 use super::storages::{self, block_of};
@@ -23,13 +23,6 @@ use crate::checksums::Digest;
 use crate::devices::{Device, StreamId};
 use crate::tensors::{bytes_of, key_of};
 use crate::torch::bindings;
-
-/// A smaller storage stays where it is.
-pub(super) const SMALLEST_MOVED: Bytes = Bytes(16 << 10);
-/// The first transfer of at least this size is timed.
-const SMALLEST_TIMED: Bytes = Bytes(16 << 20);
-/// In bytes a nanosecond. Above it, the timer has measured little but the call.
-const FASTEST_LINK: f64 = 70.0;
 
 /// A `lowtide._torch.transfers.Transfer`.
 struct Transfer(Py<PyAny>);
@@ -71,9 +64,6 @@ impl Lent {
     }
 }
 
-/// A storage that could leave or come back.
-type Movable<'py> = (Role, Bytes, Bound<'py, PyAny>);
-
 /// One budget's transfers on one device.
 pub struct TorchMover {
     pub(super) outlet: Arc<Outlet>,
@@ -88,10 +78,7 @@ pub struct TorchMover {
     copies: FxHashMap<u64, Fetched>,
     pub lent: Lent,
     checks: Checks,
-    /// Somebody has taken their addresses in this step.
-    exposed: FxHashSet<StorageKey>,
-    /// The leaves that the running backward gives their first gradient.
-    pub new_leaves: Vec<Py<PyAny>>,
+    pub finder: Finder,
     pub(super) obstacle: Option<Obstacle>,
 }
 
@@ -113,7 +100,7 @@ impl TorchMover {
             outlet.links[0].get_or_init(|| Link { bytes_per_nano, ..Link::BUS });
         }
         let (shelf, known, sending, copies, lent) = Default::default();
-        let (exposed, new_leaves, obstacle) = Default::default();
+        let (finder, obstacle) = Default::default();
         Ok(Some(TorchMover {
             checks: Checks::new(outlet.clone(), device.clone()),
             outlet: outlet.clone(),
@@ -124,8 +111,7 @@ impl TorchMover {
             sending,
             copies,
             lent,
-            exposed,
-            new_leaves,
+            finder,
             obstacle,
         }))
     }
@@ -133,11 +119,6 @@ impl TorchMover {
     /// Whether it was made for this `lowtide._torch.devices.Device`.
     pub fn serves(&self, device: &Bound<'_, PyAny>) -> bool {
         self.device.object.is(device)
-    }
-
-    /// Whoever has the address may still use it, so the storage stays for the rest of the step.
-    pub fn note_exposed(&mut self, key: StorageKey) {
-        self.exposed.insert(key);
     }
 
     /// FSDP has shown itself.
@@ -210,29 +191,6 @@ impl TorchMover {
         matches!(self.tier, Some(Tier::Host(..)))
     }
 
-    /// Does `work`, a whole transfer of so many `bytes`, and learns the link's speed from the first.
-    fn timed<T>(
-        &self,
-        py: Python<'_>,
-        (bytes, is_host): (Bytes, bool),
-        work: impl FnOnce() -> PyResult<T>,
-    ) -> PyResult<T> {
-        let link = &self.outlet.links[usize::from(!is_host)];
-        if bytes < SMALLEST_TIMED || link.get().is_some() {
-            return work();
-        }
-        self.synchronize(py)?;
-        let started = Instant::now();
-        let result = work()?;
-        self.synchronize(py)?;
-        let bytes_per_nano = bytes.0 as f64 / started.elapsed().as_nanos().max(1) as f64;
-        let usual = if is_host { Link::BUS } else { Link::DISK };
-        let measured =
-            Some(Link { bytes_per_nano, ..usual }).filter(|_| bytes_per_nano < FASTEST_LINK);
-        link.get_or_init(|| measured.unwrap_or(usual));
-        Ok(result)
-    }
-
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         let torch = bindings(py)?;
         torch.helper(py, &torch.offload.synchronize, (&self.device.torch_device,)).map(drop)
@@ -243,7 +201,11 @@ impl TorchMover {
         let (torch, mut digests) = (bindings(py)?, Vec::new());
         for [storage, target] in pairs {
             let copy = || torch.helper(py, &torch.offload.copy, (target, storage));
-            self.timed(py, (Bytes(bytes_of(storage)?), self.uses_host()), copy)?;
+            self.outlet.timed(
+                || self.synchronize(py),
+                (Bytes(bytes_of(storage)?), self.uses_host()),
+                copy,
+            )?;
             if !self.device.is_cpu {
                 digests.push([self.checks.digest(storage)?, self.checks.digest(target)?]);
             } else if crate::bytes::checksum(storage)? != crate::bytes::checksum(target)? {
@@ -272,36 +234,13 @@ impl TorchMover {
         py: Python<'py>,
         spares_old: bool,
     ) -> PyResult<Option<Vec<Movable<'py>>>> {
-        let (torch, device) = (bindings(py)?, &self.device.torch_device);
-        if self.tier.is_none() || self.outlet.is_sharded.load(Relaxed) {
+        if self.tier.is_none() {
             return Ok(Some(Vec::new()));
         }
-        if !torch.offload.is_safe_point.call1(py, (device,))?.is_truthy(py)? {
-            return Ok(None);
-        }
-        let leaves = spares_old.then_some(&self.new_leaves);
-        let found = torch.helper(py, &torch.offload.find_movable, (device, leaves))?;
-        let (lists, is_sharded, has_graph): ([Vec<Bound<'py, PyAny>>; 3], bool, bool) =
-            found.extract()?;
-        self.outlet.is_sharded.fetch_or(is_sharded, Relaxed);
-        self.obstacle = self.obstacle.take().or(has_graph.then_some(Obstacle::CudaGraph));
-        let (mut movable, files) = (
-            Vec::new(),
-            if self.device.is_cpu { lowtide_hooks::loaded_files() } else { Vec::new() },
-        );
-        for (role, storages) in [Role::State, Role::Gradient, Role::Weight].into_iter().zip(lists) {
-            for storage in storages {
-                let bytes = Bytes(bytes_of(&storage)?);
-                let is_sending = self.sending.iter().flatten().any(|it| it.storage.is(&storage));
-                if bytes >= SMALLEST_MOVED
-                    && !is_sending
-                    && !self.exposed.contains(&key_of(&storage))
-                    && (!self.device.is_cpu || storages::owns_bytes(&storage, &files)?)
-                {
-                    movable.push((role, bytes, storage));
-                }
-            }
-        }
+        let found = self.finder.find(py, (&self.outlet, &self.device), spares_old)?;
+        let Some(Found { mut movable, obstacle }) = found else { return Ok(None) };
+        self.obstacle = self.obstacle.take().or(obstacle);
+        movable.retain(|own| self.sending.iter().flatten().all(|it| !it.storage.is(&own.2)));
         Ok(Some(movable))
     }
 
@@ -312,7 +251,7 @@ impl TorchMover {
         gradient: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Option<Away>> {
         let (py, torch, bytes) = (storage.py(), bindings(storage.py())?, Bytes(bytes_of(storage)?));
-        let is_free = !self.exposed.contains(&key_of(storage)) || gradient.is_none();
+        let is_free = !self.finder.is_exposed(storage) || gradient.is_none();
         let target = if is_free { self.allocate(storage)? } else { None };
         let Some((away, target)) = target.and_then(|it| Some((self.locate(&it)?, it))) else {
             return Ok(None);
@@ -323,7 +262,8 @@ impl TorchMover {
             return Ok(Some(away));
         }
         let start = || torch.helper(py, &torch.offload.start, (&target, storage));
-        let transfer = Transfer(self.timed(py, (bytes, true), start)?.unbind());
+        let transfer =
+            Transfer(self.outlet.timed(|| self.synchronize(py), (bytes, true), start)?.unbind());
         let mut sending = Sending {
             storage: storage.clone().unbind(),
             target: target.clone().unbind(),
@@ -362,9 +302,11 @@ impl TorchMover {
         let shelved = match shelf {
             Ok(shelf) => {
                 self.shelf = Some(shelf.clone());
-                self.timed(py, (Bytes(bytes_of(storage)?), false), || {
-                    Shelved::new(&shelf, storage)
-                })?
+                self.outlet.timed(
+                    || self.synchronize(py),
+                    (Bytes(bytes_of(storage)?), false),
+                    || Shelved::new(&shelf, storage),
+                )?
             }
             Err(obstacle) => Err(obstacle),
         };
@@ -381,7 +323,6 @@ impl Mover<Torch> for TorchMover {
         // The other tier is another device's.
         *if self.device.is_cpu { &mut held.host } else { &mut held.disk } = Bytes::ZERO;
         held.disk += self.shelf.iter().map(|shelf| locked(shelf).held()).sum();
-        let usual = if uses_host { Link::BUS } else { Link::DISK };
         Standing {
             held,
             room: self
@@ -389,7 +330,7 @@ impl Mover<Torch> for TorchMover {
                 .host
                 .filter(|_| uses_host && self.outlet.disk.is_none())
                 .map_or(Bytes::MAX, |size| size.above(held.host)),
-            link: self.outlet.links[usize::from(!uses_host)].get().copied().unwrap_or(usual),
+            link: self.outlet.link(uses_host),
             is_elective: self.outlet.is_elective(self.device.is_cuda),
             copies: !self.device.is_cpu,
         }
@@ -569,7 +510,8 @@ impl Mover<Torch> for TorchMover {
 
     fn settle(&mut self, is_final: bool) -> PyResult<()> {
         if is_final {
-            (self.exposed, self.lent) = Default::default();
+            self.finder.forget_exposed();
+            self.lent = Lent::default();
             self.known.retain(|&block, it| {
                 lowtide_hooks::block_at(it.0).is_some_and(|it| it.serial == block)
             });

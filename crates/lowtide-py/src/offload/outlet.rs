@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::time::Instant;
 
 use lowtide_hooks::{Lease, Tier};
 use lowtide_offload::Link;
@@ -11,6 +12,11 @@ use lowtide_text::{Obstacle, Offloaded};
 use lowtide_units::Bytes;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+/// The first transfer of at least this size is timed.
+const SMALLEST_TIMED: Bytes = Bytes(16 << 20);
+/// In bytes a nanosecond. Above it, the timer has measured little but the call.
+const FASTEST_LINK: f64 = 70.0;
 
 /// One budget's `host=` and `disk=`.
 pub struct Outlet {
@@ -48,6 +54,35 @@ impl Outlet {
             Some(index) => (self.host != Some(Bytes::ZERO)).then_some(Tier::Host(index, self.host)),
             None => self.disk.clone().map(Tier::Disk),
         }
+    }
+
+    /// The way to the host, or else to the disk.
+    pub(super) fn link(&self, is_host: bool) -> Link {
+        let usual = if is_host { Link::BUS } else { Link::DISK };
+        self.links[usize::from(!is_host)].get().copied().unwrap_or(usual)
+    }
+
+    /// Does `work`, a whole transfer of so many `bytes`, and learns the link's speed from the first.
+    pub(super) fn timed<T>(
+        &self,
+        synchronize: impl Fn() -> PyResult<()>,
+        (bytes, is_host): (Bytes, bool),
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        let link = &self.links[usize::from(!is_host)];
+        if bytes < SMALLEST_TIMED || link.get().is_some() {
+            return work();
+        }
+        synchronize()?;
+        let started = Instant::now();
+        let result = work()?;
+        synchronize()?;
+        let bytes_per_nano = bytes.0 as f64 / started.elapsed().as_nanos().max(1) as f64;
+        let usual = self.link(is_host);
+        let measured =
+            Some(Link { bytes_per_nano, ..usual }).filter(|_| bytes_per_nano < FASTEST_LINK);
+        link.get_or_init(|| measured.unwrap_or(usual));
+        Ok(result)
     }
 
     /// Whether the user has named a tier for a device of this kind.
