@@ -77,6 +77,7 @@ bench: $(VENV)/built $(VENV)/tools
 		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
 	$(BIN)/python benchmarks/offload.py disk
 	tests/mockgpu/run $(BIN)/python benchmarks/offload.py streaming
+	tests/mockgpu/run $(BIN)/python benchmarks/offload.py activations
 	tests/mockgpu/run $(BIN)/python benchmarks/peaks.py
 	tests/mockgpu/run $(BIN)/python benchmarks/fits.py
 	tests/mockgpu/run $(BIN)/python benchmarks/fits.py --expandable

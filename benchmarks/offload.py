@@ -1,21 +1,24 @@
 """What offloading costs.
 
 usage: python offload.py disk [FOLDER]
-       ../tests/mockgpu/run python offload.py streaming
+       ../tests/mockgpu/run python offload.py streaming|activations
 
 `disk` fine-tunes all of distilgpt2 with AdamW on the CPU, plainly and with a folder to offload to.
 Each run has a process of its own, whose resident memory the system reports.
 
 `streaming` trains LoRA adapters of Llama 8B with its frozen weights in host memory, on the mock
-GPU. Its times are simulated, for a card of 100 TFLOP/s and a bus of 25 GB/s.
+GPU. `activations` trains them with the weights on the card, and with and without host memory for
+activations. Their times are simulated, for a card of 100 TFLOP/s and a bus of 25 GB/s.
 """
 
 import contextlib
 import ctypes
 import hashlib
+import itertools
 import multiprocessing
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import lowtide
@@ -23,6 +26,7 @@ import torch
 from meter import MIB
 
 STEPS = 5
+GIB = 1024 * MIB
 
 
 def resident_bytes(name: str) -> int:
@@ -67,16 +71,20 @@ def disk(folder: str = ".") -> None:
         )
 
 
-def streaming() -> None:
+def llama_on_the_mock() -> tuple[torch.nn.Module, Callable[[int], torch.Tensor]]:
     import fits
     from lowtide._torch import devices
 
     fits.prepare(is_expandable=False)
-    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(80 * fits.GIB))
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(80 * GIB))
     card = devices.require("cuda")
     # Fifty of an A100's multiprocessors.
     card.hardware, card.link_speed = (80, 50, *card.hardware[2:]), 25.0
-    model, loss = fits.llama(True, False, False)
+    return fits.llama(True, False, False)
+
+
+def streaming() -> None:
+    model, loss = llama_on_the_mock()
     weights = sum(it.numel() for it in model.parameters())
     budget = lowtide.Budget("8GiB")
     for length in (2048, 4096, 8192):
@@ -87,11 +95,23 @@ def streaming() -> None:
         # A frozen weight takes two operations a token in forward, and two in backward.
         products, last = 4 * weights * length / 100e12, budget.last
         print(
-            f"{length} tokens: {last.host_bytes / fits.GIB:.1f} GiB in host memory, and "
+            f"{length} tokens: {last.host_bytes / GIB:.1f} GiB in host memory, and "
             f"{last.wait_seconds:.2f} s of waiting, or {last.wait_seconds / products:.0%} of the "
             f"{products:.2f} s of a plain step's products"
         )
 
 
+def activations() -> None:
+    model, loss = llama_on_the_mock()
+    for limit, host in itertools.product(("40GiB", "24GiB"), (0, "64GiB")):
+        budget = lowtide.Budget(limit, host=host)
+        for _ in range(2 * STEPS):
+            with budget:
+                loss(8192).backward()
+                model.zero_grad()
+        last = budget.last
+        print(f"{budget}: {last.host_bytes / GIB:.1f} GiB in host memory, {last.slowdown:+.1%}")
+
+
 if __name__ == "__main__":
-    {"disk": disk, "streaming": streaming}[sys.argv[1]](*sys.argv[2:])
+    {"disk": disk, "streaming": streaming, "activations": activations}[sys.argv[1]](*sys.argv[2:])

@@ -5,6 +5,8 @@ import copy
 import functools
 import gc
 import pickle
+import subprocess
+import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -304,3 +306,11 @@ def test_a_part_that_was_called_before_it_was_added_is_covered():
         model["head"] = head
         head(torch.ones(4)).sum().backward()
     assert budget.last is not None
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it is the same on any device")
+def test_a_program_that_never_removes_it_ends_quietly():
+    program = "import torch, lowtide; model = torch.nn.Linear(4, 4); lowtide.Budget().attach(model)"
+    program += "; model(torch.ones(4)).sum().backward()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

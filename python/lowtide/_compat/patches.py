@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib
 import pkgutil
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -100,7 +101,9 @@ def installed(feature: table.Feature) -> Iterator[None]:
         _count(feature, 1)
         yield
     finally:
-        _count(feature, -1)
+        # An attachment that is never removed ends with the interpreter, which imports no more.
+        if not sys.is_finalizing():
+            _count(feature, -1)
 
 
 def is_installed(feature: table.Feature) -> bool:
