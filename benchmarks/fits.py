@@ -132,9 +132,15 @@ def train(job: Job, length: int, checkpoints: bool, budget: lowtide.Budget | Non
 
 
 def fits(job: Job, length: int, checkpoints: bool, has_budget: bool) -> bool:
+    budget = functools.partial(lowtide.Budget, host=0) if has_budget else lambda: None
+    return in_new_process(lambda: train(job, length, checkpoints, budget()))
+
+
+def in_new_process(trial: Callable[..., None], *arguments: object) -> bool:
+    """Whether it has ended without running out of memory."""
     if os.fork() == 0:
         try:
-            train(job, length, checkpoints, lowtide.Budget(host=0) if has_budget else None)
+            trial(*arguments)
         except torch.OutOfMemoryError:
             os._exit(1)
         except BaseException:
@@ -143,7 +149,7 @@ def fits(job: Job, length: int, checkpoints: bool, has_budget: bool) -> bool:
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.wait()[1])
     if status not in (0, 1):
-        raise SystemExit(f"the trial at {length} ended with status {status}")
+        raise SystemExit(f"a trial ended with status {status}; its traceback is above")
     return status == 0
 
 
@@ -151,7 +157,7 @@ def longest(trial: Callable[[int], bool], guess: int) -> int:
     """By bisection, to within a 32nd."""
     low, high = 0, guess
     while trial(high):
-        low, high = high, high * 5 // 4 // UNIT * UNIT + UNIT
+        low, high = high, high * 3 // 2 // UNIT * UNIT + UNIT
     while high - low > max(UNIT, low // 32):
         middle = (low + high) // 2 // UNIT * UNIT
         low, high = (middle, high) if trial(middle) else (low, middle)
