@@ -8,12 +8,13 @@ import pytest
 import self_checking
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+SLOW = ("all_together", "contrastive")
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     "example",
-    [pytest.param(it, marks=[pytest.mark.slow] * (it.stem == "contrastive")) for it in EXAMPLES],
+    [pytest.param(it, marks=[pytest.mark.slow] * (it.stem in SLOW)) for it in EXAMPLES],
     ids=lambda path: path.stem,
 )
 def test_example(example, tmp_path):

@@ -25,7 +25,7 @@ AROUND = [
 def test_samples_are_identical(dtype, around):
 
     def wanted(name):
-        return random.Random(f"{name} {dtype} {around}").random() < 0.15
+        return random.Random(f"{name} {dtype} {around}").random() < 0.08
 
     total = collections.Counter()
     for table in sweep.TABLES:

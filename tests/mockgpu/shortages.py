@@ -213,6 +213,15 @@ def test_state_that_the_host_cannot_take_either_is_refused_before_the_update(way
     assert not re.search("fused=|try Budget", text)
 
 
+@pytest.mark.parametrize(("limit", "host"), [("auto", "1792MiB"), ("min", "1GiB")])
+def test_an_update_with_little_room_anywhere_is_whole_or_not_begun(limit, host):
+    model, x = stack(22), torch.ones(8, 4096)
+    adam = torch.optim.AdamW(model.parameters())
+    error = train("block", model, lambda: model(x).sum(), adam, limit=limit, host=host)
+    assert error is None or error[0] is lowtide.BudgetError
+    assert len({it._version for it in model.parameters()}) == 1
+
+
 def test_tensors_that_leave_during_a_step_are_not_taken_for_inputs():
     model, x = stack(24), torch.ones(8, 4096)
     adam = torch.optim.AdamW(model.parameters())

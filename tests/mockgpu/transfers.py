@@ -1,12 +1,13 @@
 """Offloading with faulty transfers, missing waits and too little host memory."""
 
 import contextlib
+import gc
 
 import lowtide
 import mockcuda
 import pytest
 import torch
-from lowtide._torch import storages, transfers
+from lowtide._torch import devices, storages, transfers
 from offloading import Net, in_use, is_offloaded, tight, train
 from torch import optim
 
@@ -148,3 +149,54 @@ def test_two_streams_share_offloaded_weights():
         return [it.grad.cpu() for it in weights]
 
     assert all(map(torch.equal, run(False), run(True)))
+
+
+def chain(budget, layer=lambda y, weight: (y @ weight).sin(), backwards=1, steps=4):
+    """Gradients of 48 layers, whose products a plan moves if its budget has a size for `host`."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512) / 16
+    for _ in range(steps):
+        with budget or contextlib.nullcontext():
+            y = x
+            for _ in range(48):
+                y = layer(y, weight) + y / 2
+            for left in reversed(range(backwards)):
+                y.sum().backward(retain_graph=left > 0)
+    return x.grad.cpu()
+
+
+@pytest.fixture
+def moving(monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(devices.require("cuda"), "link_speed", 25.0)
+    return lambda host: lowtide.Budget(extra="10MiB", host=host)
+
+
+def test_a_replay_on_another_stream_waits_for_its_copy(moving):
+    side, budget = torch.cuda.Stream(), moving("4MiB")
+
+    def layer(y, weight):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            product = (y * 1) @ weight
+            first, second = product.sin(), product * 2
+        torch.cuda.current_stream().wait_stream(side)
+        return first + second.cos()
+
+    assert torch.equal(chain(None, layer, steps=3), chain(budget, layer, steps=3))
+    assert budget.last.host_bytes > 0 and mockcuda.take_races() == []
+
+
+def test_moved_tensors_stay_away_while_their_graph_is_retained(moving):
+    expected, budget = chain(None, backwards=2), moving("1GiB")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(chain(budget, backwards=2), expected)
+    assert torch.cuda.max_memory_allocated() - before < 10 * 2**20 < budget.last.host_bytes
+
+
+def test_a_plan_whose_moves_fail_gives_way_to_one_without(moving, monkeypatch):
+    monkeypatch.setenv("MOCK_CUDA_REFUSE_PINS", "1")
+    chain(budget := moving("1GiB"))
+    # A forward has 192 ops.
+    assert budget.last.recomputed_ops < 192 and budget.last.host_bytes == 0

@@ -210,7 +210,7 @@ fn serve<B: Backend>(
             session.tape.lend(value, may_follow);
         }
     }
-    needs.iter().try_for_each(|&value| offloading::fetch_saved(session, value))?;
+    needs.iter().try_for_each(|&value| offloading::fetch_for_node(session, value))?;
     if session.in_backward() {
         ids.into_iter().for_each(|id| session.tape.saved_mut().mark_unpacked(id));
     }

@@ -148,7 +148,7 @@ impl Tracer {
         !self.next.released.is_empty()
     }
 
-    /// Comes before the first fixed event.
+    /// A plan comes before the first fixed event.
     pub fn follow(&mut self, cached: Option<CachedPlan>) {
         self.cached = cached;
     }
@@ -297,6 +297,10 @@ impl Tracer {
     pub fn note_planned_move(&mut self, id: ValueId, bytes: Bytes) {
         self.moved.insert(id);
         self.trace.moved += bytes;
+    }
+
+    pub fn withdraw_moves(&mut self) {
+        self.moves.clear();
     }
 
     pub fn has_planned_move(&self, id: ValueId) -> bool {

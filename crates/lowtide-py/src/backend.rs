@@ -254,7 +254,7 @@ impl Torch {
         let lent = self.take_lent();
         state.reinstate(py, |generator| {
             let storages =
-                inputs.iter().zip(writes).map(|(it, &w)| Ok(lent.for_storage(it.acquire(py, w)?)));
+                inputs.iter().zip(writes).map(|(it, &w)| lent.for_storage(it.acquire(py, w)?));
             let storages = storages.collect::<PyResult<SmallVec<[_; 4]>>>()?;
             let (args, kwargs) =
                 template.fill(py, &storages, generator, operator.rule.is_compound)?;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use lowtide_budget::{Request, Session, backward, forward};
 use lowtide_ops::TensorShape;
 use lowtide_tape::HandleId;
+use lowtide_units::Bytes;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -204,11 +205,18 @@ impl SavedTensor {
         if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
             return Ok(original);
         }
-        torch.without_modes(py, || {
+        let unpacked = torch.without_modes(py, || {
             let unpacked = tensor.call_method0(intern!(py, "detach"))?;
             unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
             Ok(unpacked)
-        })
+        })?;
+        if !may_copy || offload::offloaded_bytes(&storage) == Bytes::ZERO {
+            return Ok(unpacked);
+        }
+        let is_formula = || is_asked_by_formula(py, torch, None);
+        let copy =
+            shared.with(py, |session| offload::for_formula(session, &unpacked, is_formula))?;
+        Ok(copy.unwrap_or(unpacked))
     }
 
     fn as_original<'py>(&self, unpacked: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {

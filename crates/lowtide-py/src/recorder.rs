@@ -311,11 +311,11 @@ impl Recorder {
         &self,
         state: &Bound<'_, BudgetState>,
         now: u64,
-        sizes: [u64; 3],
+        sizes: [u64; 5],
         is_in_block: bool,
     ) -> PyResult<Option<u64>> {
-        let [new_state, read, written] = sizes.map(Bytes);
-        let sizes = (Bytes(now), UpdateSizes { new_state, read, written });
+        let [new_state, temporaries, free, read, written] = sizes.map(Bytes);
+        let sizes = (Bytes(now), UpdateSizes { new_state, temporaries, free, read, written });
         let begin = |session: &mut Session<Torch>| {
             offload::begin_update(session, &mut state.borrow_mut(), sizes, is_in_block)
         };

@@ -12,7 +12,7 @@ from torch import optim
 from lowtide import _native
 from lowtide._compat import C, interrupts, patches, table
 from lowtide._engine import backward, failures
-from lowtide._torch import census, heap_scan, modes, storages
+from lowtide._torch import census, devices, heap_scan, modes, storages
 
 Lists = list[list[torch.Tensor | None]]
 
@@ -84,7 +84,9 @@ def _begin(optimizer: optim.Optimizer) -> None:
     if not (is_in_block or block.is_attached()) or block.device.is_capturing_now():
         return
     with C.DisableTorchFunction():
-        sizes = (_new_state_bytes(optimizer, device), *_offloaded_bytes(optimizer))
+        new_state = _new_state_bytes(optimizer, device)
+        room = _room(optimizer, block.device, new_state)
+        sizes = (new_state, *room, *_offloaded_bytes(optimizer))
     _thread.update.callback(failures.tell_of_offloading, state)
     _thread.update.callback(_native.offload.end_update)
     list_bytes = recorder.begin_update(state, block.device.meter()()[0], sizes, is_in_block)
@@ -113,6 +115,19 @@ def _new_state_bytes(optimizer: optim.Optimizer, device: torch.device) -> int:
         and not weight.grad.is_sparse
         and weight.device == device
     )
+
+
+def _room(optimizer: optim.Optimizer, device: devices.Device, new_state: int) -> tuple[int, int]:
+    """The temporaries of its largest weight, if it is PyTorch's own, and what the device has free."""
+    is_offloading = _native.offload.is_in_use()
+    # Asking the device takes time, and such an update is like the last.
+    if not (new_state or is_offloading):
+        return 0, 0
+    groups = optimizer.param_groups if _is_pytorchs(optimizer) else []
+    weights = [it for group in groups if not group.get("fused") for it in group["params"]]
+    largest = max((it.numel() * it.itemsize for it in weights if it.grad is not None), default=0)
+    free = device.free_bytes() - (device.fragmented_bytes() if is_offloading else 0)
+    return largest * (1 if isinstance(optimizer, optim.SGD) else 2), max(free, 0)
 
 
 def _offloaded_bytes(optimizer: optim.Optimizer) -> tuple[int, int]:

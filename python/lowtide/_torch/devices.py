@@ -107,6 +107,10 @@ class Accelerator(Device):
     def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self.torch_device)
 
+    def fragmented_bytes(self) -> int:
+        """What of `free_bytes` lies between blocks that are in use."""
+        return 0
+
     def release_segments(self) -> None:
         """Empties the allocator's cache, if a small block could pin a large part of it."""
 
@@ -203,6 +207,9 @@ class Cuda(Accelerator):
 
     def may_offload(self) -> bool:
         return self.survives_refusals and fallback.works(table.OFFLOAD)
+
+    def fragmented_bytes(self) -> int:
+        return int(torch.cuda.memory_stats(self.index).get("inactive_split_bytes.all.current", 0))
 
     def release_segments(self) -> None:
         if not (segments.are_expandable() or self.is_capturing_now()):

@@ -117,6 +117,11 @@ pub(crate) fn begin_backward<B: Backend>(session: &mut Session<B>) -> Done<(), B
     if !is_offloading(session) {
         return Ok(());
     }
+    // What is fetched from a file stays, so a plan could not move it a second time.
+    let is_file = standing(session).is_some_and(|it| it.copies && !it.link.overlaps);
+    if is_file && retains_graph(session) {
+        session.tracer_mut().into_iter().for_each(|tracer| tracer.withdraw_moves());
+    }
     let moved = session.tracer_mut().map_or(Bytes::ZERO, |it| it.trace().moved);
     transfer(session, |mover, offloading| {
         offloading.traffic.end_forward(mover.standing(), moved);
@@ -182,8 +187,23 @@ fn is_addressable<B: Backend>(session: &mut Session<B>, away: Away) -> bool {
     session.tape.backend().mover().is_some_and(|mover| mover.is_away(away.block))
 }
 
+fn retains_graph<B: Backend>(session: &mut Session<B>) -> bool {
+    session.backward().is_some_and(|it| it.request.retains_graph && !it.request.creates_graph)
+}
+
+/// A node needs `id`. If its graph is retained, it gets a copy as it does of a weight, since the
+/// value would otherwise stay on the device until the last backward.
+pub(crate) fn fetch_for_node<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
+    let found = if retains_graph(session) { locate(session, id)? } else { None };
+    if found.is_some_and(|it| is_addressable(session, it)) {
+        Ok(())
+    } else {
+        fetch_saved(session, id)
+    }
+}
+
 /// Brings `id` back for good, if this iteration has sent it away.
-pub(crate) fn fetch_saved<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
+fn fetch_saved<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
     let found = locate(session, id)?;
     let traffic = lessons_of(session).map(|it| &it.traffic);
     let Some(away) = found.filter(|it| traffic.is_some_and(|all| all.has_sent(it.block))) else {

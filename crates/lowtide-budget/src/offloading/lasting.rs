@@ -68,11 +68,11 @@ pub(crate) fn make_way<B: Backend>(
     budget: &mut Budget,
     (now, free): (Bytes, Bytes),
 ) -> Result<(), B::Error> {
-    (budget.learned.offloading.held, budget.learned.offloading.windows) = Default::default();
+    budget.learned.offloading.begin_step();
     let Some(mover) = backend.mover() else { return Ok(()) };
     let (standing, limit, kind) = (mover.standing(), budget.judge.limit(), budget.judge.kind());
     let offloading = &mut budget.learned.offloading;
-    offloading.traffic.begin_step(standing.link);
+    offloading.timeline().link = standing.link;
     let (lessons, is_away) = (&mut offloading.lasting, standing.held.total() > Bytes::ZERO);
     (lessons.owed, lessons.since_peak, lessons.retries) = Default::default();
     lessons.exhausted.take_if(|(_, steps)| {

@@ -20,7 +20,7 @@ use lowtide_units::{Bytes, Nanos};
 
 pub use fetching::{before_write, fetch, finish_sends, note_blocking, release};
 pub(crate) use fetching::{
-    begin_backward, end_transfers, fetch_inputs, fetch_saved, note_node, note_saving, note_work,
+    begin_backward, end_transfers, fetch_for_node, fetch_inputs, note_node, note_saving, note_work,
     open_windows, settle_transfers,
 };
 pub use lasting::may_spill;
@@ -52,6 +52,10 @@ pub(crate) struct Lessons {
 }
 
 impl Lessons {
+    fn begin_step(&mut self) {
+        (self.held, self.windows, self.traffic.timeline, self.traffic.written) = Default::default();
+    }
+
     /// What is moved or fetched in this step, on a model of the device.
     pub fn timeline(&mut self) -> &mut Timeline {
         &mut self.traffic.timeline

@@ -131,10 +131,16 @@ pub(crate) fn offload_released<B: Backend>(session: &mut Session<B>, id: ValueId
         step.learned_mut().offloading.traffic.note_offer(bytes);
         step.tracer_mut().into_iter().for_each(|tracer| tracer.offer_move(id, cost, saving));
     }
-    match session.policy().plans_to_store(id, Form::Host) {
-        true => send(session, id, Occasion::Plan).map(drop),
-        false => Ok(()),
+    if session.policy().plans_to_store(id, Form::Host)
+        && !send(session, id, Occasion::Plan)?
+        && let Some(step) = session.step.as_mut()
+    {
+        // The plan keeps nothing to make it from, so it is of no more use.
+        let moved = step.tracer().map(|it| it.trace().moved);
+        step.tracer_mut().into_iter().for_each(|tracer| tracer.follow(None));
+        step.learned_mut().offloading.traffic.most_moved = moved;
     }
+    Ok(())
 }
 
 /// Sends the private roots, now and from now on. So it does `recomputable` values that are

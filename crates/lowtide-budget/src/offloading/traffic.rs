@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::take;
 
-use lowtide_offload::{Lane, Link, Name, Prefetcher, Timeline, window_for};
+use lowtide_offload::{Lane, Name, Prefetcher, Timeline, window_for};
 use lowtide_plan::Position;
 use lowtide_tape::{Away, Backend, Mover, Standing};
 use lowtide_units::{Bytes, Nanos};
@@ -44,6 +44,8 @@ pub(super) struct Traffic {
     pub movable: Bytes,
     /// What the iteration has offered its plan to move: all of it, and the largest.
     offered: (Bytes, Bytes),
+    /// What a plan had moved when it could move no more, if that has ever happened.
+    pub most_moved: Option<Bytes>,
     /// The plan has moved some of it.
     has_moved: bool,
     /// What the windows would take besides, if a plan began to move saved values.
@@ -55,11 +57,6 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    pub fn begin_step(&mut self, link: Link) {
-        (self.timeline, self.written) = Default::default();
-        self.timeline.link = link;
-    }
-
     /// An iteration begins, which has so much `room`. Unless it `may_send`, nothing will leave in it.
     pub fn begin_iteration(&mut self, standing: Standing, room: Bytes, may_send: bool) {
         let Standing { link, copies, .. } = standing;
@@ -97,6 +94,7 @@ impl Traffic {
         let in_time = in_time.above(self.used + self.sent.above(moved));
         self.movable =
             room.saturating_add(moved).min(if link.overlaps { in_time } else { Bytes::MAX });
+        self.movable = self.movable.min(self.most_moved.unwrap_or(Bytes::MAX));
         (self.offered.0, self.has_moved) = (self.offered.0.min(self.movable), moved > Bytes::ZERO);
     }
 

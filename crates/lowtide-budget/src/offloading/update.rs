@@ -8,6 +8,8 @@ use lowtide_units::Bytes;
 
 use crate::budget::Budget;
 
+/// So much of what a device has free may be in fragments, and one part in this many of the rest.
+const FRAGMENTS: (Bytes, u64) = (Bytes(20 << 20), 32);
 /// A foreach optimizer holds at most so many temporaries of a list's size.
 const TEMPORARIES: u64 = 4;
 
@@ -26,6 +28,10 @@ pub(super) struct Lessons {
 pub struct UpdateSizes {
     /// The state that it is sure to allocate.
     pub new_state: Bytes,
+    /// What it takes besides while it updates its largest weight.
+    pub temporaries: Bytes,
+    /// What the device has free.
+    pub free: Bytes,
     /// Its weights, gradients and state that are away.
     pub read: Bytes,
     /// The same without gradients.
@@ -39,10 +45,10 @@ pub struct Update {
     pub spill_level: Option<Bytes>,
     /// What the tier should have room for.
     pub spilled: Bytes,
-    /// What cannot fit the limit, or the device, unless the tier takes it.
-    pub excess: Bytes,
-    /// It is to fail for an excess even if there is no tier. Under `"auto"`, the device decides then.
-    pub is_binding: bool,
+    /// The new state that would pass a limit that covers it, unless the tier takes it.
+    pub over_limit: Bytes,
+    /// The same of state and temporaries, for the device itself.
+    pub over_device: Bytes,
     /// The most bytes of weights in one list.
     pub list_bytes: Bytes,
 }
@@ -79,17 +85,19 @@ impl Budget {
             Limit::Auto => (is_tight, false),
             Limit::Min => ((is_elective || offloading.is_on) && is_covered, false),
         };
-        let spilled = if spills { (now + sizes.new_state).above(level) } else { Bytes::ZERO };
-        let spilled = spilled.min(sizes.new_state);
-        let (read, written) = (sizes.read + spilled, sizes.written + spilled);
+        let (need, free) = (sizes.new_state + sizes.temporaries, sizes.free.above(FRAGMENTS.0));
+        let over_device = need.above(free - free / FRAGMENTS.1);
+        let over = |level: Bytes, bytes: Bytes| (now + bytes).above(level).min(bytes);
+        let [spilled, spilled_state] =
+            [need, sizes.new_state].map(|it| if spills { over(level, it) } else { Bytes::ZERO });
+        let (read, written) = (sizes.read + spilled_state, sizes.written + spilled_state);
         offloading.update.sizes = UpdateSizes { read, written, ..sizes };
+        let ceiling = ceiling.filter(|_| is_binding);
         Update {
             spill_level: spills.then_some(level),
-            spilled,
-            excess: ceiling
-                .map_or(Bytes::ZERO, |it| (now + sizes.new_state).above(it))
-                .min(spilled),
-            is_binding,
+            spilled: spilled.max(over_device),
+            over_limit: ceiling.map_or(Bytes::ZERO, |it| over(it, sizes.new_state)),
+            over_device,
             list_bytes: utmost.above(now + sizes.new_state) / TEMPORARIES,
         }
     }

@@ -54,13 +54,18 @@ struct Fetched {
 
 /// The copies that [`Mover::lend_copy`] has set aside for a replay.
 #[derive(Default)]
-pub struct Lent(Vec<(StorageKey, Py<PyAny>)>);
+pub struct Lent(Vec<(StorageKey, Py<PyAny>, Transfer)>);
 
 impl Lent {
-    /// Its copy, or else itself.
-    pub fn for_storage<'a, 'py>(&'a self, storage: &'a Bound<'py, PyAny>) -> &'a Bound<'py, PyAny> {
-        let copy = self.0.iter().find(|it| it.0 == key_of(storage));
-        copy.map_or(storage, |it| it.1.bind(storage.py()))
+    /// Its copy, ready for the current stream, or else itself.
+    pub fn for_storage<'a, 'py>(
+        &'a self,
+        storage: &'a Bound<'py, PyAny>,
+    ) -> PyResult<&'a Bound<'py, PyAny>> {
+        let Some((_, copy, transfer)) = self.0.iter().find(|it| it.0 == key_of(storage)) else {
+            return Ok(storage);
+        };
+        transfer.finish(storage.py()).map(|()| copy.bind(storage.py()))
     }
 }
 
@@ -328,7 +333,7 @@ impl Mover<Torch> for TorchMover {
             room: self
                 .outlet
                 .host
-                .filter(|_| uses_host && self.outlet.disk.is_none())
+                .filter(|_| uses_host)
                 .map_or(Bytes::MAX, |size| size.above(held.host)),
             link: self.outlet.link(uses_host),
             is_elective: self.outlet.is_elective(self.device.is_cuda),
@@ -485,8 +490,10 @@ impl Mover<Torch> for TorchMover {
 
     fn lend_copy(&mut self, buffer: &Buffer, block: u64) -> PyResult<()> {
         Python::attach(|py| {
-            let copy = self.copy_of(py, block, true)?;
-            self.lent.0.extend(copy.map(|it| (key_of(buffer.storage.bind(py)), it.unbind())));
+            if let Some(copy) = self.copy_of(py, block, true)? {
+                let transfer = Transfer(self.copies[&block].transfer.0.clone_ref(py));
+                self.lent.0.push((key_of(buffer.storage.bind(py)), copy.unbind(), transfer));
+            }
             Ok(())
         })
     }

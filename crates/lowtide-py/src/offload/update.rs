@@ -33,17 +33,24 @@ pub fn begin_update(
     let Some(budget) = state.idle_budget().or(blocks::budget(session)) else { return Ok(None) };
     let update = budget.plan_update((now, sizes), is_in_block, is_elective);
     let reserve = |bytes| tier.as_ref().map(|tier| lowtide_hooks::reserve_in(tier, bytes));
-    let mut amounts = [update.spilled, update.excess].into_iter().filter(|&it| it > Bytes::ZERO);
+    let mut amounts = [update.spilled, update.over_limit.max(update.over_device)]
+        .into_iter()
+        .filter(|&it| it > Bytes::ZERO);
     let mut obstacle = None;
     let reserved = amounts.find(|&bytes| {
         reserve(bytes).is_some_and(|done| done.map_err(|it| obstacle = Some(it)).is_ok())
     });
-    let staying = sizes.new_state - reserved.unwrap_or_default();
+    let reserved = reserved.unwrap_or_default();
+    let staying = sizes.new_state.above(reserved);
     let notes = Vec::from_iter(obstacle.map(Note::NotOffloaded));
-    // A block judges its own limit, once it has made what room it can.
-    let is_due = if update.is_binding { !is_in_block } else { tier.is_some() };
-    if let Some(terms) = terms.filter(|_| is_due && reserved.unwrap_or_default() < update.excess) {
-        let shortage = Shortage::before_update(terms, (now, now + staying), notes);
+    // A block judges its own limit, once it has made what room it can. Without a tier, the device's
+    // own error says more.
+    let is_over_device = tier.is_some() && reserved < update.over_device;
+    if let Some(terms) =
+        terms.filter(|_| is_over_device || (!is_in_block && reserved < update.over_limit))
+    {
+        let need = staying + if is_over_device { sizes.temporaries } else { Bytes::ZERO };
+        let shortage = Shortage::before_update(terms, (now, now + need), notes);
         return Err(Error::Budget(Box::new(shortage)));
     }
     if is_in_block {

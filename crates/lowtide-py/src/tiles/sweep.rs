@@ -59,7 +59,7 @@ impl Program {
             let mut tiler = Tiler::new(py)?;
             tiler.pins = self.pins;
             for (leaf, buffer) in self.leaves.iter().zip(inputs) {
-                tiler.substitute(leaf, lent.for_storage(buffer.acquire(py, false)?).clone());
+                tiler.substitute(leaf, lent.for_storage(buffer.acquire(py, false)?)?.clone());
             }
             let mut results = None;
             for (node, _) in schedule.graph().wholes() {
