@@ -2,13 +2,14 @@
 
 usage: ../tests/mockgpu/run python cards.py [JOB ...]
 
-Each trial trains three steps in a new process, on the mock GPU without values. All three ways have
+Each trial trains three steps in a new process, on the mock GPU without values. All ways have
 expandable segments.
 
   checkpointing  The model's own, around each block.
   by hand        That, with the blocks' inputs in host memory, a loss in chunks of 256 rows, and
                  each weight's update inside backward, which gives up clipping.
   lowtide        The plain code under `lowtide run --host 200GiB`.
+  inexact        The same with `--inexact`, which changes bits as a chunked loss does.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ JOBS = {
     "llama-lora": (fits.llama, True, (12, 24)),
     "llama-full": (fits.llama, False, (24, 80)),
 }
-WAYS = ("checkpointing", "by hand", "lowtide")
+WAYS = ("checkpointing", "by hand", "lowtide", "inexact")
 
 
 def update_in_backward(weights: list[torch.Tensor]) -> None:
@@ -44,10 +45,10 @@ def update_in_backward(weights: list[torch.Tensor]) -> None:
 
 def train(job: str, card: int, way: str, length: int) -> None:
     ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t(card * GIB - OVERHEAD))
-    (build, lora, _), is_by_hand = JOBS[job], way == "by hand"
-    if way == "lowtide":
-        Run(Options(None, None, "200GiB", None, False, False, None, False)).attach()
-    model, loss = build(lora, is_by_hand, way != "lowtide")
+    (build, lora, _), is_by_hand, is_ours = JOBS[job], way == "by hand", way in WAYS[2:]
+    if is_ours:
+        Run(Options(None, None, "200GiB", None, way == "inexact", False, None, False)).attach()
+    model, loss = build(lora, is_by_hand, not is_ours)
     weights = [it for it in model.parameters() if it.requires_grad]
     optimizer = torch.optim.AdamW(weights, fused=True)
     if is_by_hand:

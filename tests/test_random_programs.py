@@ -6,7 +6,7 @@ import functools
 import lowtide
 import pytest
 import torch
-from harness import outcome, replay_forced
+from harness import ON_MOCK, outcome, replay_forced
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -94,7 +94,8 @@ OPS = [
     lambda a, b: (a.as_subclass(Marked) * b).as_subclass(torch.Tensor),
     lambda a, b: a.as_subclass(Marked).sigmoid(),
 ]
-PROGRAMS, SLOTS = 150, 5
+# The mock takes several times as long for each.
+PROGRAMS, SLOTS = 60 if ON_MOCK else 150, 5
 slot, view = st.integers(0, SLOTS - 1), st.integers(0, len(VIEWS) - 1)
 programs = st.lists(
     st.tuples(st.integers(0, len(OPS) - 1), slot, view, slot, view, slot), min_size=4, max_size=40

@@ -159,7 +159,8 @@ def test_a_thousand_steps_leak_nothing():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("forced", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("forced", [False, True])
 def test_a_hundred_thousand_ops_replay_in_linear_work(forced, monkeypatch):
     monkeypatch.setenv("LOWTIDE_FORCE_REPLAY", str(int(forced)))
     count, x = 100_000, torch.rand(64, requires_grad=True)

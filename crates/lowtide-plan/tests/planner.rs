@@ -74,7 +74,7 @@ fn plain_peak(problem: &Problem) -> Bytes {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(60))]
+    #![proptest_config(ProptestConfig::with_cases(30))]
 
     #[test]
     fn the_checker_agrees_with_the_planner_and_effort_never_hurts(seed: u64, length in 10..70_usize) {

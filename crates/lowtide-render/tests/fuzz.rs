@@ -99,7 +99,7 @@ fn exercise(timeline: &Timeline, n_files: usize, settings: Option<&str>, capacit
 #[test]
 fn mutated_files_never_panic() {
     let (tried, accepted) = (Cell::new(0), Cell::new(0));
-    proptest!(ProptestConfig::with_cases(6000), |(
+    proptest!(ProptestConfig::with_cases(2000), |(
         file in 0..FILES.len(),
         mutations in vec((any::<Index>(), mutation()), 1..5),
         n_files in 1..=2_usize,

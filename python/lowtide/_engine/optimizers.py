@@ -118,7 +118,7 @@ def _new_state_bytes(optimizer: optim.Optimizer, device: torch.device) -> int:
 
 
 def _room(optimizer: optim.Optimizer, device: devices.Device, new_state: int) -> tuple[int, int]:
-    """The temporaries of its largest weight, if it is PyTorch's own, and what the device has free."""
+    """The temporaries of its largest weight, if it is PyTorch's own, and the free bytes."""
     is_offloading = _native.offload.is_in_use()
     # Asking the device takes time, and such an update is like the last.
     if not (new_state or is_offloading):
