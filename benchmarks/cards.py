@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 
 import fits
 import torch
@@ -29,6 +30,8 @@ JOBS = {
     "llama-lora": (fits.llama, True, (12, 24)),
     "llama-full": (fits.llama, False, (24, 80)),
 }
+# No model here takes more tokens.
+CONTEXT = 131072
 WAYS = ("checkpointing", "by hand", "lowtide", "inexact")
 
 
@@ -63,11 +66,16 @@ def train(job: str, card: int, way: str, length: int) -> None:
             optimizer.zero_grad()
 
 
+def longest(trial: Callable[[int], bool]) -> int:
+    if not trial(UNIT):
+        return 0
+    return CONTEXT if trial(CONTEXT) else fits.longest(trial, 8192)
+
+
 if __name__ == "__main__":
     fits.prepare(is_expandable=True)
     for job in sys.argv[1:] or JOBS:
         for card in JOBS[job][2]:
             for way in WAYS:
                 trial = functools.partial(fits.in_new_process, train, job, card, way)
-                longest = fits.longest(trial, 8192) if trial(UNIT) else 0
-                print(f"{job} on {card} GiB, {way}: {longest} tokens", flush=True)
+                print(f"{job} on {card} GiB, {way}: {longest(trial)} tokens", flush=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import lowtide
@@ -129,3 +130,14 @@ def test_the_first_step_makes_room_for_a_tied_table_behind_a_checkpoint(use_reen
     with ThreadPoolExecutor() as pool:
         pool.submit(step).result()
     assert torch.cuda.max_memory_allocated() <= 640 * MIB
+
+
+def test_state_is_taken_on_trust_beyond_the_machines_memory():
+    gibs = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30 + 4
+    ctypes.CDLL(None).mock_set_capacity(ctypes.c_size_t((2 * gibs + 2) << 30))
+    weights = [torch.empty(2**28, device="cuda", requires_grad=True) for _ in range(gibs)]
+    optimizer = torch.optim.AdamW(weights, fused=True)
+    with lowtide.Budget(host=f"{4 * gibs}GiB") as budget:
+        sum(it.sin().sum() for it in weights).backward()
+        optimizer.step()
+    assert budget.last.host_bytes > gibs << 30

@@ -21,6 +21,8 @@ use crate::pinned::Pinned;
 const ALIGNMENT: u64 = 512;
 const SMALLEST_CHUNK: u64 = 16 << 20;
 const LARGEST_USUAL_CHUNK: u64 = 1 << 30;
+/// A system may refuse one huge request and grant its parts. Each still holds any usual tensor.
+const LARGEST_RESERVED_CHUNK: u64 = 8 << 30;
 
 /// Where blocks come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -168,7 +170,22 @@ pub fn allocate_in(tier: &Tier, bytes: Bytes, skew: u8) -> Result<usize, Obstacl
 pub fn reserve_in(tier: &Tier, bytes: Bytes) -> Result<(), Obstacle> {
     recycle(tier, Bytes(1));
     let free: u64 = TIERS.lock().chunks_of(tier).map(|chunk| chunk.gaps.total()).sum();
-    if bytes.0 > free { grow(tier, (bytes.0 - free).next_multiple_of(ALIGNMENT)) } else { Ok(()) }
+    let missing = bytes.0.saturating_sub(free);
+    if let (Tier::Host(_, size), 1..) = (tier, missing) {
+        crate::pinned::allowed(*size, Bytes(held_in(tier)), Bytes(missing))?;
+    }
+    let count = missing.div_ceil(LARGEST_RESERVED_CHUNK);
+    let len = missing.div_ceil(count.max(1)).next_multiple_of(ALIGNMENT);
+    (0..count).try_for_each(|_| add_chunk(tier, len, len)).inspect_err(|_| drop_empty())
+}
+
+fn held_in(tier: &Tier) -> u64 {
+    TIERS.lock().chunks_of(tier).map(|chunk| chunk.len).sum()
+}
+
+fn drop_empty() {
+    let empty = TIERS.lock().take_empty();
+    drop(empty);
 }
 
 /// Waits for the device so as to use retired blocks again, if they come to `bytes`.
@@ -197,24 +214,26 @@ fn recycle(tier: &Tier, bytes: Bytes) -> bool {
 
 /// Adds a chunk of at least `least` bytes. Each is a little larger than the last, so they are few.
 fn grow(tier: &Tier, least: u64) -> Result<(), Obstacle> {
-    let held = || TIERS.lock().chunks_of(tier).map(|chunk| chunk.len).sum::<u64>();
-    let usual = (held() / 4).clamp(SMALLEST_CHUNK, LARGEST_USUAL_CHUNK);
-    let obtain = |wanted: u64| match tier {
+    let usual = (held_in(tier) / 4).clamp(SMALLEST_CHUNK, LARGEST_USUAL_CHUNK);
+    add_chunk(tier, least, (usual / least).max(1) * least).or_else(|_| {
+        drop_empty();
+        add_chunk(tier, least, least)
+    })
+}
+
+fn add_chunk(tier: &Tier, least: u64, wanted: u64) -> Result<(), Obstacle> {
+    let (start, len, memory) = match tier {
         Tier::Host(_, size) => {
-            let len = crate::pinned::allowed(*size, Bytes(held()), Bytes(least))?.0.min(wanted);
+            let len =
+                crate::pinned::allowed(*size, Bytes(held_in(tier)), Bytes(least))?.0.min(wanted);
             let pinned = Pinned::new(len)?;
-            Ok((pinned.address(), len, Memory::Pinned { _owner: pinned }))
+            (pinned.address(), len, Memory::Pinned { _owner: pinned })
         }
         Tier::Disk(folder) => {
             let mapping = Mapping::new(folder, wanted)?;
-            Ok::<_, Obstacle>((mapping.address(), wanted, Memory::Mapped(Arc::new(mapping))))
+            (mapping.address(), wanted, Memory::Mapped(Arc::new(mapping)))
         }
     };
-    let (start, len, memory) = obtain((usual / least).max(1) * least).or_else(|_| {
-        let empty = TIERS.lock().take_empty();
-        drop(empty);
-        obtain(least)
-    })?;
     let mut gaps = Gaps::default();
     gaps.give(start..start + len);
     let chunk = Chunk { tier: tier.clone(), memory, len, gaps, retired: Vec::new(), blocks: 0 };
