@@ -79,6 +79,7 @@ bench: $(VENV)/built $(VENV)/tools
 	tests/mockgpu/run $(BIN)/python benchmarks/offload.py streaming
 	tests/mockgpu/run $(BIN)/python benchmarks/offload.py activations
 	tests/mockgpu/run $(BIN)/python benchmarks/peaks.py
+	tests/mockgpu/run $(BIN)/python benchmarks/cards.py
 	tests/mockgpu/run $(BIN)/python benchmarks/fits.py
 	tests/mockgpu/run $(BIN)/python benchmarks/fits.py --expandable
 
