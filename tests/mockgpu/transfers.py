@@ -200,3 +200,30 @@ def test_a_plan_whose_moves_fail_gives_way_to_one_without(moving, monkeypatch):
     chain(budget := moving("1GiB"))
     # A forward has 192 ops.
     assert budget.last.recomputed_ops < 192 and budget.last.host_bytes == 0
+
+
+def test_a_retained_tensor_that_is_read_in_place_is_checked(monkeypatch):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient * ctx.saved_tensors[0]
+
+    def start(self, target, source, sound=transfers.Transfer.__init__):
+        sound(self, target, source)
+        torch.cuda.synchronize()
+        with torch._C._DisableTorchDispatch():
+            storages.as_bytes(target).fill_(1)
+        torch.cuda.synchronize()
+
+    monkeypatch.setattr(transfers.Transfer, "__init__", start)
+    x = torch.randn(128, 512, requires_grad=True)
+    with (
+        pytest.raises(lowtide.ReplayError, match="other bytes"),
+        lowtide.Budget("min", host="1GiB"),
+    ):
+        torch.autograd.grad(Square.apply(x * 2).sum(), x, retain_graph=True)

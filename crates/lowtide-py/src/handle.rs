@@ -214,8 +214,16 @@ impl SavedTensor {
             return Ok(unpacked);
         }
         let is_formula = || is_asked_by_formula(py, torch, None);
-        let copy =
-            shared.with(py, |session| offload::for_formula(session, &unpacked, is_formula))?;
+        let copy = shared.with(py, |session| {
+            let copy = offload::for_formula(session, &unpacked, is_formula)?;
+            if let Some(mover) = session.backend().mover.as_mut().filter(|_| copy.is_none()) {
+                mover.check_in_place(&storage)?;
+            }
+            if session.backend().update_hooks.may_run(py)? {
+                session.settle_checksums()?;
+            }
+            Ok(copy)
+        })?;
         Ok(copy.unwrap_or(unpacked))
     }
 

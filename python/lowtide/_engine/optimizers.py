@@ -109,11 +109,7 @@ def _new_state_bytes(optimizer: optim.Optimizer, device: torch.device) -> int:
         for group in optimizer.param_groups
         if (copies := census.copies_per_weight(optimizer, group))
         for weight in group["params"]
-        if not optimizer.state.get(weight)
-        and type(weight) in (torch.nn.Parameter, torch.Tensor)
-        and weight.grad is not None
-        and not weight.grad.is_sparse
-        and weight.device == device
+        if not optimizer.state.get(weight) and _is_updated_on(weight, device)
     )
 
 
@@ -124,10 +120,27 @@ def _room(optimizer: optim.Optimizer, device: devices.Device, new_state: int) ->
     if not (new_state or is_offloading):
         return 0, 0
     groups = optimizer.param_groups if _is_pytorchs(optimizer) else []
-    weights = [it for group in groups if not group.get("fused") for it in group["params"]]
-    largest = max((it.numel() * it.itemsize for it in weights if it.grad is not None), default=0)
+    sizes = [
+        _temporaries_per_weight(optimizer, group) * weight.nbytes
+        for group in groups
+        for weight in group["params"]
+        if _is_updated_on(weight, device.torch_device)
+    ]
     free = device.free_bytes() - (device.fragmented_bytes() if is_offloading else 0)
-    return largest * (1 if isinstance(optimizer, optim.SGD) else 2), max(free, 0)
+    return max(sizes, default=0), max(free, 0)
+
+
+def _temporaries_per_weight(optimizer: optim.Optimizer, group: dict[str, Any]) -> int:
+    if group.get("fused"):
+        return 0
+    if isinstance(optimizer, optim.SGD):
+        return int(any(group.get(it) for it in ("weight_decay", "nesterov", "maximize")))
+    return 2
+
+
+def _is_updated_on(weight: torch.Tensor, device: torch.device) -> bool:
+    is_plain = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.device == device
+    return is_plain and weight.grad is not None and not weight.grad.is_sparse
 
 
 def _offloaded_bytes(optimizer: optim.Optimizer) -> tuple[int, int]:

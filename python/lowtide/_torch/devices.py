@@ -89,6 +89,10 @@ class Device:
         """Whether its storages can have memory that is not its own. Ask after `meter`."""
         return False
 
+    def fragmented_bytes(self) -> int:
+        """What of `free_bytes` lies between blocks that are in use."""
+        return 0
+
     def is_capturing_now(self) -> bool:
         return self.is_capturing is not None and self.is_capturing()
 
@@ -106,10 +110,6 @@ class Accelerator(Device):
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self.torch_device)
-
-    def fragmented_bytes(self) -> int:
-        """What of `free_bytes` lies between blocks that are in use."""
-        return 0
 
     def release_segments(self) -> None:
         """Empties the allocator's cache, if a small block could pin a large part of it."""

@@ -87,6 +87,12 @@ impl Budget {
         };
         let (need, free) = (sizes.new_state + sizes.temporaries, sizes.free.above(FRAGMENTS.0));
         let over_device = need.above(free - free / FRAGMENTS.1);
+        // A temporary cannot be split between the two.
+        let over_device = if over_device > Bytes::ZERO {
+            over_device.max(sizes.temporaries / 2)
+        } else {
+            over_device
+        };
         let over = |level: Bytes, bytes: Bytes| (now + bytes).above(level).min(bytes);
         let [spilled, spilled_state] =
             [need, sizes.new_state].map(|it| if spills { over(level, it) } else { Bytes::ZERO });

@@ -72,6 +72,10 @@ impl Checks {
         self.witnesses.iter().filter(|it| !it.1.is_confirmed).map(|it| *it.0)
     }
 
+    pub fn knows(&self, block: u64) -> bool {
+        self.witnesses.contains_key(&block)
+    }
+
     pub fn forget(&mut self, block: u64) {
         self.witnesses.remove(&block);
     }

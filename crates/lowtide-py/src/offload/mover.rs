@@ -170,6 +170,16 @@ impl TorchMover {
         Ok(())
     }
 
+    /// A node is about to read `storage` where it has been sent, and may write to it.
+    pub fn check_in_place(&mut self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
+        let Some(away) = self.locate(storage).filter(|it| self.checks.knows(it.block)) else {
+            return Ok(());
+        };
+        self.confirm_one(storage.py(), away.block)?;
+        self.checks.forget(away.block);
+        Ok(())
+    }
+
     fn confirm_one(&mut self, py: Python<'_>, block: u64) -> PyResult<()> {
         let Some(&place) = self.known.get(&block).filter(|_| self.is_away(block)) else {
             return Ok(());
