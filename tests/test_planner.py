@@ -21,6 +21,7 @@ def test_published_graphs_are_matched(name):
         assert round(extra, 1) <= published
 
 
+@pytest.mark.slow
 def test_small_random_graphs_are_solved_almost_exactly():
     pytest.importorskip("ortools")
     gaps = graphs.gaps_to_optimum(range(12))
