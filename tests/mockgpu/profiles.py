@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 
+import losses
 import lowtide
 import pytest
 import torch
@@ -152,11 +153,56 @@ def test_an_estimate_counts_the_buffers_of_ops(work):
     assert estimate.fits and 0.98 * real <= estimate.peak_active <= 1.2 * real
 
 
+def head(loss_of, budget):
+    def train(device):
+        with device:
+            batch = losses.Batch(length=513, vocabulary=32768, width=64, dtype=torch.bfloat16)
+            for _ in range(2):
+                with budget:
+                    batch.train(loss_of)
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("loss", "exact", "most"),
+    [
+        (losses.shifted, True, 0.25),
+        (losses.shifted, False, 0.1),
+        (losses.dpo, True, 0.25),
+        (losses.distilled_by_token, True, 0.25),
+        (losses.distilled, False, 0.3),
+        # Some op of these makes logits whole.
+        (losses.distilled, True, 1),
+        (losses.banned, True, 1),
+        (losses.indexed, True, 1),
+    ],
+)
+def test_an_estimates_floor_counts_tiling_where_it_holds(loss, exact, most):
+    found = lowtide.estimate(head(loss, lowtide.Budget(host=0, exact=exact)), capacity="8GiB")
+    budget = lowtide.Budget(found.floor_bytes, host=0, exact=exact)
+    assert peaks_of(head(loss, budget))[0] <= found.floor_bytes <= most * found.peak_active
+
+
+def test_an_estimates_floor_counts_a_cache_of_keys_and_values():
+    def steps(budget):
+        options = {**LLAMA, "use_cache": True, "num_hidden_layers": 12}
+        build = functools.partial(Pretrained, "llama", **options)
+        return training(lambda: build().requires_grad_(False).apply(thaw), around=lambda: budget)
+
+    def thaw(module):
+        if isinstance(module, torch.nn.Embedding):
+            module.requires_grad_()
+
+    floor = lowtide.estimate(steps(lowtide.Budget(host=0)), capacity="8GiB").floor_bytes
+    assert peaks_of(steps(lowtide.Budget(floor, host=0)))[0] <= floor
+
+
 def test_an_estimates_smallest_card_and_lowest_budget_hold():
     estimate = lowtide.estimate(training(Encoder), capacity="1GiB")
     budget = lowtide.Budget(estimate.floor_bytes)
     assert peaks_of(training(Encoder, steps=3, around=lambda: budget))[0] <= estimate.floor_bytes
-    # An estimate leaves tiling out, so the floors agree only without a large vocabulary.
+    assert budget.last.floor_bytes <= estimate.floor_bytes < 1.3 * budget.last.floor_bytes
     small = functools.partial(Encoder, words=512)
     floor = lowtide.estimate(training(small), capacity="1GiB").floor_bytes
     budget = lowtide.Budget(floor)

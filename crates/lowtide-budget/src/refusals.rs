@@ -179,6 +179,19 @@ pub(crate) fn insist<B: Backend, T>(
     }
 }
 
+/// Work between ops has failed with `error`, when it asked for so many `bytes`. Returns that error,
+/// unless it is a refusal and offloading has made way for another try.
+pub fn offload_after<B: Backend>(
+    session: &mut Session<B>,
+    error: B::Error,
+    bytes: Bytes,
+) -> Done<(), B> {
+    let error = Error::Backend(error);
+    let has_moved = is_refused(session, &error)
+        && offloading::move_lasting(session, bytes)? > Some(Bytes::ZERO);
+    if has_moved { Ok(()) } else { Err(error) }
+}
+
 /// Whether `error` is a refusal that freeing more could answer.
 pub(crate) fn is_refused<B: Backend>(session: &Session<B>, error: &Error<B::Error>) -> bool {
     !session.refusals.is_relieving() && session.refusals.is_refusal(error)

@@ -129,3 +129,8 @@ pub fn trained_bytes<B: Backend>(session: &Session<B>) -> Bytes {
         .map(|id| store.graph()[id].bytes())
         .sum()
 }
+
+/// Whether the running code is inside `keep()`.
+pub fn is_keeping<B: Backend>(session: &Session<B>) -> bool {
+    session.depths.keep > 0
+}

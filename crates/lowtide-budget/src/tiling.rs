@@ -4,12 +4,9 @@
 //! too, until one has a narrow result. A *sweep* then runs the chain a tile of rows at a time. To
 //! the tape, a sweep is one op.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 use lowtide_tape::{Backend, Site};
 use lowtide_text::{Note, Tiled};
-use lowtide_tile::{Demand, Role, Widths, smallest_tile};
+use lowtide_tile::{Count, Demand, Role, Widths, is_worth_tiling, smallest_tile};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::FxHashSet;
 
@@ -20,10 +17,6 @@ use crate::session::Session;
 use crate::step::Step;
 use crate::trace::Signature;
 
-/// A smaller result never begins a chain.
-pub const FEWEST_ELEMENTS: u64 = 1 << 18;
-/// A shorter one is never deferred.
-pub const FEWEST_ROWS: u64 = 16;
 /// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
 const BYTES_PER_LOGIT: u64 = 12;
 /// A loss that takes less than one part in this many of the room is left alone.
@@ -32,42 +25,6 @@ const MINOR: u64 = 4;
 const COPIES_OF_A_MIDDLE: u64 = 8;
 /// Tiles may always take one part in this many of what is in use, which saves many launches.
 const NEGLIGIBLE: u64 = 32;
-
-/// A sum of sizes, each of which counts for as long as its [`Counted`] lives.
-#[derive(Clone, Default)]
-pub struct Count(Arc<Sum>);
-
-#[derive(Default)]
-struct Sum {
-    now: AtomicU64,
-    most: AtomicU64,
-}
-
-/// See [`Count`].
-pub struct Counted(Count, Bytes);
-
-impl Count {
-    /// Adds `bytes`.
-    pub fn add(&self, bytes: Bytes) -> Counted {
-        self.0.most.fetch_max(self.0.now.fetch_add(bytes.0, Relaxed) + bytes.0, Relaxed);
-        Counted(self.clone(), bytes)
-    }
-
-    pub(crate) fn get(&self) -> Bytes {
-        Bytes(self.0.now.load(Relaxed))
-    }
-
-    /// The most that it has been since the last call.
-    fn take_most(&self) -> Bytes {
-        Bytes(self.0.most.swap(0, Relaxed)).max(self.get())
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.0.now.fetch_sub(self.1.0, Relaxed);
-    }
-}
 
 /// What one step's deferred tensors add up to.
 #[derive(Clone, Default)]
@@ -237,9 +194,8 @@ pub fn role_of<B: Backend>(
         Seed::Other => widths.role_of(width).filter(|_| is_recording),
     };
     let is_exact = session.step.as_ref()?.is_exact();
-    let is_large = rows >= FEWEST_ROWS && rows.saturating_mul(width) >= FEWEST_ELEMENTS;
     let is_allowed = role == Some(Role::Logits) || !(is_exact || is_in_sharded_unit(session));
-    role.filter(|_| is_large && is_allowed && !session.is_passing_through())
+    role.filter(|_| is_worth_tiling(rows, width) && is_allowed && !session.is_passing_through())
 }
 
 /// Whether, and how, to begin a chain with `candidate`.

@@ -4,8 +4,9 @@ use std::fmt;
 
 use lowtide_offload::Link;
 use lowtide_plan::{Effort, PlanError, Planner, Problem};
+use lowtide_timeline::cuda::Settings;
 use lowtide_timeline::{Action, Kind, Trace};
-use lowtide_units::{Bytes, Nanos};
+use lowtide_units::Bytes;
 
 const MOST_FORWARDS: u64 = 16;
 /// A backward takes about two forwards.
@@ -18,15 +19,28 @@ pub struct BudgetTerms {
     pub limit: Option<Bytes>,
     /// The most that it may offload.
     pub host: Bytes,
+    /// It may tile to other bits.
+    pub is_inexact: bool,
+}
+
+/// The steps with their logits whole, or tiled.
+pub struct Way<'a> {
+    /// The most demanding iteration.
+    pub problem: Option<&'a Problem>,
+    pub floor: Bytes,
+    pub tiles: bool,
 }
 
 /// How the steps would fit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Budgeted {
     /// What would be in host memory.
     pub host: Bytes,
     /// The extra time, as a share of the plain step's.
     pub slowdown: f64,
+    /// The default allocator might leave too much of the card in fragments.
+    pub needs_expandable: bool,
+    tiles: bool,
 }
 
 /// The most that weights, gradients and optimizer state come to, and the largest of them.
@@ -71,22 +85,39 @@ fn working_set(problem: &Problem) -> (Bytes, Bytes) {
 }
 
 impl Budgeted {
-    /// For steps with this `floor`, of which `problem` is the most demanding. `None` unless they
-    /// are sure to fit.
+    /// `None` unless the steps are sure to fit in one of these `ways`.
     pub fn new(
-        (problem, floor): (&Problem, Bytes),
+        ways: &[Way<'_>],
         trace: &Trace,
-        capacity: Bytes,
+        (capacity, settings): (Bytes, &Settings),
         terms: BudgetTerms,
     ) -> Result<Option<Budgeted>, PlanError> {
         // Reserved memory runs above active memory.
         let room = (capacity - capacity / 9).min(terms.limit.unwrap_or(Bytes::MAX));
-        let (forward, planner) = (problem.forward_cost(), Planner::new(problem, Effort::Quick));
-        let share = |delay: Nanos| delay.share_of(forward * FORWARDS_IN_A_STEP);
-        if floor <= room {
-            let delay = planner.within(room, MOST_FORWARDS)?.map(|it| it.outcome.delay);
-            return Ok(delay.map(|it| Budgeted { host: Bytes::ZERO, slowdown: share(it) }));
+        if let Some(way) = ways.iter().find(|way| way.floor <= room) {
+            return Budgeted::recomputing(way, room);
         }
+        let within = |room| Budgeted::offloading(ways.last()?, trace, room, terms);
+        // Weights that leave make holes, which only expandable segments can join.
+        let needs_expandable = !settings.expandable && within(room.min(capacity / 3 * 2)).is_none();
+        Ok(within(room).map(|it| Budgeted { needs_expandable, ..it }))
+    }
+
+    fn recomputing(way: &Way<'_>, room: Bytes) -> Result<Option<Budgeted>, PlanError> {
+        let Some(problem) = way.problem else { return Ok(None) };
+        let plan = Planner::new(problem, Effort::Quick).within(room, MOST_FORWARDS)?;
+        let step = problem.forward_cost() * FORWARDS_IN_A_STEP;
+        let slowdown = plan.map(|it| it.outcome.delay.share_of(step));
+        Ok(slowdown.map(|slowdown| Budgeted { slowdown, tiles: way.tiles, ..Budgeted::default() }))
+    }
+
+    fn offloading(
+        way: &Way<'_>,
+        trace: &Trace,
+        room: Bytes,
+        terms: BudgetTerms,
+    ) -> Option<Budgeted> {
+        let (problem, forward) = (way.problem?, way.problem?.forward_cost());
         let (Lasting { weights, gradients, state, largest }, (working, start)) =
             (Lasting::of(trace), working_set(problem));
         // A copy of the largest weight, its gradient, and the windows for transfers.
@@ -94,7 +125,7 @@ impl Budgeted {
         let lasting = weights + gradients + state;
         let host = (needed + lasting).above(room);
         if needed > room || host > terms.host {
-            return Ok(None);
+            return None;
         }
         // State leaves first, and its transfers are not hidden. Gradients are clipped too.
         let (state, left) = (state.min(host), host.above(state));
@@ -102,16 +133,31 @@ impl Budgeted {
         let streaming = Link::BUS.nanos(weights * FORWARDS_IN_A_STEP);
         let waits =
             Link::BUS.nanos(state + gradients * 3) + streaming.above(forward * FORWARDS_IN_A_STEP);
-        Ok(Some(Budgeted { host, slowdown: share(forward + waits) }))
+        let slowdown = (forward + waits).share_of(forward * FORWARDS_IN_A_STEP);
+        Some(Budgeted { host, slowdown, needs_expandable: false, tiles: way.tiles })
     }
 }
 
 impl fmt::Display for Budgeted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("The budget recomputes activations")?;
-        if self.host > Bytes::ZERO {
-            write!(f, " and keeps about {} in host memory, at 25 GB/s", self.host)?;
+        let (percent, host) = (100.0 * self.slowdown, self.host);
+        let work = match (self.tiles, host > Bytes::ZERO) {
+            (false, false) => "recomputes activations",
+            (true, false) => "tiles the loss and recomputes activations",
+            (false, true) => "recomputes activations and keeps",
+            (true, true) => "tiles the loss, recomputes activations and keeps",
+        };
+        write!(f, "The budget {work}")?;
+        if host > Bytes::ZERO {
+            write!(f, " about {host} in host memory, at 25 GB/s")?;
         }
-        write!(f, ", which makes a step about {:.0}% slower.", 100.0 * self.slowdown)
+        write!(f, ", which makes a step about {percent:.0}% slower.")?;
+        if self.needs_expandable {
+            f.write_str(
+                "\nThat is sure only with PYTORCH_ALLOC_CONF=expandable_segments:True, which \
+                 `lowtide run` sets. Set it for this estimate too.",
+            )?;
+        }
+        Ok(())
     }
 }

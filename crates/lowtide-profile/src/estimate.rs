@@ -6,7 +6,7 @@ use lowtide_text::Bytes;
 use lowtide_timeline::cuda::{Settings, lay_out};
 use lowtide_timeline::{Origin, Timeline, Trace, Verdict, fits};
 
-use crate::budgeted::{BudgetTerms, Budgeted};
+use crate::budgeted::{BudgetTerms, Budgeted, Way};
 use crate::emulate::{EMULATED, Emulator};
 use crate::profile::Profile;
 
@@ -21,6 +21,8 @@ pub struct Circumstances {
     pub budget: Option<BudgetTerms>,
     /// lowtide would have recomputed something, under a budget or not.
     pub recomputes: bool,
+    /// Some of it is compiled, and ran eagerly here.
+    pub compiles: bool,
 }
 
 /// Emulated steps, run through the model of the CUDA allocator.
@@ -61,19 +63,27 @@ impl Estimate {
              processes need room besides.",
             emulator.gpu()
         ));
-        let doubts = [emulator.doubts(), code.doubts].concat();
+        let limit = code.budget.and_then(|it| it.limit).map(|it| it.0);
+        let is_over = !verdict.fits || limit.is_some_and(|it| it < verdict.peaks.active);
+        let mut doubts = [emulator.doubts(), code.doubts].concat();
+        doubts.extend((code.compiles && code.recomputes && is_over).then(|| {
+            "Compiled code ran eagerly here, but a budget recomputes a compiled graph whole or not \
+             at all, and tiles nothing in it."
+                .to_owned()
+        }));
         let plain = "lowtide's budgets and checkpoints drop nothing here: these are plain steps.";
         timeline.notes.extend([emulator.caveats(), code.assumptions, doubts.clone()].concat());
         timeline.notes.extend(code.recomputes.then(|| plain.to_owned()));
         timeline.traces = vec![trace];
-        let limit = code.budget.and_then(|it| it.limit).map(|it| it.0);
-        let is_over = !verdict.fits || limit.is_some_and(|it| it < verdict.peaks.active);
-        let floor = emulator.floor()?.min(verdict.peaks.active);
-        let budgeted = match code.budget.zip(emulator.most_demanding()) {
-            Some((terms, problem)) if is_over && doubts.is_empty() => {
-                Budgeted::new((problem, Bytes(floor)), &requests, Bytes(capacity), terms)?
-            }
-            _ => None,
+        let mut ways = Vec::new();
+        for (index, flow) in emulator.flows().enumerate() {
+            let floor = Bytes(flow.floor()?.min(verdict.peaks.active));
+            ways.push(Way { problem: flow.most_demanding(), floor, tiles: index > 0 });
+        }
+        let floor = ways.iter().map(|way| way.floor.0).min().unwrap_or_default();
+        let budgeted = match code.budget.filter(|_| is_over && doubts.is_empty()) {
+            Some(terms) => Budgeted::new(&ways, &requests, (Bytes(capacity), settings), terms)?,
+            None => None,
         };
         Ok(Estimate {
             timeline,
@@ -88,8 +98,8 @@ impl Estimate {
 
     /// Whether the steps would run. It is `None` where that is not known.
     pub fn fits(&self) -> Option<bool> {
-        if self.budgeted.is_some() {
-            return Some(true);
+        if let Some(budgeted) = self.budgeted {
+            return (!budgeted.needs_expandable).then_some(true);
         }
         let is_open = self.rests_on_budget || (self.verdict.fits && !self.doubts.is_empty());
         (!is_open).then_some(self.verdict.fits)
@@ -126,7 +136,7 @@ impl fmt::Display for Estimate {
             return write!(f, ", which is above this budget's limit of {}.", Bytes(limit));
         }
         f.write_str(match () {
-            _ if self.floor > capacity => ", so a budget would have to tile or offload too.",
+            _ if self.floor > capacity => ", so a budget would have to offload too.",
             _ if fits || !self.doubts.is_empty() => ".",
             // Reserved memory runs above active memory under a budget too.
             _ if self.floor + self.floor / 8 <= capacity => {

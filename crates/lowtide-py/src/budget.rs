@@ -140,6 +140,7 @@ impl BudgetState {
         BudgetTerms {
             limit: size.map(|it| it + offset),
             host: if is_unnamed { Bytes::ZERO } else { host },
+            is_inexact: self.precision.is_inexact,
         }
     }
 

@@ -406,6 +406,13 @@ impl Recorder {
     fn set_keeping(&self, py: Python<'_>, begins: bool) -> PyResult<()> {
         self.tell(py, |session| scopes::set_keeping(session, begins))
     }
+
+    /// Whether the running code is inside `keep()`, and whether its ops may be tiled.
+    fn scope(&self, py: Python<'_>) -> PyResult<(bool, bool)> {
+        self.session.with(py, |session| {
+            Ok((scopes::is_keeping(session), lowtide_budget::tiling::may_defer(session)))
+        })
+    }
 }
 
 impl Recorder {

@@ -4,6 +4,7 @@
 //! A [`Schedule`] orders the nodes that one sweep needs, and an [`Evaluator`] makes their tiles through a
 //! tensor library's [`Kernels`]. This crate never sees a tensor.
 
+mod count;
 mod evaluate;
 mod graph;
 mod map;
@@ -13,11 +14,12 @@ mod sizing;
 mod view;
 mod widths;
 
+pub use count::{Count, Counted};
 pub use evaluate::{Evaluator, Kernels};
 pub use graph::Graph;
 pub use map::{RowMap, Run};
 pub use node::{Body, Grain, Node, Parts};
 pub use schedule::{Reading, Schedule};
-pub use sizing::{Demand, smallest_tile};
+pub use sizing::{Demand, FEWEST_ELEMENTS, FEWEST_ROWS, is_worth_tiling, smallest_tile};
 pub use view::{Lead, RowView, is_in_order};
 pub use widths::{NARROWEST, Role, Widths};

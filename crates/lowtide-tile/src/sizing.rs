@@ -2,6 +2,10 @@
 
 use lowtide_units::Bytes;
 
+/// A smaller result never begins a chain.
+pub const FEWEST_ELEMENTS: u64 = 1 << 18;
+/// A shorter one is never deferred.
+pub const FEWEST_ROWS: u64 = 16;
 /// Unless a limit leaves no choice, a tile is at least this share of its matrix.
 const MOST_TILES: u64 = 64;
 /// A limit may make it this many times smaller still.
@@ -15,6 +19,11 @@ const FASTEST_ON_DEVICE: Bytes = Bytes(128 << 20);
 const STRIPS_ON_HOST: u64 = 16;
 const STRIPS_ON_DEVICE: u64 = 4;
 const FEWEST_ROWS_OF_A_STRIP: u64 = 4;
+
+/// Whether a matrix is large enough to begin a chain.
+pub fn is_worth_tiling(rows: u64, width: u64) -> bool {
+    rows >= FEWEST_ROWS && rows.saturating_mul(width) >= FEWEST_ELEMENTS
+}
 
 /// The rows of the smallest tile that is worth having, in a matrix of so many `rows`.
 pub fn smallest_tile(rows: u64) -> u64 {

@@ -304,6 +304,11 @@ ESTIMATE = Feature(
             "keep shared weights tied in `Module.to`",
         ),
         Patch(_STANCE, "_estimate.pretence:EagerStance", "run compiled code eagerly"),
+        Patch(
+            "torch._dynamo.eval_frame:_callback_from_stance",
+            "_estimate.pretence:noting_compiled",
+            "see that some code is compiled",
+        ),
         *(
             Patch(target, f"_estimate.pretence:{wrapper}", _AS_GPU)
             for target, wrapper in (
@@ -350,6 +355,11 @@ ESTIMATE_TRAINERS = (
         "transformers.modeling_utils",
         "load no Hub kernels, which need a real device",
         {"kernelize": "pretence:nothing"},
+    ),
+    _for_trainers(
+        "transformers.cache_utils",
+        "see which activations a cache holds",
+        {"Cache.update": "pretence:holding"},
     ),
     _for_trainers(
         "transformers.trainer",

@@ -62,10 +62,13 @@ class _Emulation(modes.Mode):
             self._emulator.doubt(
                 "Without cuDNN, a convolution unfolds its input, which is not counted."
             )
-        if modes.hooks_are_ours():
+        is_keeping = may_tile = False
+        if recorder := modes.hooked_recorder():
             self._emulator.note_recomputing()
+            is_keeping, may_tile = recorder.scope()
         node = C._current_autograd_node()
-        place = (None if node is None else node._sequence_nr(), not C._is_fwd_grad_enabled())
+        is_kept = is_keeping or not C._is_fwd_grad_enabled()
+        place = (None if node is None else node._sequence_nr(), is_kept, may_tile)
         with C.DisableTorchFunction():
             is_counted = self._emulator.op(func, args, kwargs, result, place)
         if is_counted and threading.get_ident() != self.thread:

@@ -86,6 +86,19 @@ def noting_limit(kernels: Kernels, real: Function, budget: Any, *args: Any, **kw
 
 
 @_wrapper
+def noting_compiled(kernels: Kernels, real: Function, callback: Any) -> Any:
+    if callback and kernels.is_involved:
+        kernels.emulator.note_compiled()
+    return real(callback)
+
+
+@_wrapper
+def holding(kernels: Kernels, real: Function, *args: Any, **kwargs: Any) -> Any:
+    kernels.emulator.hold(result := real(*args, **kwargs))
+    return result
+
+
+@_wrapper
 def formatting(kernels: Kernels, real: Function, tensor: torch.Tensor, spec: str) -> Any:
     is_number = tensor.is_meta and tensor.dim() == 0
     return format(tensor.item(), spec) if is_number else real(tensor, spec)

@@ -179,9 +179,15 @@ def _pop_our_hooks() -> None:
         C._autograd._pop_saved_tensors_default_hooks()
 
 
-def hooks_are_ours() -> bool:
+def hooked_recorder() -> _native.Recorder | None:
+    """The one whose saved-tensor hooks are on top, if any."""
     hooks = C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and isinstance(getattr(hooks[1], "__self__", None), _native.Recorder)
+    owner = hooks and getattr(hooks[1], "__self__", None)
+    return owner if isinstance(owner, _native.Recorder) else None
+
+
+def hooks_are_ours() -> bool:
+    return hooked_recorder() is not None
 
 
 def _take_hooks() -> list[Any]:

@@ -88,6 +88,11 @@ impl Flow {
         }
     }
 
+    /// A value that is never seen to end is never dropped.
+    pub fn hold(&mut self, key: u64) {
+        self.iteration.by_key.remove(&key);
+    }
+
     pub fn end_iteration(&mut self) {
         self.iterations += 1;
         self.problems.push(std::mem::take(&mut self.iteration).problem());
@@ -95,10 +100,12 @@ impl Flow {
         self.problems.truncate(ITERATIONS);
     }
 
+    /// The iteration that needs the most, as the planner sees it.
     pub fn most_demanding(&self) -> Option<&Problem> {
         self.problems.first()
     }
 
+    /// About the least total limit at which a budget could run the same steps.
     pub fn floor(&self) -> Result<u64, PlanError> {
         let mut peak = self.iteration.events.iter().map(|event| event.peak).max().unwrap_or(0);
         for problem in &self.problems {
@@ -127,10 +134,9 @@ impl Iteration {
                 made.push(input);
             }
         }
-        let is_fresh = |key| call.inputs.iter().all(|input| input.key != key);
-        made.extend(call.outputs.iter().filter(|output| is_fresh(output.key)));
+        made.extend(call.fresh_results());
         made.truncate(match call.rule.replay {
-            _ if !is_forward || call.in_function => 0,
+            _ if !is_forward || call.is_kept => 0,
             Replay::Never | Replay::OnHost => 0,
             Replay::FirstResult => 1,
             Replay::Uninitialized | Replay::Always => usize::MAX,

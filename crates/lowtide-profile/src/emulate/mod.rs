@@ -1,16 +1,20 @@
 //! Predicts what a GPU would allocate, from ops that ran on tensors with no data.
 
+mod chains;
 mod floor;
 
 use std::collections::BTreeSet;
 
 use lowtide_hooks::journal::Change;
 use lowtide_ops::cuda::{Allocations, Gpu, Launch, Unknown, is_in_place_in_backward};
+use lowtide_ops::rows::RowOp;
 use lowtide_ops::{OpClass, Rule, TensorShape};
 use lowtide_timeline::{Device, DeviceKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::floor::{Flow, Usage};
+use self::chains::Chains;
+pub(crate) use self::floor::Flow;
+use self::floor::Usage;
 use crate::profile::Profile;
 
 /// The device that an estimate speaks of.
@@ -38,6 +42,8 @@ pub struct Call<'a> {
     pub name: &'a str,
     /// What the tape knows of it.
     pub rule: &'a Rule,
+    /// What it does with rows, given its scalars.
+    pub rows: Option<RowOp>,
     /// In the order of the arguments.
     pub inputs: Vec<Operand>,
     /// In order.
@@ -48,8 +54,17 @@ pub struct Call<'a> {
     pub accumulates: bool,
     /// Identifies the autograd node that is running, in backward.
     pub node: Option<u64>,
-    /// A custom Function is running it, so a budget would keep its results.
-    pub in_function: bool,
+    /// It runs in a custom Function or in `keep()`, so a budget would keep its results.
+    pub is_kept: bool,
+    /// It runs where a budget may tile it.
+    pub may_tile: bool,
+}
+
+impl Call<'_> {
+    /// The results that have storages of their own.
+    fn fresh_results(&self) -> impl Iterator<Item = &Operand> {
+        self.outputs.iter().filter(|result| self.inputs.iter().all(|it| it.key != result.key))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +85,9 @@ pub struct Emulator {
     /// By size, and by whether autograd's thread has it.
     workspaces: FxHashSet<(u64, bool)>,
     flow: Flow,
+    chains: Chains,
+    /// The same steps, with their logits tiled.
+    tiled_flow: Flow,
     unknowns: BTreeSet<Unknown>,
     /// The code has read integers, and was told that they are 0.
     has_read_integers: bool,
@@ -87,6 +105,8 @@ impl Emulator {
             postponed: None,
             workspaces: FxHashSet::default(),
             flow: Flow::default(),
+            chains: Chains::default(),
+            tiled_flow: Flow::default(),
             unknowns: BTreeSet::new(),
             has_read_integers: false,
         }
@@ -107,6 +127,17 @@ impl Emulator {
         self.has_read_integers = true;
     }
 
+    /// From here on, a budget may give up identical bits to tile more, or may not.
+    pub fn allow_inexact(&mut self, is_allowed: bool) {
+        self.chains.is_inexact = is_allowed;
+    }
+
+    /// The code holds this storage in a way that outlasts its last use.
+    pub fn hold(&mut self, key: u64) {
+        self.flow.hold(key);
+        self.tiled_flow.hold(key);
+    }
+
     /// These storages have been freed, in this order, since the last op.
     pub fn release(&mut self, profile: &mut Profile, keys: &[u64]) {
         if let Some((result, operand)) = self.postponed.take() {
@@ -118,9 +149,12 @@ impl Emulator {
                 None => self.place(profile, &result),
             }
             self.flow.raise_last_peak(self.active);
+            self.tiled_flow.raise_last_peak(self.chains.in_use(self.active));
         }
         for key in keys {
             self.flow.release(*key);
+            self.tiled_flow.release(*key);
+            self.chains.release(*key);
             if let Some(placed) = self.storages.remove(key) {
                 self.give(profile, placed);
             }
@@ -185,24 +219,24 @@ impl Emulator {
 
     /// Notes how `call` fits into its step, once it is known whether it belongs to a forward.
     pub fn conclude(&mut self, call: &Call<'_>, is_forward: bool) {
+        let tiled_usage = self.chains.follow(call, self.usage);
         if call.rule.class != OpClass::View {
             self.flow.record(call, is_forward, self.usage);
+            let is_made =
+                !call.inputs.iter().chain(&call.outputs).any(|it| self.chains.defers(it.key));
+            self.tiled_flow.record(call, is_forward && is_made, tiled_usage);
         }
     }
 
     /// A backward has returned.
     pub fn end_backward(&mut self) {
         self.flow.end_iteration();
+        self.tiled_flow.end_iteration();
     }
 
-    /// About the least total limit at which a budget could run the same steps.
-    pub fn floor(&self) -> Result<u64, lowtide_plan::PlanError> {
-        self.flow.floor()
-    }
-
-    /// The iteration that needs the most, as the planner sees it.
-    pub(crate) fn most_demanding(&self) -> Option<&lowtide_plan::Problem> {
-        self.flow.most_demanding()
+    /// The steps as they are, and then with their logits tiled, if that is sure to work.
+    pub(crate) fn flows(&self) -> impl Iterator<Item = &Flow> {
+        [&self.flow].into_iter().chain(self.chains.are_sure().then_some(&self.tiled_flow))
     }
 
     /// What the ops that ran add to the estimate's assumptions.

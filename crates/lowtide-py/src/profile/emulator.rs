@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lowtide_ops::TensorShape;
 use lowtide_ops::cuda::{Attention, Cast, Gpu};
+use lowtide_ops::rows::{RowOp, has_exact_scalars};
 use lowtide_profile::emulate::{self, Call, Operand};
 use lowtide_profile::{Circumstances, Estimate, Phase};
 use lowtide_text::{Bytes, Limit};
@@ -13,7 +14,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
-use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
 use super::observer::Observer;
@@ -142,23 +143,28 @@ impl Emulator {
         Ok(Emulator { state: Mutex::new(state), gpu, capacity, settings, is_over: false.into() })
     }
 
-    /// `func` has run. `place` is autograd's running node, and whether a custom Function is.
-    /// Returns whether it concerned the device.
+    /// `func` has run. `place` is autograd's running node, whether a budget would keep the results,
+    /// and whether it may tile a forward's op there. Returns whether it concerned the device.
     fn op(
         &self,
         func: &Bound<'_, PyAny>,
         args: &Bound<'_, PyTuple>,
         kwargs: &Bound<'_, PyDict>,
         result: &Bound<'_, PyAny>,
-        place: (Option<u64>, bool),
+        place: (Option<u64>, bool, bool),
     ) -> PyResult<bool> {
         let py = func.py();
         let state = &mut *self.state(py);
         let operator = state.operators.get(func)?;
         let (mut inputs, mut dims, mut accumulates) = (Vec::new(), Vec::new(), false);
+        let (mut alpha, mut second) = (None, None);
         for (index, name) in operator.argument_names.iter().enumerate() {
             if let Some(value) = args.get_item(index).ok().or(kwargs.get_item(name)?) {
                 inputs.extend(state.read(&value, operator.rule.writes[index])?);
+                let number = (value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>())
+                    .then(|| value.extract().unwrap_or(f64::NAN));
+                alpha = if name == "alpha" { number } else { alpha };
+                second = if index == 1 { number } else { second };
                 accumulates |= name == "accumulate" && value.is_truthy()?;
                 if name == "dim" || name == "dims" {
                     dims = value
@@ -175,16 +181,24 @@ impl Emulator {
         // Other libraries' ops keep their namespace, as in `xformers.attend`.
         let name = operator.name.strip_prefix("aten.").unwrap_or(&operator.name);
         let name = name.rsplit_once('.').map_or(name, |(name, _overload)| name);
-        let (node, in_function) = place;
+        let (node, is_kept, may_tile) = place;
+        let rows = operator.rows.map(|op| match op {
+            RowOp::Pointwise { is_exact } => RowOp::Pointwise {
+                is_exact: is_exact && has_exact_scalars(&operator.name, alpha, second),
+            },
+            op => op,
+        });
         let call = Call {
             name,
             rule: &operator.rule,
+            rows,
             inputs,
             outputs,
             dims,
             accumulates,
             node,
-            in_function,
+            is_kept,
+            may_tile: !is_kept && (may_tile || node.is_some()),
         };
         state.emulator.run(&mut state.observer.profile, &call);
         let op = state.observer.profile.labels.name(&operator.name);
@@ -210,10 +224,22 @@ impl Emulator {
         self.state(py).code.recomputes = true;
     }
 
-    /// It would do so under this budget.
+    fn note_compiled(&self, py: Python<'_>) {
+        self.state(py).code.compiles = true;
+    }
+
+    /// The code holds these `tensors` after their last use.
+    fn hold(&self, tensors: &Bound<'_, PyAny>) -> PyResult<()> {
+        let state = &mut *self.state(tensors.py());
+        state.read(tensors, false)?.iter().for_each(|it| state.emulator.hold(it.key));
+        Ok(())
+    }
+
+    /// lowtide would recompute under this budget.
     fn note_budget(&self, py: Python<'_>, budget: PyRef<'_, BudgetState>) {
         let state = &mut *self.state(py);
         let terms = budget.terms_from(Bytes(state.emulator.active()));
+        state.emulator.allow_inexact(terms.is_inexact);
         let budgets = state.code.budget.into_iter().chain([terms]);
         state.code.budget = budgets.min_by_key(|it| it.limit.unwrap_or(Bytes::MAX));
         state.code.recomputes = true;

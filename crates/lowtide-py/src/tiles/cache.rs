@@ -3,8 +3,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use lowtide_budget::tiling::{Counted, Counts};
+use lowtide_budget::refusals::offload_after;
+use lowtide_budget::tiling::Counts;
 use lowtide_text::product_differs;
+use lowtide_tile::Counted;
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
 
@@ -63,7 +65,15 @@ impl Cache {
         let Counts { cached, inexact_saving, .. } = &self.counts;
         let _counted = [cached.add(Bytes(node.bytes())), inexact_saving.add(self.inexact_saving)];
         leaves::verify(py, shared, &node.inputs)?;
-        let storage = storage_of(&tiler.make_whole(node)?)?;
+        let storage = loop {
+            match tiler.make_whole(node) {
+                Ok(whole) => break storage_of(&whole)?,
+                // It takes one segment, which weights and state may stand in the way of.
+                Err(error) => {
+                    shared.with(py, |it| offload_after(it, error, Bytes(node.bytes())))?
+                }
+            }
+        };
         shared.with(py, |session| {
             Ok(session.backend().made(storage.clone(), node.bytes(), &node.kind).map(drop)?)
         })?;

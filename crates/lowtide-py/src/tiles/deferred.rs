@@ -5,8 +5,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use lowtide_budget::tiling::{self, Counted};
+use lowtide_budget::tiling;
 use lowtide_tape::Site;
+use lowtide_tile::Counted;
 use lowtide_tile::{Body, RowMap};
 use lowtide_units::Bytes;
 use pyo3::intern;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use lowtide_budget::tiling::{self, Candidate, FEWEST_ELEMENTS, FEWEST_ROWS, Seed, Way};
+use lowtide_budget::tiling::{self, Candidate, Seed, Way};
 use lowtide_ops::TensorShape;
 use lowtide_ops::rows::{self, Along, RowOp};
-use lowtide_tile::NARROWEST;
+use lowtide_tile::{FEWEST_ELEMENTS, FEWEST_ROWS, NARROWEST};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};

@@ -4,9 +4,8 @@
 
 use std::sync::Arc;
 
-use lowtide_budget::tiling::FEWEST_ROWS;
 use lowtide_ops::rows::Fill;
-use lowtide_tile::{Body, Grain, RowMap, is_in_order};
+use lowtide_tile::{Body, FEWEST_ROWS, Grain, RowMap, is_in_order};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{IntoPyObjectExt, intern};

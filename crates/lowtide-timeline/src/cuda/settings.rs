@@ -25,7 +25,8 @@ const IGNORED: [&str; 7] = [
 /// The settings that change what the allocator does. Sizes are bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    pub(crate) expandable: bool,
+    /// `expandable_segments`.
+    pub expandable: bool,
     pub(crate) large_segment: u64,
     pub(crate) max_split: Option<u64>,
     pub(crate) max_non_split_rounding: Option<u64>,
