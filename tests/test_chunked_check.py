@@ -1,6 +1,7 @@
 """`lowtide.chunked` gives the whole batch's result or an error, and its check leaves no trace."""
 
 import contextlib
+import inspect
 import random
 
 import lowtide
@@ -21,6 +22,41 @@ def pooled(x, lengths):
 
 def closed_over(module, pick=lambda it: it):
     return lambda x: pick(module(x))
+
+
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+class Gated(nn.Module):
+    """Sequence-first attention, behind a gate that starts closed."""
+
+    def __init__(self, opening):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+        self.gate = nn.Parameter(torch.full((8,), opening))
+
+    def forward(self, x):
+        return x + self.gate * self.attention(x, x, x)[0]
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(5, 8))
+
+    def forward(self, x):
+        y, self.centre = x - self.centre, self.centre.lerp(x.mean(0), 0.1)
+        return y
+
+
+class KeepsLoss(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.penalty = y.square().mean()
+        return y
 
 
 MIXING = {
@@ -46,6 +82,17 @@ MIXING = {
     "a total as long as a chunk": lambda: lambda x: x.sum(0)[:SIZE],
     "functional batch norm": lambda: lambda x: F.batch_norm(x, None, None, training=True),
     "batch norm in evaluation": lambda: nn.BatchNorm1d(5, track_running_stats=False).eval(),
+    "a gate at zero": lambda: Gated(0.0),
+    "a small gate": lambda: Gated(1e-5),
+    "flipping by a drawn share": lambda: lambda x: x.lerp(x.flip(0), np.random.beta(9, 9)),
+    "noise and the row's place": lambda: (
+        lambda x: torch.randn_like(x) + torch.arange(len(x))[:, None, None]
+    ),
+    "a running centre": Centred,
+    "running statistics": lambda: nn.InstanceNorm1d(5, track_running_stats=True),
+    "counted words": lambda: nn.Sequential(
+        Applied(lambda x: (x > 0).long()), nn.Embedding(2, 2, scale_grad_by_freq=True)
+    ),
     "pairs of rows": lambda: lambda x: x.view(-1, 2, 5, 8).flip(1).flatten(0, 1),
 }
 
@@ -97,6 +144,8 @@ INDEPENDENT = {
     "masked scores": lambda: lambda x: x.masked_fill(x > 0, -torch.inf),
     "a lazy layer": lambda: nn.LazyLinear(4),
     "a gradient": lambda: forces,
+    "a layer that starts at zero": lambda: nn.Linear(8, 8).apply(lambda it: it.weight.data.zero_()),
+    "drawing until accepted": lambda: lambda x: torch.distributions.VonMises(x, 1.0).sample(),
 }
 
 
@@ -152,6 +201,33 @@ def test_batch_norm_is_named_as_soon_as_it_trains(grad):
         chunked(x), net.train(), chunked(x[:SIZE])
         with pytest.raises(ValueError, match=r"batch norm 1 \(BatchNorm1d\).* chunks of x"):
             chunked(x)
+
+
+def test_a_loss_that_a_module_keeps_is_refused():
+    with pytest.raises(ValueError, match="penalty in KeepsLoss changed"):
+        lowtide.chunked(KeepsLoss(8, 8), SIZE)(torch.randn(ROWS, 8))
+
+
+def test_collated_fields_have_to_be_named():
+    def scaled(x, fields):
+        return x * torch.tensor([len(a) + len(b) for a, b in zip(*fields, strict=True)])[:, None]
+
+    x, fields = torch.randn(ROWS, 8), [("a",) * 8 + ("bb",) * 8] * 2
+    with pytest.raises(ValueError, match=r"fields\.0 has 16 entries"):
+        lowtide.chunked(scaled, SIZE)(x, fields)
+    found = lowtide.chunked(scaled, SIZE, split=["x", "fields"])(x, fields)
+    assert torch.equal(found, scaled(x, fields))
+
+
+def test_a_chunks_own_error_says_what_was_split():
+    rnn = nn.GRU(8, 8, batch_first=True)
+    with pytest.raises(RuntimeError, match=r"passed 4 of the 16 rows of input, .*split="):
+        lowtide.chunked(rnn, SIZE)(torch.randn(ROWS, 5, 8), torch.randn(1, ROWS, 8))
+
+
+def test_a_trainer_sees_the_arguments_of_the_modules_forward():
+    model = nn.GRU(8, 8)
+    assert inspect.signature(lowtide.chunked(model).forward) == inspect.signature(model.forward)
 
 
 def test_the_check_comes_ever_less_often_but_finds_a_gate_that_opens(capsys):

@@ -56,7 +56,9 @@ def take_apart(
         and rows.path[: len(path)] != path
         and any(shape[:1] != (rows.size,) for shape in shapes)
     )
-    if not parts or (type(value) in (list, tuple) and (has_samples or not shapes)):
+    # A default collation turns a field of several strings into lists of the batch's length.
+    has_fields = rows and len(parts) != rows.size and any(it.length == rows.size for it in inner)
+    if not parts or (type(value) in (list, tuple) and (has_samples or not (shapes or has_fields))):
         leaves.append(Leaf(path, position, value))
         return next
     leaves += inner

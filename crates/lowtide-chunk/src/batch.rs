@@ -164,6 +164,18 @@ impl Batch {
         Ok(Batch { rows, is_split, row_signature: signature.finish(), names, unnamed })
     }
 
+    /// Says what a chunk of so many `rows` was given.
+    pub fn note(&self, rows: u64) -> String {
+        const MOST_NAMED: usize = 6;
+        let more = if self.names.len() > MOST_NAMED { " and more" } else { "" };
+        format!(
+            "note: lowtide.chunked passed {rows} of the {} rows of {}{more}, and all of any other \
+             argument; if that is wrong, put the batch first and name what carries it in split=[...]",
+            self.rows,
+            self.names[..self.names.len().min(MOST_NAMED)].join(", ")
+        )
+    }
+
     /// Fails if it is unclear what belongs in a chunk that is less than the whole batch.
     pub fn check_cut(&self) -> Result<(), BatchError> {
         let Some(name) = self.unnamed.first().cloned() else { return Ok(()) };

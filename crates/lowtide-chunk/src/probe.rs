@@ -89,7 +89,7 @@ pub struct Runs {
     pub epsilon: f64,
     /// Changing the neighbours changed no op or shape, so the middle row was rounded alike.
     pub are_alike: bool,
-    /// They drew random numbers, which a row gets again only in a run that is alike.
+    /// Their random numbers differ with the batch, so a row gets its own only in a run that is alike.
     pub draws: bool,
 }
 
@@ -126,6 +126,28 @@ pub enum ProbeError {
     BatchNorm {
         /// Its name.
         layer: String,
+        /// Those that are split.
+        arguments: String,
+    },
+    /// An embedding's backward counts the words of the batch.
+    #[error(
+        "an embedding with scale_grad_by_freq=True counts the words in the batch, so chunks of {0} \
+         would not give the whole batch's gradient, whatever split= names\nhelp: turn that off; \
+         check=False accepts counts for each chunk"
+    )]
+    CountsWords(String),
+    /// One call changes what the next returns, or leaves another state than one call would.
+    #[error(
+        "the function keeps state from call to call: {name} changed by {percent:.2}% when a batch \
+         was run in two parts, so chunks of {arguments} would not give the whole batch's result, \
+         whatever split= names\nhelp: return what the state is made from, and update it once after \
+         the call; check=False accepts an update for each chunk"
+    )]
+    HasState {
+        /// An output, a buffer or a loss that a module keeps.
+        name: String,
+        /// By how much.
+        percent: f64,
         /// Those that are split.
         arguments: String,
     },
@@ -174,6 +196,22 @@ impl Runs {
             }
         }
         Ok(())
+    }
+
+    /// Judges how much each named tensor has `moved` when a batch was run in two parts.
+    pub fn judge_state(
+        self,
+        changes: Vec<(String, Differences)>,
+        arguments: &str,
+    ) -> Result<(), ProbeError> {
+        let runs = Runs { draws: false, ..self };
+        changes.into_iter().try_for_each(|(name, found)| match runs.dependence(found) {
+            Some((share, _)) => {
+                let (percent, arguments) = (100.0 * share, arguments.into());
+                Err(ProbeError::HasState { name, percent, arguments })
+            }
+            None => Ok(()),
+        })
     }
 
     fn dependence(self, found: Differences) -> Option<(f64, &'static str)> {

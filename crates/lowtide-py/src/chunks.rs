@@ -58,6 +58,17 @@ fn asking<'a>(
     }
 }
 
+/// The fields of [`Differences`].
+type Measured = (f64, f64, f64, bool, bool);
+
+fn differences_of((noise, neighbours, moved, reads_batch, is_discrete): Measured) -> Differences {
+    Differences { noise, neighbours, moved, reads_batch, is_discrete }
+}
+
+fn runs_of((epsilon, are_alike, draws): (f64, bool, bool)) -> Runs {
+    Runs { epsilon, are_alike, draws }
+}
+
 fn refusal(error: impl std::fmt::Display) -> PyErr {
     PyValueError::new_err(format!("lowtide.chunked: {error}"))
 }
@@ -221,25 +232,37 @@ impl ChunkedCall {
     fn judge(
         &mut self,
         outputs: [Vec<Described<'_>>; 4],
-        differences: Vec<(f64, f64, f64, bool, bool)>,
+        differences: Vec<Measured>,
         runs: (f64, bool, bool),
         is_same: Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let (arguments, mut raised) = (self.arguments(), Ok(()));
         let Some(joint) = &mut self.joint else { return Ok(()) };
-        let named = |(noise, neighbours, moved, reads_batch, is_discrete)| Differences {
-            noise,
-            neighbours,
-            moved,
-            reads_batch,
-            is_discrete,
-        };
-        let differences: Vec<_> = differences.into_iter().map(named).collect();
-        let runs = Runs { epsilon: runs.0, are_alike: runs.1, draws: runs.2 };
+        let differences: Vec<_> = differences.into_iter().map(differences_of).collect();
+        let runs = runs_of(runs);
         let outputs = outputs.map(|it| leaves_of(&it));
         let verdict =
             runs.judge(&outputs, &differences, &arguments, joint, asking(&is_same, &mut raised));
         raised.and(verdict.map_err(refusal))
+    }
+
+    /// Raises if running a batch in two parts has changed any of these tensors.
+    fn judge_state(
+        &self,
+        changes: Vec<(String, Measured)>,
+        runs: (f64, bool, bool),
+    ) -> PyResult<()> {
+        let changes = changes.into_iter().map(|(name, it)| (name, differences_of(it)));
+        runs_of(runs).judge_state(changes.collect(), &self.arguments()).map_err(refusal)
+    }
+
+    fn refuse_counting_embedding(&self) -> PyResult<()> {
+        Err(refusal(ProbeError::CountsWords(self.arguments())))
+    }
+
+    /// What to add to an error that a chunk has raised.
+    fn note(&self) -> Option<String> {
+        (self.running < self.batch.rows).then(|| self.batch.note(self.running))
     }
 
     fn refuse_batch_norm(&self, layer: String) -> PyResult<()> {

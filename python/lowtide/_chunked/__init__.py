@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import numbers
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, Self
@@ -100,8 +101,25 @@ class Chunked:
         return f"chunked({self._fn!r}, size={self._runner.size or 'auto'!r})"
 
 
+class _Forward:
+    """A method with the signature of the module's own, by which trainers choose what to pass."""
+
+    def __get__(self, stand_in: Any, kind: type | None = None) -> Any:
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._runner.call(self._fn, args, kwargs)
+
+        if stand_in is None:
+            return forward
+        if not torch.compiler.is_compiling() and hasattr(stand_in, "_fn"):
+            with contextlib.suppress(AttributeError, TypeError, ValueError):  # It has none.
+                vars(forward)["__signature__"] = inspect.signature(type(stand_in._fn).forward)
+        return types.MethodType(forward, stand_in)
+
+
 class ChunkedModule(Chunked, torch.nn.Module):
     """Stands in for a module: it has the same children, weights and buffers, by the same names."""
+
+    forward = _Forward()
 
     def __init__(self, fn: Any, runner: "_Runner") -> None:
         torch.nn.Module.__init__(self)
@@ -121,9 +139,6 @@ class ChunkedModule(Chunked, torch.nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return torch.nn.Module.__call__(self, *args, **kwargs)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._runner.call(self._fn, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self._fn.train(mode)
@@ -214,7 +229,12 @@ class _Runner:
             return take_apart(result, ["output"], None, output), output
 
         def run_chunk(rows: slice) -> Builder:
-            build, output = run([cut(rows) for cut in cutters])
+            try:
+                build, output = run([cut(rows) for cut in cutters])
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                if not isinstance(error, torch.OutOfMemoryError) and (note := call.note()):
+                    error.add_note(note)
+                raise
             outputs.append([_compact(leaf.value) for leaf in output])
             call.add_output(output, is_same)
             return build

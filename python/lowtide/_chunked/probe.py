@@ -17,6 +17,8 @@ from lowtide._torch import dynamo, modes
 
 # Calls the function with a value for each leaf of its arguments, and takes its output apart.
 Run = Callable[[list[Any]], tuple[Any, list[Leaf]]]
+# A weight that is smaller than this everywhere may be a gate that starts closed.
+_CLOSED = 1e-3
 
 
 class Differences(NamedTuple):
@@ -47,29 +49,138 @@ class Probe:
         is_same: Callable[[int], bool],
     ) -> None:
         """Raises unless chunks give the whole batch's result."""
-        snapshot = Snapshot()
+        runs = _Runs(call, run, leaves)
         with dynamo.untraced(), patches.installed(table.CHUNKED):
             for root in (owner, *(leaf.value for leaf in leaves if leaf.shape is None)):
-                snapshot.add(root)
-            chosen = call.probe_rows(_measures(leaves, call.is_split))
-            tried = (_try(call, snapshot, run, leaves, rows) for rows in chosen)
-            trials, outputs = zip(*tried, strict=True)
-        self._modules = [weakref.ref(it) for it in snapshot.modules.values()]
-        first, _, changed, _ = trials
+                runs.snapshot.add(root)
+            found = runs.compare_rows(None, is_same)
+            # Noise differs between batches of two sizes, and a gate at zero hides what it mixes.
+            if (gates := _gates_of(runs.snapshot)) or found.draws:
+                found = runs.compare_rows(gates, is_same)
+            if found.has_state:
+                runs.compare_parts(found)
+        self._modules = [weakref.ref(it) for it in runs.snapshot.modules.values()]
+
+
+class _Found(NamedTuple):
+    """What four runs showed. The first three fields mirror `Runs` in the `lowtide-chunk` crate."""
+
+    epsilon: float
+    are_alike: bool
+    draws: bool
+    has_state: bool
+    gates: set[int] | None
+    noise: float
+    last_output: list[Leaf]
+
+
+class _Tried(NamedTuple):
+    trial: Trial
+    # Those of its last call.
+    output: list[Leaf]
+    # What it computed from the batch and left in modules, by their ids and its name there.
+    state: dict[tuple[int, str], torch.Tensor]
+
+
+class _Runs:
+    def __init__(self, call: _native.ChunkedCall, run: Run, leaves: list[Leaf]) -> None:
+        self._call, self._run, self._leaves = call, run, leaves
+        self._chosen = call.probe_rows(_measures(leaves, call.is_split))
+        self.snapshot = Snapshot()
+
+    def compare_rows(self, gates: set[int] | None, is_same: Callable[[int], bool]) -> _Found:
+        trials, outputs, _ = zip(*(self._try(gates, rows) for rows in self._chosen), strict=True)
+        first, _, changed, smaller = trials
         if first.batch_norm is not None:
-            call.refuse_batch_norm(_name_of(first.batch_norm, snapshot))
+            self._call.refuse_batch_norm(_name_of(first.batch_norm, self.snapshot))
+        if first.counts_words:
+            self._call.refuse_counting_embedding()
         with torch.no_grad():
             differences = [
                 _differences([it.value for it in leaf], first.reads_batch(leaf[0].value))
                 for leaf in zip(*outputs, strict=False)
             ]
         are_alike = first.ops == changed.ops and not first.routes
-        runs = (
-            first.epsilon or torch.finfo(torch.float32).eps,
-            are_alike,
-            any(it.draws for it in trials),
-        )
-        call.judge(list(outputs), differences, runs, is_same)
+        draws = any(it.drawn != first.drawn for it in (changed, smaller))
+        runs = first.epsilon or torch.finfo(torch.float32).eps, are_alike, draws
+        self._call.judge(list(outputs), differences, runs, is_same)
+        noise = max((it.noise for it in differences), default=0.0)
+        return _Found(*runs, first.has_state, gates, noise, outputs[-1])
+
+    def compare_parts(self, found: _Found) -> None:
+        """Two calls on two rows each have to do what one call on all four does."""
+        first, second = self._chosen[0][:2], self._chosen[-1]
+        parts = self._try(found.gates, first, second)
+        pairs = [
+            (".".join(alone.path), alone.value, after.value)
+            for alone, after in zip(found.last_output, parts.output, strict=False)
+            if isinstance(alone.value, torch.Tensor) and isinstance(after.value, torch.Tensor)
+        ]
+        if parts.state and not found.draws:
+            whole = self._try(found.gates, first + second).state
+            for owner, name in parts.state.keys() & whole.keys():
+                label = f"{name} in {_name_of(self.snapshot.modules[owner], self.snapshot)}"
+                pairs.append((label, whole[owner, name], parts.state[owner, name]))
+        with torch.no_grad():
+            changes: list[Any] = [
+                (name, _change(right, got, found.noise)) for name, right, got in pairs
+            ]
+        self._call.judge_state(changes, found[:3])
+
+    def _try(self, gates: set[int] | None, *batches: list[int]) -> _Tried:
+        try:
+            with contextlib.suppress(RuntimeError), torch.no_grad():
+                return self._attempt(Trial(self.snapshot, gates), batches)
+            # It may take gradients itself.
+            return self._attempt(Trial(self.snapshot, gates), batches)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise self._call.failure() from error
+
+    def _attempt(self, trial: Trial, batches: tuple[list[int], ...]) -> _Tried:
+        losses = _losses_in(self.snapshot)
+        with trial.undone():
+            for rows in batches:
+                values = [
+                    trial.mark(_rows_of(leaf.value, rows)) if is_split else leaf.value
+                    for leaf, is_split in zip(self._leaves, self._call.is_split, strict=True)
+                ]
+                with trial.calling():
+                    # An output may be a buffer that is about to be put back.
+                    output = [Leaf(it.path, None, _copy(it.value)) for it in self._run(values)[1]]
+            state = {
+                (key, name): _copy(tensor)
+                for key, module in self.snapshot.modules.items()
+                for name in (*module._buffers, *losses.get(key, ()))
+                if trial.reads_batch(tensor := getattr(module, name, None))
+            }
+        return _Tried(trial, output, state)
+
+
+def _gates_of(snapshot: Snapshot) -> set[int]:
+    """The ids of trained weights that are all but zero."""
+    weights = {
+        id(it): it
+        for module in snapshot.modules.values()
+        for name, it in module._parameters.items()
+        if type(it) is torch.nn.Parameter and it.requires_grad and "bias" not in name
+        if it.is_floating_point() and it.layout is torch.strided and it.numel() and not it.is_meta
+    }
+    with torch.no_grad(), modes.unseen():
+        return {key for key, it in weights.items() if max(map(abs, it.aminmax())) < _CLOSED}
+
+
+def _losses_in(snapshot: Snapshot) -> dict[int, list[str]]:
+    """For each module, the attributes in which the last real chunk has left a loss."""
+    return {
+        key: [
+            name
+            for name, it in vars(module).items()
+            if isinstance(it, torch.Tensor) and it.grad_fn is not None and not it.dim()
+        ]
+        for key, module in snapshot.modules.items()
+    }
 
 
 def is_possible(leaves: list[Leaf]) -> bool:
@@ -107,31 +218,6 @@ def _by_rows(batch: torch.Tensor, reduce: Callable[[torch.Tensor], torch.Tensor]
     return torch.cat([reduce(it) for it in batch.chunk(64)]).cpu()
 
 
-def _try(
-    call: _native.ChunkedCall, snapshot: Snapshot, run: Run, leaves: list[Leaf], rows: list[int]
-) -> tuple[Trial, list[Leaf]]:
-    def attempt() -> tuple[Trial, list[Leaf]]:
-        trial = Trial(snapshot)
-        values = [
-            trial.mark(_rows_of(leaf.value, rows)) if is_split else leaf.value
-            for leaf, is_split in zip(leaves, call.is_split, strict=True)
-        ]
-        with trial.running():
-            output = run(values)[1]
-            # An output may be a buffer that is about to be put back.
-            return trial, [Leaf(it.path, None, _copy(it.value)) for it in output]
-
-    try:
-        with contextlib.suppress(RuntimeError), torch.no_grad():
-            return attempt()
-        # It may take gradients itself.
-        return attempt()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise call.failure() from error
-
-
 def _rows_of(value: Any, rows: list[int]) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout is torch.strided:
@@ -165,6 +251,14 @@ def _differences(values: list[Any], reads_batch: bool) -> Differences:
     size = _root_mean_square(first)
     noise, neighbours, moved = (_distance(*pair, size) for pair in pairs)
     return Differences(noise, neighbours, moved, reads_batch, is_discrete)
+
+
+def _change(right: torch.Tensor, got: torch.Tensor, noise: float) -> Differences:
+    is_discrete = not (right.is_floating_point() or right.is_complex())
+    right, got = _as_floats(right), _as_floats(got)
+    return Differences(
+        noise, 0.0, _distance(right, got, _root_mean_square(right)), True, is_discrete
+    )
 
 
 def _as_floats(tensor: torch.Tensor) -> torch.Tensor:

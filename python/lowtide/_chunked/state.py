@@ -67,16 +67,22 @@ class Snapshot:
             yield function.__globals__[name]
         yield from function.__defaults__ or ()
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns whether anything had changed."""
+        has_changed = False
         for container, then in self._containers.values():
             now = _contents(container)
             if len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True)):
+                has_changed = True
                 _refill(container, then)
         for cell, then in reversed(self._cells):
             if then is not _EMPTY:
+                has_changed |= _in_cell(cell) is not then
                 cell.cell_contents = then
         for variables, name, then in reversed(self._globals):
+            has_changed |= variables.get(name) is not then
             variables[name] = then
+        return has_changed
 
 
 def _is_users(definition: Any) -> bool:

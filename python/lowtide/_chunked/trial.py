@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import math
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -23,34 +24,53 @@ _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 _ROUTING = ("sort", "topk", "grouped")
 _PRODUCTS = ("mm", "conv", "rnn", "attention")
 _FP8_EPSILON = torch.finfo(torch.float8_e4m3fn).eps
+# Its multiples spread evenly over the unit interval, so a loop that draws again and again ends.
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _thread = threading.local()
 
 
 class Trial(modes.Mode):
-    """One call. Dropout keeps everything in it, so that batches of any size can be compared."""
+    """Some calls. Dropout keeps everything in them, so that batches of any size can be compared.
+
+    Given `gates`, the ids of some weights, it reads those as if they were not zero, and every
+    element of a random float tensor is the same.
+    """
 
     is_passive = True
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, gates: Collection[int] | None) -> None:
         super().__init__()
-        self._snapshot = snapshot
-        self._undo = contextlib.ExitStack()
+        self._snapshot, self._gates = snapshot, gates
+        self._undo, self._rewind = contextlib.ExitStack(), contextlib.ExitStack()
         # The storages that it has made or written, and whether each was computed from the batch.
         self._reads_batch: dict[int, bool] = {}
         self._generators: set[torch.Generator] = set()
+        self._draws_fixed = 0
         # Each op with the shapes of its results.
         self.ops: list[object] = []
+        # Equal for calls that got the same random numbers.
+        self.drawn: list[object] = []
         self.epsilon = 0.0
-        self.draws = self.routes = False
+        self.routes = self.has_state = self.counts_words = False
         self.batch_norm: torch.nn.Module | None = None
 
     @interrupts.contextmanager
-    def running(self) -> Iterator[None]:
-        outer, before = current(), _host_random_states()
+    def undone(self) -> Iterator[None]:
         with self._undo as undo:
-            undo.callback(self._snapshot.restore)
-            undo.callback(setattr, _thread, "trial", outer)
-            undo.callback(self._rewind_host, before)
+            undo.callback(self._restore)
+            yield
+
+    def _restore(self) -> None:
+        self.has_state |= self._snapshot.restore()
+
+    @interrupts.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Each call begins with the same random state."""
+        outer, before = current(), _host_random_states()
+        self._generators, self._draws_fixed = set(), 0
+        with self._rewind as rewind:
+            rewind.callback(setattr, _thread, "trial", outer)
+            rewind.callback(self._rewind_host, before)
             _thread.trial = self
             with self:
                 yield
@@ -58,7 +78,7 @@ class Trial(modes.Mode):
     def _rewind_host(self, before: list[tuple[Any, Any]]) -> None:
         for (restore, then), (_, now) in zip(before, _host_random_states(), strict=False):
             if now != then:
-                self.draws = True
+                self.drawn.append(now)
                 restore(then)
 
     def mark(self, value: Any) -> Any:
@@ -90,6 +110,9 @@ class Trial(modes.Mode):
             copies_form = name.endswith("_like") or name.startswith("aten::new_")
             reads_batch = not copies_form and self.reads_batch(inputs)
             read = set(map(_storage, inputs))
+            if self._gates and not written:
+                args = _pytree.tree_map_only(torch.nn.Parameter, self._opened, args)
+            self.counts_words |= reads_batch and bool(given.get("scale_grad_by_freq"))
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             result = self._draw(func, given, len(args))
         else:
@@ -103,6 +126,13 @@ class Trial(modes.Mode):
                 self._note_rounding(name, fresh[0])
         return result
 
+    def _opened(self, weight: torch.Tensor) -> torch.Tensor:
+        if id(weight) not in (self._gates or ()):
+            return weight
+        pattern = torch.arange(weight.numel(), device=weight.device).square_().remainder_(7) - 2.5
+        fan_in = weight.shape[1:].numel()
+        return torch.empty_like(weight).copy_(pattern.view(weight.shape) / (4 * math.sqrt(fan_in)))
+
     def _note_rounding(self, name: str, result: torch.Tensor) -> None:
         self.routes |= any(word in name for word in _ROUTING)
         if "fp8" in name:
@@ -114,6 +144,7 @@ class Trial(modes.Mode):
         if (key := _storage(tensor)) and key not in self._reads_batch:
             storage = tensor.untyped_storage()
             whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+            self.has_state = True
             self._undo.callback(_put_back, whole, whole.clone())
 
     def _draw(self, func: Any, given: dict[str, Any], positional: int) -> Any:
@@ -126,18 +157,25 @@ class Trial(modes.Mode):
             # A real draw might leave the row in question where it is.
             options = {key: given.get(key) for key in ("dtype", "device")}
             return torch.arange(first, **options).roll(1)
-        if not any(it.name in _DROPOUT_ARGUMENTS for it in func._schema.arguments):
-            self.draws = True
+        draws = not any(it.name in _DROPOUT_ARGUMENTS for it in func._schema.arguments)
+        if draws:
             self._rewind_later(given.get("generator"), given.get("device"), first)
         items = [(key, 0.0 if key in _DROPOUT_ARGUMENTS else it) for key, it in given.items()]
-        return func(*(it for _, it in items[:positional]), **dict(items[positional:]))
+        result = func(*(it for _, it in items[:positional]), **dict(items[positional:]))
+        for tensor in _tensors(result) if draws else ():
+            if self._gates is not None and tensor.is_floating_point():
+                self._draws_fixed += 1
+                tensor.fill_(self._draws_fixed * _GOLDEN_RATIO % 1)
+            else:
+                self.drawn.append(tensor.shape)
+        return result
 
     def _rewind_later(self, generator: Any, place: torch.device | None, first: Any) -> None:
         if generator is None and (device := devices.find(place or getattr(first, "device", None))):
             generator = device.generator
         if generator is not None and generator not in self._generators:
             self._generators.add(generator)
-            self._undo.enter_context(devices.rewinding(generator))
+            self._rewind.enter_context(devices.rewinding(generator))
 
 
 def current() -> Trial | None:
