@@ -205,6 +205,7 @@ AVERAGES = {
     "data.copy_": by_parameters(lambda ours, new: ours.data.copy_(new)),
     "assigning data": by_parameters(lambda ours, new: setattr(ours, "data", new)),
     "a slice": by_parameters(lambda ours, new: ours.__setitem__(slice(None), new)),
+    "a view": by_parameters(lambda ours, new: ours.data.view(-1).copy_(new.view(-1))),
     "_foreach_copy_": by_parameters(lambda ours, new: torch._foreach_copy_([ours], [new])),
     "lerp_": by_state_dict(lambda ours, theirs: ours.lerp_(theirs, 0.001)),
     "in two writes": by_state_dict(lambda ours, theirs: ours.mul_(0.999).add_(0.001 * theirs)),
@@ -242,7 +243,16 @@ def test_arithmetic_that_would_change_the_codes_is_refused_before_it_does():
     for write in (operator.iadd, operator.imul, operator.itruediv, torch.Tensor.sub_):
         with pytest.raises(RuntimeError, match="in an EMA, skip"):
             write(codes, 2)
-    assert torch.equal(model[0].weight, before)
+    entry = model.state_dict()["0.weight"]
+    for write in (
+        lambda: codes.data.clamp_(0, 1),
+        lambda: setattr(codes, "data", (codes * 0.999).to(codes.dtype)),
+        lambda: entry.add_(1e-4),
+    ):
+        with pytest.raises(RuntimeError, match="in an EMA, skip"):
+            write()
+    assert torch.equal(model[0].weight, before) and torch.equal(entry, before.cpu())
+    assert torch.equal(copy.deepcopy(model[0].weight), before)
 
 
 def test_an_old_state_dict_does_not_undo_a_later_write():

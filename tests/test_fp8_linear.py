@@ -203,6 +203,22 @@ def test_a_layer_sees_a_change_to_data_that_another_has_read(assigns):
     )
 
 
+@pytest.mark.parametrize("limit", ["1GiB", "min"])
+def test_a_budget_changes_no_gradient_after_such_a_change(limit):
+    layers, x = [converted(nn.Linear(64, 64)) for _ in range(3)], torch.randn(512, 64)
+
+    def gradients():
+        hidden = layers[0](x).sin()
+        first = layers[1](hidden)
+        hidden.data.mul_(3)
+        loss = (first * layers[2](hidden)).sum()
+        return torch.stack(torch.autograd.grad(loss, [it.weight for it in layers]))
+
+    with lowtide.Budget(extra=limit):
+        found = gradients()
+    assert torch.equal(found, gradients())
+
+
 def test_layers_that_read_one_activation_save_one_copy_until_it_changes():
     layers = [converted(nn.Linear(64, 64)) for _ in range(3)]
     x = torch.randn(2, 9, 64, requires_grad=True) * 2

@@ -163,6 +163,15 @@ def test_a_request_that_was_granted_on_a_second_try_is_not_fatal(show, tmp_path)
     assert len(rows(page, "failures")) == 1 and page.locator("#to-fatal").is_hidden()
 
 
+def test_a_request_that_only_the_next_batch_repeats_is_fatal(show, tmp_path):
+    recording = Recording().reserve(0, 100).alloc(0, 40, "layer").alloc(40, 40, "layer")
+    page = show(
+        recording.refuse(40, "layer").free(0).free(40).alloc(0, 40, "layer").save(tmp_path / "a")
+    )
+    assert "out of memory" in page.inner_text("#headline")
+    assert [row[4] for row in rows(page, "failures")] == ["no"]
+
+
 def test_a_long_table_says_what_is_left_and_shows_it_all(show, tmp_path):
     recording = Recording().reserve(0, 1000)
     for index in range(400):

@@ -177,6 +177,25 @@ def test_models_stay_apart_where_their_names_clash():
     assert (modules["0"], modules["Sequential/0"]) == (3 * MIB // 2, 2 * MIB)
 
 
+def test_a_model_is_one_with_its_chunked_form_and_apart_from_its_successor():
+    def train(width):
+        model = nn.Sequential(nn.Linear(256, width, False))
+        lowtide.chunked(model, 128, check=False)(torch.ones(256, 256)).sum().backward()
+
+    with lowtide.profile() as profile:
+        train(512), gc.collect(), train(1024)
+    layers = {name for name in rows(profile, "module") if name.endswith("0")}
+    assert layers == {"Sequential#1/0", "Sequential#2/0"}
+
+
+def test_the_limits_of_two_budgets_are_both_shown():
+    with lowtide.profile() as profile:
+        for limit in ("8MiB", "1GiB"):
+            with lowtide.Budget(extra=limit):
+                torch.ones(8, requires_grad=True).sin().sum().backward()
+    assert "8.0 MiB to 1.00 GiB" in str(profile)
+
+
 def test_parts_that_are_called_alone_keep_their_paths():
     class Squash(nn.Module):
         def forward(self, x):
@@ -350,5 +369,7 @@ def test_mistakes_have_clear_errors(tmp_path):
         profile.__enter__()
     with pytest.raises(ValueError, match='cannot be grouped by "layer"'):
         profile.by("layer")
+    with pytest.raises(ValueError, match=r"does not write \.pdf"):
+        profile.save(tmp_path / "step.pdf")
     with pytest.raises(FileNotFoundError, match="missing"):
         profile.save(tmp_path / "missing" / "step.lowtide")

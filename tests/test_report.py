@@ -201,6 +201,18 @@ def test_weights_that_an_update_replaces_stay_weights(tmp_path, update):
     assert kinds == {"weights": "10.0", state: "20.0", "activations": "90.0"}
 
 
+def test_what_a_checkpoint_makes_again_is_activations(tmp_path):
+    recording = Recording().reserve(0, 1000).alloc(0, 10, "forward").alloc(10, 2, "backward")
+    recording.alloc(100, 50, [("model.py", "forward"), ("train.py", "backward")]).free(100)
+    kinds = held_by(recording.save(tmp_path / "a"), "kind")
+    assert kinds == {"gradients": "2.0", "activations": "60.0"}
+
+
+def test_a_size_as_nvidia_smi_prints_it_gets_a_hint(step):
+    done = lowtide("fits", step, "--capacity", "24576")
+    assert done.returncode == 2 and "write 24576MiB" in done.stderr
+
+
 def test_a_line_is_the_users_own_however_deep_a_library_goes(tmp_path):
     inner = [("/env/site-packages/torch/nn/functional.py", "linear")]
     library = [("/env/site-packages/peft/lora.py", "apply")] * 300

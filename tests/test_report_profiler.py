@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from recordings import MIB, answer, lowtide, peaks
+from recordings import MIB, answer, fragmented, lowtide, peaks
 from torch import nn
 
 pytestmark = pytest.mark.cpu
@@ -35,6 +35,9 @@ def test_a_trace_gives_the_profilers_own_peak_with_kinds_modules_and_lines(profi
     sizes = {row[3].split(":")[0].split("/")[-1]: row[0] for row in shown if row[1:2] == ["MiB"]}
     assert (sizes["activations"], sizes["optimizer"], sizes["GELU_0"]) == ("4.0", "2.1", "2.0")
     assert [name for name in sizes if name.endswith(".py")] == ["test_report_profiler.py"]
+    # It lacks the weights, so it can prove a no, but neither a yes nor a saving.
+    assert [lowtide("fits", path, "--capacity", it).returncode for it in ("1MiB", "1GiB")] == [1, 2]
+    assert "cannot be compared" in lowtide("report", fragmented().save(tmp_path / "a"), path).stdout
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

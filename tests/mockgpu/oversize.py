@@ -38,7 +38,37 @@ def moved_to_the_card():
         return layers().to_empty(device="cpu").cuda()
 
 
-# This comes first, since a run serves its process to the end.
+# These come first, since a run serves its process to the end, and changes its allocator.
+def test_a_refusal_spares_what_a_node_has_asked_for_and_a_profile_tells_what_left():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+    optimizer, budget = torch.optim.AdamW(model.parameters()), lowtide.Budget(host="8GiB")
+    with lowtide.profile() as profile, budget.attach(model):
+        for _ in range(2):
+            model(torch.ones(256, 2048, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    states = [it[key] for it in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    segments = [(it["address"], it["total_size"]) for it in torch.cuda.memory_snapshot()]
+    away = sum(all(not 0 <= it.data_ptr() - at < size for at, size in segments) for it in states)
+    shown = " ".join(str(profile).split())
+    assert f"offloaded optimizer state {16 * away}.0 MiB in {away} tensors" in shown
+
+
+def test_weights_make_way_for_logits_that_fragments_keep_out():
+    # Each weight is left alone in a large segment, so the card has room but no segment to give.
+    weights, neighbours = nn.ParameterList(), []
+    for _ in range(5):
+        torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+        neighbours.append(torch.empty(48 * MIB, dtype=torch.uint8, device="cuda"))
+        weights.append(torch.empty(4 * MIB, device="cuda"))
+    neighbours.clear()
+    head, labels = nn.Linear(64, 32768, device="cuda"), torch.zeros(1792, device="cuda").long()
+    with lowtide.Budget() as budget:
+        nn.functional.cross_entropy(head(torch.ones(1792, 64, device="cuda")), labels).backward()
+    assert budget.last.tiled_bytes == 224 * MIB and budget.last.host_bytes >= 80 * MIB
+
+
 def test_without_run_it_does_not_load():
     with pytest.raises(torch.OutOfMemoryError):
         built_on_the_card()

@@ -118,6 +118,10 @@ impl Ledger {
             let total: u64 = reasons.values().sum();
             let _ = write!(text, ", {} unchecked ({})", count(total), list(parts));
         }
+        if self.checked == 0 && reasons.is_empty() && self.findings.is_empty() {
+            text += "\nhelp: nothing was checked; run a step inside the block, and if you pass only=, \
+                     name the ops that run, such as aten.native_batch_norm for instance_norm";
+        }
         for (index, finding) in self.findings.iter().enumerate().skip(first).take(FINDINGS_SHOWN) {
             let _ = write!(text, "\n{}. {finding}", index + 1);
         }

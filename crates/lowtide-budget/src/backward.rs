@@ -210,11 +210,20 @@ fn serve<B: Backend>(
             session.tape.lend(value, may_follow);
         }
     }
-    needs.iter().try_for_each(|&value| offloading::fetch_for_node(session, value))?;
-    if session.in_backward() {
+    // Autograd does not hold them yet, so a poll after a refusal would take them for released.
+    needs.iter().for_each(|&value| session.tape.locks().lock(value));
+    let done = needs.iter().try_for_each(|&value| offloading::fetch_for_node(session, value));
+    if session.in_backward() && done.is_ok() {
         ids.into_iter().for_each(|id| session.tape.saved_mut().mark_unpacked(id));
     }
-    reserve(session, segment)
+    let done = done.and_then(|()| reserve(session, segment));
+    for &value in &needs {
+        session.tape.locks().unlock(value);
+        if session.tape.graph()[value].residence() == Residence::Private {
+            session.tape.lend(value, may_follow);
+        }
+    }
+    done
 }
 
 /// Makes `needs` and `early` resident. Returns the needs that are served from lossy copies instead.

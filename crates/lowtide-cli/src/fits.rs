@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use lowtide_render::{Named, no_history_text, verdict_json, verdict_text};
+use lowtide_render::{Named, no_history_text, partial_text, verdict_json, verdict_text};
 use lowtide_text::{Limit, LimitError};
 use lowtide_timeline::cuda::Settings;
-use lowtide_timeline::{Device, Trace, fits};
+use lowtide_timeline::{Device, Lack, Trace, fits};
 
 use crate::files::{Outcome, load, parse_device};
 
@@ -44,6 +44,9 @@ impl Fits {
         });
         let neediest = verdicts.rev().max_by_key(|(_, it)| (!it.fits, it.smallest_capacity));
         let (trace, verdict) = neediest.ok_or_else(|| no_history_text(file, main))?;
+        if verdict.fits && trace.lacks == Some(Lack::OlderBlocks) {
+            return Err(partial_text(file, &verdict));
+        }
         let text =
             if self.json { verdict_json(&verdict) } else { verdict_text(file, trace, &verdict) };
         Ok((text, if verdict.fits { 0 } else { 1 }))
@@ -51,7 +54,7 @@ impl Fits {
 }
 
 fn parse_capacity(text: &str) -> Result<u64, String> {
-    match Limit::parse(text) {
+    match Limit::parse_typed(text) {
         Ok(Limit::Bytes(bytes)) => Ok(bytes),
         Ok(Limit::Auto | Limit::Min) | Err(LimitError::Unreadable(_)) => {
             Err("it is not a size\nhelp: write a number and a unit, as in 4GiB or 3.83GB".into())

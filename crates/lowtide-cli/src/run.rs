@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use lowtide_render::Medium;
 use lowtide_text::Limit;
 
 const EXAMPLES: &str = "\
@@ -60,7 +61,7 @@ impl Run {
 }
 
 fn limit(text: &str) -> Result<String, String> {
-    Limit::parse(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
+    Limit::parse_typed(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
 fn host(text: &str) -> Result<String, String> {
@@ -91,7 +92,7 @@ pub fn report_obstacle(path: PathBuf, force: bool) -> Option<String> {
     } else if path.exists() && !force {
         Some(format!("{name} exists\nhelp: pick another name, or pass --force to replace it"))
     } else {
-        None
+        Medium::obstacle(&path)
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use lowtide_hooks::journal::{self, Change};
-use lowtide_text::{StepSummary, Tally};
+use lowtide_text::{Bytes, StepSummary, Tally};
 use lowtide_timeline::{
     Block, Budgeting, Device, Kind, Labels, NameId, Peaks, RECOMPUTE, StackId, Timeline,
 };
@@ -87,6 +87,8 @@ pub struct Profile {
     pub models: Models,
     /// The budgeted steps on each device.
     tallies: BTreeMap<Device, Tally>,
+    /// The size of each named tensor that has been seen off its device.
+    offloaded: BTreeMap<(Device, Kind, NameId), u64>,
     began: Instant,
     pub(crate) ledgers: Vec<Ledger>,
     /// In the order of their serials.
@@ -103,6 +105,7 @@ impl Default for Profile {
             labels: Labels::default(),
             models: Models::default(),
             tallies: BTreeMap::new(),
+            offloaded: BTreeMap::new(),
             began: Instant::now(),
             ledgers: Vec::new(),
             unclaimed: Vec::new(),
@@ -208,6 +211,27 @@ impl Profile {
         }
     }
 
+    /// The tensor that `owner` names has its `bytes` in host memory or on disk.
+    pub fn note_offloaded(&mut self, device: Device, owner: Owner, bytes: u64) {
+        self.offloaded.insert((device, owner.kind.unwrap_or(Kind::Other), owner.tensor), bytes);
+    }
+
+    /// A figure for each kind of tensor that has been seen off `device`.
+    fn offloaded_kinds(&self, device: Device) -> impl Iterator<Item = (String, String)> {
+        let titles = [
+            (Kind::Optimizer, "optimizer state"),
+            (Kind::Gradients, "gradients"),
+            (Kind::Weights, "weights"),
+        ];
+        titles.into_iter().filter_map(move |(kind, title)| {
+            let own = self.offloaded.iter().filter(|(key, _)| (key.0, key.1) == (device, kind));
+            let (count, bytes) = own.fold((0, 0), |sum, (_, bytes)| (sum.0 + 1, sum.1 + bytes));
+            let text =
+                format!("{} in {count} tensor{}", Bytes(bytes), if count == 1 { "" } else { "s" });
+            (count > 0).then(|| (format!("offloaded {title}"), text))
+        })
+    }
+
     /// A backward, called at `site`, has ended. What it made and left alive is gradients.
     pub fn end_backward(&mut self, site: Site) {
         let mut tickets = std::mem::take(&mut self.unclaimed);
@@ -279,7 +303,7 @@ impl Profile {
         timeline.budget = busiest.map(|(&device, tally)| Budgeting {
             device,
             steps: tally.steps(),
-            figures: tally.figures(),
+            figures: tally.figures().into_iter().chain(self.offloaded_kinds(device)).collect(),
             marks: tally.marks(),
             tiled: tally.tiled(),
         });

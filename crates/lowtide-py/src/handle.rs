@@ -12,7 +12,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::backend::Torch;
-use crate::errors::SessionResult;
+use crate::errors::{SessionResult, internal_error};
 use crate::offload;
 use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedSession, in_destructor};
@@ -198,9 +198,8 @@ impl SavedTensor {
             }
             Ok((storage, copy))
         })?;
-        let (Some(layout), Some(storage)) = (&self.layout, storage) else {
-            return Ok(copy.unwrap_or_else(|| tensor.clone()));
-        };
+        let Some(layout) = &self.layout else { return Ok(copy.unwrap_or_else(|| tensor.clone())) };
+        let storage = storage.ok_or_else(|| internal_error("a saved tensor was not restored"))?;
         self.was_unpacked.store(true, Relaxed);
         if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
             return Ok(original);

@@ -18,7 +18,7 @@ pub use medium::Medium;
 pub use page::{notebook, page};
 pub use picture::{png, svg};
 pub use summary::summary;
-pub use verdict::{no_history_text, verdict_text};
+pub use verdict::{no_history_text, partial_text, verdict_text};
 
 /// A timeline and what to call it. Given several, a view compares the others with the first.
 #[derive(Clone, Copy, Debug)]

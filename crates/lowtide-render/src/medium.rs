@@ -26,6 +26,19 @@ impl Medium {
         }
     }
 
+    /// Why nothing is written to a file of this name, if it promises a format that lowtide lacks.
+    pub fn obstacle(path: &Path) -> Option<String> {
+        const FOREIGN: [&str; 7] = ["pdf", "jpg", "jpeg", "gif", "webp", "gz", "zip"];
+        let ending = path.extension()?.to_string_lossy().to_lowercase();
+        FOREIGN.contains(&&*ending).then(|| {
+            format!(
+                "lowtide does not write .{ending} files, such as {}\nhelp: end the name with .html, \
+                 .svg, .png or .lowtide",
+                path.display()
+            )
+        })
+    }
+
     /// The file's contents. None if they are too large for an image.
     pub fn render(self, files: &[Named]) -> Option<Vec<u8>> {
         match self {

@@ -41,7 +41,7 @@ pub fn summary(files: &[Named]) -> String {
         }));
     }
     if files.len() > 1 {
-        parts.push(words::headlines(files).join("\n"));
+        parts.push(words::headlines(&words::shortened(files)).join("\n"));
     }
     parts.join("\n\n")
 }
@@ -155,8 +155,8 @@ fn gap(trace: &Trace) -> Option<String> {
         vec![Bytes((cause.bytes)(&gap)).to_string(), cause.name.into(), meaning]
     });
     let rows: Vec<_> = rows.collect();
-    let when = if trace.has_history() { "At its peak, reserved" } else { "Reserved" };
+    let when =
+        if trace.has_history() { "When reserved memory peaks, it" } else { "Reserved memory" };
     let excess = Bytes(level.reserved - level.active);
-    (!rows.is_empty())
-        .then(|| format!("{when} memory exceeds active by {excess}\n{}", table(rows, &[0])))
+    (!rows.is_empty()).then(|| format!("{when} exceeds active by {excess}\n{}", table(rows, &[0])))
 }

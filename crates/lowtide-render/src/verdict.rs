@@ -47,6 +47,17 @@ pub fn no_history_text(file: Named, trace: Option<&Trace>) -> String {
     format!("{} has no trace of allocations to replay{held}\n{help}", plain(file.name))
 }
 
+/// Why a trace that lacks the older tensors gets no yes.
+pub fn partial_text(file: Named, verdict: &Verdict) -> String {
+    format!(
+        "cannot tell whether {} fits: what it records needs {}, but on the CPU torch.profiler leaves \
+         out tensors that were made before it started, such as the weights\nhelp: record the steps \
+         under lowtide.profile()",
+        plain(file.name),
+        Bytes(verdict.smallest_capacity)
+    )
+}
+
 fn figure(name: &str, bytes: u64) -> Vec<String> {
     vec![name.into(), Bytes(bytes).to_string(), format!("{bytes} bytes")]
 }

@@ -2,7 +2,8 @@
 
 use lowtide_text::Bytes;
 use lowtide_timeline::{
-    Action, Block, Gap, Kind, Labels, NameId, Origin, Timeline, Trace, fatal_shortage, shortages,
+    Action, Block, Gap, Kind, Labels, Lack, NameId, Origin, Timeline, Trace, fatal_shortage,
+    shortages,
 };
 
 use crate::Named;
@@ -14,8 +15,12 @@ pub const HOW_TO_RECORD: &str = "To record one, call torch.cuda.memory._record_m
 const INFERRED: &str = "The file does not say what a block holds: kinds and phases are inferred \
     from call stacks and lifetimes.";
 
-const OVER_LIMIT: &str = "The peak is above the budget's limit, which applies only inside a step. \
-    Loading and evaluation are outside, and under lowtide run or attach so is the optimizer's step.";
+const OVER_LIMIT: &str = "The peak is above the budget's limit. Loading and evaluation are not \
+    limited, and an optimizer's step is only where its tensors can be offloaded.";
+
+const PARTIAL: &str = "leaves out the tensors that were made before it began";
+
+const NOTHING_MADE: &str = "Nothing was allocated inside the profile's block.";
 
 /// One reason why more is reserved than tensors need.
 pub struct Cause {
@@ -70,13 +75,16 @@ pub fn origin(origin: Origin) -> &'static str {
 
 /// What the files show, and which of them fell short of their need.
 pub fn headlines(files: &[Named]) -> Vec<String> {
-    let short =
-        files.iter().filter(|file| file.timeline.main_trace().and_then(fatal_shortage).is_some());
+    let short = files.iter().filter(|file| ran_out(file));
     let warning = |file: &Named| {
         let name = if files.len() > 1 { plain(file.name) } else { "It".into() };
         format!("{name} ran out of memory, so it needs more than it shows.")
     };
     figures(files).into_iter().chain(short.map(warning)).collect()
+}
+
+fn ran_out(file: &Named) -> bool {
+    file.timeline.main_trace().and_then(fatal_shortage).is_some()
 }
 
 /// A sentence for one file, or for each file after the first.
@@ -88,6 +96,9 @@ fn figures(files: &[Named]) -> Vec<String> {
         let (active, reserved) = (Bytes(base.active), Bytes(base.reserved));
         return vec![match first.timeline.main_trace() {
             None => "No memory was recorded.".into(),
+            Some(trace) if trace.lacks == Some(Lack::Reserved) => {
+                format!("Peak on {}: {active} active.", trace.device)
+            }
             Some(trace) if trace.has_history() => {
                 format!("Peak on {}: {active} active, {reserved} reserved.", trace.device)
             }
@@ -96,7 +107,9 @@ fn figures(files: &[Named]) -> Vec<String> {
             }
         }];
     }
+    let lacks = |file: &Named| file.timeline.main_trace().and_then(|trace| trace.lacks);
     let has_history = |file: &Named| file.timeline.main_trace().is_some_and(Trace::has_history);
+    let is_partial = |file: &Named| lacks(file) == Some(Lack::OlderBlocks);
     let compare = |file: &Named| {
         let (before, after) = (plain(first.name), plain(file.name));
         let apart = |name, why| format!("{after} cannot be compared with {before}: {name} {why}.");
@@ -105,14 +118,17 @@ fn figures(files: &[Named]) -> Vec<String> {
             _ if base.reserved == 0 => return apart(&before, "recorded nothing"),
             (true, false) => return apart(&after, "recorded no allocation, so it has no peak"),
             (false, true) => return apart(&before, "recorded no allocation, so it has no peak"),
+            _ if is_partial(file) && !is_partial(first) => return apart(&after, PARTIAL),
+            _ if is_partial(first) && !is_partial(file) => return apart(&before, PARTIAL),
+            (true, true) if ran_out(first) || ran_out(file) => "used",
             (true, true) => "needs",
             (false, false) => "holds",
         };
-        format!(
-            "Compared with {before}, {after} {verb} {} and {}.",
-            change(base.active, peaks(file).active, "active memory"),
-            change(base.reserved, peaks(file).reserved, "reserved"),
-        )
+        let mut changes = change(base.active, peaks(file).active, "active memory");
+        if ![lacks(first), lacks(file)].contains(&Some(Lack::Reserved)) {
+            changes += &format!(" and {}", change(base.reserved, peaks(file).reserved, "reserved"));
+        }
+        format!("Compared with {before}, {after} {verb} {changes}.")
     };
     others.iter().map(compare).collect()
 }
@@ -165,7 +181,9 @@ pub fn notes(timeline: &Timeline) -> Vec<String> {
 /// What a reader must know to judge a trace's figures.
 pub fn remarks(trace: &Trace, timeline: &Timeline) -> Vec<String> {
     let mut remarks = Vec::new();
-    if !trace.has_history() {
+    if !trace.has_history() && timeline.origin == Origin::Profile {
+        remarks.push(NOTHING_MADE.into());
+    } else if !trace.has_history() {
         remarks.push(format!(
             "There is no trace of allocations, so these are the totals of one moment, not peaks. \
              {HOW_TO_RECORD}"

@@ -51,6 +51,9 @@ pub enum LimitError {
         "{0} has no unit\nhelp: write {0}GiB if you mean gigabytes; a bare number counts bytes"
     )]
     NoUnit(String),
+    /// A number that would suit mebibytes, as `nvidia-smi` prints them.
+    #[error("{0} has no unit\nhelp: write {0}MiB if you mean megabytes, or {0}B for bytes")]
+    NoUnitOnCommandLine(u64),
     /// Zero, negative or absurdly large.
     #[error("{0} is out of range\nhelp: a limit is at least 1 byte and at most 1 EiB")]
     OutOfRange(String),
@@ -82,6 +85,14 @@ impl Limit {
             return Err(LimitError::OutOfRange(text.trim().into()));
         }
         Ok(Limit::Bytes(bytes))
+    }
+
+    /// Likewise for an option of a command, where no bare number below a million means bytes.
+    pub fn parse_typed(text: &str) -> Result<Limit, LimitError> {
+        match text.trim().parse() {
+            Ok(number @ Self::SMALL..1_000_000) => Err(LimitError::NoUnitOnCommandLine(number)),
+            _ => Limit::parse(text),
+        }
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Tally {
     chains: Vec<Tiled>,
     recomputed_ops: u64,
     plain_peak: Bytes,
+    /// The lowest and the highest that a step had.
+    limits: Option<(Bytes, Bytes)>,
     /// The step with the highest peak.
     highest: Option<StepSummary>,
     /// Of the last step that finished, since the first ones are cautious.
@@ -55,6 +57,10 @@ impl Tally {
         }
         self.recomputed_ops += step.recomputed_ops;
         self.plain_peak = self.plain_peak.max(step.plain_peak);
+        if let Some(limit) = step.limit {
+            let (lowest, highest) = self.limits.unwrap_or((limit, limit));
+            self.limits = Some((lowest.min(limit), highest.max(limit)));
+        }
         self.offloading.held.raise_to(step.offloading.held);
         if !failed {
             self.offloading = Offloading { held: self.offloading.held, ..step.offloading };
@@ -108,8 +114,8 @@ impl Tally {
     /// The levels of the device's memory that a chart should mark. An extra limit is not one.
     pub fn marks(&self) -> Vec<(String, u64)> {
         let total = self.highest.iter().filter(|step| step.kind == LimitKind::Total);
-        let marks =
-            total.flat_map(|it| [("limit", it.limit), ("plain peak", Some(self.plain_peak))]);
+        let plain_peak = (self.failed == 0).then_some(self.plain_peak);
+        let marks = total.flat_map(|it| [("limit", it.limit), ("plain peak", plain_peak)]);
         marks.filter_map(|(name, bytes)| Some((name.into(), bytes?.0))).collect()
     }
 
@@ -125,12 +131,21 @@ impl Tally {
     pub fn figures(&self) -> Vec<(String, String)> {
         let Some(highest) = &self.highest else { return Vec::new() };
         let row = |name: &str, text: String| (name.to_owned(), text);
-        let limit = highest.limit.map_or("as low as possible".into(), |it| it.to_string());
+        let limit = match (self.limits, highest.limit) {
+            // That of "auto" moves a little from step to step.
+            (Some((least, most)), _) if least < most - most / 8 => format!("{least} to {most}"),
+            (_, Some(limit)) => limit.to_string(),
+            (_, None) => "as low as possible".into(),
+        };
         let share = 100.0 * highest.peak.share_of(self.plain_peak);
         let (peak, plain) = (highest.peak, self.plain_peak);
+        let peak = match self.failed {
+            0 => format!("{peak}, {share:.0}% of the plain peak ({plain})"),
+            _ => format!("{peak}; the plain peak is at least {plain}"),
+        };
         let mut rows = vec![
             row("limit", format!("{limit}, {}", highest.kind)),
-            row("peak", format!("{peak}, {share:.0}% of the plain peak ({plain})")),
+            row("peak", peak),
             row("recomputed", format!("{} ops", self.recomputed_ops)),
         ];
         rows.extend(self.offloading.rows().into_iter().map(|(name, text)| row(name, text)));

@@ -33,7 +33,7 @@ pub use shortages::{Shortage, fatal_shortage, shortages};
 pub use sources::Author;
 pub use timeline::{Budgeting, Origin, RECOMPUTE, Timeline};
 pub use trace::{
-    Action, Block, BlockId, Device, DeviceKind, Event, Kind, Lane, Level, Peaks, Segment,
+    Action, Block, BlockId, Device, DeviceKind, Event, Kind, Lack, Lane, Level, Peaks, Segment,
     SegmentId, Trace,
 };
 pub use usage::{By, Usage, recomputed, usage};

@@ -17,6 +17,8 @@ pub(crate) enum Role {
     /// Trainers run forward inside the optimizer's closure.
     Forward,
     Backward,
+    /// A checkpoint's forward, inside backward.
+    Recompute,
     EmptyCache,
 }
 
@@ -27,14 +29,26 @@ impl Role {
             file.rsplit(['/', '\\']).next().is_some_and(|name| name.contains("optim"));
         match function {
             "empty_cache" => Role::EmptyCache,
-            "backward" | "_engine_run_backward" | "recompute_fn" => Role::Backward,
+            "backward" | "_engine_run_backward" => Role::Backward,
+            "recompute_fn" => Role::Recompute,
             "forward" | "_call_impl" => Role::Forward,
+            // An averaged model is a copy of the weights.
+            "__init__" if file.ends_with("swa_utils.py") => Role::Setup,
+            _ if file.ends_with("swa_utils.py") => Role::Unknown,
             _ if file.contains("torch/optim/") || file.contains("torch\\optim\\") => {
                 Role::Optimizer
             }
             "step" | "__init__" if is_optimizers => Role::Optimizer,
             "__init__" | "_apply" | "from_pretrained" => Role::Setup,
             _ => Role::Unknown,
+        }
+    }
+
+    /// The role of a stack that has this one so far, and is called from an `outer` frame.
+    pub fn called_from(self, outer: Role) -> Role {
+        match (self, outer) {
+            (Role::Forward, Role::Backward) => Role::Recompute,
+            _ => self.max(outer),
         }
     }
 }
@@ -90,6 +104,11 @@ pub(crate) fn infer(trace: &mut Trace, role_of: impl Fn(BlockId) -> Role, labels
         events.push(event);
     }
     stretch.close(&mut trace.blocks, &freed, phase, Role::Unknown);
+    for (index, block) in trace.blocks.iter_mut().enumerate() {
+        if role_of(BlockId(index as u32)) == Role::Recompute {
+            block.kind = Kind::Activations;
+        }
+    }
     trace.events = events;
 }
 
@@ -123,6 +142,7 @@ fn next_phase(phase: Role, role: Role) -> Role {
     match (phase, role) {
         // Without C++ frames, autograd's thread shows as an empty stack.
         (Role::Forward | Role::Backward, Role::Silent) => Role::Backward,
+        (_, Role::Recompute) => Role::Backward,
         // The loss is often computed outside any module.
         (Role::Forward, Role::Unknown) => Role::Forward,
         (_, Role::Silent | Role::EmptyCache) => Role::Unknown,
@@ -134,7 +154,7 @@ fn next_phase(phase: Role, role: Role) -> Role {
 fn lasting(phase: Role) -> Kind {
     match phase {
         Role::Setup => Kind::Weights,
-        Role::Forward => Kind::Activations,
+        Role::Forward | Role::Recompute => Kind::Activations,
         Role::Backward => Kind::Gradients,
         Role::Optimizer => Kind::Optimizer,
         Role::Silent | Role::Unknown | Role::EmptyCache => Kind::Other,
@@ -145,7 +165,7 @@ fn name(phase: Role) -> &'static str {
     match phase {
         Role::Setup => "setup",
         Role::Forward => "forward",
-        Role::Backward => "backward",
+        Role::Backward | Role::Recompute => "backward",
         Role::Optimizer => "optimizer",
         Role::Silent | Role::Unknown | Role::EmptyCache => "",
     }

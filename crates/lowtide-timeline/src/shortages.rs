@@ -1,12 +1,13 @@
 //! The requests that failed, and whether the program got past them.
 
-use std::collections::VecDeque;
-
 use crate::MIB;
 use crate::trace::{Action, Block, BlockId, Trace};
 
 /// A second try comes within so many allocations. Freeing memory for it may take a few.
 const RETRY_WITHIN: usize = 64;
+/// A second try still has its inputs, which are among so many of the newest blocks. After an
+/// exception all of those go, and the next batch may well ask for the same size at the same line.
+const NEWEST: usize = 3;
 
 /// A request that the allocator refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,22 +22,30 @@ pub struct Shortage {
 
 /// Every refused request, oldest first.
 pub fn shortages(trace: &Trace) -> Vec<Shortage> {
-    let (mut found, mut following) = (Vec::new(), VecDeque::new());
-    for (index, event) in trace.events.iter().enumerate().rev() {
+    if !trace.events.iter().any(|event| matches!(event.action, Action::Refuse(_))) {
+        return Vec::new();
+    }
+    let (mut allocations, mut ends) = (Vec::new(), vec![usize::MAX; trace.blocks.len()]);
+    let mut refusals = Vec::new();
+    for (index, event) in trace.events.iter().enumerate() {
         match event.action {
-            Action::Alloc(id) => {
-                following.truncate(RETRY_WITHIN - 1);
-                following.push_front(id);
+            Action::Alloc(id) => allocations.push((index, id)),
+            Action::Defer(id) | Action::Free(id) => {
+                ends[id.0 as usize] = ends[id.0 as usize].min(index);
             }
-            Action::Refuse(block) => {
-                let is_survived = following.iter().any(|&id| repeats(&trace[id], &trace[block]));
-                found.push(Shortage { event: index, block, is_survived });
-            }
+            Action::Refuse(block) => refusals.push((index, block, allocations.len())),
             _ => {}
         }
     }
-    found.reverse();
-    found
+    let judge = |(event, block, count): (usize, BlockId, usize)| {
+        let (before, after) = allocations.split_at(count);
+        let retry = after.iter().take(RETRY_WITHIN).find(|it| repeats(&trace[it.1], &trace[block]));
+        let ends = before.iter().rev().take(RETRY_WITHIN).map(|it| ends[it.1.0 as usize]);
+        let newest: Vec<_> = ends.filter(|&end| end > event).take(NEWEST).collect();
+        let has_unwound = |at| newest.len() > 1 && newest.iter().all(|&end| end < at);
+        Shortage { event, block, is_survived: retry.is_some_and(|it| !has_unwound(it.0)) }
+    };
+    refusals.into_iter().map(judge).collect()
 }
 
 /// The last refused request that was never granted.

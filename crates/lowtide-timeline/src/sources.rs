@@ -1,23 +1,28 @@
 //! Whose code a file holds, as far as its path tells.
 
 /// `torch.profiler` cuts the front off paths, so there a library is known only by its name.
-const LIBRARIES: [&str; 16] = [
+const LIBRARIES: [&str; 21] = [
     "accelerate",
     "bitsandbytes",
     "deepspeed",
     "diffusers",
     "einops",
+    "flash_attn",
     "liger_kernel",
     "lightning",
     "lightning_fabric",
+    "open_clip",
     "peft",
     "pytorch_lightning",
+    "sentence_transformers",
     "timm",
     "torchao",
     "torchvision",
     "transformers",
     "triton",
     "trl",
+    "unsloth",
+    "xformers",
 ];
 
 /// Who wrote a file. Of the frames of a stack, the innermost of the latest variant is blamed.
@@ -49,6 +54,9 @@ impl Author {
         let is_downloaded = folders.contains(&"transformers_modules")
             || folders.contains(&"diffusers_modules")
             || folders.windows(2).any(|pair| pair == ["torch", "hub"]);
+        let is_clone = folders
+            .windows(2)
+            .any(|pair| LIBRARIES.contains(&pair[1]) && (pair[0] == "src" || pair[0] == pair[1]));
         // Such as `bin/accelerate`, which is the outermost frame of all that it runs.
         let is_launcher = folders.last() == Some(&"bin") && !file.contains('.');
         match package {
@@ -56,7 +64,7 @@ impl Author {
             _ if installed.is_some() => Author::Library,
             _ if is_generated || *file == "contextlib.py" => Author::Framework,
             _ if folders.windows(2).any(is_pythons) || is_launcher => Author::Framework,
-            _ if is_downloaded || path == "<string>" => Author::Library,
+            _ if is_downloaded || is_clone || path == "<string>" => Author::Library,
             _ if LIBRARIES.contains(&package) => Author::Library,
             _ => Author::User,
         }
@@ -81,6 +89,7 @@ mod tests {
             (r"C:\env\Lib\site-packages\peft\lora.py", Library),
             ("/home/me/.cache/huggingface/modules/transformers_modules/a/model.py", Library),
             ("transformers/trainer.py", Library),
+            ("/home/me/transformers/src/transformers/trainer.py", Library),
             ("/home/me/transformers/train.py", User),
             ("/home/me/torch/bin/train.py", User),
             ("/home/me/my-packages/model.py", User),

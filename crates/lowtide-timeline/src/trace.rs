@@ -222,6 +222,17 @@ pub struct Trace {
     pub events: Vec<Event>,
     /// The first `opening` events only set up what was there before recording began.
     pub opening: usize,
+    /// What its source does not record. lowtide's own files record everything.
+    pub lacks: Option<Lack>,
+}
+
+/// See [`Trace::lacks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lack {
+    /// The blocks that were there before recording began.
+    OlderBlocks,
+    /// Reserved memory.
+    Reserved,
 }
 
 impl Trace {

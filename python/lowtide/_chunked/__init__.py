@@ -134,6 +134,10 @@ class ChunkedModule(Chunked, torch.nn.Module):
         vars(self).update({name: getattr(fn, name) for name in shared})
         del vars(self)["training"]
 
+    def _lowtide_original(self) -> Any:
+        """A profile takes the two for one model."""
+        return self._fn
+
     def __getitem__(self, key: Any) -> Any:
         return self._fn[key]
 

@@ -215,9 +215,21 @@ COMPILE = Feature(
 FSDP = Feature(
     "FSDP2",
     patches=(
-        Patch(f"{_FSDP_GROUP}.pre_forward", "_engine.parallel:entering", "fence each unit"),
-        Patch(f"{_FSDP_GROUP}.post_forward", "_engine.parallel:leaving", "fence each unit"),
-        Patch(f"{_FSDP_GROUP}.unshard", "_engine.parallel:gathering", "tell gathers from writes"),
+        Patch(
+            f"{_FSDP_GROUP}.pre_forward",
+            "_engine.parallel:entering",
+            "keep recomputation within one unit",
+        ),
+        Patch(
+            f"{_FSDP_GROUP}.post_forward",
+            "_engine.parallel:leaving",
+            "keep recomputation within one unit",
+        ),
+        Patch(
+            f"{_FSDP_GROUP}.unshard",
+            "_engine.parallel:gathering",
+            "tell all-gathers from weight updates",
+        ),
     ),
 )
 

@@ -82,6 +82,8 @@ class Probes:
 
 def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[nn.Module, str]]:
     """Like `named_modules`, which a subclass may override, and which a half-built one lacks."""
+    if hasattr(type(module), "_lowtide_original"):
+        module = module._lowtide_original()
     if id(module) not in seen and "_modules" in getattr(module, "__dict__", ()):
         seen.add(id(module))
         yield module, path

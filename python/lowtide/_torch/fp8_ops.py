@@ -4,6 +4,7 @@ A compiler that can see inside would decode in forward and save the result, whic
 saving. Opaque ops also give a budget something to replay.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -156,31 +157,35 @@ def _is_needed(ctx: Any, index: int) -> Any:
         return True
 
 
-# The last input that was quantized, its state then, and its codes and scales. All are weak.
-_last: tuple[Any, ...] = (lambda: None, None)
+class _Quantized(threading.local):
+    """The last input that was quantized, its state then, and its codes and scales."""
+
+    def __init__(self) -> None:
+        self.last: list[Any] = []
+
+
+_quantized = _Quantized()
 
 
 def _quantize_shared(x: Tensor, rows: Tensor, recipe: str) -> Any:
     """Lets the layers that read one activation, as q, k and v do, save one copy between them.
 
-    The codes are found only while a graph holds them. A write through `.data` changes no version
-    number, so they are brought up to date each time, as the saved input of a plain layer would be.
-    A compiler merges the ops by itself.
+    The codes are held while the input lives, so saved-tensor hooks have no say in what is shared.
+    A write through `.data` changes no version number, so they are brought up to date each time, as
+    the saved input of a plain layer would be. A compiler merges the ops by itself.
     """
-    global _last
     fresh = quantize_op(rows, recipe)
     if torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
         return fresh
     stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
     state = x._version, x.untyped_storage()._cdata, x.shape, recipe, stream
-    source, then, *references = _last
-    shared = [reference() for reference in references]
-    if source() is not x or then != state or any(it is None for it in shared):
-        _last = weakref.ref(x), state, *map(weakref.ref, fresh)
+    last = _quantized.last
+    if not last or last[0]() is not x or last[1] != state:
+        last[:] = weakref.ref(x, lambda _: last.clear()), state, fresh
         return fresh
-    for old, new in zip(shared, fresh, strict=True):
+    for old, new in zip(last[2], fresh, strict=True):
         old.data.copy_(new)
-    return shared
+    return last[2]
 
 
 def linear(

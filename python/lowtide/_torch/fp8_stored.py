@@ -63,12 +63,14 @@ class Codes(nn.Parameter):
                 return first
             if not isinstance(first, cls):
                 return func(*args, **(kwargs or {}))
-            if func in _ARITHMETIC:
+            if _is_arithmetic(func):
                 cls._update(func, args, kwargs or {})
                 return first
             if func is Tensor.copy_ or (func == _SET_DATA and args[1].dtype is not first.dtype):
                 first._take(args[1])
                 return first if func is Tensor.copy_ else None
+            if func == _SET_DATA and not isinstance(args[1], cls) and _are_alike(*args):
+                first._take(args[1].to(first.device))
             if func is Tensor.__setitem__:
                 return (
                     _codes(first[args[1]])._take(args[2])
@@ -78,6 +80,15 @@ class Codes(nn.Parameter):
             result = func(*args, **(kwargs or {}))
             keeps_meaning = func in _COPIES and result is not first and result.dtype is first.dtype
             return _codes(result) if keeps_meaning else result
+
+
+def _is_arithmetic(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__itruediv__" or (name.endswith("_") and not name.endswith(_NOT_ARITHMETIC))
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and not (a.is_meta or b.is_meta)
 
 
 def _codes(tensor: Tensor) -> Codes:
@@ -100,7 +111,11 @@ class _Link:
                 "this FP8 weight has changed since its state dict was taken, and a write to the "
                 "old entry would undo that\nhelp: call state_dict() again"
             )
-        layer._load(self._whole, must_be_exact=not is_load)
+        try:
+            layer._load(self._whole, must_be_exact=not is_load)
+        except RuntimeError:
+            self._whole.copy_(layer._decoded())
+            raise
         self._seen = _checksum(layer._decoded())
 
 
@@ -172,10 +187,11 @@ class StateEntry(Tensor):
 _SET_DATA, _GET_BASE = Tensor.data.__set__, Tensor._base.__get__  # type: ignore[attr-defined,union-attr]
 _COPIES = (
     *(Tensor.data.__get__, Tensor.detach, Tensor.clone, Tensor.to, Tensor.cpu, Tensor.cuda),  # type: ignore[attr-defined]
+    *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.flatten, Tensor.narrow, Tensor.t),
     *(Tensor.__getitem__, torch.clone, torch.detach, torch.empty_like),
 )
 _OPERATIONS = ("add_", "sub_", "mul_", "div_", "lerp_")
-_ARITHMETIC = {getattr(Tensor, it) for it in (*_OPERATIONS, "__itruediv__")}
+_NOT_ARITHMETIC = ("__", "copy_", "set_", "resize_", "detach_", "requires_grad_", "share_memory_")
 _FOREACH_ARITHMETIC = {getattr(torch, f"_foreach_{it}") for it in _OPERATIONS}
 _LOADS = (Tensor.copy_, torch._foreach_copy_)
 
@@ -210,6 +226,14 @@ class ReadOnlyWeight(Tensor):
 
     def tolist(self) -> Any:
         return self.decode().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.decode().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), self.decode().clone())
 
     def requires_grad_(self, mode: bool = True) -> Any:
         self.requires_grad = mode

@@ -6,6 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
+const MOST_NAMESAKES: usize = 32;
+
 #[derive(Default)]
 pub struct KnownModules {
     members: FxHashMap<usize, (Py<PyWeakrefReference>, ModelId, NameId)>,
@@ -25,16 +27,20 @@ impl KnownModules {
         self.roots[model.0 as usize].bind(py).upgrade()
     }
 
-    /// Makes `root` a model. It takes the place of one of its class that is gone, so that a loss
-    /// module made anew in every step is one model.
+    /// Makes `root` a model. Without weights, it takes the place of one of its class that is gone, so
+    /// that a loss module made anew in every step is one model. With them it does after many others.
     pub fn add_model(&mut self, root: &Bound<'_, PyAny>, models: &mut Models) -> PyResult<ModelId> {
         let class = root.get_type().name()?;
         let (class, reference) = (class.to_string_lossy(), PyWeakrefReference::new(root)?.unbind());
-        let is_vacant =
-            |&it: &ModelId| models.class(it) == class && self.root(root.py(), it).is_none();
+        let all = || (0..self.roots.len() as u32).map(ModelId);
+        let has = |name| root.getattr(name).and_then(|it| it.is_truthy()).unwrap_or(false);
+        let namesakes = all().filter(|&it| models.class(it) == class).count();
+        let is_distinct = (has("_parameters") || has("_modules")) && namesakes < MOST_NAMESAKES;
+        let is_vacant = |&it: &ModelId| {
+            !is_distinct && models.class(it) == class && self.root(root.py(), it).is_none()
+        };
         // It was a model before it was put into a wrapper, which has gone since.
         let is_own = |&it: &ModelId| self.root(root.py(), it).is_some_and(|it| it.is(root));
-        let all = || (0..self.roots.len() as u32).map(ModelId);
         let Some(vacant) = all().find(is_own).or_else(|| all().find(is_vacant)) else {
             self.roots.push(reference);
             return Ok(models.add(&class));

@@ -129,7 +129,7 @@ impl Observer {
 
     /// Names the modules and tensors that `holder` has. A part of a model stands for the whole.
     pub fn inspect(&mut self, holder: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = holder.py();
+        let (py, holder) = (holder.py(), &original(holder.clone()));
         let model = match self.modules.find(holder) {
             Some((model, _)) => Some(model),
             None if holder.get_type().is_subclass(self.probes.module_type.bind(py))? => {
@@ -153,13 +153,15 @@ impl Observer {
         }
         for Holding(device, address, kind, model, module, name, tensor) in tensors {
             let Some(device) = Device::parse(&device) else { continue };
-            if self.profile.lacks_owner(device, address) {
+            let away = lowtide_hooks::block_at(address as usize);
+            if away.is_some() || self.profile.lacks_owner(device, address) {
                 let owner = Owner {
                     kind: Kind::ALL.into_iter().find(|it| it.name() == kind),
                     module: self.name(model.map(ModelId), &module.str()?.to_string_lossy()),
                     tensor: self.name(model.map(ModelId), &describe(&name, &tensor)?),
                 };
                 self.profile.own(device, address, owner);
+                away.iter().for_each(|it| self.profile.note_offloaded(device, owner, it.bytes.0));
             }
         }
         Ok(())
@@ -199,5 +201,11 @@ fn describe(name: &Bound<'_, PyAny>, tensor: &Bound<'_, PyAny>) -> PyResult<Stri
 
 fn called<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
     let py = frame.py();
-    frame.getattr(intern!(py, "f_locals")).ok()?.get_item(intern!(py, "self")).ok()
+    frame.getattr(intern!(py, "f_locals")).ok()?.get_item(intern!(py, "self")).ok().map(original)
+}
+
+/// What `lowtide.chunked` returns has the children of the module that it stands in for.
+fn original(module: Bound<'_, PyAny>) -> Bound<'_, PyAny> {
+    let unwrap = module.get_type().getattr(intern!(module.py(), "_lowtide_original"));
+    unwrap.and_then(|it| it.call1((&module,))).unwrap_or(module)
 }

@@ -150,6 +150,9 @@ impl Recording {
 
     /// Writes a page or a picture if the name says so, and otherwise the timeline itself.
     fn save(&self, py: Python<'_>, path: PathBuf, force: bool) -> PyResult<()> {
+        if let Some(obstacle) = Medium::obstacle(&path) {
+            return Err(PyValueError::new_err(obstacle));
+        }
         let contents = py.detach(|| match Medium::of(&path) {
             Some(medium) => medium.render(&self.named()),
             None => Some(to_bytes(&self.timeline)),
@@ -161,7 +164,12 @@ impl Recording {
                 let help = "help: pass force=True to overwrite it";
                 return PyFileExistsError::new_err(format!("{} exists\n{help}", path.display()));
             }
-            let cause = format!("cannot save the {}: {}", self.name, source.kind());
+            let cause = match source.kind() {
+                ErrorKind::NotFound => {
+                    format!("cannot save the {}: its folder is missing", self.name)
+                }
+                kind => format!("cannot save the {}: {kind}", self.name),
+            };
             PyOSError::new_err((source.raw_os_error(), cause, path.into_os_string()))
         })
     }

@@ -7,6 +7,7 @@ const traces = DATA.traces.map((data) => new Trace(data));
 const DRAG_PIXELS = 4;
 let drawPending = false;
 let pressedAt = null;
+let hasChosenGrouping = false;
 
 function redraw() {
   byId("reset").disabled = chart.view[1] - chart.view[0] >= 1;
@@ -51,6 +52,12 @@ function legend(shown) {
   return [...kinds, entry("var(--cached)", "cached (reserved, not active)")];
 }
 
+function hasOneLine(trace) {
+  const allocated = trace.usage.line.map(([, figures]) => figures[1]);
+  const most = allocated.reduce((a, b) => Math.max(a, b), 0);
+  return most > 0.9 * allocated.reduce((a, b) => a + b, 0);
+}
+
 function show(shown, tab) {
   for (const other of byId("tabs").children) other.setAttribute("aria-pressed", other === tab);
   const clocked = shown.every((trace) => trace.duration > 0);
@@ -65,6 +72,11 @@ function show(shown, tab) {
   byId("to-fatal").hidden = shown.every((trace) => trace.fatal_step === null);
   const known = (key) => shown.some((trace) => trace.usage[key].some(([name]) => name));
   for (const option of byId("grouping").options) option.disabled = !known(option.value);
+  // Under a trainer, one line of the user's makes nearly everything.
+  if (!hasChosenGrouping) {
+    const byLibrary = known("module") && known("library") && shown.every(hasOneLine);
+    byId("grouping").value = byLibrary ? "module" : "line";
+  }
   if (byId("grouping").selectedOptions[0].disabled) byId("grouping").value = "kind";
   refresh();
 }
@@ -165,7 +177,10 @@ function start() {
   byId("to-fatal").onclick = () => choose((trace) => trace.fatal_step ?? trace.chosen);
   byId("to-peak").onclick = () => choose((trace) => trace.peak_step);
   byId("to-reserved").onclick = () => choose((trace) => trace.fullest_step);
-  byId("grouping").onchange = refresh;
+  byId("grouping").onchange = () => {
+    hasChosenGrouping = true;
+    refresh();
+  };
   byId("axis").onchange = () => {
     chart.byTime = byId("axis").value === "time";
     zoomOut();

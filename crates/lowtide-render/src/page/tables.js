@@ -4,7 +4,8 @@ const FIRST_ROWS = 10;
 const FIRST_FAILURES = 30;
 const MORE_ROWS = 300;
 const NAMELESS = {
-  module: "(in no module, such as the temporaries of backward)",
+  module: "(in no module, such as the loss and the temporaries of backward)",
+  line: "(no line: made before recording began, or without a call stack)",
   library: "(not in a library)",
 };
 
@@ -72,7 +73,7 @@ function budgetFigures(trace, isNamed) {
   if (!trace.budget) return [];
   const { title, figures } = trace.budget;
   const figure = ([name, text]) =>
-    element("div", "", element("dt", "", name), element("dd", "", text));
+    element("div", name === name.toUpperCase() ? "refused" : "", element("dt", "", name), element("dd", "", text));
   return [
     element("h3", "", isNamed ? `${title} (${trace.file})` : title),
     element("dl", "figures", ...figures.map(figure)),

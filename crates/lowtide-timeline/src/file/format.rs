@@ -264,6 +264,7 @@ impl Ids {
             device: parse_device(&record.device)?,
             settings: record.settings,
             capacity: record.capacity,
+            lacks: None,
             blocks: record
                 .blocks
                 .into_iter()

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::take_likeliest;
 use crate::file::{MAX_EVENTS, MAX_SIZE, Malformed};
 use crate::timeline::{Origin, Timeline};
-use crate::trace::{Action, Block, BlockId, DeviceKind, Kind, Trace};
+use crate::trace::{Action, Block, BlockId, DeviceKind, Kind, Lack, Trace};
 
 /// Parameters, optimizer state, inputs, temporaries, activations, gradients, autograd's own, unknown.
 const KINDS: [Kind; 8] = [
@@ -123,6 +123,7 @@ impl Builder {
         if self.trace.has_history() && !self.has_odd_size {
             self.trace.device.kind = DeviceKind::Cuda;
         }
+        self.trace.lacks = Some(Lack::Reserved);
         let (origin, notes, traces) = (Origin::Profiler, vec![NOTE.into()], vec![self.trace]);
         Ok(Timeline { origin, notes, traces, ..Timeline::default() })
     }

@@ -51,7 +51,7 @@ impl<'a> Spans<'a> {
         let (mut role, mut frames, mut caller) = (Role::Unknown, Vec::new(), None);
         let mut is_forward = false;
         for span in self.open.iter().rev().take(DEEPEST).filter(|span| span.end >= time) {
-            role = role.max(span.role);
+            role = role.called_from(span.role);
             match span.what {
                 What::Op { name, builds_graph } if frames.is_empty() => {
                     (block.op, is_forward) = (name, builds_graph);

@@ -12,7 +12,7 @@ use crate::file::{MAX_SIZE, Malformed};
 use crate::labels::Labels;
 use crate::roles::{self, Role};
 use crate::timeline::{Origin, Timeline};
-use crate::trace::{Action, Block, BlockId, Device, DeviceKind, Trace};
+use crate::trace::{Action, Block, BlockId, Device, DeviceKind, Lack, Trace};
 
 const MEMORY: &str = "[memory]";
 const OUT_OF_MEMORY: &str = "[OutOfMemory]";
@@ -175,8 +175,9 @@ impl Change {
 
 fn trace(device: Device, changes: &[Change], labels: &mut Labels) -> Trace {
     let tensor = labels.name("seen only in the device's total");
+    let lacks = (device.kind == DeviceKind::Cpu).then_some(Lack::OlderBlocks);
     let mut ledger = Ledger {
-        trace: Trace::new(device),
+        trace: Trace { lacks, ..Trace::new(device) },
         template: Block { tensor, ..Block::default() },
         ..Ledger::default()
     };

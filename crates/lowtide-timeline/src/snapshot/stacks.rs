@@ -90,7 +90,7 @@ impl Stacks {
                 self.by_frame.insert(dict, frame);
                 frame
             });
-            facts.role = facts.role.max(frame.role);
+            facts.role = facts.role.called_from(frame.role);
             // The outermost op below the first Python frame is the one that was called.
             if let Some(op) = frame.op.filter(|_| kept.is_empty()) {
                 facts.op = op;
