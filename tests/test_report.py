@@ -208,6 +208,12 @@ def test_what_a_checkpoint_makes_again_is_activations(tmp_path):
     assert kinds == {"gradients": "2.0", "activations": "60.0"}
 
 
+def test_frames_of_shared_libraries_are_not_lines(tmp_path):
+    stack = [("/lib/libc10.so", "malloc"), ("/lib/libc.so.6", "start"), ("train.py", "main")]
+    path = Recording().reserve(0, 100).alloc(0, 10, stack).save(tmp_path / "a")
+    assert held_by(path, "source line") == {"train.py:7 (main)": "10.0"}
+
+
 def test_a_size_as_nvidia_smi_prints_it_gets_a_hint(step):
     done = lowtide("fits", step, "--capacity", "24576")
     assert done.returncode == 2 and "write 24576MiB" in done.stderr

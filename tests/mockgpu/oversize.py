@@ -53,6 +53,7 @@ def test_a_refusal_spares_what_a_node_has_asked_for_and_a_profile_tells_what_lef
     away = sum(all(not 0 <= it.data_ptr() - at < size for at, size in segments) for it in states)
     shown = " ".join(str(profile).split())
     assert f"offloaded optimizer state {16 * away}.0 MiB in {away} tensors" in shown
+    assert "The step recovered each time" in shown
 
 
 def test_weights_make_way_for_logits_that_fragments_keep_out():

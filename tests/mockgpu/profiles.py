@@ -68,7 +68,7 @@ def test_a_refusal_that_a_budget_survives_is_not_the_end():
     with lowtide.profile() as profile:
         peaks_of(training(Encoder, steps=1, around=lambda: budget))
     assert torch.cuda.memory_stats()["num_ooms"] > before
-    assert "granted on a later try" in " ".join(str(profile).split())
+    assert "The step recovered each time" in " ".join(str(profile).split())
 
 
 def test_a_trace_of_pytorchs_profiler_has_the_allocators_own_peaks(tmp_path):

@@ -17,7 +17,8 @@ const HOST: Device = Device { kind: DeviceKind::Cpu, index: 0 };
 
 /// The timeline of `profile`, in which each trace of `history` stands in for the profile's own if
 /// it has the same peaks.
-pub fn refine(profile: &Profile, history: &Timeline) -> Timeline {
+/// The run `has_raised` if an exception has ended it.
+pub fn refine(profile: &Profile, history: &Timeline, has_raised: bool) -> Timeline {
     let mut timeline = profile.timeline();
     for (ledger, trace) in profile.ledgers.iter().zip(&mut timeline.traces) {
         let Some(detailed) = history.traces.iter().find(|it| it.device == ledger.device) else {
@@ -40,6 +41,9 @@ pub fn refine(profile: &Profile, history: &Timeline) -> Timeline {
             timeline.notes.push(note + " It reaches the same peaks as the whole.");
         }
         *trace = labelled(detailed, ledger, &mut timeline.labels);
+    }
+    for trace in &mut timeline.traces {
+        trace.is_recovered = !has_raised && profile.has_finished_steps(trace.device);
     }
     // Beside an accelerator, the host often has nothing but a few scalars.
     if timeline.traces.len() > 1 {

@@ -211,6 +211,11 @@ impl Profile {
         }
     }
 
+    /// Whether steps ran under a budget on `device`, and none failed.
+    pub(crate) fn has_finished_steps(&self, device: Device) -> bool {
+        self.tallies.get(&device).is_some_and(Tally::have_all_finished)
+    }
+
     /// The tensor that `owner` names has its `bytes` in host memory or on disk.
     pub fn note_offloaded(&mut self, device: Device, owner: Owner, bytes: u64) {
         self.offloaded.insert((device, owner.kind.unwrap_or(Kind::Other), owner.tensor), bytes);

@@ -16,7 +16,7 @@ const INFERRED: &str = "The file does not say what a block holds: kinds and phas
     from call stacks and lifetimes.";
 
 const OVER_LIMIT: &str = "The peak is above the budget's limit. Loading and evaluation are not \
-    limited, and an optimizer's step is only where its tensors can be offloaded.";
+    limited. An optimizer's step is limited only if its tensors can be offloaded.";
 
 const PARTIAL: &str = "leaves out the tensors that were made before it began";
 
@@ -215,7 +215,7 @@ fn out_of_memory(trace: &Trace, labels: &Labels) -> Option<String> {
         "It ran out of memory{times} when it asked for {}{}.{}{}",
         Bytes(block.requested),
         place(block, labels),
-        if last.is_survived { " Each such request was granted on a later try." } else { "" },
+        if last.is_survived { " The step recovered each time." } else { "" },
         capacity.unwrap_or_default()
     ))
 }

@@ -111,10 +111,15 @@ impl Tally {
         self.steps
     }
 
+    /// Whether none of them ended in an exception.
+    pub fn have_all_finished(&self) -> bool {
+        self.failed == 0
+    }
+
     /// The levels of the device's memory that a chart should mark. An extra limit is not one.
     pub fn marks(&self) -> Vec<(String, u64)> {
         let total = self.highest.iter().filter(|step| step.kind == LimitKind::Total);
-        let plain_peak = (self.failed == 0).then_some(self.plain_peak);
+        let plain_peak = self.have_all_finished().then_some(self.plain_peak);
         let marks = total.flat_map(|it| [("limit", it.limit), ("plain peak", plain_peak)]);
         marks.filter_map(|(name, bytes)| Some((name.into(), bytes?.0))).collect()
     }

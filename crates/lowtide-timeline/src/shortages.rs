@@ -16,7 +16,7 @@ pub struct Shortage {
     pub event: usize,
     /// What was asked for.
     pub block: BlockId,
-    /// Whether the same code asked again and got it, as when a budget frees more and goes on.
+    /// Whether the step went on, as when a budget frees more and asks again.
     pub is_survived: bool,
 }
 
@@ -43,12 +43,13 @@ pub fn shortages(trace: &Trace) -> Vec<Shortage> {
         let ends = before.iter().rev().take(RETRY_WITHIN).map(|it| ends[it.1.0 as usize]);
         let newest: Vec<_> = ends.filter(|&end| end > event).take(NEWEST).collect();
         let has_unwound = |at| newest.len() > 1 && newest.iter().all(|&end| end < at);
-        Shortage { event, block, is_survived: retry.is_some_and(|it| !has_unwound(it.0)) }
+        let is_survived = trace.is_recovered || retry.is_some_and(|it| !has_unwound(it.0));
+        Shortage { event, block, is_survived }
     };
     refusals.into_iter().map(judge).collect()
 }
 
-/// The last refused request that was never granted.
+/// The last refused request that was not survived.
 pub fn fatal_shortage(trace: &Trace) -> Option<Shortage> {
     shortages(trace).into_iter().rfind(|shortage| !shortage.is_survived)
 }

@@ -222,6 +222,8 @@ pub struct Trace {
     pub events: Vec<Event>,
     /// The first `opening` events only set up what was there before recording began.
     pub opening: usize,
+    /// Budgets finished every step, so they have got past whatever requests failed.
+    pub is_recovered: bool,
     /// What its source does not record. lowtide's own files record everything.
     pub lacks: Option<Lack>,
 }

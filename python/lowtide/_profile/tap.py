@@ -61,13 +61,13 @@ class Tap:
         """The history so far, which `error` has ended."""
         self._name_all()
         notes = list(self._notes)
-        if error is not None and not isinstance(error, SystemExit):
+        if has_raised := error is not None and not isinstance(error, SystemExit):
             cause = next(iter(str(error).splitlines()), "")
             notes.append(
                 f"The run ended with {type(error).__name__}: {textwrap.shorten(cause, 300)}"
             )
         snapshot = pickle.dumps(torch.cuda.memory._snapshot()) if self._owns_history else None
-        return self._profiler.recording(snapshot, notes)
+        return self._profiler.recording(snapshot, notes, has_raised)
 
     def close(self) -> None:
         self._undo.close()

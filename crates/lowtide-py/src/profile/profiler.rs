@@ -196,11 +196,12 @@ impl Profiler {
         py: Python<'_>,
         snapshot: Option<&[u8]>,
         notes: Vec<String>,
+        has_raised: bool,
     ) -> PyResult<Recording> {
         let history = snapshot.and_then(|bytes| from_bytes(bytes).ok());
         let timeline = self.with(py, |observer| {
             observer.claim(py, 0, false, NameId::default())?;
-            Ok(refine(&observer.profile, &history.unwrap_or_default()))
+            Ok(refine(&observer.profile, &history.unwrap_or_default(), has_raised))
         })?;
         let mut timeline = timeline.unwrap_or_default();
         timeline.notes.extend(notes);

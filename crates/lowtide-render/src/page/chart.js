@@ -250,7 +250,8 @@ class Chart {
     pen.fillStyle = this.traces.length === 1 ? this.colour("alarm") : trace.colour;
     refusals.forEach((x) => pen.fillRect(x, MARGIN.top, 1, this.bottom - MARGIN.top));
     const last = [...refusals].findLast((x) => x <= MARGIN.left + this.width);
-    if (last >= MARGIN.left) {
+    // In an overlay, the labels would run into each other.
+    if (last >= MARGIN.left && this.traces.length === 1) {
       const align = last > MARGIN.left + 100 ? "right" : "left";
       this.label("out of memory", last, MARGIN.top - 5, align, "alarm");
     }

@@ -90,7 +90,7 @@ function failurePlace(trace, failure) {
 function chosenFailure(trace) {
   const failure = trace.failures.find(({ step }) => step === trace.chosen);
   if (!failure) return [];
-  const outcome = failure.is_survived ? "was granted on a later try" : "was not granted";
+  const outcome = failure.is_survived ? "failed, and the step recovered" : "was not granted";
   const text = `Out of memory: a request for ${bytes(failure.size)} ${outcome}.`;
   const place = Object.assign(failurePlace(trace, failure), { open: true });
   return [element("div", "refused", element("p", "", text), place)];
@@ -110,7 +110,7 @@ function failureTable(trace, goTo) {
     const sizes = [size, trace.active[step], trace.reserved[step]].map(bytes);
     return [...sizes, button, is_survived ? "yes" : "no", failurePlace(trace, failure)];
   };
-  const titles = ["asked for", "active", "reserved", "what was live", "granted later", "where"];
+  const titles = ["asked for", "active", "reserved", "what was live", "recovered", "where"];
   const shown = Math.max(trace.failuresShown, FIRST_FAILURES);
   return [
     element("h3", "", `Failed requests: ${trace.failures.length.toLocaleString("en")}`),

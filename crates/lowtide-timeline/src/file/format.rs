@@ -51,6 +51,8 @@ struct TraceRecord {
     device: String,
     settings: String,
     capacity: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    recovered: bool,
     opening: usize,
     #[serde(deserialize_with = "capped")]
     blocks: Vec<BlockRow>,
@@ -167,6 +169,7 @@ fn record(trace: &Trace) -> TraceRecord {
         device: trace.device.to_string(),
         settings: trace.settings.clone(),
         capacity: trace.capacity,
+        recovered: trace.is_recovered,
         opening: trace.opening,
         blocks: trace.blocks.iter().map(block).collect(),
         segments: trace.segments.iter().map(segment).collect(),
@@ -264,6 +267,7 @@ impl Ids {
             device: parse_device(&record.device)?,
             settings: record.settings,
             capacity: record.capacity,
+            is_recovered: record.recovered,
             lacks: None,
             blocks: record
                 .blocks

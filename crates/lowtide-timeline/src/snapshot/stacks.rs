@@ -129,7 +129,10 @@ fn is_native(file: &str, line: u32) -> bool {
     let ending = file.rsplit_once('.').map_or("", |(_, ending)| ending);
     let source =
         matches!(ending, "c" | "cc" | "cpp" | "cxx" | "cu" | "cuh" | "h" | "hpp" | "S" | "tcc");
-    ending != "py" && (line == 0 || source || matches!(file, "" | "??"))
+    // In a binary, the line is an offset.
+    let name = file.rsplit('/').next().unwrap_or(file);
+    let binary = ending == "so" || name.contains(".so.") || file.contains("/bin/python");
+    ending != "py" && (line == 0 || source || binary || matches!(file, "" | "??"))
 }
 
 /// `mm` from `at::_ops::mm::call(...)`, and `MmBackward0` from that node's `apply`.
