@@ -86,7 +86,8 @@ bench: $(VENV)/built $(VENV)/tools
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing PyTorch and transformers, which takes some minutes the first time."
-	$(call install,$(VENV)) 'maturin>=1.9.4,<2' 'torch>=2.11,<2.17' 'transformers>=5'
+	$(call install,$(VENV)) 'maturin>=1.9.4,<2' 'patchelf; sys_platform == "linux"' \
+		'torch>=2.11,<2.17' 'transformers>=5'
 	touch $@
 
 $(VENV)/tools: $(VENV)/base requirements-dev.txt
@@ -94,7 +95,7 @@ $(VENV)/tools: $(VENV)/base requirements-dev.txt
 	touch $@
 
 $(VENV)/built: $(VENV)/base $(SOURCES)
-	PIP_QUIET=1 $(BIN)/maturin develop --release
+	PATH="$(VIRTUAL_ENV)/bin:$$PATH" PIP_QUIET=1 $(BIN)/maturin develop --release
 	touch $@
 
 $(OLDEST)/base:

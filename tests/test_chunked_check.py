@@ -145,6 +145,8 @@ INDEPENDENT = {
     "a lazy layer": lambda: nn.LazyLinear(4),
     "a gradient": lambda: forces,
     "a layer that starts at zero": lambda: nn.Linear(8, 8).apply(lambda it: it.weight.data.zero_()),
+    "noise for each row": lambda: lambda x: torch.stack([it + torch.randn_like(it) for it in x]),
+    "a random slope": nn.RReLU,
     "drawing until accepted": lambda: lambda x: torch.distributions.VonMises(x, 1.0).sample(),
 }
 
@@ -201,6 +203,17 @@ def test_batch_norm_is_named_as_soon_as_it_trains(grad):
         chunked(x), net.train(), chunked(x[:SIZE])
         with pytest.raises(ValueError, match=r"batch norm 1 \(BatchNorm1d\).* chunks of x"):
             chunked(x)
+
+
+def test_a_gate_whose_data_is_assigned_stays_closed():
+    class Masked(Gated):
+        def forward(self, x):
+            self.gate.data = self.gate * 1
+            return x + self.gate
+
+    model = Masked(0.0)
+    lowtide.chunked(model, SIZE)(torch.randn(ROWS, 8))
+    assert not model.gate.any()
 
 
 def test_a_loss_that_a_module_keeps_is_refused():

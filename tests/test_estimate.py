@@ -1,5 +1,6 @@
 """`lowtide.estimate`, with no GPU. `mockgpu/profiles.py` checks its figures."""
 
+import contextlib
 import json
 import queue
 import subprocess
@@ -186,6 +187,29 @@ def test_a_model_that_is_larger_than_the_card_fits_with_host_memory(host, fits):
         # Weights, gradients and state come to 3 GiB.
         assert 2.5 * 2**30 < result.host_bytes < 3 * 2**30 and result.slowdown > 1
         assert "GiB in host memory" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("way", "fits"),
+    [("plain", True), ("pointer", None), ("graph", None), ("outside", None), ("compiled", None)],
+)
+def test_a_loss_counts_as_tiled_only_where_a_budget_would_tile_it(way, fits):
+    def train(device):
+        with device:
+            head, x = torch.nn.Linear(64, 32768), torch.ones(2048, 64)
+            labels = torch.zeros(2048, dtype=torch.long)
+        with contextlib.ExitStack() as block:
+            block.enter_context(lowtide.Budget(host=0))
+            logits = (torch.compile(head) if way == "compiled" else head)(x)
+            if way == "pointer":
+                logits.data_ptr()
+            loss = torch.nn.functional.cross_entropy(logits, labels)
+            if way == "outside":
+                block.close()
+            torch.autograd.grad(loss, head.weight, create_graph=way == "graph")
+
+    # The logits take 256 MiB.
+    assert estimate(train, capacity="512MiB").fits is fits
 
 
 @torch.library.custom_op("test_estimate::attend", mutates_args=())

@@ -255,6 +255,15 @@ def test_arithmetic_that_would_change_the_codes_is_refused_before_it_does():
     assert torch.equal(copy.deepcopy(model[0].weight), before)
 
 
+def test_an_offloader_may_swap_the_codes_for_a_placeholder():
+    _, model = stored()
+    before, codes = model[0].weight.clone(), model[0].weight_codes
+    saved = torch.tensor(codes.tolist(), dtype=codes.dtype)
+    codes.data = torch.zeros_like(codes.data)
+    codes.data = saved
+    assert torch.equal(model[0].weight, before)
+
+
 def test_an_old_state_dict_does_not_undo_a_later_write():
     _, model = stored()
     old, new = (model.state_dict()["0.weight"] for _ in range(2))

@@ -3,12 +3,15 @@
 import importlib
 import os
 import sys
+import warnings
 
 from lowtide import _native
 
 
 def main() -> int:
     command, options = _native.parse_command_line(sys.argv[1:])
+    # PyTorch warns of this on import, and lowtide does not need it.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     try:
         return int(importlib.import_module(f"lowtide._{command}").run(**options))
     except KeyboardInterrupt:

@@ -141,7 +141,7 @@ pub enum ProbeError {
         "the function keeps state from call to call: {name} changed by {percent:.2}% when a batch \
          was run in two parts, so chunks of {arguments} would not give the whole batch's result, \
          whatever split= names\nhelp: return what the state is made from, and update it once after \
-         the call; check=False accepts an update for each chunk"
+         the call; check=False accepts an update for each chunk, which does no harm to a spectral norm"
     )]
     HasState {
         /// An output, a buffer or a loss that a module keeps.

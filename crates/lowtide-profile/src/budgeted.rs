@@ -31,6 +31,14 @@ pub struct Way<'a> {
     pub tiles: bool,
 }
 
+/// What the steps have to fit.
+pub struct Card<'a> {
+    pub capacity: Bytes,
+    pub settings: &'a Settings,
+    /// The largest request outside a budget, for which nothing is freed if fragments keep it out.
+    pub unmanaged: Bytes,
+}
+
 /// How the steps would fit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Budgeted {
@@ -89,13 +97,16 @@ impl Budgeted {
     pub fn new(
         ways: &[Way<'_>],
         trace: &Trace,
-        (capacity, settings): (Bytes, &Settings),
+        Card { capacity, settings, unmanaged }: Card<'_>,
         terms: BudgetTerms,
     ) -> Result<Option<Budgeted>, PlanError> {
         // Reserved memory runs above active memory.
         let room = (capacity - capacity / 9).min(terms.limit.unwrap_or(Bytes::MAX));
         if let Some(way) = ways.iter().find(|way| way.floor <= room) {
-            return Budgeted::recomputing(way, room);
+            let needs_expandable = !settings.expandable && way.floor + unmanaged > capacity;
+            return Ok(
+                Budgeted::recomputing(way, room)?.map(|it| Budgeted { needs_expandable, ..it })
+            );
         }
         let within = |room| Budgeted::offloading(ways.last()?, trace, room, terms);
         // Weights that leave make holes, which only expandable segments can join.

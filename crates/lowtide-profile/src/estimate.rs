@@ -6,7 +6,7 @@ use lowtide_text::Bytes;
 use lowtide_timeline::cuda::{Settings, lay_out};
 use lowtide_timeline::{Origin, Timeline, Trace, Verdict, fits};
 
-use crate::budgeted::{BudgetTerms, Budgeted, Way};
+use crate::budgeted::{BudgetTerms, Budgeted, Card, Way};
 use crate::emulate::{EMULATED, Emulator};
 use crate::profile::Profile;
 
@@ -21,8 +21,8 @@ pub struct Circumstances {
     pub budget: Option<BudgetTerms>,
     /// lowtide would have recomputed something, under a budget or not.
     pub recomputes: bool,
-    /// Some of it is compiled, and ran eagerly here.
-    pub compiles: bool,
+    /// Sentences about why a budget may save less than was counted.
+    pub budget_doubts: Vec<String>,
 }
 
 /// Emulated steps, run through the model of the CUDA allocator.
@@ -66,11 +66,7 @@ impl Estimate {
         let limit = code.budget.and_then(|it| it.limit).map(|it| it.0);
         let is_over = !verdict.fits || limit.is_some_and(|it| it < verdict.peaks.active);
         let mut doubts = [emulator.doubts(), code.doubts].concat();
-        doubts.extend((code.compiles && code.recomputes && is_over).then(|| {
-            "Compiled code ran eagerly here, but a budget recomputes a compiled graph whole or not \
-             at all, and tiles nothing in it."
-                .to_owned()
-        }));
+        doubts.extend(code.budget_doubts.into_iter().filter(|_| code.recomputes && is_over));
         let plain = "lowtide's budgets and checkpoints drop nothing here: these are plain steps.";
         timeline.notes.extend([emulator.caveats(), code.assumptions, doubts.clone()].concat());
         timeline.notes.extend(code.recomputes.then(|| plain.to_owned()));
@@ -82,7 +78,14 @@ impl Estimate {
         }
         let floor = ways.iter().map(|way| way.floor.0).min().unwrap_or_default();
         let budgeted = match code.budget.filter(|_| is_over && doubts.is_empty()) {
-            Some(terms) => Budgeted::new(&ways, &requests, (Bytes(capacity), settings), terms)?,
+            Some(terms) => {
+                let card = Card {
+                    capacity: Bytes(capacity),
+                    settings,
+                    unmanaged: Bytes(emulator.largest_unmanaged()),
+                };
+                Budgeted::new(&ways, &requests, card, terms)?
+            }
             None => None,
         };
         Ok(Estimate {

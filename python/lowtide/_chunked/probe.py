@@ -56,10 +56,17 @@ class Probe:
             found = runs.compare_rows(None, is_same)
             # Noise differs between batches of two sizes, and a gate at zero hides what it mixes.
             if (gates := _gates_of(runs.snapshot)) or found.draws:
-                found = runs.compare_rows(gates, is_same)
+                # The function may not accept such values.
+                with contextlib.suppress(_RejectedError):
+                    found = runs.compare_rows(gates, is_same)
             if found.has_state:
-                runs.compare_parts(found)
+                with contextlib.suppress(_RejectedError):
+                    runs.compare_parts(found)
         self._modules = [weakref.ref(it) for it in runs.snapshot.modules.values()]
+
+
+class _RejectedError(Exception):
+    """The function has raised on fixed numbers or opened gates."""
 
 
 class _Found(NamedTuple):
@@ -136,7 +143,7 @@ class _Runs:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise self._call.failure() from error
+            raise (self._call.failure() if gates is None else _RejectedError) from error
 
     def _attempt(self, trial: Trial, batches: tuple[list[int], ...]) -> _Tried:
         losses = _losses_in(self.snapshot)

@@ -6,9 +6,13 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
+import torch
 from torch import nn
+
+from lowtide._compat import C
+from lowtide._torch import modes
 
 # From a module to its hooks, to a hook, to the object that it belongs to, to a list there.
 _DEPTH = 6
@@ -26,6 +30,8 @@ class Snapshot:
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._cells: list[tuple[types.CellType, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        # Each weight and buffer, and an alias of its data. Assigning to `.data` is no op.
+        self._data: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.modules: dict[int, nn.Module] = {}
 
     def add(self, value: Any, depth: int = _DEPTH) -> None:
@@ -51,10 +57,17 @@ class Snapshot:
         elif isinstance(value, nn.Module) or _is_users(type(value)):
             if isinstance(value, nn.Module):
                 self.modules[id(value)] = value
+                self._note_data(value)
                 yield from (type(value).forward, *value._modules.values())
             attributes = getattr(value, "__dict__", {})
             self._containers.setdefault(id(attributes), (attributes, _contents(attributes)))
             yield from list(attributes.values())
+
+    def _note_data(self, module: nn.Module) -> None:
+        with modes.unseen():
+            for tensor in (*module._parameters.values(), *module._buffers.values()):
+                if type(tensor) in (torch.Tensor, nn.Parameter) and _is_dense(tensor):
+                    self._data.setdefault(id(tensor), (tensor, tensor.data))
 
     def _note_variables(self, function: types.FunctionType) -> Iterator[Any]:
         if not _is_users(function):
@@ -82,7 +95,15 @@ class Snapshot:
         for variables, name, then in reversed(self._globals):
             has_changed |= variables.get(name) is not then
             variables[name] = then
+        with modes.unseen():
+            for tensor, data in self._data.values():
+                if tensor.untyped_storage() is not data.untyped_storage():
+                    has_changed, tensor.data = True, data
         return has_changed
+
+
+def _is_dense(tensor: Any) -> TypeGuard[torch.Tensor]:
+    return tensor.layout is torch.strided and C._has_storage(tensor)
 
 
 def _is_users(definition: Any) -> bool:

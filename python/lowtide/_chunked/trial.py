@@ -22,6 +22,9 @@ aten = torch.ops.aten
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 # After these, a row's place in a product depends on the other rows.
 _ROUTING = ("sort", "topk", "grouped")
+# How many random numbers these take for a row depends on its values.
+_SAMPLING = ("rrelu", "poisson", "dirichlet", "standard_gamma", "binomial")
+_OPEN_GATE = (-0.6, -0.4, 0.4, -0.1, 0.2, 0.7, -0.3)
 _PRODUCTS = ("mm", "conv", "rnn", "attention")
 _FP8_EPSILON = torch.finfo(torch.float8_e4m3fn).eps
 # Its multiples spread evenly over the unit interval, so a loop that draws again and again ends.
@@ -129,12 +132,13 @@ class Trial(modes.Mode):
     def _opened(self, weight: torch.Tensor) -> torch.Tensor:
         if id(weight) not in (self._gates or ()):
             return weight
-        pattern = torch.arange(weight.numel(), device=weight.device).square_().remainder_(7) - 2.5
-        fan_in = weight.shape[1:].numel()
-        return torch.empty_like(weight).copy_(pattern.view(weight.shape) / (4 * math.sqrt(fan_in)))
+        # A vector may be a scale, which has to be positive.
+        period = torch.tensor(_OPEN_GATE if weight.dim() > 1 else list(map(abs, _OPEN_GATE)))
+        period = (period / math.sqrt(weight.shape[1:].numel())).to(weight)
+        return period.repeat(weight.numel() // len(period) + 1)[: weight.numel()].view(weight.shape)
 
     def _note_rounding(self, name: str, result: torch.Tensor) -> None:
-        self.routes |= any(word in name for word in _ROUTING)
+        self.routes |= any(word in name for word in _ROUTING + _SAMPLING)
         if "fp8" in name:
             self.epsilon = _FP8_EPSILON
         elif result.is_floating_point() or result.is_complex():
@@ -166,6 +170,7 @@ class Trial(modes.Mode):
             if self._gates is not None and tensor.is_floating_point():
                 self._draws_fixed += 1
                 tensor.fill_(self._draws_fixed * _GOLDEN_RATIO % 1)
+                self.drawn.append(None)
             else:
                 self.drawn.append(tensor.shape)
         return result

@@ -309,6 +309,7 @@ ESTIMATE = Feature(
         Patch("lowtide:Budget._begin", "_estimate.pretence:noting_limit", "read a budget's limit"),
         _for_a_mode(),
         Patch(_AFTER_UPDATE, "_estimate.pretence:naming_state", "name optimizer state"),
+        Patch("Tensor.data_ptr", "_estimate.pretence:exposing", "see what a budget would keep"),
         Patch("Tensor.__format__", "_estimate.pretence:formatting", "print a loss with no value"),
         Patch(
             "__future__.get_swap_module_params_on_conversion",

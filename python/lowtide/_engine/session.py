@@ -114,6 +114,12 @@ class Recorder(_native.Recorder, modes.Mode):
 _threads = threading.local()
 
 
+def is_in_block() -> bool:
+    """Unlike `recorder`, it never runs the self-test, so it may be asked inside an op."""
+    current: Recorder | None = getattr(_threads, "recorder", None)
+    return current is not None and not current.is_broken and current.in_block
+
+
 def recorder() -> Recorder | None:
     """This thread's recorder, or `None` if lowtide is off."""
     if is_disabled() or not _is_supported():

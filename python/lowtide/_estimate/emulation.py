@@ -12,6 +12,7 @@ import torch.fx.experimental._config
 
 from lowtide import _native
 from lowtide._compat import C, fallback, interrupts, patches, table
+from lowtide._engine import session
 from lowtide._estimate import kernels, threads, trainers
 from lowtide._profile import probes
 from lowtide._torch import bindings, modes
@@ -62,13 +63,7 @@ class _Emulation(modes.Mode):
             self._emulator.doubt(
                 "Without cuDNN, a convolution unfolds its input, which is not counted."
             )
-        is_keeping = may_tile = False
-        if recorder := modes.hooked_recorder():
-            self._emulator.note_recomputing()
-            is_keeping, may_tile = recorder.scope()
-        node = C._current_autograd_node()
-        is_kept = is_keeping or not C._is_fwd_grad_enabled()
-        place = (None if node is None else node._sequence_nr(), is_kept, may_tile)
+        place = self._place()
         with C.DisableTorchFunction():
             is_counted = self._emulator.op(func, args, kwargs, result, place)
         if is_counted and threading.get_ident() != self.thread:
@@ -79,6 +74,19 @@ class _Emulation(modes.Mode):
                 "may overlap in a real run."
             )
         return result
+
+    def _place(self) -> tuple[int | None, bool, bool, bool]:
+        """Mirrors `Place` in the `lowtide-py` crate."""
+        is_keeping = may_tile = False
+        if hooked := modes.hooked_recorder():
+            self._emulator.note_recomputing()
+            is_keeping, may_tile = hooked.scope()
+        is_managed = session.is_in_block()
+        is_kept = is_keeping or not C._is_fwd_grad_enabled()
+        if (node := C._current_autograd_node()) is None:
+            return None, is_managed, is_kept, may_tile
+        # A backward that builds a graph makes its logits whole.
+        return node._sequence_nr(), is_managed, is_kept, is_managed and not torch.is_grad_enabled()
 
     def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an op that brings values to the host, which are taken to be zeros."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from lowtide._compat import C, patches
+from lowtide._compat import C, may_hook, patches
 from lowtide._estimate.kernels import Kernels, current
 
 Function = Callable[..., Any]
@@ -82,13 +82,18 @@ def ending_backward(kernels: Kernels, real: Function, *args: Any, **kwargs: Any)
 @_wrapper
 def noting_limit(kernels: Kernels, real: Function, budget: Any, *args: Any, **kwargs: Any) -> Any:
     kernels.emulator.note_budget(budget._state)
+    if not may_hook():
+        kernels.emulator.doubt_budget("LOWTIDE_NO_HOOK turns tiling and most offloading off.")
     return real(budget, *args, **kwargs)
 
 
 @_wrapper
 def noting_compiled(kernels: Kernels, real: Function, callback: Any) -> Any:
     if callback and kernels.is_involved:
-        kernels.emulator.note_compiled()
+        kernels.emulator.doubt_budget(
+            "Compiled code ran eagerly here, but a budget recomputes a compiled graph whole or not "
+            "at all, and tiles nothing in it."
+        )
     return real(callback)
 
 
@@ -96,6 +101,13 @@ def noting_compiled(kernels: Kernels, real: Function, callback: Any) -> Any:
 def holding(kernels: Kernels, real: Function, *args: Any, **kwargs: Any) -> Any:
     kernels.emulator.hold(result := real(*args, **kwargs))
     return result
+
+
+@_wrapper
+def exposing(kernels: Kernels, real: Function, tensor: torch.Tensor) -> Any:
+    with C.DisableTorchFunction():
+        kernels.emulator.hold(tensor)
+    return real(tensor)
 
 
 @_wrapper

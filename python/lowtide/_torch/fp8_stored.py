@@ -21,9 +21,13 @@ class Codes(nn.Parameter):
     equal weights is to change nothing, and any other has no meaning.
     """
 
+    # It has no values yet, as while an offloader has the real ones elsewhere.
+    _is_blank = False
+
     def _take(self, other: Any) -> None:
-        if isinstance(other, Codes) or self.is_meta:
+        if isinstance(other, Codes) or self.is_meta or self._is_blank:
             self.copy_(other)
+            self._is_blank = False
             return
         now = self.float()
         if not torch.allclose(torch.as_tensor(other).to(now), now, rtol=1e-5, atol=1e-4):
@@ -69,8 +73,14 @@ class Codes(nn.Parameter):
             if func is Tensor.copy_ or (func == _SET_DATA and args[1].dtype is not first.dtype):
                 first._take(args[1])
                 return first if func is Tensor.copy_ else None
-            if func == _SET_DATA and not isinstance(args[1], cls) and _are_alike(*args):
-                first._take(args[1].to(first.device))
+            if func == _SET_DATA:
+                if not (isinstance(args[1], cls) or first._is_blank) and _are_alike(*args):
+                    first._take(args[1].to(first.device))
+                first._is_blank = getattr(args[1], "_is_blank", False)
+            if func in (torch.empty_like, torch.zeros_like) and "dtype" not in (kwargs or {}):
+                blank = _codes(func(*args, **(kwargs or {})))
+                blank._is_blank = True
+                return blank
             if func is Tensor.__setitem__:
                 return (
                     _codes(first[args[1]])._take(args[2])
@@ -188,7 +198,7 @@ _SET_DATA, _GET_BASE = Tensor.data.__set__, Tensor._base.__get__  # type: ignore
 _COPIES = (
     *(Tensor.data.__get__, Tensor.detach, Tensor.clone, Tensor.to, Tensor.cpu, Tensor.cuda),  # type: ignore[attr-defined]
     *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.flatten, Tensor.narrow, Tensor.t),
-    *(Tensor.__getitem__, torch.clone, torch.detach, torch.empty_like),
+    *(Tensor.__getitem__, torch.clone, torch.detach),
 )
 _OPERATIONS = ("add_", "sub_", "mul_", "div_", "lerp_")
 _NOT_ARITHMETIC = ("__", "copy_", "set_", "resize_", "detach_", "requires_grad_", "share_memory_")

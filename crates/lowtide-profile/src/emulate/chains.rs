@@ -24,6 +24,7 @@ const MULTIPROCESSORS: u64 = 188;
 struct Deferred {
     bytes: u64,
     width: u64,
+    is_gradient: bool,
     products: Vec<Arc<Counted>>,
 }
 
@@ -61,6 +62,16 @@ impl Chains {
     /// What is in use, where the plain step has these `bytes`.
     pub fn in_use(&self, bytes: u64) -> u64 {
         (bytes + self.products.get().0).saturating_sub(self.deferred_bytes)
+    }
+
+    /// Something reads this storage around the dispatcher.
+    pub fn make_whole(&mut self, key: u64) {
+        self.is_broken |= self.defers(key);
+    }
+
+    /// A gradient that outlives its backward is whole.
+    pub fn end_backward(&mut self) {
+        self.is_broken |= self.deferred.values().any(|it| it.is_gradient);
     }
 
     pub fn release(&mut self, key: u64) {
@@ -114,7 +125,8 @@ impl Chains {
             }
             _ => return None,
         };
-        let deferred = Deferred { bytes: rounded(result.bytes), width, products };
+        let deferred =
+            Deferred { bytes: rounded(result.bytes), width, is_gradient: is_backward, products };
         Some(Lifted { deferred: Some(deferred), tiles: 0 })
     }
 
@@ -166,7 +178,8 @@ impl Chains {
 
         let is_wide = rows_of(result).is_some_and(|it| it.1 >= width / 8);
         let products = self.products_of(own().map(|it| it.1))?;
-        let deferred = Deferred { bytes: rounded(result.bytes), width, products };
+        let is_gradient = call.node.is_some();
+        let deferred = Deferred { bytes: rounded(result.bytes), width, is_gradient, products };
         let stays = is_wide && call.outputs.len() == 1 && !matches!(op, RowOp::Product(_));
         let rows = first.bytes / operand.shape.item_bytes / width;
         Some(Lifted {

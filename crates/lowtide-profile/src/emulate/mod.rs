@@ -56,6 +56,8 @@ pub struct Call<'a> {
     pub node: Option<u64>,
     /// It runs in a custom Function or in `keep()`, so a budget would keep its results.
     pub is_kept: bool,
+    /// It runs in a budget's step.
+    pub is_managed: bool,
     /// It runs where a budget may tile it.
     pub may_tile: bool,
 }
@@ -88,6 +90,7 @@ pub struct Emulator {
     chains: Chains,
     /// The same steps, with their logits tiled.
     tiled_flow: Flow,
+    largest_unmanaged: u64,
     unknowns: BTreeSet<Unknown>,
     /// The code has read integers, and was told that they are 0.
     has_read_integers: bool,
@@ -107,6 +110,7 @@ impl Emulator {
             flow: Flow::default(),
             chains: Chains::default(),
             tiled_flow: Flow::default(),
+            largest_unmanaged: 0,
             unknowns: BTreeSet::new(),
             has_read_integers: false,
         }
@@ -132,10 +136,11 @@ impl Emulator {
         self.chains.is_inexact = is_allowed;
     }
 
-    /// The code holds this storage in a way that outlasts its last use.
+    /// The code holds this storage beyond its last use, or has its address.
     pub fn hold(&mut self, key: u64) {
         self.flow.hold(key);
         self.tiled_flow.hold(key);
+        self.chains.make_whole(key);
     }
 
     /// These storages have been freed, in this order, since the last op.
@@ -219,6 +224,10 @@ impl Emulator {
 
     /// Notes how `call` fits into its step, once it is known whether it belongs to a forward.
     pub fn conclude(&mut self, call: &Call<'_>, is_forward: bool) {
+        if !call.is_managed && self.flow.iterations() + usize::from(is_forward) > 0 {
+            let largest = call.fresh_results().map(|it| it.bytes).max().unwrap_or(0);
+            self.largest_unmanaged = self.largest_unmanaged.max(largest);
+        }
         let tiled_usage = self.chains.follow(call, self.usage);
         if call.rule.class != OpClass::View {
             self.flow.record(call, is_forward, self.usage);
@@ -232,6 +241,12 @@ impl Emulator {
     pub fn end_backward(&mut self) {
         self.flow.end_iteration();
         self.tiled_flow.end_iteration();
+        self.chains.end_backward();
+    }
+
+    /// The largest result that was made outside a budget, once training had begun.
+    pub(crate) fn largest_unmanaged(&self) -> u64 {
+        self.largest_unmanaged
     }
 
     /// The steps as they are, and then with their logits tiled, if that is sure to work.

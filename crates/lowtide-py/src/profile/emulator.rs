@@ -53,6 +53,16 @@ struct AttentionCall {
     enabled: (bool, bool),
 }
 
+/// Autograd's running node, and the flags of a [`Call`]: `is_managed`, `is_kept` and `may_tile`.
+#[derive(FromPyObject)]
+struct Place(Option<u64>, bool, bool, bool);
+
+fn add_once(reasons: &mut Vec<String>, reason: String) {
+    if !reasons.contains(&reason) {
+        reasons.push(reason);
+    }
+}
+
 struct Emulation {
     observer: Observer,
     emulator: emulate::Emulator,
@@ -143,15 +153,14 @@ impl Emulator {
         Ok(Emulator { state: Mutex::new(state), gpu, capacity, settings, is_over: false.into() })
     }
 
-    /// `func` has run. `place` is autograd's running node, whether a budget would keep the results,
-    /// and whether it may tile a forward's op there. Returns whether it concerned the device.
+    /// `func` has run. Returns whether it concerned the device.
     fn op(
         &self,
         func: &Bound<'_, PyAny>,
         args: &Bound<'_, PyTuple>,
         kwargs: &Bound<'_, PyDict>,
         result: &Bound<'_, PyAny>,
-        place: (Option<u64>, bool, bool),
+        place: Place,
     ) -> PyResult<bool> {
         let py = func.py();
         let state = &mut *self.state(py);
@@ -181,7 +190,7 @@ impl Emulator {
         // Other libraries' ops keep their namespace, as in `xformers.attend`.
         let name = operator.name.strip_prefix("aten.").unwrap_or(&operator.name);
         let name = name.rsplit_once('.').map_or(name, |(name, _overload)| name);
-        let (node, is_kept, may_tile) = place;
+        let Place(node, is_managed, is_kept, may_tile) = place;
         let rows = operator.rows.map(|op| match op {
             RowOp::Pointwise { is_exact } => RowOp::Pointwise {
                 is_exact: is_exact && has_exact_scalars(&operator.name, alpha, second),
@@ -198,7 +207,8 @@ impl Emulator {
             accumulates,
             node,
             is_kept,
-            may_tile: !is_kept && (may_tile || node.is_some()),
+            is_managed,
+            may_tile: may_tile && !is_kept,
         };
         state.emulator.run(&mut state.observer.profile, &call);
         let op = state.observer.profile.labels.name(&operator.name);
@@ -209,10 +219,7 @@ impl Emulator {
 
     /// The steps may need more than is counted, for this reason.
     fn doubt(&self, py: Python<'_>, reason: String) {
-        let doubts = &mut self.state(py).code.doubts;
-        if !doubts.contains(&reason) {
-            doubts.push(reason);
-        }
+        add_once(&mut self.state(py).code.doubts, reason);
     }
 
     fn note_integers_read(&self, py: Python<'_>) {
@@ -224,11 +231,12 @@ impl Emulator {
         self.state(py).code.recomputes = true;
     }
 
-    fn note_compiled(&self, py: Python<'_>) {
-        self.state(py).code.compiles = true;
+    /// A budget may save less than is counted, for this reason.
+    fn doubt_budget(&self, py: Python<'_>, reason: String) {
+        add_once(&mut self.state(py).code.budget_doubts, reason);
     }
 
-    /// The code holds these `tensors` after their last use.
+    /// The code holds these `tensors` after their last use, or has their addresses.
     fn hold(&self, tensors: &Bound<'_, PyAny>) -> PyResult<()> {
         let state = &mut *self.state(tensors.py());
         state.read(tensors, false)?.iter().for_each(|it| state.emulator.hold(it.key));
