@@ -224,12 +224,13 @@ pub struct Trace {
     pub opening: usize,
     /// Budgets finished every step, so they have got past whatever requests failed.
     pub is_recovered: bool,
-    /// What its source does not record. lowtide's own files record everything.
+    /// What its source does not record.
     pub lacks: Option<Lack>,
 }
 
 /// See [`Trace::lacks`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Lack {
     /// The blocks that were there before recording began.
     OlderBlocks,

@@ -8,7 +8,9 @@ use super::rows::{capped, is_too_long};
 use super::{MAX_EVENTS, MAX_SIZE, Malformed};
 use crate::labels::{Frame, Labels, NameId, StackId};
 use crate::timeline::{Budgeting, Origin, Timeline};
-use crate::trace::{Action, Block, BlockId, Device, Event, Kind, Lane, Segment, SegmentId, Trace};
+use crate::trace::{
+    Action, Block, BlockId, Device, Event, Kind, Lack, Lane, Segment, SegmentId, Trace,
+};
 
 const FORMAT: &str = "lowtide";
 const VERSION: u64 = 1;
@@ -53,6 +55,8 @@ struct TraceRecord {
     capacity: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     recovered: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lacks: Option<Lack>,
     opening: usize,
     #[serde(deserialize_with = "capped")]
     blocks: Vec<BlockRow>,
@@ -170,6 +174,7 @@ fn record(trace: &Trace) -> TraceRecord {
         settings: trace.settings.clone(),
         capacity: trace.capacity,
         recovered: trace.is_recovered,
+        lacks: trace.lacks,
         opening: trace.opening,
         blocks: trace.blocks.iter().map(block).collect(),
         segments: trace.segments.iter().map(segment).collect(),
@@ -268,7 +273,7 @@ impl Ids {
             settings: record.settings,
             capacity: record.capacity,
             is_recovered: record.recovered,
-            lacks: None,
+            lacks: record.lacks,
             blocks: record
                 .blocks
                 .into_iter()
