@@ -55,7 +55,7 @@ class Centred(nn.Module):
 class KeepsLoss(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
-        self.penalty = y.square().mean()
+        self.penalty = y.square().sum()
         return y
 
 
@@ -169,7 +169,7 @@ def test_the_check_leaves_no_trace(budget):
     class Stateful(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer, self.calls = nn.utils.spectral_norm(nn.Linear(8, 8)), 0
+            self.layer, self.calls = nn.utils.spectral_norm(nn.Linear(8, 8)).eval(), 0
             self.register_buffer("total", torch.zeros(8))
 
         def forward(self, x):
