@@ -6,7 +6,9 @@
 
 use lowtide_tape::{Backend, Site};
 use lowtide_text::{Note, Tiled};
-use lowtide_tile::{Count, Demand, Role, Widths, is_worth_tiling, smallest_tile};
+use lowtide_tile::{
+    BYTES_PER_LOGIT, Count, Demand, Role, Widths, is_worth_tiling, smallest_tile, tile_bytes,
+};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::FxHashSet;
 
@@ -17,8 +19,6 @@ use crate::session::Session;
 use crate::step::Step;
 use crate::trace::Signature;
 
-/// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
-const BYTES_PER_LOGIT: u64 = 12;
 /// A loss that takes less than one part in this many of the room is left alone.
 const MINOR: u64 = 4;
 /// The backward of a gated MLP holds about this many tensors of its middle's size.
@@ -233,8 +233,7 @@ pub fn consider<B: Backend>(
     }
     // A gradient in half precision is summed over tiles in float32.
     let sums = if trains_weight && item_bytes < 4 { weight * 4 } else { Bytes::ZERO };
-    // Its tiles are then held beside the product's gradients.
-    let tiles = Bytes(smallest_tile(rows) * width * 2 * BYTES_PER_LOGIT);
+    let tiles = tile_bytes(smallest_tile(rows), width);
     let tiles = tiles.max(step.judge().shown(lasting) / NEGLIGIBLE);
     let inexact_saving = if is_batched { Bytes::ZERO } else { bytes.above(sums + tiles) };
     let inexact_saving = if inexact_saving < bytes / 4 { Bytes::ZERO } else { inexact_saving };

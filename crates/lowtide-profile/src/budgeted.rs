@@ -128,7 +128,8 @@ impl Budgeted {
         room: Bytes,
         terms: BudgetTerms,
     ) -> Option<Budgeted> {
-        let (problem, forward) = (way.problem?, way.problem?.forward_cost());
+        let problem = way.problem?;
+        let forward = problem.forward_cost();
         let (Lasting { weights, gradients, state, largest }, (working, start)) =
             (Lasting::of(trace), working_set(problem));
         // A copy of the largest weight, its gradient, and the windows for transfers.

@@ -20,6 +20,9 @@ pub use graph::Graph;
 pub use map::{RowMap, Run};
 pub use node::{Body, Grain, Node, Parts};
 pub use schedule::{Reading, Schedule};
-pub use sizing::{Demand, FEWEST_ELEMENTS, FEWEST_ROWS, is_worth_tiling, smallest_tile};
+pub use sizing::{
+    BYTES_PER_LOGIT, Demand, FEWEST_ELEMENTS, FEWEST_ROWS, is_worth_tiling, smallest_tile,
+    tile_bytes,
+};
 pub use view::{Lead, RowView, is_in_order};
 pub use widths::{NARROWEST, Role, Widths};

@@ -6,6 +6,8 @@ use lowtide_units::Bytes;
 pub const FEWEST_ELEMENTS: u64 = 1 << 18;
 /// A shorter one is never deferred.
 pub const FEWEST_ROWS: u64 = 16;
+/// Besides the logits, a cross entropy holds their log-softmax and two gradients, in float32.
+pub const BYTES_PER_LOGIT: u64 = 12;
 /// Unless a limit leaves no choice, a tile is at least this share of its matrix.
 const MOST_TILES: u64 = 64;
 /// A limit may make it this many times smaller still.
@@ -28,6 +30,11 @@ pub fn is_worth_tiling(rows: u64, width: u64) -> bool {
 /// The rows of the smallest tile that is worth having, in a matrix of so many `rows`.
 pub fn smallest_tile(rows: u64) -> u64 {
     (rows / MOST_TILES).clamp(2, ROWS_OF_A_FAIR_PRODUCT)
+}
+
+/// What a tile of logits holds, beside the gradients of its product.
+pub fn tile_bytes(tile_rows: u64, width: u64) -> Bytes {
+    Bytes(tile_rows * width * 2 * BYTES_PER_LOGIT)
 }
 
 /// What a sweep asks of its tiles.

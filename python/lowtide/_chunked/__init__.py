@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import torch
 
 from lowtide import _native
-from lowtide._chunked import probe, ranks, state, trial
+from lowtide._chunked import differences, probe, ranks, state, trial
 from lowtide._compat import interrupts
 from lowtide._engine import parallel, session, steps
 from lowtide._engine.regions import keep, region
@@ -245,7 +245,7 @@ class _Runner:
 
         def is_same(index: int) -> bool:
             for output in outputs:
-                if not probe.are_equal(outputs[0][index], output[index]):
+                if not differences.are_equal(outputs[0][index], output[index]):
                     return False
                 output[index] = outputs[0][index]
             return True
@@ -359,5 +359,7 @@ def _has_bfloat16_weights(fn: Any) -> bool:
 def _hide_from_dynamo() -> None:
     if session.recorder() is not None:
         dynamo.hide(
-            *(it.__name__ for it in (probe, ranks, state, trial)), __name__, take_apart.__module__
+            *(it.__name__ for it in (differences, probe, ranks, state, trial)),
+            __name__,
+            take_apart.__module__,
         )

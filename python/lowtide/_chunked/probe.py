@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _native
+from lowtide._chunked import differences
 from lowtide._chunked.state import Snapshot
 from lowtide._chunked.trial import Trial, current
 from lowtide._compat import fallback, patches, table
@@ -19,16 +20,6 @@ from lowtide._torch import dynamo, modes
 Run = Callable[[list[Any]], tuple[Any, list[Leaf]]]
 # A weight that is smaller than this everywhere may be a gate that starts closed.
 _CLOSED = 1e-3
-
-
-class Differences(NamedTuple):
-    """Mirrors the type of this name in the `lowtide-chunk` crate."""
-
-    noise: float
-    neighbours: float
-    moved: float
-    reads_batch: bool = False
-    is_discrete: bool = False
 
 
 class Probe:
@@ -103,15 +94,17 @@ class _Runs:
         if first.counts_words:
             self._call.refuse_counting_embedding()
         with torch.no_grad():
-            differences = [
-                _differences([it.value for it in leaf], first.reads_batch(leaf[0].value))
+            measured = [
+                differences.between_runs(
+                    [it.value for it in leaf], first.reads_batch(leaf[0].value)
+                )
                 for leaf in zip(*outputs, strict=False)
             ]
         are_alike = first.ops == changed.ops and not first.routes
         draws = any(it.drawn != first.drawn for it in (changed, smaller))
         runs = first.epsilon or torch.finfo(torch.float32).eps, are_alike, draws
-        self._call.judge(list(outputs), differences, runs, is_same)
-        noise = max((it.noise for it in differences), default=0.0)
+        self._call.judge(list(outputs), measured, runs, is_same)
+        noise = max((it.noise for it in measured), default=0.0)
         return _Found(*runs, first.has_state, gates, noise, outputs[-1])
 
     def compare_parts(self, found: _Found) -> None:
@@ -130,7 +123,7 @@ class _Runs:
                 pairs.append((label, whole[owner, name], parts.state[owner, name]))
         with torch.no_grad():
             changes: list[Any] = [
-                (name, _change(right, got, found.noise)) for name, right, got in pairs
+                (name, differences.between(right, got, found.noise)) for name, right, got in pairs
             ]
         self._call.judge_state(changes, found[:3])
 
@@ -244,57 +237,3 @@ def _name_of(layer: torch.nn.Module, snapshot: Snapshot) -> str:
         if name := next((name for name, it in model.named_modules() if it is layer), ""):
             return f"{name} ({type(layer).__name__})"
     return type(layer).__name__
-
-
-def _differences(values: list[Any], reads_batch: bool) -> Differences:
-    if not all(isinstance(it, torch.Tensor) for it in values):
-        neighbours, moved = (float(not are_equal(values[0], it)) for it in values[2:])
-        return Differences(0.0, neighbours, moved)
-    first, repeated, changed, smaller = map(_as_floats, values)
-    pairs = [(first, repeated), (first, changed), (first, smaller)]
-    if [it.shape[:1] for it in (first, changed, smaller)] == [(3,), (3,), (2,)]:
-        pairs[1:] = (first[1], changed[1]), (first[1:], smaller)
-    is_discrete = not (values[0].is_floating_point() or values[0].is_complex())
-    size = _root_mean_square(first)
-    noise, neighbours, moved = (_distance(*pair, size) for pair in pairs)
-    return Differences(noise, neighbours, moved, reads_batch, is_discrete)
-
-
-def _change(right: torch.Tensor, got: torch.Tensor, noise: float) -> Differences:
-    is_discrete = not (right.is_floating_point() or right.is_complex())
-    right, got = _as_floats(right), _as_floats(got)
-    return Differences(
-        noise, 0.0, _distance(right, got, _root_mean_square(right)), True, is_discrete
-    )
-
-
-def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    wide = dense.to(torch.promote_types(dense.dtype, torch.float32))
-    # Masked scores would hide every other difference.
-    return wide.where(wide.abs() < 1e8, 0)
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor, size: float) -> float:
-    """Compares the part that both have, since padding may have been trimmed."""
-    if a.dim() != b.dim():
-        return 1.0
-    common = tuple(slice(min(pair)) for pair in zip(a.shape, b.shape, strict=True))
-    distance = _root_mean_square(a[common] - b[common])
-    return distance and distance / max(size, distance)
-
-
-def _root_mean_square(tensor: torch.Tensor) -> float:
-    if not tensor.numel():
-        return 0.0
-    return float(torch.func.debug_unwrap(tensor.abs().square().mean().sqrt()).max())
-
-
-def are_equal(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    with contextlib.suppress(RuntimeError, TypeError, ValueError):
-        if isinstance(a, torch.Tensor):
-            return bool(torch.equal(a, b))
-        return bool(same.all() if hasattr(same := a == b, "all") else same)
-    return False

@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,7 +66,7 @@ class Snapshot:
     def _note_data(self, module: nn.Module) -> None:
         with modes.unseen():
             for tensor in (*module._parameters.values(), *module._buffers.values()):
-                if type(tensor) in (torch.Tensor, nn.Parameter) and _is_dense(tensor):
+                if tensor is not None and _is_ordinary(tensor):
                     self._data.setdefault(id(tensor), (tensor, tensor.data))
 
     def _note_variables(self, function: types.FunctionType) -> Iterator[Any]:
@@ -102,8 +102,9 @@ class Snapshot:
         return has_changed
 
 
-def _is_dense(tensor: Any) -> TypeGuard[torch.Tensor]:
-    return tensor.layout is torch.strided and C._has_storage(tensor)
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+    return is_plain and tensor.layout is torch.strided and C._has_storage(tensor)
 
 
 def _is_users(definition: Any) -> bool:

@@ -7,20 +7,19 @@
 use std::sync::Arc;
 
 use lowtide_ops::rows::{Along, RowOp, least_rows_of_a_sum};
-use lowtide_tile::{Count, Counted, Role, Widths, is_in_order, is_worth_tiling, smallest_tile};
+use lowtide_tile::{
+    Count, Counted, Role, Widths, is_in_order, is_worth_tiling, smallest_tile, tile_bytes,
+};
 use lowtide_units::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::floor::Usage;
 use super::{Call, Operand, rounded};
 
-/// What a tile holds for each logit, with the gradients.
-const TILE_BYTES_PER_LOGIT: u64 = 24;
 /// The most that a supported GPU has.
 const MULTIPROCESSORS: u64 = 188;
 
 /// A storage that a budget would defer.
-#[derive(Clone)]
 struct Deferred {
     bytes: u64,
     width: u64,
@@ -30,7 +29,7 @@ struct Deferred {
 
 /// What an op comes to.
 struct Lifted {
-    /// The part of its first result that is held. `None` if it is an ordinary result.
+    /// Its first result, unless that is an ordinary tensor.
     deferred: Option<Deferred>,
     /// What it takes while it runs.
     tiles: u64,
@@ -121,7 +120,7 @@ impl Chains {
             }
             // It is made over the logits that its chain, which is still alive, was made from.
             RowOp::Constant(_) | RowOp::Pads if is_backward && is_worth_tiling(rows, width) => {
-                self.products_of(self.deferred.values().filter(|it| it.width == width))?
+                products_of(self.deferred.values().filter(|it| it.width == width))?
             }
             _ => return None,
         };
@@ -133,7 +132,7 @@ impl Chains {
     /// Tiling a product pays only if it saves a quarter, after its weight's gradient in float32.
     fn held_of(&self, product: &Operand, weight: &Operand) -> u64 {
         let sums = 4 * weight.shape.elements();
-        let tiles = rows_of(product).map_or(0, |(rows, width)| tile_bytes(rows, width, 0));
+        let tiles = rows_of(product).map_or(0, |(rows, width)| least_tile(rows, width, 0));
         let pays = sums + tiles <= product.bytes / 4 * 3 && product.shape.sizes.len() == 2;
         if self.is_inexact && pays { sums + tiles } else { product.bytes }
     }
@@ -177,27 +176,24 @@ impl Chains {
         (is_tiled && call.inputs.iter().all(|it| !it.is_written || may_write(it))).then_some(())?;
 
         let is_wide = rows_of(result).is_some_and(|it| it.1 >= width / 8);
-        let products = self.products_of(own().map(|it| it.1))?;
+        let products = products_of(own().map(|it| it.1))?;
         let is_gradient = call.node.is_some();
         let deferred = Deferred { bytes: rounded(result.bytes), width, is_gradient, products };
         let stays = is_wide && call.outputs.len() == 1 && !matches!(op, RowOp::Product(_));
         let rows = first.bytes / operand.shape.item_bytes / width;
         Some(Lifted {
             deferred: stays.then_some(deferred),
-            tiles: tile_bytes(rows, width, least_rows),
+            tiles: least_tile(rows, width, least_rows),
         })
     }
+}
 
-    /// Each product that any of `chains` was made from, once.
-    fn products_of<'a>(
-        &self,
-        chains: impl Iterator<Item = &'a Deferred>,
-    ) -> Option<Vec<Arc<Counted>>> {
-        let mut products: Vec<_> = chains.flat_map(|it| it.products.clone()).collect();
-        products.sort_by_key(Arc::as_ptr);
-        products.dedup_by_key(|it| Arc::as_ptr(it));
-        (!products.is_empty()).then_some(products)
-    }
+/// Each product that any of `chains` was made from, once.
+fn products_of<'a>(chains: impl Iterator<Item = &'a Deferred>) -> Option<Vec<Arc<Counted>>> {
+    let mut products: Vec<_> = chains.flat_map(|it| it.products.clone()).collect();
+    products.sort_by_key(Arc::as_ptr);
+    products.dedup_by_key(|it| Arc::as_ptr(it));
+    (!products.is_empty()).then_some(products)
 }
 
 /// The number of its rows, and their width.
@@ -206,6 +202,6 @@ fn rows_of(operand: &Operand) -> Option<(u64, u64)> {
     Some((operand.shape.elements().checked_div(width)?, width))
 }
 
-fn tile_bytes(rows: u64, width: u64, least_rows: u64) -> u64 {
-    smallest_tile(rows).max(least_rows.min(rows)) * width * TILE_BYTES_PER_LOGIT
+fn least_tile(rows: u64, width: u64, least_rows: u64) -> u64 {
+    tile_bytes(smallest_tile(rows).max(least_rows.min(rows)), width).0
 }

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use lowtide_budget::tiling;
 use lowtide_tape::Site;
-use lowtide_tile::Counted;
-use lowtide_tile::{Body, RowMap};
+use lowtide_tile::{Body, Counted, RowMap};
 use lowtide_units::Bytes;
 use pyo3::intern;
 use pyo3::prelude::*;
