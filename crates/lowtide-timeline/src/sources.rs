@@ -54,9 +54,12 @@ impl Author {
         let is_downloaded = folders.contains(&"transformers_modules")
             || folders.contains(&"diffusers_modules")
             || folders.windows(2).any(|pair| pair == ["torch", "hub"]);
-        let is_clone = folders
-            .windows(2)
-            .any(|pair| LIBRARIES.contains(&pair[1]) && (pair[0] == "src" || pair[0] == pair[1]));
+        let is_clone = |at: usize| {
+            let (name, above) = (folders[at], &folders[..at]);
+            let repository = above.strip_suffix(&["src"]).unwrap_or(above).last();
+            LIBRARIES.contains(&name) && repository.is_some_and(|it| it.ends_with(name))
+        };
+        let is_clone = (0..folders.len()).any(is_clone);
         // Such as `bin/accelerate`, which is the outermost frame of all that it runs.
         let is_launcher = folders.last() == Some(&"bin") && !file.contains('.');
         match package {
@@ -90,6 +93,7 @@ mod tests {
             ("/home/me/.cache/huggingface/modules/transformers_modules/a/model.py", Library),
             ("transformers/trainer.py", Library),
             ("/home/me/transformers/src/transformers/trainer.py", Library),
+            ("/home/me/matcher/src/lightning/data.py", User),
             ("/home/me/transformers/train.py", User),
             ("/home/me/torch/bin/train.py", User),
             ("/home/me/my-packages/model.py", User),
