@@ -33,8 +33,13 @@ pub fn is_thread_bound<B: Backend>(session: &Session<B>) -> bool {
 
 /// Finishes the forward. Returns whether [`begin`] needs the autograd graph, which is slow to read:
 /// not if this very backward has been measured from this very state.
-pub fn prepare<B: Backend>(session: &mut Session<B>, request: Request) -> Done<bool, B> {
+pub fn prepare<B: Backend>(
+    session: &mut Session<B>,
+    request: Request,
+    newest_node: u64,
+) -> Done<bool, B> {
     session.end_event(true)?;
+    session.review_passthrough(|| Ok(newest_node))?;
     if request.creates_graph {
         keep_autotuned(session)?;
     }
@@ -95,7 +100,8 @@ pub fn begin<B: Backend>(
     session.begin_iteration()?;
     offloading::begin_backward(session)?;
     if let Some(tracer) = session.tracer_mut() {
-        tracer.end_run()
+        tracer.end_run();
+        tracer.note_node(None);
     }
     session.begin_event(Some(opening(request)), false)?;
     reserve(session, segment)

@@ -169,7 +169,11 @@ impl PendingOp {
                     Digest::of((structure, session.tracer_mut().map(|it| it.structure_of(value))));
             }
         }
-        session.tracer_mut().map(|tracer| tracer.traits().opening.get_or_insert(signature));
+        let node = (session.is_recording() && !session.in_backward()).then_some(self.intent.node);
+        if let Some(tracer) = session.tracer_mut() {
+            tracer.traits().opening.get_or_insert(signature);
+            tracer.note_node(node);
+        }
         session.begin_event(Some(Signature { structure, ..signature }), false)?;
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
@@ -208,7 +212,7 @@ impl PendingOp {
                     it.note_op(intent.node, intent.tolerates_quantizing)
                 }
             }
-            if intent.node > 0 {
+            if intent.hints && intent.node > 0 {
                 let repeated = if intent.is_hidden { growth } else { growth - fresh_bytes };
                 session.tape.saved_mut().hint(intent.node, repeated, intent.is_hidden);
             }

@@ -8,6 +8,7 @@ use lowtide_units::Digest;
 use crate::autotuning::Search;
 use crate::custom::{CustomCall, Function};
 use crate::error::Done;
+use crate::offloading;
 use crate::session::Session;
 use crate::trace::Signature;
 
@@ -99,8 +100,10 @@ pub struct Intent {
     pub(crate) returns_fresh: bool,
     pub(crate) is_data_dependent: bool,
     pub(crate) is_lookup: bool,
-    /// The sequence number of the newest autograd node, or 0 if it was not asked for.
+    /// The sequence number of the newest autograd node, if ops are being recorded.
     pub(crate) node: u64,
+    /// That node's backward may have to be estimated.
+    pub(crate) hints: bool,
     /// It runs inside a custom Function, on a device where a checksum can be read at once.
     pub(crate) is_watched: bool,
     pub(crate) is_no_grad: bool,
@@ -123,6 +126,11 @@ impl Intent {
     /// Where it is called, if ops are being recorded.
     pub fn site(&self) -> Option<Site> {
         Some(self.site).filter(|&site| site != Site::default())
+    }
+
+    /// The newest autograd node, if ops are being recorded.
+    pub fn node(&self) -> u64 {
+        self.node
     }
 
     /// Whether running it again would give the same bytes.
@@ -157,12 +165,10 @@ pub fn interest<B: Backend>(
     session: &mut Session<B>,
     rule: &Rule,
     grad_is_enabled: impl FnOnce() -> Result<bool, B::Error>,
+    newest_node: impl FnOnce() -> Result<u64, B::Error>,
 ) -> Done<Interest, B> {
-    if rule.class != OpClass::View && session.is_passing_through() {
-        session.sample()?;
-        if let Some(step) = session.step.as_mut() {
-            step.review_passthrough(false)
-        }
+    if rule.class != OpClass::View {
+        session.review_passthrough(newest_node)?;
     }
     Ok(if rule.class == OpClass::View || session.is_passing_through() {
         Interest::None
@@ -176,14 +182,17 @@ pub fn interest<B: Backend>(
 }
 
 /// Begins an iteration if the op needs gradients. Returns whether the op matters any further.
-pub fn begin<B: Backend>(session: &mut Session<B>, facts: CallFacts<'_>) -> Done<bool, B> {
+pub fn begin<B: Backend>(session: &mut Session<B>, call: &impl Call<B>) -> Done<bool, B> {
+    let facts = call.facts();
     if !facts.needs_grad {
         return Ok(!may_ignore(session));
     }
     session.observe()?;
     let may_pass =
         is_idle(session) && !session.preferences.forces_replay() && !session.in_backward();
-    if may_pass && session.step.as_mut().is_some_and(|step| step.begin_passthrough(facts.signature))
+    let may_offload = offloading::may_move(session);
+    if let Some(step) = session.step.as_mut().filter(|_| may_pass)
+        && step.begin_passthrough(facts.signature, call.newest_node()?, may_offload)
     {
         return Ok(false);
     }
@@ -232,16 +241,14 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
     }
     let (site, in_compiled) = call.site(session.backend())?;
     let in_function = call.ask(Question::InCustomFunction)?;
-    intent.site = site;
+    (intent.site, intent.node) = (site, call.newest_node()?);
     intent.is_no_grad = !call.ask(Question::GradIsEnabled)?;
     intent.is_constant = !facts.needs_grad && !in_function;
     intent.casts_weight =
         calls::is_cast(facts.name) && facts.needs_grad && call.ask(Question::ReadsParameter)?;
     if let Some(step) = &session.step {
         let (is_online, is_lossy) = (step.cursor().is_none(), step.quantizer.is_some());
-        if is_online || is_lossy {
-            intent.node = call.newest_node()?;
-        }
+        intent.hints = is_online || is_lossy;
         // This only improves estimates of backward, which a planned iteration does not need.
         intent.is_hidden =
             is_online && (in_function || in_compiled || !call.ask(Question::HooksAreOurs)?);

@@ -33,6 +33,8 @@ pub(crate) struct Recorded {
     /// The limit is out of reach, so it goes on with minimum memory, to measure its floor.
     pub is_over_budget: bool,
     pub has_evicted: bool,
+    /// What it saves could leave the device.
+    pub may_offload: bool,
     pub replay_cost: Nanos,
     pub most_saved: Bytes,
 }
@@ -40,6 +42,16 @@ pub(crate) struct Recorded {
 impl Iteration {
     pub fn recorded(&self) -> Option<&Recorded> {
         if let Iteration::Recorded(recorded) = self { Some(recorded) } else { None }
+    }
+
+    pub fn passthrough(&self) -> Option<&Passthrough> {
+        if let Iteration::Passthrough(passthrough) = self { Some(passthrough) } else { None }
+    }
+
+    /// Whether autograd may hold tensors of it that the tape knows nothing of.
+    pub fn has_unrecorded_part(&self) -> bool {
+        matches!(self, Iteration::Passthrough(_) | Iteration::Outgrown)
+            || self.recorded().is_some_and(|it| it.is_late)
     }
 
     pub fn recorded_mut(&mut self) -> Option<&mut Recorded> {

@@ -51,6 +51,7 @@ pub use error::Error;
 pub use forecast::{Edge, Node, Request};
 pub use meter::{Gauge, Reading};
 pub use moment::Moment;
+pub use passthrough::Passthrough;
 pub use report::Report;
 pub use session::Session;
 pub use trace::Signature;

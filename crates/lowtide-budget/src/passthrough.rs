@@ -1,8 +1,9 @@
-//! Gets out of the way of an iteration that has been fitting with plenty of room.
+//! Gets out of the way of an iteration that is known to fit.
 //!
-//! In a *passthrough* nothing is recorded, and only the meter is watched. What is saved meanwhile
-//! cannot be freed later, which is why it takes so much room to spare: if the iteration turns out to
-//! be larger, recording starts from there, with most of the budget still free.
+//! In a *passthrough* nothing is recorded, and only the meter is watched: at each autograd node it
+//! has to be about where it was in an earlier iteration. If it is not, recording starts from there.
+//! What has been saved by then cannot be recomputed. So unless it could be offloaded, a passthrough
+//! takes so much room to spare that most of the budget is still free.
 
 use std::sync::Arc;
 
@@ -10,85 +11,107 @@ use lowtide_units::Bytes;
 
 use crate::trace::{Signature, Trace};
 
-/// The plain iteration may take at most one part in this many of the room.
-const SPARE_ROOM: u64 = 4;
-/// So many iterations in a row must have been that small.
-const ITERATIONS_FIRST: u32 = 3;
-const EVENTS_FOR_EACH_OP: usize = 2;
+/// Where nothing can be offloaded, an iteration may take one part in this many of the room.
+const ROOM_WITHOUT_OFFLOADING: u64 = 4;
+/// Elsewhere, it has to leave one part in this many of its own size.
+const LEAST_SPARE: u64 = 16;
+/// Memory may be higher than expected by one part in this many.
+const TOLERANCE: u64 = 8;
+/// Backward may take this many times as much as forward has added, as for larger logits.
+const BACKWARD_FACTOR: u64 = 4;
+/// So many iterations in a row must have fitted, and this many times as many after each setback.
+const ITERATIONS_FIRST: u64 = 3;
+const PATIENCE_FACTOR: u64 = 8;
 
 /// An iteration that is not being recorded.
-pub(crate) struct Passthrough {
+pub struct Passthrough {
     /// The recorded iteration that stands for it in the report.
-    pub trace: Arc<Trace>,
-    /// Above this many bytes, the iteration is not what it was taken for.
-    expected: Bytes,
-    jitter: Bytes,
-    /// The bytes in use at the last op.
-    last: Bytes,
-    /// How many of the trace's events have been looked at, and the most that one of them took.
-    events: usize,
-    most_growth: Bytes,
+    pub(crate) trace: Arc<Trace>,
+    /// The newest autograd node at its first op.
+    pub first_node: u64,
+    /// For each node from that one on, the bytes above which it is not what it was taken for.
+    pub levels: Arc<[Bytes]>,
 }
 
 impl Passthrough {
-    /// Comes before each op. An op that has added more than its like did gives a larger iteration
-    /// away long before the total would, and so before much has been saved.
-    pub fn is_outgrown(&mut self, now: Bytes) -> bool {
-        // The trace may have events that a passthrough does not see, so this runs ahead in it.
-        let ahead = self.trace.fixed.iter().skip(self.events).take(EVENTS_FOR_EACH_OP);
-        self.most_growth = ahead.map(|event| event.growth).fold(self.most_growth, Bytes::max);
-        self.events += EVENTS_FOR_EACH_OP;
-        let added = now.above(std::mem::replace(&mut self.last, now));
-        now > self.expected + self.jitter || added > self.most_growth * 2 + self.jitter
+    pub(crate) fn is_outgrown(&self, newest_node: u64, now: Bytes) -> bool {
+        let index = newest_node.saturating_sub(self.first_node);
+        self.levels.get(index as usize).is_none_or(|&level| now > level)
+    }
+}
+
+/// Where an iteration begins.
+#[derive(Clone, Copy)]
+pub(crate) struct Start {
+    pub now: Bytes,
+    /// What the step's target leaves.
+    pub room: Bytes,
+    pub jitter: Bytes,
+    /// What the iteration saves could leave the device.
+    pub may_offload: bool,
+}
+
+impl Start {
+    fn has_room_for(&self, trace: &Trace) -> bool {
+        match self.may_offload && trace.traits.was_plain {
+            true => trace.plain_rise + trace.plain_rise / LEAST_SPARE <= self.room,
+            false => trace.plain_rise <= self.room / ROOM_WITHOUT_OFFLOADING,
+        }
     }
 }
 
 /// What a budget knows of its iterations' need for room.
 #[derive(Default)]
 pub(crate) struct Slack {
-    /// The largest of the iterations so far.
+    /// The largest of the iterations that have fitted.
     largest: Option<Arc<Trace>>,
-    iterations: u32,
-    /// Some iteration came near the limit, or outgrew its passthrough. There is no second chance.
-    is_ruled_out: bool,
+    /// How many have, since one that began like it turned out to be no such iteration.
+    fitted: u64,
+    setbacks: u32,
 }
 
 impl Slack {
-    pub fn note(&mut self, trace: &Arc<Trace>, ceiling: Option<Bytes>) {
-        let is_large =
-            trace.plain_rise > ceiling.unwrap_or_default().above(trace.start) / SPARE_ROOM;
-        self.is_ruled_out |= trace.traits.is_partial || trace.traits.has_checkpoints || is_large;
-        self.iterations += 1;
-        if self.largest.as_ref().is_none_or(|largest| largest.plain_rise <= trace.plain_rise) {
-            self.largest = Some(trace.clone());
+    /// An iteration that began at `start` has been recorded.
+    pub fn note(&mut self, trace: &Arc<Trace>, start: Start) {
+        let (opening, is_whole) = (trace.traits.opening, !trace.traits.is_partial);
+        if is_whole && !trace.traits.has_checkpoints && start.has_room_for(trace) {
+            self.fitted += 1;
+            if self.largest.as_ref().is_none_or(|it| it.plain_rise <= trace.plain_rise) {
+                self.largest = Some(trace.clone());
+            }
+        } else if opening.is_some_and(|it| self.covering(it).is_some()) && self.fitted > 0 {
+            self.note_setback();
         }
     }
 
-    pub fn rule_out(&mut self) {
-        self.is_ruled_out = true;
+    /// An iteration's first op was no guide to its size.
+    pub fn note_setback(&mut self) {
+        (self.fitted, self.setbacks) = (0, self.setbacks + 1);
     }
 
-    /// For an iteration that begins with `opening`, at `now` bytes with `room` above.
+    fn covering(&self, opening: Signature) -> Option<&Arc<Trace>> {
+        self.largest.as_ref().filter(|it| it.traits.opening.is_some_and(|it| it.covers(opening)))
+    }
+
+    /// For an iteration that begins with `opening`, when the newest node is `first_node`.
     pub fn passthrough(
         &self,
         opening: Signature,
-        (now, room): (Bytes, Bytes),
-        jitter: Bytes,
+        first_node: u64,
+        start: Start,
     ) -> Option<Passthrough> {
-        let trace = self.largest.clone().filter(|trace| {
-            let is_proven = !self.is_ruled_out && self.iterations >= ITERATIONS_FIRST;
-            is_proven
-                && trace.traits.opening == Some(opening)
-                && trace.plain_rise <= room / SPARE_ROOM
-        })?;
-        let expected = now + trace.plain_rise + trace.plain_rise / 8;
-        Some(Passthrough {
-            trace,
-            expected,
-            jitter,
-            last: now,
-            events: 0,
-            most_growth: Bytes::ZERO,
-        })
+        let patience = PATIENCE_FACTOR.saturating_pow(self.setbacks);
+        let is_proven = self.fitted >= ITERATIONS_FIRST.saturating_mul(patience);
+        let trace = self.covering(opening).filter(|it| is_proven && start.has_room_for(it))?;
+        let leeway = (trace.plain_rise / TOLERANCE)
+            .min(start.room.above(trace.plain_rise) / BACKWARD_FACTOR)
+            .share_of(trace.plain_rise);
+        let level = |rise: &Bytes| {
+            start.now + *rise + Bytes((rise.0 as f64 * leeway) as u64) + start.jitter
+        };
+        // Some steps make a few more nodes than others, as where experts come and go.
+        let extra = 1 + trace.rises.len() / TOLERANCE as usize;
+        let rises = trace.rises.iter().chain(std::iter::repeat_n(trace.rises.last()?, extra));
+        Some(Passthrough { trace: trace.clone(), first_node, levels: rises.map(level).collect() })
     }
 }

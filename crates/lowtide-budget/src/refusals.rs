@@ -102,6 +102,7 @@ pub fn relieve<B: Backend>(
     attempts: u32,
 ) -> Done<bool, B> {
     session.sample()?;
+    session.step.iter_mut().for_each(|step| step.end_passthrough());
     let Some(before) = session.step.as_ref().map(|step| step.meter().now()) else {
         return Ok(false);
     };

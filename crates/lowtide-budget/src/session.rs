@@ -11,6 +11,7 @@ use slotmap::SecondaryMap;
 use crate::error::{Done, Error};
 use crate::fsdp::Units;
 use crate::offloading;
+use crate::passthrough::Passthrough;
 use crate::phase::{Backward, Phase};
 use crate::policy::{Policy, Preferences};
 use crate::refusals::{self, Refusals, relieve};
@@ -119,9 +120,26 @@ impl<B: Backend> Session<B> {
         self.phase.is_recording()
     }
 
-    /// Whether the iteration in progress is going unrecorded.
+    /// The iteration in progress, if it is going unrecorded.
+    pub fn passthrough(&self) -> Option<&Passthrough> {
+        self.step.as_ref()?.passthrough()
+    }
+
+    /// Whether it is.
     pub fn is_passing_through(&self) -> bool {
-        self.step.as_ref().is_some_and(|step| step.is_passing_through())
+        self.passthrough().is_some()
+    }
+
+    /// Ends a passthrough that has outgrown its precedent. It asks for the `newest_node`.
+    pub(crate) fn review_passthrough(
+        &mut self,
+        newest_node: impl FnOnce() -> Result<u64, B::Error>,
+    ) -> Done<(), B> {
+        if let Some(step) = self.step.as_mut().filter(|step| step.is_passing_through()) {
+            step.sample(&mut self.tape)?;
+            step.review_passthrough(newest_node()?);
+        }
+        Ok(())
     }
 
     /// Frees everything that can be, however small and however much room there is.
@@ -199,7 +217,7 @@ impl<B: Backend> Session<B> {
         }
         self.phase.set_recording(true);
         if let Some(step) = self.step.as_mut() {
-            step.review_passthrough(true)
+            step.end_passthrough()
         }
         if self.tape.store().plain_saved_bytes() == Bytes::ZERO {
             self.preferences.forget_sizes();
@@ -242,8 +260,9 @@ impl<B: Backend> Session<B> {
             self.end_event(false)?;
             offloading::open_windows(self)?;
             self.observe()?;
+            let may_offload = offloading::may_move(self);
             if let Some(step) = self.step.as_mut() {
-                step.begin_recording(self.preferences.forces_replay())
+                step.begin_recording(self.preferences.forces_replay(), may_offload)
             }
         }
         Ok(())

@@ -15,6 +15,7 @@ use crate::error::{Done, Error};
 use crate::failures::{Shortage, Terms};
 use crate::iteration::{Iteration, Recorded};
 use crate::meter::{Meter, Reading};
+use crate::passthrough::{Passthrough, Start};
 use crate::quantizer::Quantizer;
 use crate::report::Report;
 use crate::tiling::Tiling;
@@ -137,8 +138,17 @@ impl<B: Backend> Step<B> {
         self.iteration.precedent()
     }
 
+    pub fn passthrough(&self) -> Option<&Passthrough> {
+        self.iteration.passthrough()
+    }
+
     pub fn is_passing_through(&self) -> bool {
-        matches!(self.iteration, Iteration::Passthrough(_))
+        self.passthrough().is_some()
+    }
+
+    /// See [`Iteration::has_unrecorded_part`].
+    pub fn has_unrecorded_part(&self) -> bool {
+        self.iteration.has_unrecorded_part()
     }
 
     pub fn is_in_iteration(&self) -> bool {
@@ -406,40 +416,46 @@ impl<B: Backend> Step<B> {
         }
     }
 
-    /// An iteration is about to begin with `opening`. Returns whether it will go unrecorded.
-    pub fn begin_passthrough(&mut self, opening: Signature) -> bool {
-        let (now, ceiling) = (self.meter.now(), self.judge().ceiling().unwrap_or_default());
-        let is_free = self.iteration.recorded().is_none()
-            && self.device.counts_exactly()
+    fn start(&self, now: Bytes, may_offload: bool) -> Start {
+        let room = self.judge().target().unwrap_or_default().above(now);
+        Start { now, room, jitter: self.device.jitter, may_offload }
+    }
+
+    /// An iteration is about to begin with `opening`, at the newest autograd `node`. Returns
+    /// whether it will go unrecorded.
+    pub fn begin_passthrough(&mut self, opening: Signature, node: u64, may_offload: bool) -> bool {
+        let is_free = !self.is_in_iteration()
+            && !self.has_unrecorded_part()
+            && self.device.counting != Counting::OpOutputs
             && !self.learned().offloading.is_on;
-        let found = self.learned().slack.passthrough(
-            opening,
-            (now, ceiling.above(now)),
-            self.device.jitter,
-        );
-        let Some(passthrough) = found.filter(|_| is_free) else { return false };
+        let start = self.start(self.meter.now(), may_offload);
+        let found = is_free.then(|| self.learned().slack.passthrough(opening, node, start));
+        let Some(passthrough) = found.flatten() else { return false };
         self.set_iteration(Iteration::Passthrough(passthrough));
         true
     }
 
-    /// Ends a passthrough if it has grown too large, or if it `must` end.
-    pub fn review_passthrough(&mut self, must: bool) {
-        let Iteration::Passthrough(passthrough) = &mut self.iteration else { return };
-        let is_too_large = passthrough.is_outgrown(self.meter.now());
-        if is_too_large && !must {
-            self.budget.learned.slack.rule_out();
+    /// Ends a passthrough that has taken more than it should have by the newest autograd `node`.
+    pub fn review_passthrough(&mut self, node: u64) {
+        if self.passthrough().is_some_and(|it| it.is_outgrown(node, self.meter.now())) {
+            self.end_passthrough();
         }
-        if is_too_large || must {
+    }
+
+    /// The rest of the iteration will be recorded.
+    pub fn end_passthrough(&mut self) {
+        if self.is_passing_through() {
+            self.budget.learned.slack.note_setback();
             self.iteration = Iteration::Outgrown;
         }
     }
 
-    pub fn begin_recording(&mut self, is_forced: bool) {
+    pub fn begin_recording(&mut self, is_forced: bool, may_offload: bool) {
         let is_late = matches!(self.iteration, Iteration::Outgrown);
         let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_freed);
         tracer.traits().is_partial = is_late;
         self.quantizer.iter_mut().for_each(Quantizer::begin_iteration);
-        let recorded = Recorded { tracer, is_late, is_forced, ..Recorded::default() };
+        let recorded = Recorded { tracer, is_late, is_forced, may_offload, ..Recorded::default() };
         self.set_iteration(Iteration::Recorded(Box::new(recorded)));
     }
 
@@ -454,6 +470,7 @@ impl<B: Backend> Step<B> {
     /// `is_partial`: much of what it saved is still waiting for a backward.
     fn end_iteration(&mut self, is_partial: bool) {
         let ended = self.set_iteration(Iteration::NotBegun);
+        let start = ended.recorded().map(|it| self.start(it.tracer.trace().start, it.may_offload));
         let (Budget { judge, learned, .. }, totals) = (&mut self.budget, &mut self.totals);
         learned.autotuning.set_trial(false);
         let trace = match ended {
@@ -465,6 +482,9 @@ impl<B: Backend> Step<B> {
                 recorded.tracer.traits().is_partial |= is_partial;
                 let is_planned = recorded.tracer.cursor().is_some();
                 recorded.tracer.traits().was_planned = is_planned;
+                recorded.tracer.traits().was_plain = recorded.replay_cost == Nanos::ZERO
+                    && !recorded.has_evicted
+                    && self.tiling.tiled().is_empty();
                 let (trace, cached) = recorded.tracer.finish(learned.offloading.movable_bytes());
                 let trace = Arc::new(trace);
                 totals.note_recorded(&trace, is_planned, &self.device);
@@ -477,7 +497,7 @@ impl<B: Backend> Step<B> {
                     let has_served = is_planned && !recorded.has_evicted && !judge.has_overshot();
                     let followed = cached.as_ref().filter(|_| has_served).map(|it| &*it.trace);
                     learned.plans.remember(trace.clone(), followed);
-                    learned.slack.note(&trace, judge.ceiling());
+                    start.into_iter().for_each(|start| learned.slack.note(&trace, start));
                 }
                 trace
             }

@@ -65,6 +65,8 @@ pub(crate) struct Trace {
     pub peak: Bytes,
     /// How far a plain step would have risen above that.
     pub plain_rise: Bytes,
+    /// The same by the end of each autograd node's part of the forward, from its first op's on.
+    pub rises: Vec<Bytes>,
     /// What its plan has moved off the device.
     pub moved: Bytes,
     /// The events during which whole products were held, with what tiling those would save.
@@ -86,6 +88,8 @@ pub(crate) struct Traits {
     pub has_checkpoints: bool,
     /// It followed a plan, so its peak is not what it would have reached without one.
     pub was_planned: bool,
+    /// It freed and tiled nothing, so its plain peak was measured and not worked out.
+    pub was_plain: bool,
 }
 
 /// An earlier iteration that covers the present one, and its plan if the sizes are near enough.
@@ -113,6 +117,9 @@ pub(crate) struct Tracer {
     /// The fixed events since a tensor was last saved or unpacked.
     run: u32,
     has_given_up: bool,
+    /// The newest autograd node at the first op.
+    first_node: Option<u64>,
+    is_in_forward: bool,
 }
 
 impl Tracer {
@@ -189,7 +196,7 @@ impl Tracer {
         *problem = Problem { events, ..Problem::default() };
         *fixed = fixed.first().map(|&it| FixedEvent { event: 0, ..it }).into_iter().collect();
         traits.is_partial = true;
-        self.trace.inexact_savings.clear();
+        (self.trace.inexact_savings, self.trace.rises) = Default::default();
         let trace = std::mem::take(&mut self.trace);
         *self = Tracer { trace, run: self.run, has_given_up: true, ..Tracer::default() };
     }
@@ -211,7 +218,21 @@ impl Tracer {
 
     /// A plain step would now have `bytes` in use.
     pub fn note_plain_usage(&mut self, bytes: Bytes) {
-        self.trace.plain_rise.raise_to(bytes.above(self.trace.start));
+        let Trace { plain_rise, rises, start, .. } = &mut self.trace;
+        plain_rise.raise_to(bytes.above(*start));
+        if let Some(rise) = rises.last_mut().filter(|_| self.is_in_forward) {
+            *rise = *plain_rise;
+        }
+    }
+
+    /// A forward op is about to run, with this newest autograd node. `None`: a backward is.
+    pub fn note_node(&mut self, node: Option<u64>) {
+        self.is_in_forward = node.is_some() && !self.is_in_long_run() && !self.has_given_up;
+        if let Some(node) = node.filter(|_| self.is_in_forward) {
+            let count = node.saturating_sub(*self.first_node.get_or_insert(node)) as usize + 1;
+            let Trace { plain_rise, rises, .. } = &mut self.trace;
+            rises.resize(count.max(rises.len()), *plain_rise);
+        }
     }
 
     /// See [`Trace::inexact_savings`].

@@ -53,14 +53,55 @@ thread_local! {
 }
 
 impl Real {
-    /// The word that holds this thread's excluded keys.
-    fn excluded(&self) -> *mut u64 {
+    fn threads_keys(&self) -> *mut ThreadsKeys {
         if KEYS.get().is_null() {
             // `dlsym` gives the calling thread's copy of a thread-local variable.
             KEYS.set(self.library.find(THREADS_KEYS).expect("it was found before").cast());
         }
+        KEYS.get()
+    }
+
+    /// The word that holds this thread's excluded keys.
+    fn excluded(&self) -> *mut u64 {
         // SAFETY: the variable lives as long as the thread.
-        unsafe { &raw mut (*KEYS.get()).excluded }
+        unsafe { &raw mut (*self.threads_keys()).excluded }
+    }
+}
+
+/// This thread's modes. No key that leads to them is in either of the default sets.
+pub(crate) struct Modes {
+    real: &'static Real,
+    keys: *mut ThreadsKeys,
+}
+
+/// `None` unless the dispatcher is hooked.
+pub(crate) fn modes() -> Option<Modes> {
+    REAL.get().map(|real| Modes { real, keys: real.threads_keys() })
+}
+
+impl Modes {
+    pub fn are_on(&self) -> bool {
+        // SAFETY: it reads the calling thread's own stack of modes.
+        unsafe { (self.real.mode_count)() > 0 }
+    }
+
+    /// The address of the class of the one mode, unless there are none or several.
+    pub fn only_class(&self) -> Option<usize> {
+        // SAFETY: as above, and the stack keeps the mode alive.
+        unsafe { ((self.real.mode_count)() == 1).then(|| (***(self.real.mode_at)(0)).class) }
+    }
+
+    /// Whether all of `keys` are included, and none is excluded.
+    pub fn are_reached(&self, keys: u64) -> bool {
+        // SAFETY: the variable is this thread's.
+        let ThreadsKeys { included, excluded } = unsafe { self.keys.read() };
+        included & !excluded & keys == keys
+    }
+
+    pub fn include(&self, keys: u64, is_included: bool) {
+        // SAFETY: as above.
+        let included = unsafe { &mut (*self.keys).included };
+        *included = if is_included { *included | keys } else { *included & !keys };
     }
 }
 

@@ -160,6 +160,7 @@ unsafe extern "C-unwind" fn report_refusal(
 unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
     let mark = 0u8;
     crate::threads::note_op();
+    crate::bypass::note_lock(true);
     journal::before_release(&raw const mark as usize);
     // SAFETY: as in `allocate`.
     unsafe { REAL_LOCK.wait().0() }
@@ -168,11 +169,12 @@ unsafe extern "C-unwind" fn release_lock() -> *mut c_void {
 unsafe extern "C-unwind" fn take_lock(thread: *mut c_void) {
     // SAFETY: as in `allocate`.
     unsafe { REAL_LOCK.wait().1(thread) };
+    crate::bypass::note_lock(false);
     let mark = 0u8;
     journal::after_acquire(&raw const mark as usize);
 }
 
-/// Tells the journal when PyTorch gives up the interpreter's lock to run an op, and takes it back.
+/// Follows PyTorch as it gives up the interpreter's lock to run an op, and takes it back.
 pub fn hook_interpreter_lock() -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {

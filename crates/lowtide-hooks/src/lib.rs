@@ -10,6 +10,8 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 mod arena;
+#[cfg(target_os = "linux")]
+mod bypass;
 mod disk;
 #[cfg(target_os = "linux")]
 mod dispatcher;
@@ -44,6 +46,8 @@ mod system;
 mod threads;
 mod tiers;
 
+#[cfg(target_os = "linux")]
+pub use bypass::{begin_bypass, end_bypass, hook_views};
 pub use disk::{Shelf, check_folder};
 #[cfg(target_os = "linux")]
 pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
@@ -123,6 +127,31 @@ pub struct DispatchKeys {
     /// The keys that [`as_dispatched`] puts back.
     pub restored: u64,
 }
+
+/// The mode that some ops go past.
+#[derive(Clone, Copy, Debug)]
+pub struct Bypass {
+    /// The address of its Python class, which is never freed.
+    pub class: usize,
+    /// The dispatch keys that lead to modes, without the bits of any backend.
+    pub keys: u64,
+    /// Hears of the newest autograd node after each view that has.
+    pub note_view: fn(u64),
+}
+
+/// Always fails on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn hook_views(_: Bypass) -> Result<(), HookError> {
+    Err(HookError::Unsupported)
+}
+
+/// Every op comes to the mode on this operating system.
+#[cfg(not(target_os = "linux"))]
+pub fn begin_bypass(_: Device, _: u64, _: std::sync::Weak<[lowtide_units::Bytes]>) {}
+
+/// See [`begin_bypass`].
+#[cfg(not(target_os = "linux"))]
+pub fn end_bypass() {}
 
 /// Always fails on this operating system.
 #[cfg(not(target_os = "linux"))]

@@ -8,9 +8,11 @@ use lowtide_units::{Bytes, Nanos};
 /// A weight is outsize if it is more than one part in this many of all the weights.
 const OUTSIZE_SHARE: u64 = 24;
 
-/// What a tensor that outlives an iteration is for, in the order of leaving.
+/// What a tensor that is not on the tape is for, in the order of leaving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    /// Autograd has saved it while nothing was recorded, and frees it in backward.
+    Saved,
     /// Only the optimizer reads it, once in a step.
     State,
     /// It is written once, and read by clipping and the optimizer.

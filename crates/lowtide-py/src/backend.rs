@@ -195,6 +195,8 @@ pub struct Torch {
     pub settings: LastSettings,
     pages: Pages,
     runs: Interner<Run>,
+    /// The open block's device, if the allocator's hook counts its bytes.
+    pub watched: Option<lowtide_hooks::Device>,
     /// There is no allocator hook, so every new storage has to be reported to the gauge.
     pub counts_results: bool,
     /// The limit is a total, so NumPy and shared memory count although no allocator made them.

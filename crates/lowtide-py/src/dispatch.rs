@@ -72,7 +72,9 @@ impl<'py> Invocation<'_, 'py> {
         let py = self.func.py();
         let torch = bindings(py)?;
         let course = recorder.session.with(py, |session| {
-            let course = self.before(torch, recorder, session, &operator, &mut attempt)?;
+            let course = self.before(torch, recorder, session, &operator, &mut attempt);
+            recorder.standby.follow(py, session)?;
+            let course = course?;
             if matches!(course, Course::Pass)
                 && intent::may_autotune(session, &operator.rule)
                 && torch.searches_for_kernels.call0(py)?.is_truthy(py)?
@@ -169,11 +171,11 @@ impl<'py> Invocation<'_, 'py> {
         attempt: &mut Option<Attempt>,
     ) -> SessionResult<Course> {
         let py = self.func.py();
-        let may_begin =
-            match intent::interest(session, &operator.rule, || torch.may_build_graph(py))? {
-                Interest::None => return Ok(Course::Pass),
-                interest => interest == Interest::MayBegin,
-            };
+        let (has_grad, newest_node) = (|| torch.may_build_graph(py), || torch.newest_node(py));
+        let may_begin = match intent::interest(session, &operator.rule, has_grad, newest_node)? {
+            Interest::None => return Ok(Course::Pass),
+            interest => interest == Interest::MayBegin,
+        };
         let kinds = &mut session.backend().kinds;
         let arguments = Arguments::new(kinds, operator, self.args, self.kwargs, may_begin)?;
         if arguments.operands.iter().any(|it| it.access != Access::Read) && watch::is_in_launch() {
@@ -187,7 +189,7 @@ impl<'py> Invocation<'_, 'py> {
             {
                 return Ok(Course::Relocate(device.object.clone_ref(py)));
             }
-            if !intent::begin(session, intent::Call::facts(&call))? {
+            if !intent::begin(session, &call)? {
                 return Ok(Course::Pass);
             }
         }
@@ -196,7 +198,7 @@ impl<'py> Invocation<'_, 'py> {
             call.custom = attempt.as_ref().map(|it| it.call);
         }
         let intent = intent::decide(session, &mut call)?;
-        crate::makers::note_op(py, session, intent.site(), operator.rule.class, &call.arguments)?;
+        crate::makers::note_op(session, &intent, operator.rule.class, &call.arguments);
         // Making room may replay other ops, but leaves this state as it found it.
         let device = attempt.as_ref().and_then(|_| call.device.clone());
         let state = || call.state(session.backend(), attempt.as_mut());

@@ -128,11 +128,16 @@ impl Watch {
     }
 }
 
+/// The device that `meter` follows, if that is a [`Watch`].
+pub fn watched_by(meter: &Bound<'_, PyAny>) -> Option<Device> {
+    Some(meter.cast::<Watch>().ok()?.borrow().0.device())
+}
+
 /// `meter` is a [`Watch`], or a Python function that answers as one does.
 pub fn gauge_of(meter: Bound<'_, PyAny>) -> Gauge<PyErr> {
     let reading = |(now, peak)| Reading { now: Bytes(now), peak: Bytes(peak) };
-    if let Ok(watch) = meter.cast::<Watch>() {
-        let mut watch = Watch(lowtide_hooks::Watch::new(watch.borrow().0.device()));
+    if let Some(device) = watched_by(&meter) {
+        let mut watch = Watch(lowtide_hooks::Watch::new(device));
         return Box::new(move || Ok(reading(watch.__call__())));
     }
     let read = meter.unbind();

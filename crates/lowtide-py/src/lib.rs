@@ -8,6 +8,7 @@ mod autograd;
 mod backend;
 mod backend_state;
 mod budget;
+mod bypass;
 mod bytes;
 mod check;
 mod checksums;
@@ -58,6 +59,8 @@ mod _native {
     use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]
     use crate::check::exports as check;
+    #[pymodule_export]
+    use crate::bypass::bypass_views;
     #[pymodule_export]
     use crate::checksums::digest_plan;
     #[pymodule_export]

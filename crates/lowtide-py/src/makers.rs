@@ -1,36 +1,30 @@
 //! Tells the tape's makers of each recorded op.
 
+use lowtide_budget::intent::Intent;
 use lowtide_budget::{Session, failures};
 use lowtide_ops::OpClass;
-use lowtide_tape::{Shape, Shaping, Site, Work};
+use lowtide_tape::{Shape, Shaping, Work};
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
 
 use crate::arguments::Arguments;
 use crate::backend::Torch;
-use crate::torch::bindings;
 
 /// The shapes and nodes of ops on less than this would explain no shortage.
 const SMALL: Bytes = Bytes(64 << 10);
 
 pub fn note_op(
-    py: Python<'_>,
     session: &mut Session<Torch>,
-    site: Option<Site>,
+    intent: &Intent,
     class: OpClass,
     arguments: &Arguments,
-) -> PyResult<()> {
-    let Some(site) = site else {
-        session.makers().set_work(Work::Op(0));
-        return Ok(());
-    };
+) {
+    let Some(site) = intent.site() else { return session.makers().set_work(Work::Op(0)) };
     let is_large = arguments.operands.iter().any(|it| it.bytes >= SMALL);
     let shape = if is_large { shape_of(class, arguments) } else { Shape::default() };
     // Autograd's threads number their nodes apart.
     let is_numbered = is_large && arguments.needs_grad && !session.in_backward();
-    let node = is_numbered.then(|| bindings(py)?.newest_node(py)).transpose()?;
-    session.makers().note_op(site, shape, node);
-    Ok(())
+    session.makers().note_op(site, shape, is_numbered.then(|| intent.node()));
 }
 
 fn shape_of(class: OpClass, arguments: &Arguments) -> Shape {

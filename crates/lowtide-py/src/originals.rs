@@ -49,6 +49,11 @@ pub fn note_op(torch: &Bindings, result: &Bound<'_, PyAny>, is_view: bool) -> Py
     Ok(())
 }
 
+/// A view has gone past the mode, and left this newest node.
+pub fn note_view(node: u64) {
+    LAST_OP.set(Some(LastOp { node, ..LAST_OP.get().unwrap_or_default() }));
+}
+
 /// The mode is about to miss some ops.
 #[pyfunction]
 pub fn forget_last_op() {

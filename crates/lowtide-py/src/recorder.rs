@@ -17,13 +17,14 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::autograd::{AutogradGraph, read_graph};
 use crate::backend::Torch;
 use crate::budget::{BudgetState, StepReport, device_profile};
+use crate::bypass::Standby;
 use crate::custom::function::FunctionCall;
 use crate::custom::watch;
 use crate::dispatch::Invocation;
 use crate::failures::{Refused, explained, message};
 use crate::guard::within;
 use crate::handle::Handle;
-use crate::hooks::gauge_of;
+use crate::hooks::{gauge_of, watched_by};
 use crate::offload::{self, GradientHooks, TorchMover};
 use crate::originals;
 use crate::refusals::allocator_of;
@@ -44,6 +45,7 @@ struct Guess {
 #[pyclass(frozen, subclass, module = "lowtide._native")]
 pub struct Recorder {
     pub session: Arc<SharedSession>,
+    pub standby: Standby,
     guess: Mutex<Option<Guess>>,
     /// Is given an op's exception, and may return another to raise in its place.
     on_error: Py<PyAny>,
@@ -53,7 +55,8 @@ pub struct Recorder {
 impl Recorder {
     #[new]
     fn new(on_error: Py<PyAny>) -> Recorder {
-        Recorder { session: Arc::new(SharedSession::new()), guess: Mutex::new(None), on_error }
+        let (standby, guess) = Default::default();
+        Recorder { session: Arc::new(SharedSession::new()), standby, guess, on_error }
     }
 
     #[pyo3(signature = (func, types, args, kwargs=None))]
@@ -133,7 +136,8 @@ impl Recorder {
         free: u64,
         relocate: Option<Py<PyAny>>,
     ) -> PyResult<Option<u64>> {
-        let (profile, gauge) = (device_profile(device)?, gauge_of(meter));
+        let (profile, watched) = (device_profile(device)?, watched_by(&meter));
+        let gauge = gauge_of(meter);
         let (tag, allocator) = (profile.tag, allocator_of(device, &self.session)?);
         let outlet = state.borrow().outlet.clone();
         let known = state.borrow_mut().mover.take();
@@ -158,6 +162,7 @@ impl Recorder {
             lowtide_budget::refusals::set_allocator(session, allocator);
             state.borrow_mut().terms = failures::terms(session);
             let backend = session.backend();
+            backend.watched = watched;
             (backend.counts_results, backend.counts_foreign) = (counts_results, counts_foreign);
             Ok(ceiling.map(|ceiling| ceiling.0))
         })?;
@@ -180,6 +185,7 @@ impl Recorder {
     ) -> PyResult<Option<String>> {
         let py = state.py();
         self.replace_guess(None);
+        self.standby.end();
         self.session.with(py, |session| {
             let raised = raised || failures::is_interrupted(session);
             let ending = match (&refused, raised) {
@@ -261,7 +267,7 @@ impl Recorder {
         }
         let request = Request { extent, retains_graph, creates_graph };
         Hooks::before_backward(py, &self.session)?;
-        let wants_graph = self.session.with(py, |session| backward::prepare(session, request))?;
+        let wants_graph = self.session.with(py, |it| backward::prepare(it, request, newest))?;
         let tiled = Hooks::first_node(&self.session).filter(|_| !creates_graph);
         let sending = self.tell(py, offloading::sends_gradients)?;
         let sending = sending.filter(|it| accumulates && !creates_graph && (wants_graph || it.0));
@@ -300,7 +306,8 @@ impl Recorder {
             let counted = session.backend().count_gradients(&leaves);
             let ended = backward::end(session, result.is_ok());
             session.backend().mover.iter_mut().for_each(|mover| mover.finder.new_leaves.clear());
-            ended.and(counted.map_err(Into::into))
+            let followed = self.standby.follow(py, session);
+            ended.and(counted.and(followed).map_err(Into::into))
         });
         let result = result?;
         ended.map(|()| result)
@@ -355,7 +362,7 @@ impl Recorder {
     fn begin_region(&self, py: Python<'_>) -> PyResult<()> {
         self.session.with(py, |session| {
             forget_update_hooks(session);
-            scopes::begin_region(session)
+            scopes::begin_region(session).and(Ok(self.standby.follow(py, session)?))
         })
     }
 
@@ -376,7 +383,9 @@ impl Recorder {
     }
 
     fn begin_chunks(&self, py: Python<'_>, measures: bool) -> PyResult<()> {
-        self.session.with(py, |session| scopes::begin_chunks(session, measures))
+        self.session.with(py, |session| {
+            scopes::begin_chunks(session, measures).and(Ok(self.standby.follow(py, session)?))
+        })
     }
 
     fn end_chunks(&self, py: Python<'_>) -> PyResult<()> {

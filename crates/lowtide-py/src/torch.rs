@@ -40,6 +40,8 @@ pub struct Bindings {
     pub is_inference_mode: Py<PyAny>,
     pub is_outside_function: Py<PyAny>,
     pub top_hooks: Py<PyAny>,
+    pub lift_hooks: Py<PyAny>,
+    pub lower_hooks_beneath: Py<PyAny>,
     pub next_sequence: Py<PyAny>,
     pub current_node: Py<PyAny>,
     pub graph_task: Py<PyAny>,

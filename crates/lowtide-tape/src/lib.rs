@@ -23,7 +23,7 @@ pub use backend::{Backend, Borrowed, Codec, Comparison, Done, OpRun, Site, Stora
 pub use forms::Forms;
 pub use holdings::{Holdings, Share};
 pub use makers::{Maker, Makers, Shape, Shaping, Work};
-pub use mover::{Away, Moved, Mover, Standing};
+pub use mover::{Away, Moved, Mover, Scope, Standing};
 pub use rehearsal::{Rehearsal, has_checksum};
 pub use saved::{Handle, HandleId, NodeSaves, Saved};
 pub use store::{Change, Origin, Recipe, Store};

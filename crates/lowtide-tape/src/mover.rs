@@ -25,6 +25,17 @@ pub struct Moved {
     pub bytes: Bytes,
     /// The gradients among it.
     pub gradients: Bytes,
+    /// What autograd had saved.
+    pub saved: Bytes,
+}
+
+/// Which of the storages that are not on the tape may leave.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// Only those that the step has made.
+    pub spares_old: bool,
+    /// Also what autograd has saved while nothing was recorded.
+    pub takes_saved: bool,
 }
 
 /// The tiers of one budget on one device.
@@ -40,6 +51,8 @@ pub struct Standing {
     pub is_elective: bool,
     /// Ops read a copy on the device. On the CPU they read the tier itself.
     pub copies: bool,
+    /// [`Mover::move_out`] has host memory to move to.
+    pub moves_in_place: bool,
 }
 
 /// Moves storages to a tier and back. Each transfer is checksummed.
@@ -50,9 +63,9 @@ pub trait Mover<B: Backend + ?Sized> {
     /// Why something had to stay, since the last call.
     fn take_obstacle(&mut self) -> Option<Obstacle>;
 
-    /// Moves state, gradients and weights until `bytes` have left. If it `spares_old`, only what the
-    /// step has made. `None` if it is not safe to move any at this moment.
-    fn move_out(&mut self, bytes: Bytes, spares_old: bool) -> Done<Option<Moved>, B>;
+    /// Moves state, gradients and weights until `bytes` have left. `None` if it is not safe to move
+    /// any at this moment.
+    fn move_out(&mut self, bytes: Bytes, scope: Scope) -> Done<Option<Moved>, B>;
 
     /// Brings back at most so many bytes of them, and returns how many.
     fn move_back(&mut self, bytes: Bytes) -> Done<Bytes, B>;

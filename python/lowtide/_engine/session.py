@@ -157,6 +157,7 @@ def _is_supported() -> bool:
     if not bindings.bind():
         return False
     dispatcher.hide(Recorder)
+    dispatcher.bypass(Recorder)
     wrappers = (compiled, dispatcher, functions, hooks, kernels, optimizers, parallel, pointers)
     helpers = (backward, describe, devices, forwards, patches, python_code, rehearsal)
     dynamo.hide(__name__, *(it.__name__ for it in (*wrappers, *helpers, failures, refusals)))

@@ -48,13 +48,23 @@ def hide(mode: type[TorchDispatchMode]) -> None:
         _register_kernels()
 
 
-def _hide(mode: type[TorchDispatchMode]) -> bool:
-    # A key's bits include those of backends, which are never excluded by themselves.
+def bypass(mode: type[TorchDispatchMode]) -> None:
+    """Lets views, and the ops of steps that are known to fit, go past the modes of this class."""
+    if _hooks_work():
+        _native.bypass_views(mode, _bits(bindings.key_set("Python", "PythonTLSSnapshot")))
+
+
+def _bits(keys: Any) -> int:
+    """Without those of backends, which are never included or excluded by themselves."""
     backends = bindings.key_set("CPU").raw_repr().bit_length() - 1
+    return int(keys.raw_repr() >> backends << backends)
+
+
+def _hide(mode: type[TorchDispatchMode]) -> bool:
     below = C._dispatch_keyset_full_after(C.DispatchKey.Python)
     # These would hand the op to a mode, or to Python's dispatcher, a second time.
     left = bindings.key_set("Python", "PythonTLSSnapshot", "PythonDispatcher", "PreDispatch")
-    restored = (C._dispatch_keyset_full() - below - left).raw_repr() >> backends << backends
+    restored = _bits(C._dispatch_keyset_full() - below - left)
     return _native.hide_modes(mode, bindings.key_set("PythonTLSSnapshot").raw_repr(), restored)
 
 

@@ -222,3 +222,10 @@ def lift_hooks() -> None:
 @interrupts.uninterrupted
 def lower_hooks() -> None:
     _put_back(_thread.lifted)
+
+
+def lower_hooks_beneath() -> None:
+    """Like `lower_hooks`, where the user may have put hooks on since, or disabled them."""
+    if C._autograd._saved_tensors_hooks_is_enabled() and _thread.lifted:
+        with _lifted(lambda _: True, lambda: False):
+            lower_hooks()

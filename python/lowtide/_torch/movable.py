@@ -5,8 +5,9 @@ consumer or another thread's op holds a tensor of it, which shows in the referen
 """
 
 import collections
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -40,8 +41,41 @@ def find(
     weights = [it for it in (*weights, *trained) if isinstance(it, torch.Tensor)]
     gradients = [it.grad for it in weights if heap_scan.is_leaf(it)]
     state = [it for one in filter(census.is_ordinary, optimizers) for it in census.state_of(one)]
-    free = _unclaimed([*tensors, *weights, *gradients], gradients, device)
+    free = _unclaimed([*tensors, *weights, *gradients], set(map(id, gradients)), device)
     return [_take(it, free) for it in (state, gradients, weights)], False, False
+
+
+def live_nodes() -> list[Any]:
+    """The autograd nodes of the tensors that Python can reach."""
+    [tensors] = heap_scan.reachable(torch.Tensor)
+    nodes = []
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # As in `heap_scan.is_leaf`.
+            nodes.append(tensor.grad_fn)
+    return [it for it in nodes if it is not None]
+
+
+def find_saved(device: torch.device, nodes: list[Any]) -> Storages:
+    """The activations that `nodes` hold, oldest first, since backward reads those last."""
+    [tensors] = heap_scan.reachable(torch.Tensor)
+    # Weights, buffers and the batch outlive the step.
+    leaves = [it for one in tensors for it in heap_scan.plain_parts(one) if heap_scan.is_leaf(one)]
+    saved = [it for node in sorted(nodes, key=lambda it: it._sequence_nr()) for it in _saved(node)]
+    bases = [it._base for it in saved if it._base is not None]
+    free = _unclaimed([*tensors, *saved, *bases], map(id, saved), device)
+    own = set(map(id, saved))
+    lasting = (it for it in leaves if id(it) not in own or isinstance(it, nn.Parameter))
+    return _take(saved, free - {it.untyped_storage()._cdata for it in lasting})
+
+
+def _saved(node: Any) -> Iterator[torch.Tensor]:
+    for name in dir(type(node)):
+        # A node that has run has let go of them, and may say so by raising.
+        with contextlib.suppress(RuntimeError):
+            slots = getattr(node, name) if name.startswith("_raw_saved_") else ()
+            for slot in slots if isinstance(slots, tuple) else (slots,):
+                if isinstance(tensor := getattr(slot, "data", None), torch.Tensor):
+                    yield tensor
 
 
 def _is_sharded(modules: list[nn.Module]) -> bool:
@@ -50,14 +84,14 @@ def _is_sharded(modules: list[nn.Module]) -> bool:
     return any(issubclass(type(it), kinds) for it in modules)
 
 
-def _unclaimed(tensors: list[Any], gradients: list[Any], device: torch.device) -> set[int]:
-    """The storages that only Python's own tensors refer to."""
+def _unclaimed(tensors: list[Any], held: Iterable[int], device: torch.device) -> set[int]:
+    """The storages that only Python's own tensors refer to. Autograd has `held` some of them."""
     parts = {
         id(it): it for one in tensors for it in heap_scan.plain_parts(one) if it.device == device
     }
-    # A view holds its base, and a weight its gradient.
+    # A view holds its base.
     holders = collections.Counter(id(it._base) for it in parts.values())
-    holders.update(set(map(id, gradients)))
+    holders.update(held)
     users: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
     for tensor in parts.values():
         users[tensor.untyped_storage()._cdata].append(tensor)

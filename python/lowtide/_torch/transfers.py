@@ -94,4 +94,5 @@ class Bindings:
         self.allocate, self.copy, self.start = allocate, copy, Transfer
         self.synchronize, self.after_moves = synchronize, storages.bring_keys_back
         self.find_movable, self.movable_gradient = movable.find, movable.finished_gradient
+        self.live_nodes, self.find_saved = movable.live_nodes, movable.find_saved
         self.is_safe_point, self.is_capturing = _is_safe_point, _is_capturing

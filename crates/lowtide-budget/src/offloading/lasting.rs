@@ -1,6 +1,6 @@
 //! Moves weights, gradients and state out when a step is short of room, and back when it is not.
 
-use lowtide_tape::{Backend, Moved};
+use lowtide_tape::{Backend, Moved, Scope};
 use lowtide_text::{Limit, LimitKind};
 use lowtide_units::{Bytes, Nanos};
 
@@ -93,7 +93,7 @@ pub(crate) fn make_way<B: Backend>(
         Limit::Auto => (Bytes::ZERO, Some(capacity - free / 4)),
     };
     if wanted > Bytes::ZERO && !lessons.is_exhausted(now) {
-        if let Some(Moved { bytes, .. }) = mover.move_out(wanted, false)? {
+        if let Some(Moved { bytes, .. }) = mover.move_out(wanted, Scope::default())? {
             lessons.exhausted = (bytes < wanted).then(|| (now.above(bytes), 0));
             lessons.note_move();
         }
@@ -208,11 +208,12 @@ pub(crate) fn move_lasting<B: Backend>(
     let (judge, lasting) = (step.judge(), step.lasting(session.tape.graph()));
     let notch = judge.shown(judge.ceiling().unwrap_or(lasting)) / NOTCHES;
     let (wanted, spares_old) = (bytes.max(notch), judge.kind() == LimitKind::Extra);
+    let scope = Scope { spares_old, takes_saved: step.has_unrecorded_part() };
     if step.learned().offloading.lasting.is_exhausted(lasting) {
         return Ok(Some(Bytes::ZERO));
     }
     let moved = transfer(session, |mover, offloading| {
-        let Some(moved) = mover.move_out(wanted, spares_old)? else { return Ok(None) };
+        let Some(moved) = mover.move_out(wanted, scope)? else { return Ok(None) };
         let lessons = &mut offloading.lasting;
         lessons.exhausted = (moved.bytes < wanted).then(|| (lasting.above(moved.bytes), 0));
         lessons.owed = lessons.owed.above(moved.bytes);
@@ -224,8 +225,8 @@ pub(crate) fn move_lasting<B: Backend>(
         }
         Ok(Some(moved))
     })?;
-    if let Some(Moved { bytes, gradients }) = moved.filter(|it| it.bytes > Bytes::ZERO) {
-        turn_offloading_on(session, bytes, bytes - gradients);
+    if let Some(Moved { bytes, gradients, saved }) = moved.filter(|it| it.bytes > Bytes::ZERO) {
+        turn_offloading_on(session, bytes, bytes - gradients - saved);
     }
     Ok(moved.map(|it| it.bytes))
 }

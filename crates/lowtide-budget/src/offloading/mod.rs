@@ -130,6 +130,11 @@ fn transfer<B: Backend, T: Default>(
     Ok(result?)
 }
 
+/// Whether a storage could leave the device under its tensors, and kernels still read it there.
+pub(crate) fn may_move<B: Backend>(session: &mut Session<B>) -> bool {
+    standing(session).is_some_and(|it| it.moves_in_place)
+}
+
 /// Whether anything is away, or may leave without a shortage.
 fn is_offloading<B: Backend>(session: &mut Session<B>) -> bool {
     let Some(standing) = standing(session) else { return false };

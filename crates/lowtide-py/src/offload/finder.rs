@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use lowtide_offload::Role;
-use lowtide_tape::StorageKey;
+use lowtide_tape::{Scope, StorageKey};
 use lowtide_text::Obstacle;
 use lowtide_units::Bytes;
 use pyo3::prelude::*;
@@ -11,6 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::outlet::Outlet;
 use super::storages;
+use crate::autograd::read_graph;
 use crate::devices::Device;
 use crate::tensors::{bytes_of, key_of};
 use crate::torch::bindings;
@@ -51,12 +52,12 @@ impl Finder {
         self.exposed.clear();
     }
 
-    /// If it `spares_old`, only what the step has made. `None` if nothing may move at this moment.
+    /// `None` if nothing may move at this moment.
     pub(super) fn find<'py>(
         &self,
         py: Python<'py>,
         (outlet, device): (&Outlet, &Device),
-        spares_old: bool,
+        scope: Scope,
     ) -> PyResult<Option<Found<'py>>> {
         let torch = bindings(py)?;
         if outlet.is_sharded.load(Relaxed) {
@@ -65,13 +66,16 @@ impl Finder {
         if !torch.offload.is_safe_point.call1(py, (&device.torch_device,))?.is_truthy(py)? {
             return Ok(None);
         }
-        let request = (&device.torch_device, spares_old.then_some(&self.new_leaves));
+        let request = (&device.torch_device, scope.spares_old.then_some(&self.new_leaves));
         let (lists, is_sharded, has_graph): ([Vec<Bound<'py, PyAny>>; 3], bool, bool) =
             torch.helper(py, &torch.offload.find_movable, request)?.extract()?;
         outlet.is_sharded.fetch_or(is_sharded, Relaxed);
         let files = if device.is_cpu { lowtide_hooks::loaded_files() } else { Vec::new() };
         let mut movable = Vec::new();
-        for (role, storages) in [Role::State, Role::Gradient, Role::Weight].into_iter().zip(lists) {
+        let takes_saved = scope.takes_saved && !is_sharded && !has_graph;
+        let saved = takes_saved.then(|| saved_storages(py, device)).transpose()?;
+        let lasting = [Role::State, Role::Gradient, Role::Weight].into_iter().zip(lists);
+        for (role, storages) in lasting.chain(saved.map(|it| (Role::Saved, it))) {
             for storage in storages {
                 let bytes = Bytes(bytes_of(&storage)?);
                 if bytes >= SMALLEST_MOVED
@@ -84,4 +88,12 @@ impl Finder {
         }
         Ok(Some(Found { movable, obstacle: has_graph.then_some(Obstacle::CudaGraph) }))
     }
+}
+
+/// What the nodes of all live graphs hold without hooks.
+fn saved_storages<'py>(py: Python<'py>, device: &Device) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let torch = bindings(py)?;
+    let roots = torch.helper(py, &torch.offload.live_nodes, ())?.extract()?;
+    let nodes = torch.unseen(py, || read_graph(roots, true, 0))?.objects;
+    torch.helper(py, &torch.offload.find_saved, (&device.torch_device, nodes))?.extract()
 }

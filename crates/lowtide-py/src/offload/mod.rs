@@ -29,6 +29,8 @@ pub struct Bindings {
     start: Py<PyAny>,
     synchronize: Py<PyAny>,
     find_movable: Py<PyAny>,
+    live_nodes: Py<PyAny>,
+    find_saved: Py<PyAny>,
     movable_gradient: Py<PyAny>,
     is_safe_point: Py<PyAny>,
     after_moves: Py<PyAny>,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use lowtide_hooks::{Shelf, Spill, Tier};
 use lowtide_offload::{Link, Role};
-use lowtide_tape::{Away, Moved, Mover, Standing, StorageKey};
+use lowtide_tape::{Away, Moved, Mover, Scope, Standing, StorageKey};
 use lowtide_text::Obstacle;
 use lowtide_units::Bytes;
 use pyo3::intern;
@@ -247,12 +247,12 @@ impl TorchMover {
     fn movable<'py>(
         &mut self,
         py: Python<'py>,
-        spares_old: bool,
+        scope: Scope,
     ) -> PyResult<Option<Vec<Movable<'py>>>> {
         if self.tier.is_none() {
             return Ok(Some(Vec::new()));
         }
-        let found = self.finder.find(py, (&self.outlet, &self.device), spares_old)?;
+        let found = self.finder.find(py, (&self.outlet, &self.device), scope)?;
         let Some(Found { mut movable, obstacle }) = found else { return Ok(None) };
         self.obstacle = self.obstacle.take().or(obstacle);
         movable.retain(|own| self.sending.iter().flatten().all(|it| !it.storage.is(&own.2)));
@@ -348,6 +348,7 @@ impl Mover<Torch> for TorchMover {
             link: self.outlet.link(uses_host),
             is_elective: self.outlet.is_elective(self.device.is_cuda),
             copies: !self.device.is_cpu,
+            moves_in_place: uses_host && !self.outlet.is_sharded.load(Relaxed),
         }
     }
 
@@ -355,9 +356,9 @@ impl Mover<Torch> for TorchMover {
         self.obstacle.take()
     }
 
-    fn move_out(&mut self, bytes: Bytes, spares_old: bool) -> PyResult<Option<Moved>> {
+    fn move_out(&mut self, bytes: Bytes, scope: Scope) -> PyResult<Option<Moved>> {
         Python::attach(|py| {
-            let Some(mut movable) = self.movable(py, spares_old)? else { return Ok(None) };
+            let Some(mut movable) = self.movable(py, scope)? else { return Ok(None) };
             movable.retain(|it| block_of(&it.2).is_none());
             let sizes = Vec::from_iter(movable.iter().map(|it| (it.0, it.1)));
             let (mut pairs, mut moved) = (Vec::new(), Moved::default());
@@ -367,6 +368,7 @@ impl Mover<Torch> for TorchMover {
                 pairs.push([storage.clone(), target]);
                 moved.bytes += *bytes;
                 moved.gradients += if *role == Role::Gradient { *bytes } else { Bytes::ZERO };
+                moved.saved += if *role == Role::Saved { *bytes } else { Bytes::ZERO };
             }
             if !pairs.is_empty() {
                 // Any stream may have work queued on them.
@@ -392,7 +394,7 @@ impl Mover<Torch> for TorchMover {
     fn move_back(&mut self, bytes: Bytes) -> PyResult<Bytes> {
         Python::attach(|py| {
             let (torch, mut pairs, mut left) = (bindings(py)?, Vec::new(), bytes);
-            let mut movable = self.movable(py, false)?.unwrap_or_default();
+            let mut movable = self.movable(py, Scope::default())?.unwrap_or_default();
             movable.retain(|it| {
                 block_of(&it.2).is_some() && storages::skew_of(&it.2).is_ok_and(|it| it == 0)
             });

@@ -1,0 +1,47 @@
+//! Keeps the recorder's mode and its saved-tensor hooks out of the way of a passthrough.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lowtide_budget::Session;
+use lowtide_hooks::Bypass;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use crate::backend::Torch;
+use crate::torch::bindings;
+
+/// Takes views past the modes of class `mode`, which `keys` lead to. Returns whether it could.
+#[pyfunction]
+pub fn bypass_views(mode: Bound<'_, PyType>, keys: u64) -> bool {
+    // The class is leaked, so that no other can ever have its address.
+    let (class, note_view) = (mode.into_ptr() as usize, crate::originals::note_view);
+    lowtide_hooks::hook_views(Bypass { class, keys, note_view }).is_ok()
+}
+
+/// Whether one thread's recorder has stepped aside.
+#[derive(Default)]
+pub struct Standby(AtomicBool);
+
+impl Standby {
+    /// Comes on that thread, after anything that may begin or end a passthrough.
+    pub fn follow(&self, py: Python<'_>, session: &mut Session<Torch>) -> PyResult<()> {
+        let is_passing = session.is_passing_through();
+        if self.0.swap(is_passing, Relaxed) == is_passing {
+            return Ok(());
+        }
+        if let Some((device, passthrough)) = session.backend().watched.zip(session.passthrough()) {
+            let levels = Arc::downgrade(&passthrough.levels);
+            lowtide_hooks::begin_bypass(device, passthrough.first_node, levels);
+        }
+        let torch = bindings(py)?;
+        let change = if is_passing { &torch.lift_hooks } else { &torch.lower_hooks_beneath };
+        torch.helper(py, change, ()).map(drop)
+    }
+
+    /// The block is over, and has taken its hooks with it.
+    pub fn end(&self) {
+        self.0.store(false, Relaxed);
+        lowtide_hooks::end_bypass();
+    }
+}
