@@ -27,7 +27,7 @@ def factors(request, monkeypatch):
     if request.param == "no product":
         monkeypatch.setattr(storages, "multiplies_exactly", lambda device: False)
     if request.param == "words":
-        monkeypatch.setattr(storages, "_FACTOR", torch.int32)
+        monkeypatch.setattr(storages, "FACTOR", torch.int32)
         monkeypatch.setattr(storages, "_COLUMNS", 40)
         monkeypatch.setattr(storages, "RESULT_BYTES", 160)
         monkeypatch.setattr(storages, "_SECRET", random.Random(0).randbytes(120 * 2**14))
@@ -59,16 +59,6 @@ def test_a_checksum_sees_changes_that_keep_every_sum(factors):
     one_hots = [F.one_hot(torch.randint(64, (64,)), 64).float() for _ in range(100)]
     digests = {tuple(digest(it).tolist()) for it in (x, *others, *one_hots)}
     assert len(digests) == 107
-
-
-@pytest.mark.parametrize("wrong", [[], [0], [299], [170, 171, 290]])
-def test_the_first_of_many_mismatches_is_found(wrong):
-    found = [torch.zeros(1 + 13 * index, dtype=torch.uint8) for index in range(300)]
-    expected = [it.clone() for it in found]
-    for index in wrong:
-        expected[index][-(index % 2)] = 1
-    pairs = list(zip(found, expected, strict=True))
-    assert storages.first_mismatch(pairs) == min(wrong, default=None)
 
 
 @pytest.mark.cpu

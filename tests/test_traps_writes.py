@@ -305,8 +305,8 @@ def test_the_checksum_for_accelerators_sees_flips_and_moves(count):
     values = torch.randn(count)
     digest = storages.checksum(values.untyped_storage())
     same = storages.checksum(values.clone().untyped_storage())
-    assert storages.first_mismatch([(digest, same)]) is None
+    assert torch.equal(digest, same)
     nudged = torch.cat([values[:-1], values[-1:].nextafter(values[-1:] + 1)])
     for other in [-values, nudged, values.roll(1)] if count else []:
         changed = storages.checksum(other.untyped_storage())
-        assert storages.first_mismatch([(digest, same), (digest, changed)]) == 1
+        assert not torch.equal(digest, changed)

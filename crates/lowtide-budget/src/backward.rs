@@ -2,6 +2,7 @@
 
 use lowtide_plan::{Machine, Residence, ValueId};
 use lowtide_tape::{Backend, Handle, HandleId, StorageKey, Work};
+use lowtide_text::Counting;
 use lowtide_units::{Bytes, Digest};
 use smallvec::SmallVec;
 
@@ -47,7 +48,7 @@ pub fn prepare<B: Backend>(
     let Some(step) = session.step.as_ref().filter(|step| !step.is_passing_through()) else {
         return Ok(false);
     };
-    let tracer = step.tracer().filter(|_| step.device().counts_exactly());
+    let tracer = step.tracer().filter(|_| step.device().counting != Counting::OpOutputs);
     let base = step.lasting(session.tape.graph());
     Ok(!tracer.is_some_and(|tracer| tracer.expects(opening(request), base, step.device().jitter)))
 }

@@ -43,8 +43,8 @@ impl DeviceProfile {
         self.counting == Counting::Exact
     }
 
-    /// What a saved value costs to digest twice: when it is freed, and when it is replayed.
+    /// What the kernels take to digest a saved value twice: when it is freed, and when it is replayed.
     pub(crate) fn checksum_cost(&self, bytes: Bytes) -> Nanos {
-        self.speeds.map_or(Nanos(bytes.0 / 6), |speeds| speeds.transfer_nanos(0, bytes * 2))
+        self.speeds.map_or(Nanos(bytes.0 / 6), |speeds| speeds.transfer_nanos(2, bytes * 2))
     }
 }

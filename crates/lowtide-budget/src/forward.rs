@@ -10,6 +10,7 @@ use crate::autotuning::Search;
 use crate::custom;
 use crate::device::DeviceTag;
 use crate::error::Done;
+use crate::host::HostWork;
 use crate::intent::Intent;
 use crate::offloading;
 use crate::session::{Facts, Session};
@@ -302,8 +303,9 @@ impl PendingOp {
         let Intent { site, is_lookup, .. } = intent;
         let recipe = Recipe { call, site, is_lookup, is_autotuned: intent.search == Search::Yes };
         let op = session.tape.add_op(op, recipe, intent.is_uninitialized);
+        let overhead = session.host_cost(HostWork::REPLAY);
         if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
-            tracer.add_op(session.tape.store(), op);
+            tracer.add_op(session.tape.store(), op, overhead);
         }
         for &id in &results {
             session.facts[id].trail = trail;

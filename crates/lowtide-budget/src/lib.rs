@@ -18,6 +18,7 @@ pub mod failures;
 mod forecast;
 pub mod forward;
 mod fsdp;
+mod host;
 pub mod intent;
 mod iteration;
 mod logits;

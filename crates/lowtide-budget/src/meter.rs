@@ -1,6 +1,7 @@
 //! Reads a device's memory use, and remembers what work has taken.
 
 use lowtide_units::{Bytes, Digest};
+use lowtide_tape::Turnover;
 use rustc_hash::FxHashMap;
 
 use crate::trace::Signature;
@@ -18,6 +19,15 @@ pub struct Reading {
     pub now: Bytes,
     /// The most in use since the last reading.
     pub peak: Bytes,
+    /// If the gauge misses what happens between readings: the most that it could have missed.
+    pub bound: Option<Bytes>,
+}
+
+impl Reading {
+    fn plus(self, bytes: Bytes) -> Reading {
+        let bound = self.bound.map(|it| it + bytes);
+        Reading { now: self.now + bytes, peak: self.peak + bytes, bound }
+    }
 }
 
 /// Takes a reading, and starts the next one's peak.
@@ -31,6 +41,8 @@ pub(crate) struct Meter<E> {
     padding: Bytes,
     /// The last reading, with the peak of them all.
     overall: Reading,
+    /// What the tape had allocated and freed by that reading. `None` if others may have since.
+    turnover: Option<Turnover>,
 }
 
 impl<E> Meter<E> {
@@ -40,21 +52,51 @@ impl<E> Meter<E> {
             gauge,
             unseen: Bytes::ZERO,
             padding: Bytes::ZERO,
-            overall: Reading { now, peak: now },
+            overall: Reading { now, peak: now, bound: None },
+            turnover: None,
         })
     }
 
     pub fn read(&mut self) -> Result<Reading, E> {
         let seen = (self.gauge)()?;
-        let reading = Reading { now: seen.now + self.unseen, peak: seen.peak + self.unseen };
+        self.turnover = None;
+        Ok(self.note(seen.plus(self.unseen)))
+    }
+
+    /// For a gauge that is slow to read. Unless others may have allocated since the last reading,
+    /// this works out the next from the tape's `turnover`.
+    pub fn reckon(&mut self, turnover: Turnover) -> Result<Reading, E> {
+        let reading = match self.turnover {
+            Some(then) => {
+                let now = (self.overall.now + turnover.made + then.freed)
+                    .above(then.made + turnover.freed);
+                self.note(Reading { now, peak: now, bound: None })
+            }
+            None => self.read()?,
+        };
+        self.turnover = Some(turnover);
+        Ok(Reading { bound: None, ..reading })
+    }
+
+    /// Others may have allocated.
+    pub fn distrust_reckoning(&mut self) {
+        self.turnover = None;
+    }
+
+    fn note(&mut self, reading: Reading) -> Reading {
         self.overall = Reading { peak: reading.peak.max(self.overall.peak), ..reading };
-        Ok(Reading { now: reading.now + self.padding, peak: reading.peak + self.padding })
+        reading.plus(self.padding)
+    }
+
+    /// Whether the last reading had a [bound](Reading::bound).
+    pub fn has_bounds(&self) -> bool {
+        self.overall.bound.is_some() && self.turnover.is_none()
     }
 
     /// Forgets the peak so far.
     pub fn restart(&mut self) -> Result<(), E> {
         let now = (self.gauge)()?.now;
-        self.overall = Reading { now, peak: now };
+        self.overall = Reading { now, peak: now, bound: None };
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use lowtide_text::Quantized;
 use lowtide_units::{Bytes, Nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::trace::REPLAY_COST;
+use crate::host::REPLAY_COST;
 
 /// Smaller values are not worth two calls, and are often statistics that must stay exact.
 pub(crate) const SMALLEST_QUANTIZED: Bytes = Bytes(64 << 10);

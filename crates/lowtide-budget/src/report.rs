@@ -6,6 +6,7 @@ use lowtide_plan::{Effort, PlanError, Planner, Solution};
 use lowtide_text::{Choice, Floor, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
+use crate::host::HostWork;
 use crate::moment::Moment;
 use crate::plans::MIN_FORWARDS;
 use crate::trace::Trace;
@@ -66,15 +67,33 @@ impl FloorEvidence {
 pub(crate) struct Costs {
     /// The recorded ops of all its iterations.
     pub forward: Nanos,
-    pub replay: Nanos,
-    /// On an asynchronous device this overlaps with the kernels, and is left out.
-    pub recording: Nanos,
+    /// The kernels that lowtide has added.
+    pub kernels: Nanos,
+    pub host: HostWork,
     /// For transfers.
     pub waits: Nanos,
-    /// The whole plain step.
+    /// The whole plain step or, on an accelerator, its kernels.
     pub plain: Nanos,
+    /// On an accelerator, what the host takes for the plain step.
+    pub plain_host: Option<Nanos>,
     /// A plan's transfers would go to files, and not to host memory.
     pub moves_to_disk: bool,
+}
+
+impl Costs {
+    /// The share of the plain step's time that is added by these `kernels`, and by so much time on
+    /// the `host`. An accelerator works beside its host, so a step takes the longer of their times.
+    pub fn slowdown(&self, kernels: Nanos, host: Nanos) -> f64 {
+        let Some(plain_host) = self.plain_host else {
+            return (kernels + self.waits + host).share_of(self.plain);
+        };
+        let plain = self.plain.max(plain_host);
+        (self.plain + kernels + self.waits).max(plain_host + host).above(plain).share_of(plain)
+    }
+
+    pub fn on_host(&self, work: HostWork) -> Nanos {
+        work.nanos(self.plain_host.is_none())
+    }
 }
 
 /// The outcome of one step.
@@ -109,7 +128,10 @@ impl Report {
         };
         // The most demanding iteration stands for all in the step.
         let iterations = costs.forward.share_of(trace.forward_cost);
-        let choice = |Solution { outcome, limit, .. }| {
+        let in_all = |one: Nanos| Nanos((one.0 as f64 * iterations) as u64);
+        let recording = costs.on_host(HostWork { events: costs.host.events, ..HostWork::NONE });
+        let choice = |Solution { outcome, limit, plan, .. }| {
+            let on_host = costs.on_host(HostWork::of(&trace.problem, &plan)).min(outcome.delay);
             let limit = evidence.unfreeable.max(limit);
             let limit = limit + limit.above(trace.start) / 1000 + evidence.reserve;
             let mut offloaded = self.summary.offloading.held;
@@ -118,8 +140,7 @@ impl Report {
             Choice {
                 limit: limit.above(evidence.offset),
                 peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),
-                slowdown: iterations * outcome.delay.share_of(costs.plain)
-                    + (costs.recording + costs.waits).share_of(costs.plain),
+                slowdown: costs.slowdown(in_all(outcome.delay - on_host), in_all(on_host) + recording),
                 offloaded,
             }
         };

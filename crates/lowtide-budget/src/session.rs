@@ -10,6 +10,7 @@ use slotmap::SecondaryMap;
 
 use crate::error::{Done, Error};
 use crate::fsdp::Units;
+use crate::host::HostWork;
 use crate::offloading;
 use crate::passthrough::Passthrough;
 use crate::phase::{Backward, Phase};
@@ -18,7 +19,7 @@ use crate::refusals::{self, Refusals, relieve};
 use crate::regions::Regions;
 use crate::step::Step;
 use crate::storing;
-use crate::trace::{REPLAY_COST, Signature, Tracer};
+use crate::trace::{Signature, Tracer};
 use crate::writes::Writes;
 
 /// What is known of a value beyond its place on the tape.
@@ -282,6 +283,7 @@ impl<B: Backend> Session<B> {
     /// of it only if it `is_thorough`.
     pub(crate) fn end_event(&mut self, is_thorough: bool) -> Done<(), B> {
         let allowance = self.policy().allowance();
+        self.step.iter_mut().for_each(|step| step.distrust_reckoning());
         self.step.as_mut().map_or(Ok(()), |step| step.end_event(&mut self.tape, allowance))?;
         self.poll(is_thorough)
     }
@@ -405,10 +407,19 @@ impl<B: Backend> Session<B> {
         }
     }
 
-    /// See [`crate::device::DeviceProfile::checksum_cost`].
+    /// What a plan is charged for the checksums of `id`, on the device and on the host.
     pub(crate) fn checksum_cost(&self, id: ValueId) -> Nanos {
-        let step = self.step.as_ref().filter(|_| self.tape.forms().proven_copy_of(id).is_none());
-        step.map_or(Nanos::ZERO, |step| step.device().checksum_cost(self.tape.graph()[id].bytes()))
+        self.checksum_kernels(id).map_or(Nanos::ZERO, |it| it + self.host_cost(HostWork::CHECK))
+    }
+
+    /// `None` if a smaller form's checksums stand for those of `id`.
+    fn checksum_kernels(&self, id: ValueId) -> Option<Nanos> {
+        let step = self.step.as_ref().filter(|_| self.tape.forms().proven_copy_of(id).is_none())?;
+        Some(step.device().checksum_cost(self.tape.graph()[id].bytes()))
+    }
+
+    pub(crate) fn host_cost(&self, work: HostWork) -> Nanos {
+        work.nanos(self.step.as_ref().is_none_or(|step| step.device().is_synchronous()))
     }
 
     pub(crate) fn poll(&mut self, is_full: bool) -> Done<(), B> {
@@ -534,10 +545,14 @@ impl<B: Backend> Machine for Session<B> {
         offloading::fetch_inputs(self, op)?;
         offloading::note_work(self, self.tape.graph()[op].cost);
         let graph = self.tape.graph();
-        let checked = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
-        let overhead = REPLAY_COST + checked.map(|id| self.checksum_cost(id)).sum();
+        let forms = self.tape.forms();
+        let is_load = graph[op].results().any(|id| forms.exact_copy_of(id).is_some());
+        let mut work = HostWork { conversions: 2 * u64::from(is_load), ..HostWork::REPLAY };
+        let saved = graph[op].results().filter(|&id| self.tape.store().is_saved(id));
+        let checksums = saved.filter_map(|id| self.checksum_kernels(id));
+        let checksums = checksums.inspect(|_| work.add(HostWork::CHECK)).sum();
         if let Some(step) = self.step.as_mut() {
-            step.note_replay(graph, graph[op].cost, overhead)
+            step.note_replay(graph, graph[op].cost, checksums, work)
         }
         if let Some(backward) = self.phase.backward_mut() {
             backward.replayed.extend(graph[op].results().filter(|&id| !graph[id].is_resident()));

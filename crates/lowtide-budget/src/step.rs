@@ -13,6 +13,7 @@ use crate::calls::{Calls, Progress};
 use crate::device::DeviceProfile;
 use crate::error::{Done, Error};
 use crate::failures::{Shortage, Terms};
+use crate::host::HostWork;
 use crate::iteration::{Iteration, Recorded};
 use crate::meter::{Meter, Reading};
 use crate::passthrough::{Passthrough, Start};
@@ -237,17 +238,17 @@ impl<B: Backend> Step<B> {
         }
     }
 
-    /// An op that took `cost` has run again, with `overhead` of lowtide's own.
-    pub fn note_replay(&mut self, graph: &Graph, cost: Nanos, overhead: Nanos) {
-        self.totals.note_replay(cost + overhead);
+    /// An op that took `cost` has run again, and its `checksums` have taken so long.
+    pub fn note_replay(&mut self, graph: &Graph, cost: Nanos, checksums: Nanos, work: HostWork) {
+        self.totals.note_overhead(cost + checksums, work);
         self.iteration
             .recorded_mut()
             .into_iter()
             .for_each(|it| it.note_replay(cost, graph.recorded_cost()));
     }
 
-    pub fn note_overhead(&mut self, cost: Nanos) {
-        self.totals.note_overhead(cost);
+    pub fn note_overhead(&mut self, kernels: Nanos, work: HostWork) {
+        self.totals.note_overhead(kernels, work);
     }
 
     /// First runs include warm-up and every run includes noise, so the least time is the best.
@@ -263,10 +264,19 @@ impl<B: Backend> Step<B> {
         }
     }
 
+    /// Code that is not lowtide's has run, and the meter has to be read afresh.
+    pub fn distrust_reckoning(&mut self) {
+        self.meter.distrust_reckoning();
+    }
+
     /// Reads the meter for the step's own totals. This comes after any change in what the tape holds.
     pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
         let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
-        let reading = self.meter.read()?;
+        // An iteration that follows a plan has nothing to measure.
+        let reading = match self.device.counting == Counting::Sampled && self.cursor().is_some() {
+            true => self.meter.reckon(tape.store().turnover())?,
+            false => self.meter.read()?,
+        };
         let peak = reading.peak - self.meter.padding();
         if peak > earlier_peak {
             self.budget.learned.offloading.note_peak();
@@ -302,12 +312,16 @@ impl<B: Backend> Step<B> {
         let plain = offloading.without_offloading(plain);
         self.totals.note_plain_usage(plain);
         self.busiest.raise_to(busy);
+        // A bound counts all that has come and gone, so it only ever lowers an estimate.
+        let bound = reading.bound.map(|it| it.above(tape.graph().private_bytes()));
+        let most = bound.zip(self.probe).map(|(bound, it)| bound.min(it.base + it.reserved));
+        let most = busy.max(most.unwrap_or_default());
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
                 recorded.tracer.note_peak(reading.peak);
                 recorded.tracer.note_plain_usage(plain);
                 recorded.tracer.note_inexact_saving(self.tiling.counts.inexact_saving.get());
-                recorded.tracer.note_usage(busy, self.probe.map(|probe| probe.base));
+                recorded.tracer.note_usage(most, self.probe.map(|probe| probe.base));
                 recorded.most_saved.raise_to(saved);
                 recorded.is_over_budget |= !is_trial && judge.is_passed_by(busy);
                 !recorded.is_late
@@ -319,8 +333,8 @@ impl<B: Backend> Step<B> {
             judge.note_unfreeable(busy);
         }
         let Some(probe) = &mut self.probe else { return Ok(None) };
-        probe.growth.raise_to((busy + probe.released).above(probe.base));
-        Ok(self.device.counts_exactly().then_some(probe.growth))
+        probe.growth.raise_to((most + probe.released).above(probe.base));
+        Ok((self.device.counts_exactly() || bound.is_some()).then_some(probe.growth))
     }
 
     /// For measuring work that spans several events.
@@ -407,7 +421,8 @@ impl<B: Backend> Step<B> {
 
     /// The present event's own work begins, with room for `reserved` bytes.
     pub fn begin_work(&mut self, graph: &Graph, work: Digest, reserved: Bytes, is_trial: bool) {
-        let (base, is_blind) = (self.lasting(graph), !self.device.counts_exactly());
+        let base = self.lasting(graph);
+        let is_blind = !self.device.counts_exactly() && !self.meter.has_bounds();
         self.probe =
             Some(Probe { work, base, released: Bytes::ZERO, growth: Bytes::ZERO, reserved });
         self.budget.learned.autotuning.set_trial(is_trial);
@@ -487,7 +502,7 @@ impl<B: Backend> Step<B> {
                     && self.tiling.tiled().is_empty();
                 let (trace, cached) = recorded.tracer.finish(learned.offloading.movable_bytes());
                 let trace = Arc::new(trace);
-                totals.note_recorded(&trace, is_planned, &self.device);
+                totals.note_recorded(&trace, is_planned);
                 if is_planned {
                     learned.offloading.note_replays(recorded.replay_cost, trace.forward_cost);
                 }

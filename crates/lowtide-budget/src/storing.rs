@@ -5,15 +5,15 @@ use lowtide_tape::{Backend, Codec};
 use lowtide_units::Nanos;
 
 use crate::error::Done;
+use crate::host::{HostWork, REPLAY_COST};
 use crate::quantizer::{SMALLEST_QUANTIZED, recompute_cost};
 use crate::session::Session;
 use crate::step::Step;
-use crate::trace::REPLAY_COST;
 
 /// `id` has been released. Tells the planner how it could be stored, and follows its plan.
 pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
     let (exact, checksums) = (session.tape.forms().exact_copy_of(id), session.checksum_cost(id));
-    let graph = session.tape.graph();
+    let (graph, queuing) = (session.tape.graph(), session.host_cost(HostWork::CONVERSION));
     let offer = |form, bytes, store_cost, load_cost| Storable {
         value: id,
         form,
@@ -23,13 +23,14 @@ pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> 
         load_cost,
     };
     if let Some((copy, form)) = exact.filter(|_| !session.in_backward()) {
-        let cost = graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost) + REPLAY_COST;
+        let cost = graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost);
+        let cost = cost + queuing.max(REPLAY_COST);
         let storable = offer(form, graph[copy].bytes(), cost, cost + checksums);
         if let Some(tracer) = session.tracer_mut() {
             tracer.offer(storable)
         }
     } else if let Some(codec) = lossy_codec(session, id) {
-        let cost = codec.cost + checksums / 4;
+        let cost = codec.cost + queuing + checksums / 4;
         if session.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED
             && let Some(it) = session.tracer_mut()
         {
@@ -83,7 +84,7 @@ fn quantize<B: Backend>(
     match &mut step.quantizer {
         Some(quantizer) if is_stored => {
             quantizer.count(&session.tape, id, true);
-            step.note_overhead(cost * 2);
+            step.note_overhead(cost * 2, HostWork { conversions: 2, ..HostWork::NONE });
         }
         Some(quantizer) if !is_planned => quantizer.lacked_room(bytes),
         _ => {}

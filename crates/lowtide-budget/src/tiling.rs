@@ -14,6 +14,7 @@ use rustc_hash::FxHashSet;
 
 use crate::device::DeviceTag;
 use crate::error::Done;
+use crate::host::HostWork;
 use crate::intent::Intent;
 use crate::session::Session;
 use crate::step::Step;
@@ -356,7 +357,7 @@ pub fn make_room<B: Backend>(session: &mut Session<B>, bytes: Bytes) -> Done<(),
 /// A sweep has ended. It took the time `repeated` for tiles that had been made before.
 pub fn note_sweep<B: Backend>(session: &mut Session<B>, repeated: Nanos) {
     if let Some(step) = &mut session.step {
-        step.note_overhead(repeated);
+        step.note_overhead(repeated, HostWork::NONE);
         step.tiling.has_swept = true;
     }
 }

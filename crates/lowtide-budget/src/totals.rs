@@ -6,6 +6,7 @@ use lowtide_text::{Note, Offloaded, Offloading, Quantized, Stage, StepSummary};
 use lowtide_units::{Bytes, Nanos};
 
 use crate::device::DeviceProfile;
+use crate::host::{self, HostWork};
 use crate::moment::Moment;
 use crate::report::Costs;
 use crate::stopwatch::Stopwatch;
@@ -13,16 +14,14 @@ use crate::tiling::Tiling;
 use crate::trace::Trace;
 use crate::verdict::Judge;
 
-/// What lowtide spends to record an op, or to serve a node, when its caches are cold.
-const EVENT_COST: Nanos = Nanos(50_000);
-
 pub(crate) struct Totals {
     /// The peak so far, without its shares, which the tape has.
     peak: Moment,
     /// The last time that an op or a backward raised, with the makers' clock then.
     error: Option<(Moment, u64)>,
     plain_peak: Bytes,
-    recomputed_ops: u64,
+    /// The forward ops of all its iterations.
+    ops: u64,
     costs: Costs,
     stopwatch: Stopwatch,
     /// Whether every recorded iteration followed a plan.
@@ -43,7 +42,7 @@ impl Totals {
             peak: Moment { total: baseline, baseline, since, ..Moment::default() },
             error: None,
             plain_peak: baseline,
-            recomputed_ops: 0,
+            ops: 0,
             costs: Costs::default(),
             stopwatch: Stopwatch::start(),
             is_planned: None,
@@ -81,13 +80,9 @@ impl Totals {
         self.stopwatch.note_op(cost, least);
     }
 
-    pub fn note_replay(&mut self, cost: Nanos) {
-        self.recomputed_ops += 1;
-        self.note_overhead(cost);
-    }
-
-    pub fn note_overhead(&mut self, cost: Nanos) {
-        self.costs.replay += cost;
+    pub fn note_overhead(&mut self, kernels: Nanos, work: HostWork) {
+        self.costs.kernels += kernels;
+        self.costs.host.add(work);
     }
 
     /// A plain step would be using `bytes` now.
@@ -98,15 +93,15 @@ impl Totals {
     /// An iteration that was taken to repeat `trace` has gone unrecorded.
     pub fn note_passthrough(&mut self, trace: &Trace) {
         self.has_passed_through = true;
+        self.ops += trace.forward_ops;
         self.costs.forward += trace.forward_cost;
     }
 
-    pub fn note_recorded(&mut self, trace: &Trace, is_planned: bool, device: &DeviceProfile) {
+    pub fn note_recorded(&mut self, trace: &Trace, is_planned: bool) {
         self.is_planned = Some(is_planned && self.is_planned != Some(false));
         self.costs.forward += trace.forward_cost;
-        if device.is_synchronous() {
-            self.costs.recording += EVENT_COST * trace.fixed_count;
-        }
+        self.costs.host.events += trace.fixed_count;
+        self.ops += trace.forward_ops;
     }
 
     /// Whether the tape has seen none of the step's iterations, all of which passed through.
@@ -176,9 +171,10 @@ impl Totals {
         (timeline, written): (Timeline, Bytes),
     ) -> (StepSummary, Costs) {
         let mut costs = self.costs;
-        let (elapsed, ours) = (self.stopwatch.at_best_pace(), costs.replay + costs.recording);
+        costs.plain_host = (!device.is_synchronous()).then(|| host::plain_nanos(self.ops));
+        let (elapsed, on_host) = (self.stopwatch.at_best_pace(), costs.on_host(costs.host));
         costs.plain = match device.is_synchronous() {
-            true => elapsed.above(ours).max(elapsed / 4).max(costs.forward),
+            true => elapsed.above(costs.kernels + on_host).max(elapsed / 4).max(costs.forward),
             // Where ops are not timed, a backward is taken to cost two forwards.
             false => costs.forward * 3,
         };
@@ -200,8 +196,8 @@ impl Totals {
             limit: judge.reported_limit(peak),
             peak: judge.shown(peak),
             plain_peak: judge.shown(self.plain_peak),
-            recomputed_ops: self.recomputed_ops,
-            slowdown: (ours + costs.waits).share_of(costs.plain),
+            recomputed_ops: costs.host.replays,
+            slowdown: costs.slowdown(costs.kernels, on_host),
             offloading,
             planned: self.is_planned == Some(true),
             quantized,

@@ -14,8 +14,6 @@ use lowtide_tape::{Backend, Change, Store};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// What lowtide itself spends to run an op again.
-pub(crate) const REPLAY_COST: Nanos = Nanos(25_000);
 /// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
 /// unmarked step may stay open through a whole evaluation.
 const LONGEST_RUN: u32 = 1 << 14;
@@ -59,6 +57,8 @@ pub(crate) struct Trace {
     pub digest: Digest,
     /// What its recorded ops took.
     pub forward_cost: Nanos,
+    /// How many ops its forward had, recorded or not.
+    pub forward_ops: u64,
     /// The bytes in use when it began.
     pub start: Bytes,
     /// The most that was in use.
@@ -227,6 +227,7 @@ impl Tracer {
 
     /// A forward op is about to run, with this newest autograd node. `None`: a backward is.
     pub fn note_node(&mut self, node: Option<u64>) {
+        self.trace.forward_ops += u64::from(node.is_some());
         self.is_in_forward = node.is_some() && !self.is_in_long_run() && !self.has_given_up;
         if let Some(node) = node.filter(|_| self.is_in_forward) {
             let count = node.saturating_sub(*self.first_node.get_or_insert(node)) as usize + 1;
@@ -247,13 +248,14 @@ impl Tracer {
         }
     }
 
-    pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId) {
+    /// `overhead`: what a replay takes besides the op's own cost.
+    pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId, overhead: Nanos) {
         let (op, graph) = (&store.graph()[id], &mut self.trace.problem.graph);
         self.trace.forward_cost += op.cost;
         if self.has_given_up {
             return;
         }
-        let mut new = NewOp { cost: op.cost + REPLAY_COST, growth: op.growth, ..NewOp::default() };
+        let mut new = NewOp { cost: op.cost + overhead, growth: op.growth, ..NewOp::default() };
         for input in &op.inputs {
             match self.traced.get(&input.value) {
                 Some(&value) => new.inputs.push(Input { value, ..*input }),

@@ -19,6 +19,11 @@ const SMALL_RESULT: u64 = 1 << 20;
 /// A digest of this size is not worth a further launch.
 const SMALL_DIGEST: u64 = 16 << 10;
 
+/// The first folds of many storages share a matrix of this shape, and so one second fold.
+pub const PAGE: Fold = Fold { rows: 256, width: 4 << 10 };
+/// A fold into a page has wider rows than usual to take no more than one part in this many of it.
+const USUAL_PAGE_SHARE: u64 = 8;
+
 /// One matrix product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fold {
@@ -59,9 +64,14 @@ impl DigestPlan {
         WIDEST_ROW / result / 2
     }
 
-    /// The size of the digest, if that is small and takes a single launch.
-    pub fn small_digest(bytes: u64, result: u64) -> Option<u64> {
-        DigestPlan::small(bytes, result).map(|plan| plan.bytes)
+    /// The plan for a digest that is written to a [`PAGE`], unless it would take over half of one.
+    pub fn in_page(bytes: u64, result: u64) -> Option<DigestPlan> {
+        let page = PAGE.rows * PAGE.width;
+        let widest = (USUAL_RATIO * result).max(bytes / (page / USUAL_PAGE_SHARE / result));
+        let even = even_folds(bytes, widest).next();
+        let even = even.map(|it| DigestPlan { folds: vec![it], tail: 0, bytes: it.rows * result });
+        let plan = DigestPlan::small(bytes, result).or(even);
+        Some(plan.unwrap_or_else(|| DigestPlan::single(bytes, result))).filter(|it| it.bytes <= page / 2)
     }
 
     fn small(bytes: u64, result: u64) -> Option<DigestPlan> {
@@ -105,8 +115,8 @@ mod tests {
 
     /// Every byte is read, in two launches that a device accepts.
     fn check(bytes: u64) {
-        for result in [32, 160] {
-            let plan = DigestPlan::new(bytes, result);
+        let plans = |result| DigestPlan::in_page(bytes, result).into_iter().chain([DigestPlan::new(bytes, result)]).map(move |plan| (result, plan));
+        for (result, plan) in [32, 160].into_iter().flat_map(plans) {
             assert!(plan.folds.len() + usize::from(plan.tail > 0) <= 2, "{plan:?}");
             let mut unread = bytes - plan.tail;
             for &Fold { rows, width } in &plan.folds {
@@ -136,6 +146,15 @@ mod tests {
         fn any_size_is_read_whole(bytes in 0..1_u64 << 34) {
             check(bytes);
         }
+    }
+
+    #[test]
+    fn activations_of_any_length_take_one_launch_in_a_page() {
+        for (rows, width) in [(137, 768), (8 * 137, 768), (8192, 3072), (4099, 4096), (8192, 14336)] {
+            let plan = DigestPlan::in_page(rows * width * 2, 32).unwrap();
+            assert_eq!((plan.folds.len(), plan.tail), (1, 0), "{rows} x {width}");
+        }
+        assert_eq!(DigestPlan::in_page(1 << 30, 32), None);
     }
 
     #[test]

@@ -368,7 +368,10 @@ impl Backend for Torch {
                 bytes: source.bytes,
                 kind: source.kind.clone(),
                 version,
-                streams: Streams::default(),
+                streams: match is_weight {
+                    true => Streams::of_weight(py, &source.kind.device)?,
+                    false => Streams::default(),
+                },
                 stand_in: None,
                 originals: Originals::default(),
                 shelved: RefCell::default(),

@@ -1,42 +1,54 @@
 //! Checksums of storages. An accelerator's stay on it, so that taking one does not wait.
 //!
-//! Even a small storage's digest takes a kilobyte, and a chunked step has very many of them. So
-//! they are written to the rows of a *page*, and one more product shrinks the page when it is full.
+//! Most take one launch, which writes to some rows of a *page*. One more product shrinks the page
+//! when it is full. A step takes hundreds, so the usual one runs no Python code.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use lowtide_codec::DigestPlan;
+use lowtide_codec::{DigestPlan, Fold, PAGE};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+use rustc_hash::FxHashMap;
 
+use crate::bytes;
 use crate::devices::{Device, StreamId};
-use crate::tensors::slice_of;
 use crate::torch::bindings;
 
-const PAGE_ROWS: u64 = 32;
-const ROW_BYTES: u64 = 1 << 10;
+/// Joining more digests than this for one copy to the host would take too much of the device.
+const MOST_JOINED: u64 = 256 << 10;
+/// With ever new sizes, what is known of them is forgotten at this count.
+const MOST_SIZES: usize = 4096;
+
+/// The rows of a page, as the operand of a product and as the result of one.
+#[derive(FromPyObject)]
+struct Rows(Py<PyAny>, Py<PyAny>);
 
 /// A tensor of digests, and the stream that computes them.
 struct Page {
-    /// Holds the rows for as long as more may be written.
-    open: std::sync::Mutex<Option<Py<PyAny>>>,
+    /// Present for as long as more may be written.
+    open: Mutex<Option<Arc<Rows>>>,
     closed: PyOnceLock<Py<PyAny>>,
+    /// The size of that.
+    bytes: u64,
     device: Arc<Device>,
     stream: Option<StreamId>,
 }
 
 impl Page {
-    fn rows(&self, py: Python<'_>) -> Option<Py<PyAny>> {
-        self.open.lock().ok()?.as_ref().map(|rows| rows.clone_ref(py))
+    fn open(&self) -> MutexGuard<'_, Option<Arc<Rows>>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
         self.closed.get_or_try_init(py, || {
-            let torch = bindings(py)?;
-            let fold = || torch.helper(py, &torch.close_page, (self.rows(py),));
+            let (torch, rows) = (bindings(py)?, self.open().clone());
+            let fold = || torch.helper(py, &torch.close_page, (rows.as_ref().map(|it| &it.0),));
             let closed = self.device.on_stream(py, self.stream, fold)?;
-            self.open.lock().iter_mut().for_each(|rows| **rows = None);
+            *self.open() = None;
             Ok(closed.unbind())
         })
     }
@@ -49,10 +61,22 @@ pub struct Digest {
     bytes: Range<u32>,
 }
 
-/// The page that each stream is filling, and how many of its rows are taken. A page lives only as
-/// long as its digests.
+/// How the storages of one size are digested into a page of one device.
+struct Recipe {
+    /// The rows of the page that each takes.
+    rows: u64,
+    /// Present if that is one product which the device is known to have, with its key.
+    product: Option<(Fold, Py<PyAny>)>,
+}
+
+/// The pages that are being filled. A page lives only as long as its digests.
 #[derive(Default)]
-pub struct Pages(Vec<(Weak<Page>, u64)>);
+pub struct Pages {
+    /// One for each stream, and how many of its rows are taken.
+    open: Vec<(Weak<Page>, u64)>,
+    /// By the device's tag and the size. `None` if such a digest is too large for a page.
+    recipes: FxHashMap<(u32, u64), Option<Arc<Recipe>>>,
+}
 
 impl Pages {
     /// Queues the digest of `storage` on the current stream.
@@ -64,75 +88,151 @@ impl Pages {
     ) -> PyResult<Digest> {
         let (py, torch) = (storage.py(), bindings(storage.py())?);
         let (stream, result) = (device.current_stream(py)?, torch.checksum_result_bytes);
-        let page = |open, closed| Arc::new(Page { open, closed, device: device.clone(), stream });
-        // Only a digest of one launch can afford a share in the page's two.
-        let Some(size) = DigestPlan::small_digest(bytes, result) else {
-            let (tensor, closed) =
-                (torch.helper(py, &torch.device_checksum, (storage,))?, PyOnceLock::new());
-            let bytes = 0..tensor.len()? as u32;
+        let Some(recipe) = self.recipe(py, device, bytes)? else {
+            let tensor = torch.helper(py, &torch.device_checksum, (storage,))?;
+            let (bytes, open, closed) = (tensor.len()? as u64, None.into(), PyOnceLock::new());
             closed.get_or_init(py, || tensor.unbind());
-            return Ok(Digest { page: page(None.into(), closed), bytes });
+            let page = Arc::new(Page { open, closed, bytes, device: device.clone(), stream });
+            return Ok(Digest { page, bytes: 0..bytes as u32 });
         };
-        let count = size.div_ceil(ROW_BYTES);
-        let (page, first) = match self.take_rows(py, device, stream, count)? {
-            Some(found) => found,
-            None => {
-                let shape = (&device.torch_device, PAGE_ROWS, ROW_BYTES);
-                let rows = torch.helper(py, &torch.open_page, shape)?.unbind();
-                let page = page(Some(rows).into(), PyOnceLock::new());
-                self.0.push((Arc::downgrade(&page), count));
-                (page, 0)
+        let (page, rows, first) = self.take_rows(py, device, stream, recipe.rows)?;
+        let start = first * PAGE.width;
+        let multiply = |(fold, key): &(Fold, _)| multiply(storage, *fold, key, (&rows, start));
+        match recipe.product.as_ref().map(multiply) {
+            Some(Err(error)) if !error.is_instance_of::<PyRuntimeError>(py) => return Err(error),
+            Some(Ok(())) => {}
+            // This raises the same again, unless the device only lacks a product of that shape.
+            _ => {
+                self.recipes.remove(&(device.tag.0, bytes));
+                torch.helper(py, &torch.device_checksum, (storage, &rows.0, start))?;
             }
-        };
-        torch.helper(py, &torch.device_checksum, (storage, page.rows(py), first * ROW_BYTES))?;
-        Ok(Digest { page, bytes: (first * result) as u32..((first + count) * result) as u32 })
+        }
+        Ok(Digest { page, bytes: (first * result) as u32..((first + recipe.rows) * result) as u32 })
+    }
+
+    fn recipe(
+        &mut self,
+        py: Python<'_>,
+        device: &Device,
+        bytes: u64,
+    ) -> PyResult<Option<Arc<Recipe>>> {
+        if let Some(known) = self.recipes.get(&(device.tag.0, bytes)) {
+            return Ok(known.clone());
+        }
+        if self.recipes.len() >= MOST_SIZES {
+            self.recipes.clear();
+        }
+        let torch = bindings(py)?;
+        let recipe = DigestPlan::in_page(bytes, torch.checksum_result_bytes).map(|plan| {
+            let product = plan.folds.first().filter(|_| plan.tail == 0).map(|&fold| {
+                let shape = (&device.torch_device, fold.rows, fold.width);
+                let key: Option<_> = torch.helper(py, &torch.key_for_fold, shape)?.extract()?;
+                Ok::<_, PyErr>(key.map(|key| (fold, key)))
+            });
+            let (rows, product) = (plan.bytes.div_ceil(PAGE.width), product.transpose()?.flatten());
+            Ok::<_, PyErr>(Arc::new(Recipe { rows, product }))
+        });
+        Ok(self.recipes.entry((device.tag.0, bytes)).or_insert(recipe.transpose()?).clone())
     }
 
     /// The stream's open page and the first of `count` free rows. A page without them is closed.
     fn take_rows(
         &mut self,
         py: Python<'_>,
-        device: &Device,
+        device: &Arc<Device>,
         stream: Option<StreamId>,
         count: u64,
-    ) -> PyResult<Option<(Arc<Page>, u64)>> {
-        self.0.retain(|(page, _)| page.upgrade().is_some_and(|page| page.closed.get(py).is_none()));
-        for (page, taken) in &mut self.0 {
+    ) -> PyResult<(Arc<Page>, Arc<Rows>, u64)> {
+        self.open.retain(|(page, _)| page.upgrade().is_some_and(|page| page.open().is_some()));
+        for (page, taken) in &mut self.open {
             let is_ours = |page: &Arc<Page>| page.device.tag == device.tag && page.stream == stream;
             let Some(page) = page.upgrade().filter(is_ours) else { continue };
-            if *taken + count <= PAGE_ROWS {
-                return Ok(Some((page, std::mem::replace(taken, *taken + count))));
-            }
-            page.close(py)?;
+            let rows = page.open().clone().filter(|_| *taken + count <= PAGE.rows);
+            match rows {
+                Some(rows) => return Ok((page, rows, std::mem::replace(taken, *taken + count))),
+                None => page.close(py)?,
+            };
         }
-        Ok(None)
+        let torch = bindings(py)?;
+        let rows = torch.helper(py, &torch.open_page, (&device.torch_device,))?;
+        let (rows, bytes) = (Arc::new(rows.extract()?), PAGE.rows * torch.checksum_result_bytes);
+        let (open, closed) = (Mutex::new(Some(Arc::clone(&rows))), PyOnceLock::new());
+        let page = Arc::new(Page { open, closed, bytes, device: device.clone(), stream });
+        self.open.push((Arc::downgrade(&page), count));
+        Ok((page, rows, 0))
     }
 }
 
-/// The first pair that differs, found with one wait for the device.
+/// What `storages.checksum` does for a plan of one `fold`, into a page from its byte `start` on.
+fn multiply(
+    storage: &Bound<'_, PyAny>,
+    fold: Fold,
+    key: &Py<PyAny>,
+    (Rows(operand, results), start): (&Rows, u64),
+) -> PyResult<()> {
+    const RESULT_ITEM_BYTES: u64 = 4;
+    let (py, torch) = (storage.py(), bindings(storage.py())?);
+    let length = fold.width / torch.checksum_item_bytes;
+    let columns = torch.checksum_result_bytes / RESULT_ITEM_BYTES;
+    torch.bare(py, || {
+        let matrix = operand.bind(py).getattr(intern!(py, "data"))?;
+        matrix.call_method1(intern!(py, "set_"), (storage, 0, (fold.rows, length), (length, 1)))?;
+        let part = (results, (fold.rows, columns), (columns, 1), start / RESULT_ITEM_BYTES);
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "out"), torch.reinterpret.call1(py, part)?)?;
+        torch.checksum_product.call(py, (matrix, key), Some(&options)).map(drop)
+    })
+}
+
+/// The first pair that differs. The host waits for each device once.
 pub fn first_mismatch(py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<Option<usize>> {
-    let torch = bindings(py)?;
-    let tensor = |Digest { page, bytes }: &Digest| {
-        page.close(py)?.bind(py).get_item(slice_of(py, bytes.clone())?)
-    };
-    let tensors = pairs.iter().map(|[found, expected]| Ok((tensor(found)?, tensor(expected)?)));
-    let tensors = torch.unseen(py, || tensors.collect::<PyResult<Vec<_>>>())?;
-    let mut awaited = Vec::new();
-    for Page { device, stream, .. } in pairs.iter().flatten().map(|digest| &*digest.page) {
-        if !awaited.contains(&(device.tag, *stream)) {
-            awaited.push((device.tag, *stream));
-            let current = device.current_stream(py)?;
-            let other = stream.filter(|_| *stream != current);
-            other.into_iter().try_for_each(|stream| device.wait_for(py, stream))?;
+    let mut places = FxHashMap::default();
+    let (mut runs, mut end) = (Vec::<(Vec<&Page>, u64)>::new(), 0);
+    for Digest { page, .. } in pairs.iter().flatten() {
+        if *places.entry(Arc::as_ptr(page)).or_insert(end) != end || page.bytes == 0 {
+            continue;
+        }
+        end += page.bytes;
+        let has_room = |(pages, bytes): &&mut (Vec<&Page>, u64)| {
+            pages[0].device.tag == page.device.tag && bytes + page.bytes <= MOST_JOINED
+        };
+        match runs.last_mut().filter(has_room) {
+            Some((pages, bytes)) => {
+                pages.push(page);
+                *bytes += page.bytes;
+            }
+            None => runs.push((vec![page], page.bytes)),
         }
     }
-    torch.helper(py, &torch.first_mismatch, (tensors,))?.extract()
+    let mut all = Vec::with_capacity(end as usize);
+    for (pages, _) in runs {
+        bytes::reading(&read_back(py, &pages)?, |bytes| all.extend_from_slice(bytes))?;
+    }
+    let bytes_of = |Digest { page, bytes }: &Digest| {
+        &all[places[&Arc::as_ptr(page)] as usize..][bytes.start as usize..bytes.end as usize]
+    };
+    Ok(pairs.iter().position(|[found, expected]| bytes_of(found) != bytes_of(expected)))
+}
+
+/// A CPU storage with the bytes of `pages`, which are all of one device.
+fn read_back<'py>(py: Python<'py>, pages: &[&Page]) -> PyResult<Bound<'py, PyAny>> {
+    let (torch, device) = (bindings(py)?, &pages[0].device);
+    let tensors = pages.iter().map(|page| page.close(py)).collect::<PyResult<Vec<_>>>()?;
+    let mut awaited = vec![device.current_stream(py)?];
+    for page in pages {
+        if let Some(stream) = page.stream.filter(|_| !awaited.contains(&page.stream)) {
+            awaited.push(page.stream);
+            device.wait_for(py, stream)?;
+        }
+    }
+    torch.helper(py, &torch.read_back, (tensors,))
 }
 
 /// For `bytes` bytes and products that make `result` bytes of each row: the rows and width of each
 /// product, the bytes of the tail, and those of the digest.
 #[pyfunction]
-pub fn digest_plan(bytes: u64, result: u64) -> (Vec<(u64, u64)>, u64, u64) {
-    let DigestPlan { folds, tail, bytes } = DigestPlan::new(bytes, result);
+pub fn digest_plan(bytes: u64, result: u64, is_in_page: bool) -> (Vec<(u64, u64)>, u64, u64) {
+    let in_page = DigestPlan::in_page(bytes, result).filter(|_| is_in_page);
+    let DigestPlan { folds, tail, bytes } = in_page.unwrap_or(DigestPlan::new(bytes, result));
     (folds.into_iter().map(|fold| (fold.rows, fold.width)).collect(), tail, bytes)
 }

@@ -77,7 +77,7 @@ mod _native {
     use crate::handle::Handle;
     #[pymodule_export]
     use crate::hooks::{
-        PoolHandle, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown,
+        PoolHandle, Sampler, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown,
         hide_modes, hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison,
         set_uncounted,
     };
@@ -106,6 +106,8 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const WIDEST_ROW: u64 = lowtide_codec::WIDEST_ROW;
+    #[pymodule_export]
+    const PAGE: (u64, u64) = (lowtide_codec::PAGE.rows, lowtide_codec::PAGE.width);
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

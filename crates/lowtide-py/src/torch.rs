@@ -21,6 +21,7 @@ pub struct Bindings {
     pub header_offset: Option<usize>,
     pub empty: Py<PyAny>,
     pub byte: Py<PyAny>,
+    pub reinterpret: Py<PyAny>,
     pub set_conj: Py<PyAny>,
     pub set_neg: Py<PyAny>,
     pub storage_address: Py<PyAny>,
@@ -73,12 +74,15 @@ pub struct Bindings {
     pub join_checksums: Py<PyAny>,
     pub open_page: Py<PyAny>,
     pub close_page: Py<PyAny>,
+    pub key_for_fold: Py<PyAny>,
+    pub checksum_product: Py<PyAny>,
+    pub checksum_item_bytes: u64,
     pub checksum_result_bytes: u64,
     pub pack_booleans: Py<PyAny>,
     pub unpack_booleans: Py<PyAny>,
     pub quantize_floats: Py<PyAny>,
     pub restore_floats: Py<PyAny>,
-    pub first_mismatch: Py<PyAny>,
+    pub read_back: Py<PyAny>,
     pub other_thread_count: Py<PyAny>,
     pub have_same_state: Py<PyAny>,
     pub count_storage: Py<PyAny>,
@@ -131,10 +135,8 @@ impl Bindings {
     ) -> PyResult<T> {
         if self.has_function_mode.call0(py)?.is_truthy(py)? {
             self.unseen(py, work)
-        } else if self.dispatch_mode_count.call0(py)?.is_truthy(py)? {
-            self.below_autograd.around(py, work)
         } else {
-            work()
+            self.below_autograd.around(py, work)
         }
     }
 

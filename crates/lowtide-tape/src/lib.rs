@@ -26,6 +26,6 @@ pub use makers::{Maker, Makers, Shape, Shaping, Work};
 pub use mover::{Away, Moved, Mover, Scope, Standing};
 pub use rehearsal::{Rehearsal, has_checksum};
 pub use saved::{Handle, HandleId, NodeSaves, Saved};
-pub use store::{Change, Origin, Recipe, Store};
+pub use store::{Change, Origin, Recipe, Store, Turnover};
 pub use tape::Tape;
 pub use verifier::ReplayError;

@@ -54,6 +54,15 @@ pub struct Recipe<B: Backend> {
     pub is_lookup: bool,
 }
 
+/// The bytes of all the storages that the tape has seen made, and of those that it has freed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turnover {
+    /// By ops, replays and copies.
+    pub made: Bytes,
+    /// While nobody else held them.
+    pub freed: Bytes,
+}
+
 struct Slot<B: Backend> {
     origin: Origin,
     /// Boxed, since most values on a long tape are absent.
@@ -90,6 +99,7 @@ pub struct Store<B: Backend> {
     linked_copies: Vec<ValueId>,
     holdings: Holdings,
     plain_saved_bytes: Bytes,
+    turnover: Turnover,
     /// Goes up whenever writes may have happened unseen.
     epoch: u64,
     changes: Vec<Change>,
@@ -107,6 +117,7 @@ impl<B: Backend> Store<B> {
             linked_copies: Vec::new(),
             holdings: Holdings::default(),
             plain_saved_bytes: Bytes::ZERO,
+            turnover: Turnover::default(),
             epoch: 0,
             changes: Vec::new(),
         }
@@ -125,6 +136,11 @@ impl<B: Backend> Store<B> {
     /// The bytes that a plain step would hold for backward, of those that could be freed.
     pub fn plain_saved_bytes(&self) -> Bytes {
         self.plain_saved_bytes
+    }
+
+    /// See [`Turnover`].
+    pub fn turnover(&self) -> Turnover {
+        self.turnover
     }
 
     /// The value that a storage holds now.
@@ -233,6 +249,9 @@ impl<B: Backend> Store<B> {
             Some(_) => Residence::Shared,
         };
         let id = self.graph.add_value(bytes, residence);
+        if buffer.is_some() && origin != Origin::Borrowed {
+            self.turnover.made += bytes;
+        }
         let slot = Slot {
             origin,
             buffer: buffer.map(Box::new),
@@ -328,6 +347,7 @@ impl<B: Backend> Store<B> {
     /// Gives an absent value a buffer. One that has a `key` comes from a replay.
     pub(crate) fn put_buffer(&mut self, id: ValueId, buffer: B::Buffer, key: Option<StorageKey>) {
         self.links.extend(key.map(|key| (key, id)));
+        self.turnover.made += self.graph[id].bytes();
         let slot = &mut self.slots[id];
         (slot.buffer, slot.key, slot.is_replayed) = (Some(Box::new(buffer)), key, key.is_some());
         self.set_residence(id, Residence::Private);
@@ -338,9 +358,16 @@ impl<B: Backend> Store<B> {
         if self.graph[id].residence() == Residence::Shared {
             self.changes.push(Change::Lost(id));
         }
+        self.note_leaving(id);
         self.unlink(id);
         self.set_residence(id, Residence::Absent);
         self.slots[id].buffer.take().map(|buffer| *buffer)
+    }
+
+    fn note_leaving(&mut self, id: ValueId) {
+        if self.graph[id].residence() == Residence::Private {
+            self.turnover.freed += self.graph[id].bytes();
+        }
     }
 
     /// Hands the storage of `old` to a new root, and leaves `old` absent.
@@ -348,14 +375,16 @@ impl<B: Backend> Store<B> {
         let Slot { key, maker, is_saved, .. } = self.slots[old];
         self.set_saved(old, false);
         self.slots[old].is_uninitialized = false;
-        let buffer = self.take_buffer(old);
+        let (turnover, buffer) = (self.turnover, self.take_buffer(old));
         let new = self.add(self.graph[old].bytes(), maker, Origin::Made, buffer, key);
+        self.turnover = turnover;
         self.set_saved(new, is_saved);
         new
     }
 
     /// From now on, the root `id` is `copy`.
     pub(crate) fn replace_with_copy(&mut self, id: ValueId, copy: B::Buffer) {
+        self.turnover.made += self.graph[id].bytes();
         self.unlink(id);
         self.edit(id, |store| {
             (store.slots[id].buffer, store.slots[id].origin) =
@@ -384,6 +413,7 @@ impl<B: Backend> Store<B> {
         if self.graph[id].residence() == Residence::Shared && self.origin(id) == Origin::Made {
             self.changes.push(Change::Lost(id));
         }
+        self.note_leaving(id);
         self.count(id, false);
         self.unlink(id);
         let inputs = self.cut(id);

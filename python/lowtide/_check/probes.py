@@ -29,7 +29,7 @@ def checksums(target: machine.Target) -> evidence.Claims:
             is_seen = not torch.equal(digest, _checksum(changed, target.device))
             claims.append((f"the checksum sees bit {bit} of byte {place} of {size} flip", is_seen))
     claims.append(
-        ("a page of small checksums sees one bit flip", _sees_flip_in_page(digest_device))
+        ("a page of checksums sees one bit flip", _sees_flip_in_page(digest_device))
     )
     mask = torch.rand(2**20) < 0.5
     with evidence.plain_pytorch():
@@ -43,8 +43,8 @@ def checksums(target: machine.Target) -> evidence.Claims:
 
 def _sees_flip_in_page(device: torch.device) -> bool:
     def closed(data: torch.Tensor) -> torch.Tensor:
-        page = storages.open_page(device, 32, 1024)
-        storages.checksum(data.to(device).untyped_storage(), page, 1024)
+        page, _ = storages.open_page(device)
+        storages.checksum(data.to(device).untyped_storage(), page, page[0].nbytes)
         return storages.close_page(page).cpu()
 
     data = torch.randint(256, (2**16,), dtype=torch.uint8)

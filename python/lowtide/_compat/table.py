@@ -91,6 +91,7 @@ ENGINE = Feature(
         _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set
         _C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame.set_eval_frame
+        _C._dynamo.guards._reinterpret_tensor
         _C._get_cudnn_benchmark _C._get_cudnn_deterministic _C._get_deterministic_algorithms
         _C._get_deterministic_algorithms_warn_only _C._get_dispatch_mode _C._get_dispatch_stack_at
         _C._get_fp32_precision_getter _C._get_mkldnn_enabled _C._has_storage _C._is_fwd_grad_enabled
@@ -259,7 +260,7 @@ CUDA = Feature(
     names="""
         _C._accelerator_setAllocatorSettings cuda.memory._snapshot
         _C._cuda_getCurrentStream _C._cuda_isCurrentStreamCapturing _C._cuda_isHistoryEnabled
-        _C._cuda_attach_out_of_memory_observer
+        _C._cuda_attach_out_of_memory_observer _C._cuda_memoryStats
         _C._cuda_tunableop_enable _C._cuda_tunableop_is_enabled cuda._sleep
     """,
     newer_names="""

@@ -43,6 +43,7 @@ class Bindings:
         self.header_offset: int | None = None
         self.empty = torch.empty
         self.byte = torch.uint8
+        self.reinterpret = C._dynamo.guards._reinterpret_tensor
         self.set_conj = C._set_conj
         self.set_neg = C._set_neg
         self.storage_address = storages.address_of
@@ -108,12 +109,15 @@ class Bindings:
         self.join_checksums = storages.join_checksums
         self.open_page = storages.open_page
         self.close_page = storages.close_page
+        self.key_for_fold = storages.key_for_fold
+        self.checksum_product = storages.product_of(storages.FACTOR)
+        self.checksum_item_bytes = storages.FACTOR.itemsize
         self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
         self.quantize_floats = fp8_kernels.quantize_storage
         self.restore_floats = fp8_kernels.restore_storage
-        self.first_mismatch = storages.first_mismatch
+        self.read_back = storages.read_back
         self.other_thread_count = _thread._count
         self.have_same_state = devices.have_same_state
         self.count_storage = heap_scan.count

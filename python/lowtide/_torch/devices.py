@@ -106,7 +106,7 @@ class Accelerator(Device):
 
     def spare_room(self, size: int) -> list[torch.UntypedStorage]:
         """Small blocks and large ones come from different segments, so there is one of each."""
-        return [self._allocate(it) for it in (MIB // 2, size)]
+        return [self._allocate(it) for it in (MIB, size)]
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(size, device=self.torch_device)
@@ -129,10 +129,6 @@ class Accelerator(Device):
         # `cudaMallocAsync` fails on memory that is not its own.
         if storage.resizable():
             storages.as_bytes(storage).record_stream(current)
-
-
-def _sampling(read: Callable[[], int]) -> Meter:
-    return lambda: (now := read(), now)
 
 
 def _sees_allocations(watch: Meter, device: torch.device) -> bool:
@@ -236,7 +232,10 @@ class Cuda(Accelerator):
                 if _sees_allocations(watch, self.torch_device) and watch()[0] == allocated():
                     self.counting = "exact"
                     self.survives_refusals = _native.hook_refusals(self._allocate)
-        return _native.Watch(self.index) if self.counting == "exact" else _sampling(allocated)
+        if self.counting == "exact":
+            return _native.Watch(self.index)
+        # `memory_allocated` flattens and sorts all the statistics, and takes six times as long.
+        return _native.Sampler(functools.partial(C._cuda_memoryStats, self.index))
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.index)
@@ -260,7 +259,7 @@ class Mps(Accelerator):
         self._times_asked = self._overhead = 0
 
     def meter(self) -> Meter:
-        return _sampling(torch.mps.current_allocated_memory)
+        return lambda: (now := torch.mps.current_allocated_memory(), now)
 
     def free_bytes(self) -> int:
         # What Metal holds beyond tensors, such as compiled graphs, shows only with the cache empty.

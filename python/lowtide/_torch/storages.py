@@ -5,20 +5,15 @@ that `digest.rs` in the `lowtide-codec` crate decides. Any change to a row escap
 2**-64. That is 2**-40 where words are multiplied instead of bytes, and 2**-33 with no product.
 """
 
-import bisect
 import functools
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from lowtide import _native
 from lowtide._compat import C
-
-Pair = tuple[torch.Tensor, torch.Tensor]
 
 # Unlike `UntypedStorage.data_ptr`, this is never wrapped to count as exposing the storage.
 address_of = C.StorageBase.data_ptr
@@ -31,16 +26,17 @@ _LOW_BITS = 0x0101010101010101
 _LACKS_INT_MM = torch.backends.mps.is_built() and not C._dispatch_has_kernel_for_dispatch_key(
     "aten::_int_mm.out", "MPS"
 )
-_FACTOR, _COLUMNS = (torch.int32, 40) if _LACKS_INT_MM else (torch.int8, 8)
+FACTOR, _COLUMNS = (torch.int32, 40) if _LACKS_INT_MM else (torch.int8, 8)
 # What a product makes of each row.
 RESULT_BYTES = 4 * _COLUMNS
-# The most that one step of a slow product, or of a comparison, reads.
+# The most that one step of a slow product reads.
 _BATCH_BYTES = 2**20
 
 # A key for each of the two products, and one for pages.
 _SECRET = os.urandom(3 * _native.WIDEST_ROW * _COLUMNS)
 # The shapes for which a device has said that it has no product.
-_unsupported: set[tuple[torch.device, torch.Size]] = set()
+_unsupported: set[tuple[torch.device, tuple[int, ...]]] = set()
+_PAGE_ROWS, _PAGE_WIDTH = _native.PAGE
 _plan = functools.lru_cache(maxsize=4096)(_native.digest_plan)
 
 
@@ -83,17 +79,18 @@ def warm_up(device: torch.device) -> None:
 def multiplies_exactly(device: torch.device) -> bool:
     """Whether the device's integer product can be trusted. Some older GPUs have none."""
     # In the shape of a page, and into the middle of a buffer, as for a digest in a page.
-    length = 1024 // _FACTOR.itemsize
-    matrix, key = _keys_on(device)[0, : 32 * length].view(32, length), _key(device, 1, length)
-    found = torch.zeros(64, _COLUMNS, dtype=torch.int32, device=device)[32:]
+    length, distinct = _PAGE_WIDTH // FACTOR.itemsize, 16
+    matrix = _keys_on(device)[0, : distinct * length].view(distinct, length)
+    key = _key(device, 1, length)
+    found = torch.zeros(2 * _PAGE_ROWS, _COLUMNS, dtype=torch.int32, device=device)[_PAGE_ROWS:]
     try:
-        _product(matrix, key, out=found)
+        product_of(FACTOR)(matrix.repeat(_PAGE_ROWS // distinct, 1), key, out=found)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise
         return False
     columns = [(matrix * column).sum(1, dtype=torch.int32) for column in key.int().unbind(1)]
-    return not (found != torch.stack(columns, 1)).any()
+    return not (found.view(-1, distinct, _COLUMNS) != torch.stack(columns, 1)).any()
 
 
 def has_usual_checksums(device: torch.device) -> bool:
@@ -105,14 +102,16 @@ def has_usual_checksums(device: torch.device) -> bool:
 def _keys_on(device: torch.device) -> torch.Tensor:
     """The copy waits for the device, so every stream may read the result."""
     with torch.inference_mode(False):
-        return torch.frombuffer(bytearray(_SECRET), dtype=_FACTOR).view(3, -1).to(device)
+        return torch.frombuffer(bytearray(_SECRET), dtype=FACTOR).view(3, -1).to(device)
+
+
+def _are_keys_spilled(device: torch.device) -> bool:
+    return _native.offload.is_offloaded(address_of(_keys_on(device).untyped_storage()))
 
 
 def bring_keys_back(device: torch.device) -> None:
     """On a full device they were spilled to the host. Now there is room to make them again."""
-    if device.type != "cpu" and _native.offload.is_offloaded(
-        address_of(_keys_on(device).untyped_storage())
-    ):
+    if device.type != "cpu" and _are_keys_spilled(device):
         _keys_on.cache_clear()
         _key.cache_clear()
 
@@ -139,13 +138,13 @@ def checksum(
     It is written to `page`, from its byte `start` on, if there is one.
     """
     device, size = storage.device, storage.nbytes()
-    folds, tail, digest_size = _plan(size, RESULT_BYTES)
+    folds, tail, digest_size = _plan(size, RESULT_BYTES, page is not None)
     # In deterministic mode, `torch.empty` would launch a kernel to fill it.
     make = functools.partial(torch.UntypedStorage, device=device)
     digest, source = make(digest_size) if page is None else page.untyped_storage(), storage
     for index, (rows, width) in enumerate(folds):
         target, at = (digest, start) if index == len(folds) - 1 else (make(rows * RESULT_BYTES), 0)
-        matrix = _over(source, 0, _FACTOR, rows, width // _FACTOR.itemsize)
+        matrix = _over(source, 0, FACTOR, rows, width // FACTOR.itemsize)
         _fold(matrix, index, _over(target, at, torch.int32, rows, _COLUMNS))
         source = target
     result = _over(digest, start, torch.uint8, digest_size)
@@ -158,8 +157,10 @@ def join_checksums(storages: list[torch.UntypedStorage]) -> torch.UntypedStorage
     return torch.cat([checksum(it) for it in storages]).untyped_storage()
 
 
-def open_page(device: torch.device, rows: int, width: int) -> torch.Tensor:
-    return torch.zeros(rows, width // _FACTOR.itemsize, dtype=_FACTOR, device=device)
+def open_page(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its rows, and the same bytes as the results of products."""
+    page = torch.zeros(_PAGE_ROWS, _PAGE_WIDTH // FACTOR.itemsize, dtype=FACTOR, device=device)
+    return page, page.view(torch.int32)
 
 
 def close_page(page: torch.Tensor) -> torch.Tensor:
@@ -169,15 +170,23 @@ def close_page(page: torch.Tensor) -> torch.Tensor:
     return as_bytes(result)
 
 
-def _product(matrix: torch.Tensor, key: torch.Tensor, out: torch.Tensor) -> None:
-    (torch.mm if matrix.dtype is torch.int32 else torch._int_mm)(matrix, key, out=out)
+def product_of(factor: torch.dtype) -> Callable[..., Any]:
+    return torch.mm if factor is torch.int32 else torch._int_mm
+
+
+def key_for_fold(device: torch.device, rows: int, width: int) -> torch.Tensor | None:
+    """The key of a first fold, if that is one product, and the key may be kept for good."""
+    length = width // FACTOR.itemsize
+    has_product = multiplies_exactly(device) and (device, (rows, length)) not in _unsupported
+    return _key(device, 0, length) if has_product and not _are_keys_spilled(device) else None
 
 
 def _fold(matrix: torch.Tensor, key_index: int, result: torch.Tensor) -> None:
     device = matrix.device
     if multiplies_exactly(device) and (device, matrix.shape) not in _unsupported:
         try:
-            return _product(matrix, _key(device, key_index, matrix.size(1)), out=result)
+            product_of(matrix.dtype)(matrix, _key(device, key_index, matrix.size(1)), out=result)
+            return
         except RuntimeError as error:
             if "NOT_SUPPORTED" not in str(error):
                 raise
@@ -190,32 +199,7 @@ def _fold(matrix: torch.Tensor, key_index: int, result: torch.Tensor) -> None:
         torch.sum(part * key, 1, out=part_sums)
 
 
-def first_mismatch(pairs: list[Pair]) -> int | None:
-    """The first pair of checksums that differ, found with one read from the device."""
-    batches = list(_batches(pairs))
-    verdicts = []
-    for batch in batches:
-        found, expected = (torch.cat(side) for side in zip(*batch, strict=True))
-        # The padding gives empty storages something to reduce.
-        differs, where = F.pad((found != expected).view(torch.uint8), (0, 1)).max(0)
-        verdicts.append(torch.stack([differs.long(), where]).to(pairs[0][0].device))
-    first = 0
-    for batch, (differs, where) in zip(batches, torch.stack(verdicts).tolist(), strict=True):
-        if differs:
-            ends = list(itertools.accumulate(found.nbytes for found, _ in batch))
-            return first + bisect.bisect_right(ends, where)
-        first += len(batch)
-    return None
-
-
-def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
-    """Runs of pairs on one device, so small that joining them takes little memory."""
-    batch: list[Pair] = []
-    size = 0
-    for pair in pairs:
-        if batch and (4 * size > _BATCH_BYTES or pair[0].device != batch[0][0].device):
-            yield batch
-            batch, size = [], 0
-        batch.append(pair)
-        size += pair[0].nbytes
-    yield batch
+def read_back(digests: list[torch.Tensor]) -> torch.UntypedStorage:
+    """The bytes of one device's digests, on the host."""
+    joined = torch.cat(digests) if len(digests) > 1 else digests[0]
+    return torch.zeros_like(joined, device="cpu").copy_(joined).untyped_storage()

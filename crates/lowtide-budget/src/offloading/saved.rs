@@ -8,9 +8,9 @@ use lowtide_units::{Bytes, Digest, Nanos};
 use super::lasting::turn_offloading_on;
 use super::{lessons_of, standing, transfer};
 use crate::error::Done;
+use crate::host::REPLAY_COST;
 use crate::meter::Measurements;
 use crate::session::Session;
-use crate::trace::REPLAY_COST;
 
 const SMALLEST_SENT: Bytes = Bytes(64 << 10);
 /// The cost of recomputing a value is added up over at most so many ops.

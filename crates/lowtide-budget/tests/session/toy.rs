@@ -296,6 +296,7 @@ impl Driver {
         heap.peak.store(heap.now(), Relaxed);
         let gauge = Box::new(move || {
             Ok(Reading {
+                bound: None,
                 now: Bytes(heap.now()),
                 peak: Bytes(heap.recent.swap(heap.now(), Relaxed)),
             })
