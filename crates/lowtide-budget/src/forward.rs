@@ -440,6 +440,12 @@ fn offer_bits<B: Backend>(session: &mut Session<B>, mask: ValueId) -> ValueId {
     let Some(codec) = is_eligible.then(|| session.tape.codec(mask, Form::Bits)).flatten() else {
         return mask;
     };
+    // With that form, each replay of it would have to be packed and unpacked again.
+    let cursor = session.step.as_ref().and_then(|step| step.cursor());
+    if cursor.is_some_and(|cursor| cursor.does_without(mask, Form::Bits)) {
+        session.facts[mask].forgoes_bits = true;
+        return mask;
+    }
     let tensor = session.tape.add_exact_form(mask, Form::Bits, codec);
     if let Some(tracer) = session.tracer_mut() {
         tracer.rename(mask, tensor)

@@ -32,6 +32,8 @@ pub(crate) struct Facts {
     pub is_trained: bool,
     /// The ops that made it leave at most two distinct elements.
     pub is_two_valued: bool,
+    /// It could have been stored as bits, but the plan has no use for them.
+    pub forgoes_bits: bool,
     /// It is the cast of a weight, as autocast makes for its cache.
     pub is_cast: bool,
     /// No op reads it, so it is of no use as a checkpoint, however large.

@@ -2,7 +2,7 @@
 
 use lowtide_plan::{Form, Storable, ValueId};
 use lowtide_tape::{Backend, Codec};
-use lowtide_units::Nanos;
+use lowtide_units::{Bytes, Nanos};
 
 use crate::error::Done;
 use crate::host::{HostWork, REPLAY_COST};
@@ -12,8 +12,8 @@ use crate::step::Step;
 
 /// `id` has been released. Tells the planner how it could be stored, and follows its plan.
 pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
-    let (exact, checksums) = (session.tape.forms().exact_copy_of(id), session.checksum_cost(id));
-    let (graph, queuing) = (session.tape.graph(), session.host_cost(HostWork::CONVERSION));
+    let (exact, checksums) = (exact_form(session, id), session.checksum_cost(id));
+    let queuing = session.host_cost(HostWork::CONVERSION);
     let offer = |form, bytes, store_cost, load_cost| Storable {
         value: id,
         form,
@@ -22,10 +22,9 @@ pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> 
         store_cost,
         load_cost,
     };
-    if let Some((copy, form)) = exact.filter(|_| !session.in_backward()) {
-        let cost = graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost);
+    if let Some((form, bytes, cost)) = exact.filter(|_| !session.in_backward()) {
         let cost = cost + queuing.max(REPLAY_COST);
-        let storable = offer(form, graph[copy].bytes(), cost, cost + checksums);
+        let storable = offer(form, bytes, cost, cost + checksums);
         if let Some(tracer) = session.tracer_mut() {
             tracer.offer(storable)
         }
@@ -41,6 +40,15 @@ pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> 
         }
     }
     Ok(())
+}
+
+/// The exact form that `id` has or could have had, its size, and what converting it takes.
+fn exact_form<B: Backend>(session: &mut Session<B>, id: ValueId) -> Option<(Form, Bytes, Nanos)> {
+    if session.facts(id).forgoes_bits {
+        return session.tape.codec(id, Form::Bits).map(|it| (Form::Bits, it.bytes, it.cost));
+    }
+    let (graph, (copy, form)) = (session.tape.graph(), session.tape.forms().exact_copy_of(id)?);
+    Some((form, graph[copy].bytes(), graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost)))
 }
 
 /// `id` is being evicted. With a limit and no plan, it is quantized if that looks the cheaper.

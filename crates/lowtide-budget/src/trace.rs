@@ -303,7 +303,6 @@ impl Tracer {
         if let Some(&value) = self.traced.get(&storable.value) {
             let event = self.trace.problem.events.len();
             self.trace.problem.storables.push(Storable { value, event, ..storable });
-            self.has_checksum_cost[value] |= storable.form.is_exact();
         }
     }
 
@@ -407,6 +406,11 @@ impl Cursor<'_> {
     /// Whether the plan has a later use for `id` in `form`; `None` if it knows nothing of `id`.
     pub fn keeps(&self, id: ValueId, form: Form) -> Option<bool> {
         Some(self.plan.keeps(*self.tracer.traced.get(&id)?, form, self.event))
+    }
+
+    /// Whether the plan knows `id`, and never holds it in `form`.
+    pub fn does_without(&self, id: ValueId, form: Form) -> bool {
+        self.tracer.traced.get(&id).is_some_and(|&value| !self.plan.has_copy(value, form))
     }
 
     /// What the plan makes here for the sake of later events.

@@ -101,6 +101,8 @@ pub struct Rule {
     pub left_factor: usize,
     /// Its kernel is made of other ops, and may choose among them by `requires_grad`.
     pub is_compound: bool,
+    /// It has no choice of algorithm or precision, so that few settings can change its bits.
+    pub has_one_kernel: bool,
     /// It is a convolution, or a compiled region with one inside.
     pub convolves: bool,
     /// On an accelerator, each thread chooses a kernel for it and remembers that choice.
@@ -127,6 +129,11 @@ const PREPARING: OpSet = OpSet("zeros ones full zero_ fill_ clone copy_ _to_copy
 /// `nondeterministic_bitwise`.
 const RACING: OpSet = OpSet(
     "index_copy histc max_unpool2d max_unpool3d nll_loss2d_forward median nanmedian kthvalue",
+);
+/// Besides pointwise ops and lookups, these are PyTorch's own kernels and call no library.
+const SINGLE_KERNELS: OpSet = OpSet(
+    "clone copy _to_copy cat native_dropout native_layer_norm _fused_rms_norm _softmax \
+     _log_softmax sum mean",
 );
 const LOOKUPS: OpSet = OpSet("embedding index index_select gather nll_loss_forward");
 /// Any other derivative may magnify an error in what was saved. Attention and `log_softmax`
@@ -210,6 +217,9 @@ impl Rule {
             left_factor: usize::from(has_bias),
             is_compound: matches!(class, OpClass::Other | OpClass::Attention | OpClass::Recurrent)
                 || name == "linear",
+            has_one_kernel: matches!(class, OpClass::Pointwise | OpClass::Lookup)
+                || replay == Replay::Uninitialized
+                || is_in(SINGLE_KERNELS),
             convolves,
             // Nothing is known of what another library's op calls.
             is_thread_bound: convolves

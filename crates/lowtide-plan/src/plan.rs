@@ -117,6 +117,11 @@ impl Plan {
         self.lifetimes[value].iter().rfind(exists).is_some_and(|it| event < it.last_use as usize)
     }
 
+    /// Whether there is ever a copy of `value` in `form`.
+    pub fn has_copy(&self, value: ValueId, form: Form) -> bool {
+        self.lifetimes[value].iter().any(|copy| copy.form == form)
+    }
+
     /// What is made before `event` for the sake of later events.
     pub fn made_early(&self, problem: &Problem, event: usize) -> Vec<(ValueId, Form)> {
         let mut made = Vec::new();

@@ -320,8 +320,7 @@ impl ReadCall<'_, '_> {
             Some(attempt) => attempt.randomness.take(),
             None => may_draw.then(capture).transpose()?,
         };
-        let is_light = matches!(rule.class, OpClass::Pointwise | OpClass::Lookup)
-            || rule.replay == Replay::Uninitialized;
+        let is_light = rule.has_one_kernel;
         let is_typed = *is_aten && self.arguments.decide_dtype();
         backend.settings.capture(is_light, is_typed, randomness, device, py)
     }

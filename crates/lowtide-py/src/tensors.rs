@@ -118,6 +118,14 @@ pub fn is_sole_reference(object: &Py<PyAny>) -> bool {
     unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) == 1 }
 }
 
+/// For a tensor that can be in no cycle. A step's worth of them would otherwise bring on a pass over
+/// all of Python's heap every few steps.
+#[allow(unsafe_code)]
+fn hide_from_collector(tensor: &Bound<'_, PyAny>) {
+    // SAFETY: tensors support the collector, and their destructor takes untracked ones.
+    unsafe { pyo3::ffi::PyObject_GC_UnTrack(tensor.as_ptr().cast()) }
+}
+
 pub fn is_tensor(torch: &Bindings, object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(is_plain_type(torch, object)
         || object.get_type().is_subclass(torch.tensor_type.bind(object.py()))?)
@@ -320,6 +328,7 @@ impl Kind {
         let py = tensor.py();
         let probe = call_on(tensor, intern!(py, "detach"))?;
         probe.setattr(intern!(py, "data"), self.empty(py))?;
+        hide_from_collector(&probe);
         Ok(probe)
     }
 
