@@ -118,6 +118,30 @@ def test_meta_runs_three_scaled_matmuls_under_cudas_rules(recipe, name, dtype, m
 
 
 @each_recipe
+@pytest.mark.parametrize("name", ["aligned", "24 features", "one output", "transposed"])
+def test_a_layer_on_the_device_agrees_with_one_on_the_cpu(recipe, name):
+    layer, x, grad = case(name)
+    layer = converted(layer, recipe)
+    found = [it.cpu() for it in results(layer, x, grad)]
+    # Tensor cores add FP8 products with fewer bits than float32 has.
+    assert max(errors(found, results(layer.cpu(), x.cpu(), grad.cpu()))) < 1e-3
+
+
+@pytest.mark.parametrize("bias_of", [lambda it: it[1:33], lambda it: it[::2], lambda it: it[:32]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_scaled_matmul_gets_a_dense_aligned_bias_of_its_type(bias_of, dtype, monkeypatch):
+    biases, scaled_mm = [], torch._scaled_mm
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda *a, **k: biases.append(a[4]) or scaled_mm(*a, **k)
+    )
+    layer = converted(nn.Linear(64, 32, device="meta"))
+    layer.bias = nn.Parameter(bias_of(torch.empty(64, device="meta", dtype=dtype)))
+    layer(torch.empty(5, 64, device="meta", dtype=torch.bfloat16))
+    (bias,) = biases
+    assert (bias.dtype, bias.stride(), bias.storage_offset()) == (torch.bfloat16, (1,), 0)
+
+
+@each_recipe
 @pytest.mark.parametrize("device", [DEVICE, "meta"])
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0, 64)])
 def test_no_rows_give_zero_gradients(recipe, device, shape):

@@ -5,6 +5,7 @@ it alone.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from lowtide._native import fp8 as native
 
 scheme_of = functools.cache(native.Scheme)
+# In bytes, for the scaled matmul's scales and bias.
+_VECTOR_ALIGNMENT = 16
 
 
 class Quantized(NamedTuple):
@@ -39,32 +42,108 @@ def engine_of(device: torch.device) -> native.Engine:
 
 def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = None) -> Quantized:
     """Quantizes `matrix * weights.T`. On the host, a transposed matrix gets transposed codes."""
-    matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
+    matrix = _narrowed(matrix)
     if engine_of(matrix.device).name == "host":
         matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
         codes = _empty_as_it_lies(matrix, torch.uint8)
     else:
         codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
-    scales = matrix.new_ones(len(matrix) if scheme.by_rows else 1, 1, dtype=torch.float32)
+    return _quantize_into(codes, matrix, weights, scheme)
+
+
+def _quantize_into(
+    codes: Tensor, matrix: Tensor, weights: Tensor | None, scheme: native.Scheme
+) -> Quantized:
+    scales = matrix.new_empty(count_scales(matrix, scheme), 1, dtype=torch.float32)
     quantized = Quantized(codes, scales, scheme)
     if matrix.numel():
         _encode(matrix, weights, quantized)
+    else:
+        scales.fill_(1)
     return quantized
 
 
-def _encode(matrix: Tensor, weights: Tensor | None, into: Quantized) -> None:
-    (codes, scales, scheme), engine = into, engine_of(matrix.device).name
+def quantize_together(
+    matrices: list[Tensor], scheme: native.Scheme
+) -> tuple[list[Quantized], Tensor]:
+    """Quantizes matrices that are not empty, with one set of launches for all their scales.
+
+    Also returns their multipliers, as one column, since the scales do not give them back exactly.
+    """
+    matrices = [_narrowed(it) for it in matrices]
+    multipliers, parts = _multipliers(matrices, scheme)
+    # Each gets its own storage, which is aligned as the scaled matmul needs.
+    scales = torch._foreach_reciprocal(parts)
+    quantized = [
+        Quantized(matrix.new_empty(matrix.shape, dtype=torch.uint8), own, scheme)
+        for matrix, own in zip(matrices, scales, strict=True)
+    ]
+    for each in zip(matrices, parts, quantized, strict=True):
+        _cast(*each)
+    return quantized, multipliers
+
+
+def quantize_again(
+    matrix: Tensor, scales: Tensor | None, multipliers: Tensor | None, scheme: native.Scheme
+) -> Quantized:
+    """Quantizes a matrix for a product that sums over its rows.
+
+    If it was the first in `quantize_together`, the results of that spare it the search for peaks.
+    """
+    engine = engine_of(matrix.device).name
     if engine == "host":
+        return quantize(matrix, scheme)
+    if engine == "scaled":
+        codes = matrix.new_empty(matrix.shape[::-1], dtype=torch.uint8).t()
+    else:
+        codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
+    if scales is None or multipliers is None:
+        return _quantize_into(codes, _narrowed(matrix), None, scheme)
+    quantized = Quantized(codes, scales, scheme)
+    _cast(_narrowed(matrix), multipliers[: len(scales)], quantized)
+    return quantized
+
+
+def count_scales(matrix: Tensor, scheme: native.Scheme) -> int:
+    return matrix.shape[0] if scheme.by_rows else 1
+
+
+def _narrowed(matrix: Tensor) -> Tensor:
+    return matrix.float() if matrix.dtype == torch.float64 else matrix
+
+
+def _encode(matrix: Tensor, weights: Tensor | None, into: Quantized) -> None:
+    codes, scales, scheme = into
+    if engine_of(matrix.device).name == "host":
         native.quantize(matrix, weights, scheme, codes, scales, torch.get_num_threads())
         return
     matrix = matrix if weights is None else matrix * weights.t()
-    dims = (1,) if scheme.by_rows else (0, 1)
-    peaks = torch.maximum(matrix.amax(dims, keepdim=True), -matrix.amin(dims, keepdim=True))
-    peaks = peaks.float().clamp_min(scheme.least_peak)
-    # `largest / peaks` would multiply by a reciprocal, and so round twice.
-    multipliers = torch.full_like(peaks, scheme.largest) / peaks
+    multipliers, _ = _multipliers([matrix], scheme)
     torch.reciprocal(multipliers, out=scales)
-    if engine != "table":
+    _cast(matrix, multipliers, into)
+
+
+def _multipliers(matrices: list[Tensor], scheme: native.Scheme) -> tuple[Tensor, list[Tensor]]:
+    """What takes each peak to the largest code: as one column, and as each matrix's part of it."""
+    counts, dims = [count_scales(it, scheme) for it in matrices], (1,) if scheme.by_rows else (0, 1)
+    peaks = matrices[0].new_empty(sum(counts), 1, dtype=torch.float32)
+    parts = list(peaks.split_with_sizes(counts)) if len(counts) > 1 else [peaks]
+    for matrix, part in zip(matrices, parts, strict=True):
+        if engine_of(matrix.device).name == "table":
+            # Only CUDA's norm is known to pass a NaN on, and to widen without a copy.
+            lowest, highest = matrix.amin(dims, keepdim=True), matrix.amax(dims, keepdim=True)
+            part.copy_(torch.maximum(highest, -lowest))
+        else:
+            torch.linalg.vector_norm(matrix, math.inf, dims, True, dtype=torch.float32, out=part)
+    # `largest / peaks` would multiply by a reciprocal, and so round twice.
+    torch.div(scheme.largest, peaks.clamp_min_(scheme.least_peak), out=peaks)
+    return peaks, parts
+
+
+def _cast(matrix: Tensor, multipliers: Tensor, into: Quantized) -> None:
+    codes, _, scheme = into
+    if engine_of(matrix.device).name != "table":
+        # Without dimensions, a multiplier would not make the product float32.
         torch.mul(matrix, multipliers, out=into.as_float8())
         return
     for rows, columns, _ in _tiles(matrix, matrix.shape[1]):
@@ -124,14 +203,24 @@ def _blocks(
     return [part(*it) for it in ((0, whole, width), (whole, 1, rest)) if it[1] * it[2]]
 
 
-def multiply(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-    """`left @ right.T`, as a new contiguous matrix."""
-    (rows, depth), columns = left.codes.shape, len(right.codes)
-    engine = engine_of(left.codes.device).name
-    if rows * columns * depth == 0:
-        return left.codes.new_zeros(rows, columns, dtype=dtype)
-    if engine == "scaled":
-        return _scaled_matmul(left, right, dtype)
+def multiply(
+    left: Quantized, right: Quantized, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """`left @ right.T + bias`, as a new contiguous matrix."""
+    if left.codes.numel() * right.codes.numel() == 0:
+        result = left.codes.new_zeros(len(left.codes), len(right.codes), dtype=dtype)
+    elif engine_of(left.codes.device).name != "scaled":
+        result = _tiled_matmul(left, right, dtype)
+    elif dtype.itemsize == 2 and _fuses_scales(left.scheme, dtype):
+        # Only then does the kernel take a bias.
+        return _scaled_matmul(left, right, dtype, bias)
+    else:
+        result = _scaled_matmul(left, right, dtype, None)
+    return result if bias is None else result.add_(bias)
+
+
+def _tiled_matmul(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+    rows, columns = len(left.codes), len(right.codes)
     result = left.codes.new_empty(rows, columns, dtype=dtype)
     for tile_rows, tile_columns, depths in _tiles(left.codes, columns):
         tile = result[tile_rows, tile_columns]
@@ -158,20 +247,36 @@ def _add_product(total: Tensor, left: Quantized, right: Quantized, is_first: boo
         total.addmm_(*factors)
 
 
-def _scaled_matmul(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+def _fuses_scales(scheme: native.Scheme, dtype: torch.dtype) -> bool:
+    return dtype != torch.float64 and scheme.fuses_scales(dtype == torch.bfloat16)
+
+
+def _scaled_matmul(
+    left: Quantized, right: Quantized, dtype: torch.dtype, bias: Tensor | None
+) -> Tensor:
     (rows, depth), columns = left.codes.shape, len(right.codes)
     wide, deep = native.padded(columns, depth)
     operands = _laid_out(left, (rows, deep)), _laid_out(right, (wide, deep)).t()
-    if dtype == torch.float64 or not left.scheme.fuses_scales(dtype == torch.bfloat16):
+    if not _fuses_scales(left.scheme, dtype):
         one = left.scales.new_ones(())
         result = torch._scaled_mm(*operands, one, one, out_dtype=torch.float32)[:, :columns]
         return result.mul_(left.scales).mul_(right.scales.t()).to(dtype).contiguous()
     scales = left.scales, right.scales
     if left.scheme.by_rows:
-        padded = right.scales.new_ones(1, wide)
-        padded[:, :columns] = right.scales.t()
-        scales = left.scales, padded
-    return torch._scaled_mm(*operands, *scales, out_dtype=dtype)[:, :columns].contiguous()
+        scales = left.scales, _for_columns(right.scales[:, 0], wide, torch.float32)[None]
+    bias = None if bias is None else _for_columns(bias, wide, dtype)
+    return torch._scaled_mm(*operands, *scales, bias, out_dtype=dtype)[:, :columns].contiguous()
+
+
+def _for_columns(values: Tensor, wide: int, dtype: torch.dtype) -> Tensor:
+    """A value for each column of a padded product, dense and aligned."""
+    is_aligned = values.storage_offset() * dtype.itemsize % _VECTOR_ALIGNMENT == 0
+    if is_aligned and (values.shape, values.stride(), values.dtype) == ((wide,), (1,), dtype):
+        return values
+    # The rest stays unwritten, since its columns are cut off.
+    padded = values.new_empty(wide, dtype=dtype)
+    padded[: len(values)] = values
+    return padded
 
 
 def _laid_out(operand: Quantized, shape: tuple[int, int]) -> Tensor:

@@ -1,12 +1,13 @@
-"""An FP8 linear layer as three opaque, pure ops and the Function that joins them.
+"""An FP8 linear layer as opaque, pure ops and the Function that joins them.
 
 A compiler that can see inside would decode in forward and save the result, which loses the whole
 saving. Opaque ops also give a budget something to replay.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from lowtide._compat import C
 from lowtide._torch import describe
-from lowtide._torch.fp8_kernels import Quantized, dequantize, multiply, quantize, scheme_of
+from lowtide._torch.fp8_kernels import (
+    Quantized,
+    count_scales,
+    dequantize,
+    multiply,
+    quantize,
+    quantize_again,
+    quantize_together,
+    scheme_of,
+)
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
 
@@ -39,9 +49,21 @@ def _quantize(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_shapes(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
-    rows = matrix.shape[0] if scheme_of(recipe, False).by_rows else 1
+    count = count_scales(matrix, scheme_of(recipe, False))
     codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
-    return codes, matrix.new_empty(rows, 1, dtype=torch.float32)
+    return codes, matrix.new_empty(count, 1, dtype=torch.float32)
+
+
+def _quantize_together(weight: Tensor, x: Tensor | None, recipe: str) -> list[Tensor]:
+    """The multipliers, and then the codes and scales of `weight`, and of `x` if it is given."""
+    matrices = [it.detach() for it in (weight, x) if it is not None]
+    quantized, multipliers = quantize_together(matrices, scheme_of(recipe, False))
+    return [multipliers, *(tensor for it in quantized for tensor in (it.codes, it.scales))]
+
+
+def _quantize_together_shapes(weight: Tensor, x: Tensor | None, recipe: str) -> list[Tensor]:
+    pairs = [_quantize_shapes(it, recipe) for it in (weight, x) if it is not None]
+    return [torch.cat([it[1] for it in pairs]), *(tensor for it in pairs for tensor in it)]
 
 
 def _dequantize(codes: Tensor, scales: Tensor, recipe: str, dtype: torch.dtype) -> Tensor:
@@ -58,8 +80,8 @@ def _forward(
     dtype: torch.dtype,
 ) -> Tensor:
     scheme = scheme_of(recipe, False)
-    y = multiply(Quantized(x, x_scales, scheme), Quantized(weight, weight_scales, scheme), dtype)
-    return y if bias is None else y.add_(bias.detach())
+    operands = Quantized(x, x_scales, scheme), Quantized(weight, weight_scales, scheme)
+    return multiply(*operands, dtype, None if bias is None else bias.detach())
 
 
 def _backward(
@@ -68,19 +90,24 @@ def _backward(
     x_scales: Tensor | None,
     weight: Tensor | None,
     weight_scales: Tensor | None,
+    multipliers: Tensor | None,
     recipe: str,
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `x` if `weight` is given, as codes or not, and of `weight` if `x` is."""
+    """The gradient of `x` if `weight` is given, and of `weight` if `x` is.
+
+    `weight` is codes if it comes with scales and without multipliers.
+    """
     forward, backward = scheme_of(recipe, False), scheme_of(recipe, True)
     whole = None if backward.by_rows else quantize(grad, backward)
+    ones = functools.cache(lambda count: grad.new_ones(count, 1, dtype=torch.float32))
 
     def product(is_turned: bool, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         if whole is None:
             # Row scales lie along the axis that is summed over, so they go into the gradient.
             left = quantize(grad.t() if is_turned else grad, backward, weights=scales)
-            scales = scales.new_ones(1, 1)
+            scales = ones(codes.shape[1])
         else:
             left = whole._replace(codes=whole.codes.t()) if is_turned else whole
         return multiply(left, Quantized(codes.t(), scales, forward), dtype)
@@ -89,8 +116,9 @@ def _backward(
     if x is not None and x_scales is not None:
         weight_grad = product(True, x, x_scales, weight_dtype)
     if weight is not None:
-        if weight_scales is None:
-            weight, weight_scales = _quantize(weight, recipe)
+        if weight_scales is None or multipliers is not None:
+            again = quantize_again(weight.detach(), weight_scales, multipliers, forward)
+            weight, weight_scales = again.codes, again.scales
         x_grad = product(False, weight, weight_scales, x_dtype)
     return x_grad, weight_grad
 
@@ -106,6 +134,7 @@ def _backward_shapes(grad: Tensor, x: Any, _: Any, weight: Any, *rest: Any) -> A
 
 
 quantize_op = _define("fp8_quantize", _quantize, _quantize_shapes)
+_together_op = _define("fp8_quantize_together", _quantize_together, _quantize_together_shapes)
 dequantize_op = _define(
     "fp8_dequantize", _dequantize, lambda codes, *rest: codes.new_empty(codes.shape, dtype=rest[-1])
 )
@@ -120,12 +149,15 @@ _backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *operands: Any) -> Any:
-        *quantized, recipe, dtype, x_needs_grad, weight_needs_grad = operands
+        *quantized, multipliers, recipe, dtype, x_needs_grad, weight_needs_grad = operands
         # A weight that is there anyway is quantized again, since its codes would add to the peak.
-        kept = quantized[2:] if weight is None else (weight, None)
+        if weight is None:
+            kept = *quantized[2:], None
+        else:
+            kept = weight, None if multipliers is None else quantized[3], multipliers
         ctx.save_for_backward(
             *(quantized[:2] if weight_needs_grad else (None, None)),
-            *(kept if x_needs_grad else (None, None)),
+            *(kept if x_needs_grad else (None, None, None)),
         )
         ctx.options = recipe, x.dtype, x.dtype if weight is None else weight.dtype
         return _forward_op(*quantized, bias, recipe, dtype)
@@ -140,11 +172,12 @@ class _Fp8Linear(torch.autograd.Function):
         for_x, for_weight = _is_needed(ctx, 0), _is_needed(ctx, 1)
         grads = [None, None, grad.sum(0) if ctx.needs_input_grad[2] else None]
         if for_x or for_weight:
-            saved, nothing = ctx.saved_tensors, (None, None)
-            x, weight = saved[:2] if for_weight else nothing, saved[2:] if for_x else nothing
+            saved = ctx.saved_tensors
+            x = saved[:2] if for_weight else (None, None)
+            weight = saved[2:] if for_x else (None, None, None)
             both = _backward_op(grad, *x, *weight, *ctx.options)
             grads[:2] = both[0] if for_x else None, both[1] if for_weight else None
-        return *grads, *[None] * 8
+        return *grads, *[None] * 9
 
 
 def _is_needed(ctx: Any, index: int) -> Any:
@@ -167,14 +200,13 @@ class _Quantized(threading.local):
 _quantized = _Quantized()
 
 
-def _quantize_shared(x: Tensor, rows: Tensor, recipe: str) -> Any:
+def _shared(x: Tensor, fresh: Sequence[Tensor], recipe: str) -> Any:
     """Lets the layers that read one activation, as q, k and v do, save one copy between them.
 
     The codes are held while the input lives, so saved-tensor hooks have no say in what is shared.
     A write through `.data` changes no version number, so they are brought up to date each time, as
     the saved input of a plain layer would be. A compiler merges the ops by itself.
     """
-    fresh = quantize_op(rows, recipe)
     if torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
         return fresh
     stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
@@ -188,6 +220,22 @@ def _quantize_shared(x: Tensor, rows: Tensor, recipe: str) -> Any:
     return last[2]
 
 
+def _operands(x: Tensor, rows: Tensor, weight: Tensor | None, stored: Any, recipe: str) -> Any:
+    """Codes and scales of the input and of the weight, and multipliers for backward to reuse."""
+    multipliers, fresh = None, None
+    if weight is None:
+        quantized_weight = stored
+    elif weight.is_cpu or weight.numel() == 0 or recipe == "rowwise":
+        # The CPU has no launches to save, and a multiplier for every row would add to the peak.
+        quantized_weight = quantize_op(weight, recipe)
+    else:
+        # A compiler can share an input between layers only if an op quantizes nothing else.
+        is_apart = torch.compiler.is_compiling() or rows.numel() == 0
+        multipliers, *both = _together_op(weight, None if is_apart else rows, recipe)
+        quantized_weight, fresh = both[:2], both[2:]
+    return *_shared(x, fresh or quantize_op(rows, recipe), recipe), *quantized_weight, multipliers
+
+
 def linear(
     x: Tensor, weight: Tensor | None, stored: Any, bias: Tensor | None, recipe: str
 ) -> Tensor:
@@ -197,8 +245,7 @@ def linear(
     dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
     rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
     # Outside the Function, so that a budget sees an op that needs gradients and starts to record.
-    quantized_weight = stored if weight is None else quantize_op(weight, recipe)
-    quantized = *_quantize_shared(x, rows, recipe), *quantized_weight
+    quantized = _operands(x, rows, weight, stored, recipe)
     needs_grad = x.requires_grad, weight is not None and weight.requires_grad
     y: Tensor = _Fp8Linear.apply(rows, weight, bias, *quantized, recipe, dtype, *needs_grad)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
