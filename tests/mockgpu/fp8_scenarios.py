@@ -1,5 +1,6 @@
 """FP8 on the mock GPU: the host side of PyTorch's CUDA ops checks each call. No value is real."""
 
+import ctypes
 import gc
 
 import lowtide
@@ -27,6 +28,63 @@ def test_cuda_accepts_every_call(recipe, dtype, shape):
     x = torch.empty(inputs, rows, device="cuda", dtype=dtype).t().requires_grad_()
     layer(x).sum().backward()
     assert (x.grad.shape, layer.weight.grad.dtype) == (x.shape, dtype)
+
+
+def layers_of(recipe, count, width, is_stored=False):
+    with torch.device("cuda"):
+        layers = nn.ModuleList(nn.Linear(width, width) for _ in range(count)).bfloat16()
+    lowtide.fp8.convert(layers.requires_grad_(not is_stored), recipe=recipe, store_frozen=True)
+    return layers
+
+
+# Without the products, on a card that has FP8 ones and on one that has not.
+@pytest.mark.parametrize(
+    ("recipe", "case", "width", "with_fp8", "without"),
+    [
+        ("tensorwise", "plain", 128, 16, 33),
+        ("tensorwise", "plain", 4096, 20, 37),  # A large reduction begins with a memset.
+        ("tensorwise", "stored", 128, 11, 23),
+        ("tensorwise", "shared", 128, 18, 35),
+        ("tensorwise", "compiled", 128, 19, 36),
+        ("rowwise", "plain", 128, 30, 48),
+        ("rowwise", "plain", 4096, 32, 50),
+        ("rowwise", "stored", 128, 13, 25),
+        ("rowwise", "shared", 128, 32, 50),
+        ("rowwise", "compiled", 128, 30, 48),
+    ],
+)
+def test_a_layer_takes_few_launches_and_never_waits(recipe, case, width, with_fp8, without):
+    mock = ctypes.CDLL(None)
+    earlier, layer = layers_of(recipe, 2, width, case == "stored")
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if case == "compiled" else layer
+    for _ in range(2):
+        leaf = torch.empty(width, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        x = leaf * 2 if case == "shared" else leaf
+        inputs = [x, *(it for it in layer.parameters() if it.requires_grad)]
+        earlier(x)
+        launches, waits = mock.mock_launches(), mock.mock_waits()
+        torch.autograd.grad(run(x), inputs, leaf.detach())
+    found = mock.mock_launches() - launches - (2 if case == "stored" else 3)
+    assert found == (with_fp8 if torch.cuda.get_device_capability() >= (8, 9) else without)
+    assert mock.mock_waits() == waits
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_layers_that_read_one_input_save_its_codes_and_next_to_nothing_else(recipe, is_compiled):
+    def run(x):
+        return sum(layer(x).sum() for layer in layers)
+
+    layers = layers_of(recipe, 3, 512)
+    run = torch.compile(run, fullgraph=True, backend="aot_eager") if is_compiled else run
+    x = torch.empty(4096, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True) * 2
+    run(x * 2)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    loss = run(x)
+    scales = 4 * len(x) if recipe == "rowwise" else 512 + 1024 * len(layers)
+    assert torch.cuda.memory_allocated() - before == x.numel() + scales + 512
+    assert loss.requires_grad
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
