@@ -1,12 +1,14 @@
 """The figures of docs/fp8.md.
 
-usage: python fp8.py codec | layers | compiled | flux | curves OUT.svg
+usage: python fp8.py codec | layers | compiled | launches | flux | curves OUT.svg
 
 Set OMP_NUM_THREADS=1 for the page's timings.
 `layers` needs torchao, and `flux` diffusers. `curves` trains on the text of Python's own help.
+`launches` runs on the mock GPU: MOCK_CUDA_CC=90 tests/mockgpu/run python benchmarks/fp8.py launches
 """
 
 import copy
+import ctypes
 import statistics
 import sys
 import time
@@ -104,6 +106,49 @@ def compiled() -> None:
     compare({name: torch.compile(it, fullgraph=True) for name, it in sixteen_layers().items()})
 
 
+def layer_step(recipe: str | None, case: str, width: int) -> Callable[[], object]:
+    """Forward and backward of a square bfloat16 layer, whose input needs a gradient."""
+    layer = nn.Linear(width, width, device="cuda", dtype=torch.bfloat16)
+    layer.requires_grad_(case != "frozen")
+    if recipe:
+        lowtide.fp8.convert(layer, recipe=recipe, store_frozen=True)
+    grad = torch.zeros(width, width, device="cuda", dtype=torch.bfloat16)
+    leaf = grad.clone().requires_grad_()
+    # Codes are shared for an activation that was just read, and never for a leaf.
+    x = leaf * 2 if case == "shared" else leaf
+    inputs = [x, *(it for it in layer.parameters() if it.requires_grad)]
+    return lambda: torch.autograd.grad(layer(x), inputs, grad)
+
+
+def launches() -> None:
+    count = getattr(ctypes.CDLL(None), "mock_launches", None)
+    if count is None:
+        sys.exit(__doc__)
+
+    def launches_of(step: Callable[[], object]) -> int:
+        step()
+        before = count()
+        step()
+        return count() - before
+
+    print(f"{'':20} launches with products at 128 and 4,096 wide, and host time at 4,096")
+    for case in "trained", "shared", "frozen":
+        steps = {it: layer_step(it, case, 4096) for it in (None, *RECIPES)}
+        best = dict.fromkeys(steps, float("inf"))
+        for _ in range(15):
+            for recipe, step in steps.items():
+                started = time.process_time()
+                for _ in range(50):
+                    step()
+                best[recipe] = min(best[recipe], (time.process_time() - started) / 50)
+        for recipe, step in steps.items():
+            small, large = launches_of(layer_step(recipe, case, 128)), launches_of(step)
+            print(
+                f"{case:8} {recipe or 'bfloat16':11} {small:3} {large:3}"
+                f" {best[recipe] * 1e6:5.0f} us {best[recipe] / best[None]:4.1f}x"
+            )
+
+
 def flux() -> None:
     from diffusers import FluxTransformer2DModel
 
@@ -171,7 +216,7 @@ def curves(path: str) -> None:
 
 
 if __name__ == "__main__":
-    commands = {it.__name__: it for it in (codec, layers, compiled, flux, curves)}
+    commands = {it.__name__: it for it in (codec, layers, compiled, launches, flux, curves)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     torch.manual_seed(0)
