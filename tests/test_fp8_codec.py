@@ -64,23 +64,21 @@ def test_any_stride_gives_the_codes_and_scales_of_the_eager_steps(scheme, dtype)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, *HALVES])
 @pytest.mark.parametrize("size", [0.0, 2.0**-130, 1e-33, 1.0, 1e3])
 @pytest.mark.parametrize("shape", [(70, 90), (70, 1), (1, 1)])
-def test_quantizing_together_or_again_gives_the_bits_of_the_codec(scheme, dtype, size, shape):
+def test_sharing_launches_gives_the_bits_of_the_codec(scheme, dtype, size, shape):
     matrices = [(torch.randn(shape) * size).to(dtype), torch.randn(90, 13).t()]
-    together, multipliers = kernels.quantize_together(matrices, scheme)
-    again = [
-        kernels.quantize_again(matrices[0], *known, scheme)
-        for known in [(together[0].scales, multipliers), (None, None)]
-    ]
-    for found, matrix in zip(together + again, matrices + matrices[:1] * 2, strict=True):
+    scalings = kernels.scalings_of(matrices, [scheme, scheme if scheme.by_rows else E4M3])
+    for matrix, scaling, is_turned in zip(matrices, scalings, (False, True), strict=True):
+        found = kernels.quantize_by(matrix, scaling, is_turned)
         codes, scales = torch.empty(matrix.shape).byte(), torch.empty_like(found.scales)
-        native.quantize(matrix.float().contiguous(), None, scheme, codes, scales, 1)
+        native.quantize(matrix.float().contiguous(), None, found.scheme, codes, scales, 1)
         assert torch.equal(found.codes, codes) and torch.equal(found.scales, scales)
 
 
 @pytest.mark.parametrize("scheme", [E4M3, BY_ROWS])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_matrix_that_is_not_finite_spoils_no_other(scheme, bad):
-    both, _ = kernels.quantize_together([torch.full((3, 5), bad), torch.ones(3, 5)], scheme)
+    matrices = [torch.full((3, 5), bad), torch.ones(3, 5)]
+    both = map(kernels.quantize_by, matrices, kernels.scalings_of(matrices, [scheme] * 2))
     spoiled, sound = (kernels.dequantize(it, torch.float32).isfinite() for it in both)
     assert sound.all() and not spoiled.any()
 

@@ -127,6 +127,16 @@ def test_a_layer_on_the_device_agrees_with_one_on_the_cpu(recipe, name):
     assert max(errors(found, results(layer.cpu(), x.cpu(), grad.cpu()))) < 1e-3
 
 
+@each_recipe
+def test_backward_reads_a_weight_as_it_is_after_a_write_through_data(recipe):
+    layer, x, grad = case("aligned")
+    layer, x = converted(layer, recipe), x.detach().requires_grad_()
+    (expected,) = torch.autograd.grad(layer(x), x, grad)
+    y = layer(x)
+    layer.weight.data.mul_(4)
+    assert torch.equal(torch.autograd.grad(y, x, grad)[0], 4 * expected)
+
+
 @pytest.mark.parametrize("bias_of", [lambda it: it[1:33], lambda it: it[::2], lambda it: it[:32]])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_scaled_matmul_gets_a_dense_aligned_bias_of_its_type(bias_of, dtype, monkeypatch):

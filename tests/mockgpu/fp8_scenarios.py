@@ -41,11 +41,11 @@ def layers_of(recipe, count, width, is_stored=False):
 @pytest.mark.parametrize(
     ("recipe", "case", "width", "with_fp8", "without"),
     [
-        ("tensorwise", "plain", 128, 16, 33),
-        ("tensorwise", "plain", 4096, 20, 37),  # A large reduction begins with a memset.
+        ("tensorwise", "plain", 128, 17, 34),
+        ("tensorwise", "plain", 4096, 22, 39),  # A large reduction begins with a memset.
         ("tensorwise", "stored", 128, 11, 23),
-        ("tensorwise", "shared", 128, 18, 35),
-        ("tensorwise", "compiled", 128, 19, 36),
+        ("tensorwise", "shared", 128, 19, 36),
+        ("tensorwise", "compiled", 128, 20, 37),
         ("rowwise", "plain", 128, 30, 48),
         ("rowwise", "plain", 4096, 32, 50),
         ("rowwise", "stored", 128, 13, 25),
@@ -71,7 +71,7 @@ def test_a_layer_takes_few_launches_and_never_waits(recipe, case, width, with_fp
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_layers_that_read_one_input_save_its_codes_and_next_to_nothing_else(recipe, is_compiled):
+def test_layers_that_read_one_input_save_its_codes_and_nothing_else(recipe, is_compiled):
     def run(x):
         return sum(layer(x).sum() for layer in layers)
 
@@ -82,7 +82,7 @@ def test_layers_that_read_one_input_save_its_codes_and_next_to_nothing_else(reci
     gc.collect()
     before = torch.cuda.memory_allocated()
     loss = run(x)
-    scales = 4 * len(x) if recipe == "rowwise" else 512 + 1024 * len(layers)
+    scales = 4 * len(x) if recipe == "rowwise" else 512
     assert torch.cuda.memory_allocated() - before == x.numel() + scales + 512
     assert loss.requires_grad
 

@@ -48,12 +48,6 @@ def quantize(matrix: Tensor, scheme: native.Scheme, weights: Tensor | None = Non
         codes = _empty_as_it_lies(matrix, torch.uint8)
     else:
         codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
-    return _quantize_into(codes, matrix, weights, scheme)
-
-
-def _quantize_into(
-    codes: Tensor, matrix: Tensor, weights: Tensor | None, scheme: native.Scheme
-) -> Quantized:
     scales = matrix.new_empty(count_scales(matrix, scheme), 1, dtype=torch.float32)
     quantized = Quantized(codes, scales, scheme)
     if matrix.numel():
@@ -63,44 +57,29 @@ def _quantize_into(
     return quantized
 
 
-def quantize_together(
-    matrices: list[Tensor], scheme: native.Scheme
-) -> tuple[list[Quantized], Tensor]:
-    """Quantizes matrices that are not empty, with one set of launches for all their scales.
+class Scaling(NamedTuple):
+    """How a matrix is quantized. Its scales do not give its multipliers back exactly."""
 
-    Also returns their multipliers, as one column, since the scales do not give them back exactly.
-    """
-    matrices = [_narrowed(it) for it in matrices]
-    multipliers, parts = _multipliers(matrices, scheme)
+    multipliers: Tensor
+    scales: Tensor
+    scheme: native.Scheme
+
+
+def scalings_of(matrices: list[Tensor], schemes: list[native.Scheme]) -> list[Scaling]:
+    """For matrices that are not empty, with one set of launches for all their scales."""
+    parts = _multipliers([_narrowed(it) for it in matrices], schemes)
     # Each gets its own storage, which is aligned as the scaled matmul needs.
-    scales = torch._foreach_reciprocal(parts)
-    quantized = [
-        Quantized(matrix.new_empty(matrix.shape, dtype=torch.uint8), own, scheme)
-        for matrix, own in zip(matrices, scales, strict=True)
-    ]
-    for each in zip(matrices, parts, quantized, strict=True):
-        _cast(*each)
-    return quantized, multipliers
+    return list(map(Scaling, parts, torch._foreach_reciprocal(parts), schemes))
 
 
-def quantize_again(
-    matrix: Tensor, scales: Tensor | None, multipliers: Tensor | None, scheme: native.Scheme
-) -> Quantized:
-    """Quantizes a matrix for a product that sums over its rows.
-
-    If it was the first in `quantize_together`, the results of that spare it the search for peaks.
-    """
-    engine = engine_of(matrix.device).name
-    if engine == "host":
-        return quantize(matrix, scheme)
-    if engine == "scaled":
+def quantize_by(matrix: Tensor, scaling: Scaling, is_summed_by_rows: bool = False) -> Quantized:
+    """The codes are laid out for a product that sums over their columns, or over their rows."""
+    if is_summed_by_rows and engine_of(matrix.device).name == "scaled":
         codes = matrix.new_empty(matrix.shape[::-1], dtype=torch.uint8).t()
     else:
         codes = matrix.new_empty(matrix.shape, dtype=torch.uint8)
-    if scales is None or multipliers is None:
-        return _quantize_into(codes, _narrowed(matrix), None, scheme)
-    quantized = Quantized(codes, scales, scheme)
-    _cast(_narrowed(matrix), multipliers[: len(scales)], quantized)
+    quantized = Quantized(codes, scaling.scales, scaling.scheme)
+    _cast(_narrowed(matrix), scaling.multipliers, quantized)
     return quantized
 
 
@@ -118,13 +97,14 @@ def _encode(matrix: Tensor, weights: Tensor | None, into: Quantized) -> None:
         native.quantize(matrix, weights, scheme, codes, scales, torch.get_num_threads())
         return
     matrix = matrix if weights is None else matrix * weights.t()
-    multipliers, _ = _multipliers([matrix], scheme)
+    [multipliers] = _multipliers([matrix], [scheme])
     torch.reciprocal(multipliers, out=scales)
     _cast(matrix, multipliers, into)
 
 
-def _multipliers(matrices: list[Tensor], scheme: native.Scheme) -> tuple[Tensor, list[Tensor]]:
-    """What takes each peak to the largest code: as one column, and as each matrix's part of it."""
+def _multipliers(matrices: list[Tensor], schemes: list[native.Scheme]) -> list[Tensor]:
+    """What takes each peak to the largest code. Schemes may differ only if none is by rows."""
+    scheme = schemes[0]
     counts, dims = [count_scales(it, scheme) for it in matrices], (1,) if scheme.by_rows else (0, 1)
     peaks = matrices[0].new_empty(sum(counts), 1, dtype=torch.float32)
     parts = list(peaks.split_with_sizes(counts)) if len(counts) > 1 else [peaks]
@@ -136,8 +116,20 @@ def _multipliers(matrices: list[Tensor], scheme: native.Scheme) -> tuple[Tensor,
         else:
             torch.linalg.vector_norm(matrix, math.inf, dims, True, dtype=torch.float32, out=part)
     # `largest / peaks` would multiply by a reciprocal, and so round twice.
-    torch.div(scheme.largest, peaks.clamp_min_(scheme.least_peak), out=peaks)
-    return peaks, parts
+    if all(it is scheme for it in schemes):
+        torch.div(scheme.largest, peaks.clamp_min_(scheme.least_peak), out=peaks)
+    else:
+        largest, least = _ranges(peaks.device, *schemes)
+        torch.div(largest, peaks.clamp_min_(least), out=peaks)
+    return parts
+
+
+@functools.cache
+def _ranges(device: torch.device, *schemes: native.Scheme) -> tuple[Tensor, ...]:
+    """Their largest codes and least peaks, as columns. The copy waits, so any stream may read them."""
+    ranges = [[[it.largest] for it in schemes], [[it.least_peak] for it in schemes]]
+    with torch.inference_mode(False):
+        return torch.tensor(ranges, dtype=torch.float32, device=device).unbind()
 
 
 def _cast(matrix: Tensor, multipliers: Tensor, into: Quantized) -> None:

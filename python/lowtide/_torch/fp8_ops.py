@@ -22,8 +22,8 @@ from lowtide._torch.fp8_kernels import (
     dequantize,
     multiply,
     quantize,
-    quantize_again,
-    quantize_together,
+    quantize_by,
+    scalings_of,
     scheme_of,
 )
 
@@ -54,16 +54,20 @@ def _quantize_shapes(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
     return codes, matrix.new_empty(count, 1, dtype=torch.float32)
 
 
-def _quantize_together(weight: Tensor, x: Tensor | None, recipe: str) -> list[Tensor]:
-    """The multipliers, and then the codes and scales of `weight`, and of `x` if it is given."""
-    matrices = [it.detach() for it in (weight, x) if it is not None]
-    quantized, multipliers = quantize_together(matrices, scheme_of(recipe, False))
-    return [multipliers, *(tensor for it in quantized for tensor in (it.codes, it.scales))]
+def _quantize_both(x: Tensor, weight: Tensor, recipe: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    matrices = [x.detach(), weight.detach()]
+    first, second = map(quantize_by, matrices, scalings_of(matrices, [scheme_of(recipe, False)] * 2))
+    return first.codes, first.scales, second.codes, second.scales
 
 
-def _quantize_together_shapes(weight: Tensor, x: Tensor | None, recipe: str) -> list[Tensor]:
-    pairs = [_quantize_shapes(it, recipe) for it in (weight, x) if it is not None]
-    return [torch.cat([it[1] for it in pairs]), *(tensor for it in pairs for tensor in it)]
+def _quantize_both_shapes(x: Tensor, weight: Tensor, recipe: str) -> Any:
+    return *_quantize_shapes(x, recipe), *_quantize_shapes(weight, recipe)
+
+
+def _share_launches(matrix: Tensor, weight: Tensor, recipe: str) -> bool:
+    """The CPU has no launches to save, and multipliers for every row would add to the peak."""
+    is_empty = matrix.numel() == 0 or weight.numel() == 0
+    return not (weight.is_cpu or is_empty or recipe == "rowwise")
 
 
 def _dequantize(codes: Tensor, scales: Tensor, recipe: str, dtype: torch.dtype) -> Tensor:
@@ -90,17 +94,19 @@ def _backward(
     x_scales: Tensor | None,
     weight: Tensor | None,
     weight_scales: Tensor | None,
-    multipliers: Tensor | None,
     recipe: str,
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `x` if `weight` is given, and of `weight` if `x` is.
-
-    `weight` is codes if it comes with scales and without multipliers.
-    """
+    """The gradient of `x` if `weight` is given, as codes or not, and of `weight` if `x` is."""
     forward, backward = scheme_of(recipe, False), scheme_of(recipe, True)
-    whole = None if backward.by_rows else quantize(grad, backward)
+    whole, scaling = None, None
+    # A write through `.data` may have changed the weight's peak since forward.
+    if weight is not None and weight_scales is None and _share_launches(grad, weight, recipe):
+        own, scaling = scalings_of([grad, weight.detach()], [backward, forward])
+        whole = quantize_by(grad, own)
+    elif not backward.by_rows:
+        whole = quantize(grad, backward)
     ones = functools.cache(lambda count: grad.new_ones(count, 1, dtype=torch.float32))
 
     def product(is_turned: bool, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -116,9 +122,11 @@ def _backward(
     if x is not None and x_scales is not None:
         weight_grad = product(True, x, x_scales, weight_dtype)
     if weight is not None:
-        if weight_scales is None or multipliers is not None:
-            again = quantize_again(weight.detach(), weight_scales, multipliers, forward)
-            weight, weight_scales = again.codes, again.scales
+        if weight_scales is None and (weight.is_cpu or weight.numel() == 0):
+            weight, weight_scales = _quantize(weight, recipe)
+        elif weight_scales is None:
+            scaling = scaling or scalings_of([weight.detach()], [forward])[0]
+            weight, weight_scales, _ = quantize_by(weight.detach(), scaling, is_summed_by_rows=True)
         x_grad = product(False, weight, weight_scales, x_dtype)
     return x_grad, weight_grad
 
@@ -134,7 +142,7 @@ def _backward_shapes(grad: Tensor, x: Any, _: Any, weight: Any, *rest: Any) -> A
 
 
 quantize_op = _define("fp8_quantize", _quantize, _quantize_shapes)
-_together_op = _define("fp8_quantize_together", _quantize_together, _quantize_together_shapes)
+_both_op = _define("fp8_quantize_both", _quantize_both, _quantize_both_shapes)
 dequantize_op = _define(
     "fp8_dequantize", _dequantize, lambda codes, *rest: codes.new_empty(codes.shape, dtype=rest[-1])
 )
@@ -149,15 +157,12 @@ _backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *operands: Any) -> Any:
-        *quantized, multipliers, recipe, dtype, x_needs_grad, weight_needs_grad = operands
+        *quantized, recipe, dtype, x_needs_grad, weight_needs_grad = operands
         # A weight that is there anyway is quantized again, since its codes would add to the peak.
-        if weight is None:
-            kept = *quantized[2:], None
-        else:
-            kept = weight, None if multipliers is None else quantized[3], multipliers
+        kept = quantized[2:] if weight is None else (weight, None)
         ctx.save_for_backward(
             *(quantized[:2] if weight_needs_grad else (None, None)),
-            *(kept if x_needs_grad else (None, None, None)),
+            *(kept if x_needs_grad else (None, None)),
         )
         ctx.options = recipe, x.dtype, x.dtype if weight is None else weight.dtype
         return _forward_op(*quantized, bias, recipe, dtype)
@@ -172,12 +177,11 @@ class _Fp8Linear(torch.autograd.Function):
         for_x, for_weight = _is_needed(ctx, 0), _is_needed(ctx, 1)
         grads = [None, None, grad.sum(0) if ctx.needs_input_grad[2] else None]
         if for_x or for_weight:
-            saved = ctx.saved_tensors
-            x = saved[:2] if for_weight else (None, None)
-            weight = saved[2:] if for_x else (None, None, None)
+            saved, nothing = ctx.saved_tensors, (None, None)
+            x, weight = saved[:2] if for_weight else nothing, saved[2:] if for_x else nothing
             both = _backward_op(grad, *x, *weight, *ctx.options)
             grads[:2] = both[0] if for_x else None, both[1] if for_weight else None
-        return *grads, *[None] * 9
+        return *grads, *[None] * 8
 
 
 def _is_needed(ctx: Any, index: int) -> Any:
@@ -221,19 +225,13 @@ def _shared(x: Tensor, fresh: Sequence[Tensor], recipe: str) -> Any:
 
 
 def _operands(x: Tensor, rows: Tensor, weight: Tensor | None, stored: Any, recipe: str) -> Any:
-    """Codes and scales of the input and of the weight, and multipliers for backward to reuse."""
-    multipliers, fresh = None, None
-    if weight is None:
-        quantized_weight = stored
-    elif weight.is_cpu or weight.numel() == 0 or recipe == "rowwise":
-        # The CPU has no launches to save, and a multiplier for every row would add to the peak.
-        quantized_weight = quantize_op(weight, recipe)
-    else:
-        # A compiler can share an input between layers only if an op quantizes nothing else.
-        is_apart = torch.compiler.is_compiling() or rows.numel() == 0
-        multipliers, *both = _together_op(weight, None if is_apart else rows, recipe)
-        quantized_weight, fresh = both[:2], both[2:]
-    return *_shared(x, fresh or quantize_op(rows, recipe), recipe), *quantized_weight, multipliers
+    """The codes and scales of the input, and then those of the weight."""
+    # A compiler can share an input between layers only if an op quantizes nothing else.
+    if weight is None or torch.compiler.is_compiling() or not _share_launches(rows, weight, recipe):
+        of_weight = stored if weight is None else quantize_op(weight, recipe)
+        return *_shared(x, quantize_op(rows, recipe), recipe), *of_weight
+    both = _both_op(rows, weight, recipe)
+    return *_shared(x, both[:2], recipe), *both[2:]
 
 
 def linear(
