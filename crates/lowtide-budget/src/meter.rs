@@ -1,7 +1,7 @@
 //! Reads a device's memory use, and remembers what work has taken.
 
-use lowtide_units::{Bytes, Digest};
 use lowtide_tape::Turnover;
+use lowtide_units::{Bytes, Digest};
 use rustc_hash::FxHashMap;
 
 use crate::trace::Signature;

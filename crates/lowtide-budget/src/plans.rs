@@ -3,11 +3,13 @@
 //! A plan that fits some sizes fits all smaller ones. So lengths that change at every step settle
 //! into a ladder of remembered iterations, each of which serves those a little below it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use lowtide_plan::{Effort, PlanError, Planner, Problem, Solution};
+use lowtide_plan::{Effort, Form, PlanError, Planner, Problem, Solution};
 use lowtide_units::Bytes;
 
+use crate::host::HostWork;
 use crate::trace::{CachedPlan, Signature, Trace};
 
 /// `"min"` may run this many extra forwards.
@@ -24,6 +26,8 @@ const RUNG: u64 = 12;
 /// A quick plan is polished once it has been asked for this often with the very same sizes, or
 /// [`RUNG`] times as often with smaller ones.
 const USES_BEFORE_POLISH: u64 = 2;
+/// A plan without bits is tried if the host spends one part in this many of the delay on them.
+const BITS_SHARE: u64 = 16;
 
 struct Solved {
     /// What the iteration was allowed above its start.
@@ -33,6 +37,8 @@ struct Solved {
     effort: Effort,
     /// It may be a plan for the problem without its moves, which is no start for polishing.
     has_compared: bool,
+    /// It is a plan for the problem [`without_bits`].
+    forgoes_bits: bool,
 }
 
 struct Remembered {
@@ -157,6 +163,30 @@ fn with_or_without_moves(
     Ok(without.into_iter().chain(with).min_by_key(|it| it.outcome.delay))
 }
 
+/// The planner takes every mask that could be bits to come back by way of them. But an accelerator's
+/// dropout makes its mask again with its result, and packing takes many launches.
+fn without_bits(problem: &Problem) -> Problem {
+    let mut problem = problem.clone();
+    problem.storables.retain(|it| it.form != Form::Bits);
+    problem
+}
+
+/// Such a plan, if it is faster than `rival`.
+fn faster_without_bits(
+    trace: &Trace,
+    effort: Effort,
+    limit: Bytes,
+    rival: &Solution,
+) -> Result<Option<Solution>, PlanError> {
+    let conversions = HostWork::of(&trace.problem, &rival.plan).conversions;
+    let on_bits = HostWork { conversions, ..HostWork::NONE }.nanos(!trace.traits.is_queued);
+    if on_bits * BITS_SHARE <= rival.outcome.delay {
+        return Ok(None);
+    }
+    let found = Planner::new(&without_bits(&trace.problem), effort).within(limit, MOST_FORWARDS)?;
+    Ok(found.filter(|it| it.outcome.delay < rival.outcome.delay))
+}
+
 impl Solved {
     fn new(
         trace: &Trace,
@@ -164,19 +194,30 @@ impl Solved {
         effort: Effort,
         old: Option<&Solved>,
     ) -> Result<Solved, PlanError> {
-        let planner = Planner::new(&trace.problem, effort);
+        let mut forgoes_bits = old.is_some_and(|old| old.forgoes_bits);
+        let problem = match forgoes_bits {
+            true => Cow::Owned(without_bits(&trace.problem)),
+            false => Cow::Borrowed(&trace.problem),
+        };
+        let planner = Planner::new(&problem, effort);
         // The slack lets the plan outlast a slow drift, such as a growing list of losses.
         let limit = room.map(|room| trace.start + room - room / 2000);
         let old = old.filter(|old| !old.has_compared).and_then(|old| old.solution.as_ref());
         let has_compared = limit.is_some() && for_moves > Bytes::ZERO;
-        let solution = match (old, limit) {
+        let mut solution = match (old, limit) {
             (_, Some(limit)) if has_compared => {
                 with_or_without_moves(&trace.problem, effort, limit, for_moves)
             }
             (Some(old), _) => planner.polish(old, limit),
             (None, Some(limit)) => planner.within(limit, MOST_FORWARDS),
             (None, None) => planner.lowest(MIN_FORWARDS),
-        };
+        }?;
+        if let (None, false, Some((rival, limit))) =
+            (old, has_compared, solution.as_ref().zip(limit))
+            && let Some(faster) = faster_without_bits(trace, effort, limit, rival)?
+        {
+            (solution, forgoes_bits) = (Some(faster), true);
+        }
         // Where the search for the lowest peak stopped early, no plan at all may be lower.
         let is_of_use = |it: &Solution| {
             room.is_some()
@@ -186,9 +227,10 @@ impl Solved {
         };
         Ok(Solved {
             room,
-            solution: solution?.filter(is_of_use).map(Arc::new),
+            solution: solution.filter(is_of_use).map(Arc::new),
             effort,
             has_compared,
+            forgoes_bits,
         })
     }
 

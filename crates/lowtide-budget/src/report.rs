@@ -140,7 +140,8 @@ impl Report {
             Choice {
                 limit: limit.above(evidence.offset),
                 peak: outcome.peak.max(evidence.unfreeable).above(evidence.offset),
-                slowdown: costs.slowdown(in_all(outcome.delay - on_host), in_all(on_host) + recording),
+                slowdown: costs
+                    .slowdown(in_all(outcome.delay - on_host), in_all(on_host) + recording),
                 offloaded,
             }
         };

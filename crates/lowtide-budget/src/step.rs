@@ -469,6 +469,7 @@ impl<B: Backend> Step<B> {
         let is_late = matches!(self.iteration, Iteration::Outgrown);
         let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_freed);
         tracer.traits().is_partial = is_late;
+        tracer.traits().is_queued = !self.device.is_synchronous();
         self.quantizer.iter_mut().for_each(Quantizer::begin_iteration);
         let recorded = Recorded { tracer, is_late, is_forced, may_offload, ..Recorded::default() };
         self.set_iteration(Iteration::Recorded(Box::new(recorded)));

@@ -48,7 +48,11 @@ fn exact_form<B: Backend>(session: &mut Session<B>, id: ValueId) -> Option<(Form
         return session.tape.codec(id, Form::Bits).map(|it| (Form::Bits, it.bytes, it.cost));
     }
     let (graph, (copy, form)) = (session.tape.graph(), session.tape.forms().exact_copy_of(id)?);
-    Some((form, graph[copy].bytes(), graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost)))
+    Some((
+        form,
+        graph[copy].bytes(),
+        graph[copy].producer().map_or(Nanos::ZERO, |op| graph[op].cost),
+    ))
 }
 
 /// `id` is being evicted. With a limit and no plan, it is quantized if that looks the cheaper.

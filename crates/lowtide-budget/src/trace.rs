@@ -86,6 +86,8 @@ pub(crate) struct Traits {
     /// Its backward saved tensors too, as a reentrant checkpoint does.
     pub saves_in_backward: bool,
     pub has_checkpoints: bool,
+    /// Its ops were queued for an accelerator.
+    pub is_queued: bool,
     /// It followed a plan, so its peak is not what it would have reached without one.
     pub was_planned: bool,
     /// It freed and tiled nothing, so its plain peak was measured and not worked out.

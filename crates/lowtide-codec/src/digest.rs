@@ -71,7 +71,8 @@ impl DigestPlan {
         let even = even_folds(bytes, widest).next();
         let even = even.map(|it| DigestPlan { folds: vec![it], tail: 0, bytes: it.rows * result });
         let plan = DigestPlan::small(bytes, result).or(even);
-        Some(plan.unwrap_or_else(|| DigestPlan::single(bytes, result))).filter(|it| it.bytes <= page / 2)
+        Some(plan.unwrap_or_else(|| DigestPlan::single(bytes, result)))
+            .filter(|it| it.bytes <= page / 2)
     }
 
     fn small(bytes: u64, result: u64) -> Option<DigestPlan> {
@@ -115,7 +116,12 @@ mod tests {
 
     /// Every byte is read, in two launches that a device accepts.
     fn check(bytes: u64) {
-        let plans = |result| DigestPlan::in_page(bytes, result).into_iter().chain([DigestPlan::new(bytes, result)]).map(move |plan| (result, plan));
+        let plans = |result| {
+            DigestPlan::in_page(bytes, result)
+                .into_iter()
+                .chain([DigestPlan::new(bytes, result)])
+                .map(move |plan| (result, plan))
+        };
         for (result, plan) in [32, 160].into_iter().flat_map(plans) {
             assert!(plan.folds.len() + usize::from(plan.tail > 0) <= 2, "{plan:?}");
             let mut unread = bytes - plan.tail;
@@ -150,7 +156,8 @@ mod tests {
 
     #[test]
     fn activations_of_any_length_take_one_launch_in_a_page() {
-        for (rows, width) in [(137, 768), (8 * 137, 768), (8192, 3072), (4099, 4096), (8192, 14336)] {
+        for (rows, width) in [(137, 768), (8 * 137, 768), (8192, 3072), (4099, 4096), (8192, 14336)]
+        {
             let plan = DigestPlan::in_page(rows * width * 2, 32).unwrap();
             assert_eq!((plan.folds.len(), plan.tail), (1, 0), "{rows} x {width}");
         }

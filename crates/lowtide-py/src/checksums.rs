@@ -23,9 +23,20 @@ const MOST_JOINED: u64 = 256 << 10;
 /// With ever new sizes, what is known of them is forgotten at this count.
 const MOST_SIZES: usize = 4096;
 
-/// The rows of a page, as the operand of a product and as the result of one.
+/// The rows of a page, as the operand of a product and as the result of one. Then the key that
+/// closes it, if that is a product which the device is known to have.
 #[derive(FromPyObject)]
-struct Rows(Py<PyAny>, Py<PyAny>);
+struct Rows(Py<PyAny>, Py<PyAny>, Option<Py<PyAny>>);
+
+impl Rows {
+    /// The digest of each row.
+    fn fold(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let (torch, Rows(rows, _, key)) = (bindings(py)?, self);
+        let multiply = |key| torch.bare(py, || torch.checksum_product.call1(py, (rows, key)));
+        let slowly = || Ok(torch.helper(py, &torch.close_page, (rows,))?.unbind());
+        key.as_ref().map_or_else(slowly, multiply)
+    }
+}
 
 /// A tensor of digests, and the stream that computes them.
 struct Page {
@@ -45,11 +56,10 @@ impl Page {
 
     fn close(&self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
         self.closed.get_or_try_init(py, || {
-            let (torch, rows) = (bindings(py)?, self.open().clone());
-            let fold = || torch.helper(py, &torch.close_page, (rows.as_ref().map(|it| &it.0),));
-            let closed = self.device.on_stream(py, self.stream, fold)?;
+            let rows = self.open().clone().expect("a page is open until it is closed");
+            let closed = self.device.on_stream(py, self.stream, || rows.fold(py))?;
             *self.open() = None;
-            Ok(closed.unbind())
+            Ok(closed)
         })
     }
 }
@@ -144,18 +154,26 @@ impl Pages {
         count: u64,
     ) -> PyResult<(Arc<Page>, Arc<Rows>, u64)> {
         self.open.retain(|(page, _)| page.upgrade().is_some_and(|page| page.open().is_some()));
+        let mut full = None;
         for (page, taken) in &mut self.open {
             let is_ours = |page: &Arc<Page>| page.device.tag == device.tag && page.stream == stream;
             let Some(page) = page.upgrade().filter(is_ours) else { continue };
-            let rows = page.open().clone().filter(|_| *taken + count <= PAGE.rows);
-            match rows {
-                Some(rows) => return Ok((page, rows, std::mem::replace(taken, *taken + count))),
-                None => page.close(py)?,
-            };
+            full = page.open().clone();
+            if let Some(rows) = full.take_if(|_| *taken + count <= PAGE.rows) {
+                return Ok((page, rows, std::mem::replace(taken, *taken + count)));
+            }
+            page.close(py)?;
         }
         let torch = bindings(py)?;
-        let rows = torch.helper(py, &torch.open_page, (&device.torch_device,))?;
-        let (rows, bytes) = (Arc::new(rows.extract()?), PAGE.rows * torch.checksum_result_bytes);
+        let rows = match full.filter(|rows| rows.2.is_some()) {
+            Some(rows) => {
+                torch.bare(py, || rows.0.call_method0(py, intern!(py, "zero_"))).map(|_| rows)?
+            }
+            None => {
+                Arc::new(torch.helper(py, &torch.open_page, (&device.torch_device,))?.extract()?)
+            }
+        };
+        let bytes = PAGE.rows * torch.checksum_result_bytes;
         let (open, closed) = (Mutex::new(Some(Arc::clone(&rows))), PyOnceLock::new());
         let page = Arc::new(Page { open, closed, bytes, device: device.clone(), stream });
         self.open.push((Arc::downgrade(&page), count));
@@ -168,7 +186,7 @@ fn multiply(
     storage: &Bound<'_, PyAny>,
     fold: Fold,
     key: &Py<PyAny>,
-    (Rows(operand, results), start): (&Rows, u64),
+    (Rows(operand, results, _), start): (&Rows, u64),
 ) -> PyResult<()> {
     const RESULT_ITEM_BYTES: u64 = 4;
     let (py, torch) = (storage.py(), bindings(storage.py())?);

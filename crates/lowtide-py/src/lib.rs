@@ -58,9 +58,9 @@ mod _native {
     #[pymodule_export]
     use crate::budget::{BudgetState, Choice, StepReport};
     #[pymodule_export]
-    use crate::check::exports as check;
-    #[pymodule_export]
     use crate::bypass::bypass_views;
+    #[pymodule_export]
+    use crate::check::exports as check;
     #[pymodule_export]
     use crate::checksums::digest_plan;
     #[pymodule_export]

@@ -28,9 +28,7 @@ def checksums(target: machine.Target) -> evidence.Claims:
             changed[place] ^= 1 << bit
             is_seen = not torch.equal(digest, _checksum(changed, target.device))
             claims.append((f"the checksum sees bit {bit} of byte {place} of {size} flip", is_seen))
-    claims.append(
-        ("a page of checksums sees one bit flip", _sees_flip_in_page(digest_device))
-    )
+    claims.append(("a page of checksums sees one bit flip", _sees_flip_in_page(digest_device)))
     mask = torch.rand(2**20) < 0.5
     with evidence.plain_pytorch():
         there = mask.to(target.device)
@@ -43,7 +41,7 @@ def checksums(target: machine.Target) -> evidence.Claims:
 
 def _sees_flip_in_page(device: torch.device) -> bool:
     def closed(data: torch.Tensor) -> torch.Tensor:
-        page, _ = storages.open_page(device)
+        page, *_ = storages.open_page(device)
         storages.checksum(data.to(device).untyped_storage(), page, page[0].nbytes)
         return storages.close_page(page).cpu()
 

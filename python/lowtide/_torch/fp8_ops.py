@@ -56,7 +56,9 @@ def _quantize_shapes(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
 
 def _quantize_both(x: Tensor, weight: Tensor, recipe: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     matrices = [x.detach(), weight.detach()]
-    first, second = map(quantize_by, matrices, scalings_of(matrices, [scheme_of(recipe, False)] * 2))
+    first, second = map(
+        quantize_by, matrices, scalings_of(matrices, [scheme_of(recipe, False)] * 2)
+    )
     return first.codes, first.scales, second.codes, second.scales
 
 

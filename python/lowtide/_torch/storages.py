@@ -34,6 +34,7 @@ _BATCH_BYTES = 2**20
 
 # A key for each of the two products, and one for pages.
 _SECRET = os.urandom(3 * _native.WIDEST_ROW * _COLUMNS)
+_PAGE_KEY = 2
 # The shapes for which a device has said that it has no product.
 _unsupported: set[tuple[torch.device, tuple[int, ...]]] = set()
 _PAGE_ROWS, _PAGE_WIDTH = _native.PAGE
@@ -157,16 +158,18 @@ def join_checksums(storages: list[torch.UntypedStorage]) -> torch.UntypedStorage
     return torch.cat([checksum(it) for it in storages]).untyped_storage()
 
 
-def open_page(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its rows, and the same bytes as the results of products."""
+def open_page(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Its rows, the same bytes as the results of products, and the key that closes it."""
     page = torch.zeros(_PAGE_ROWS, _PAGE_WIDTH // FACTOR.itemsize, dtype=FACTOR, device=device)
-    return page, page.view(torch.int32)
+    is_spilled = _native.offload.is_offloaded(address_of(page.untyped_storage()))
+    key = None if is_spilled else key_for_fold(device, _PAGE_ROWS, _PAGE_WIDTH, _PAGE_KEY)
+    return page, page.view(torch.int32), key
 
 
 def close_page(page: torch.Tensor) -> torch.Tensor:
     """The digest of each row, one after the other."""
     result = torch.UntypedStorage(len(page) * RESULT_BYTES, device=page.device)
-    _fold(page, 2, _over(result, 0, torch.int32, len(page), _COLUMNS))
+    _fold(page, _PAGE_KEY, _over(result, 0, torch.int32, len(page), _COLUMNS))
     return as_bytes(result)
 
 
@@ -174,11 +177,13 @@ def product_of(factor: torch.dtype) -> Callable[..., Any]:
     return torch.mm if factor is torch.int32 else torch._int_mm
 
 
-def key_for_fold(device: torch.device, rows: int, width: int) -> torch.Tensor | None:
-    """The key of a first fold, if that is one product, and the key may be kept for good."""
+def key_for_fold(
+    device: torch.device, rows: int, width: int, index: int = 0
+) -> torch.Tensor | None:
+    """The key of a fold, if that is one product, and the key may be kept for good."""
     length = width // FACTOR.itemsize
     has_product = multiplies_exactly(device) and (device, (rows, length)) not in _unsupported
-    return _key(device, 0, length) if has_product and not _are_keys_spilled(device) else None
+    return _key(device, index, length) if has_product and not _are_keys_spilled(device) else None
 
 
 def _fold(matrix: torch.Tensor, key_index: int, result: torch.Tensor) -> None:
@@ -201,5 +206,6 @@ def _fold(matrix: torch.Tensor, key_index: int, result: torch.Tensor) -> None:
 
 def read_back(digests: list[torch.Tensor]) -> torch.UntypedStorage:
     """The bytes of one device's digests, on the host."""
-    joined = torch.cat(digests) if len(digests) > 1 else digests[0]
+    parts = [it.view(torch.uint8).view(-1) for it in digests]
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
     return torch.zeros_like(joined, device="cpu").copy_(joined).untyped_storage()
