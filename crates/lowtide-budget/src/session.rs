@@ -166,6 +166,9 @@ impl<B: Backend> Session<B> {
     /// Autograd has let go of a handle. `was_written`: backward wrote into the tensor that it got.
     pub fn release_handle(&mut self, id: HandleId, was_written: bool) -> Done<(), B> {
         let value = self.tape.saved().get(id).and_then(|handle| handle.value);
+        if let Some(step) = self.step.as_mut().filter(|_| value.is_some()) {
+            step.note_node_ending(self.tape.graph());
+        }
         let sampled = if value.is_some() { self.sample() } else { Ok(None) };
         self.tape.release_handle(id, was_written);
         if let Some(value) = value {

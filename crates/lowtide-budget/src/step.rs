@@ -269,6 +269,17 @@ impl<B: Backend> Step<B> {
         self.meter.distrust_reckoning();
     }
 
+    /// A node has made its results. They are worth a reading if they could be the step's peak.
+    pub fn note_node_ending(&mut self, graph: &Graph) {
+        let may_peak = |it: &Probe| {
+            let most = it.base + it.reserved + graph.private_bytes();
+            it.released == Bytes::ZERO && most > self.meter.peak()
+        };
+        if self.probe.as_ref().is_some_and(may_peak) {
+            self.distrust_reckoning();
+        }
+    }
+
     /// Reads the meter for the step's own totals. This comes after any change in what the tape holds.
     pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
         let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
@@ -314,7 +325,8 @@ impl<B: Backend> Step<B> {
         self.busiest.raise_to(busy);
         // A bound counts all that has come and gone, so it only ever lowers an estimate.
         let bound = reading.bound.map(|it| it.above(tape.graph().private_bytes()));
-        let most = bound.zip(self.probe).map(|(bound, it)| bound.min(it.base + it.reserved));
+        let estimate = self.probe.map(|it| (it.base + it.reserved).above(it.released));
+        let most = bound.zip(estimate).map(|(bound, estimate)| bound.min(estimate));
         let most = busy.max(most.unwrap_or_default());
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
