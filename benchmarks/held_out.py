@@ -24,6 +24,13 @@ def convnext() -> Workload:
     return _classifier(model, [block for stage in model.stages for block in stage.blocks], 192)
 
 
+def efficientnet() -> Workload:
+    import timm
+
+    model = timm.create_model("efficientnet_b0")
+    return _classifier(model, [block for stage in model.blocks for block in stage], 128)
+
+
 def t5() -> Workload:
     from transformers import T5Config, T5ForConditionalGeneration
 
@@ -69,4 +76,4 @@ def unet() -> Workload:
     return Workload(model, lambda: F.mse_loss(model(images, times).sample, noise), blocks)
 
 
-HELD_OUT = {f.__name__: f for f in (vit, convnext, t5, mixtral, unet)}
+HELD_OUT = {f.__name__: f for f in (vit, convnext, efficientnet, t5, mixtral, unet)}

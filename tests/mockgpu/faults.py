@@ -198,7 +198,7 @@ def test_dropping_does_not_make_one_stream_wait_for_another(program, monkeypatch
 
 def test_quantizing_to_fp8_keeps_the_streams_in_order():
     side, layers = torch.cuda.Stream(), nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8)))
-    x, budget = torch.randn(512, 2048), lowtide.Budget(extra="52MiB", lossy="fp8")
+    x, budget = torch.randn(1024, 2048), lowtide.Budget(extra="84MiB", lossy="fp8")
     layers.requires_grad_(False)
     scale = torch.ones(2048, requires_grad=True)
     for _ in range(2):
@@ -208,7 +208,7 @@ def test_quantizing_to_fp8_keeps_the_streams_in_order():
                 h = x
                 for layer in layers:
                     h = F.gelu(layer(h * scale))
-            other = torch.ones(5 * MIB).sum()
+            other = torch.ones(10 * MIB).sum()
             torch.cuda.current_stream().wait_stream(side)
             (h.sum() * other).backward()
             del h
@@ -324,6 +324,8 @@ def zeros_for_pages(compute, matrix, *args, **kwargs):
 
 @pytest.mark.parametrize("product", [not_supported, not_supported_but_for_pages, zeros_for_pages])
 def test_checksums_work_without_a_sound_product_of_bytes(product, monkeypatch):
+    # A recorder remembers which products the device has.
+    monkeypatch.setattr(session, "_threads", threading.local())
     monkeypatch.setattr(storages, "_unsupported", set())
     untried = functools.cache(storages.multiplies_exactly.__wrapped__)
     monkeypatch.setattr(storages, "multiplies_exactly", untried)

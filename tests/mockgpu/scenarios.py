@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 
 import lowtide
@@ -10,6 +11,7 @@ import torch
 from harness import Tower, around_each
 from lowtide._torch import devices
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 MIB = 2**20
 torch.backends.cudnn.enabled = False
@@ -152,6 +154,55 @@ def test_without_the_hook_the_allocator_is_sampled(monkeypatch):
     budget = lowtide.Budget("1500MiB")
     assert max(train(budget)[0]) <= 1500 * MIB
     assert "sampled between ops" in str(budget.last)
+
+
+def launches_of(block, steps=4):
+    """In the last step, with its peak."""
+    count = ctypes.CDLL(None).mock_launches
+    with torch.device("cuda"):
+        layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(8))
+        model, x = nn.Sequential(*layers).bfloat16(), torch.zeros(16, 512, 512).bfloat16()
+    for _ in range(steps):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before, launches = torch.cuda.memory_allocated(), count()
+        with block(model):
+            model(x).sum().backward()
+    return count() - launches, torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("is_hooked", [True, False])
+def test_a_plan_at_the_checkpoints_peak_takes_under_twice_its_launches(is_hooked, monkeypatch):
+    @contextlib.contextmanager
+    def checkpointed(model):
+        with around_each(model, functools.partial(checkpoint, use_reentrant=False)):
+            yield
+
+    theirs, peak = launches_of(checkpointed)
+    reads, statistics = [], torch._C._cuda_memoryStats
+    if not is_hooked:
+        monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
+        monkeypatch.setattr(devices.require("cuda"), "counting", "sampled")
+        monkeypatch.setattr(
+            torch._C, "_cuda_memoryStats", lambda it: reads.append(it) or statistics(it)
+        )
+    budget = lowtide.Budget(extra=1.05 * peak)
+    ours, our_peak = launches_of(lambda _: reads.clear() or budget)
+    assert our_peak <= 1.05 * peak
+    assert ours < 2 * theirs
+    assert len(reads) < budget.last.recomputed_ops * 2
+
+
+def test_the_slowdown_of_a_step_of_small_ops_is_its_hosts():
+    def slowdown(rows):
+        x, budget = torch.zeros(rows, 1024, device="cuda", requires_grad=True), lowtide.Budget()
+        with budget:
+            functools.reduce(lambda h, _: h.sin(), range(20), x).sum().backward()
+        assert budget.last.recomputed_ops == 0
+        return budget.last.slowdown
+
+    assert slowdown(16) > 1
+    assert slowdown(2**15) == 0
 
 
 def test_the_users_peak_statistic_is_left_alone():

@@ -100,7 +100,7 @@ impl PendingOp {
         operands: &[Operand<B>],
         estimate: impl FnOnce(Bytes) -> Result<Bytes, B::Error>,
     ) -> Done<PendingOp, B> {
-        session.end_event(false)?;
+        session.end_event_before_op()?;
         for operand in operands {
             let writes = operand.access != Access::Read;
             let Some(id) = session.tape.touch(operand.key, writes, intent.is_watched)? else {

@@ -10,7 +10,7 @@ use lowtide_units::Nanos;
 /// What lowtide itself spends to run an op again, on any device.
 pub(crate) const REPLAY_COST: Nanos = Nanos(25_000);
 /// What it spends to record an op, or to serve a node.
-const EVENT_COST: Nanos = Nanos(50_000);
+const EVENT_COST: Nanos = Nanos(80_000);
 /// A plain step's time for each op of its forward, with that op's part of the backward.
 const PLAIN_OP_COST: Nanos = Nanos(65_000);
 /// Queuing one op's kernels.

@@ -64,14 +64,14 @@ impl<E> Meter<E> {
     }
 
     /// For a gauge that is slow to read. Unless others may have allocated since the last reading,
-    /// this works out the next from the tape's `turnover`.
-    pub fn reckon(&mut self, turnover: Turnover) -> Result<Reading, E> {
-        let reading = match self.turnover {
-            Some(then) => {
-                let now = (self.overall.now + turnover.made + then.freed)
-                    .above(then.made + turnover.freed);
-                self.note(Reading { now, peak: now, bound: None })
-            }
+    /// this works out the next from the tape's `turnover`, as long as it is at `most` so high.
+    pub fn reckon(&mut self, turnover: Turnover, most: Option<Bytes>) -> Result<Reading, E> {
+        let since = |then: Turnover| {
+            (self.overall.now + turnover.made + then.freed).above(then.made + turnover.freed)
+        };
+        let reading = match self.turnover.map(since).filter(|&now| most.is_none_or(|it| now <= it))
+        {
+            Some(now) => self.note(Reading { now, peak: now, bound: None }),
             None => self.read()?,
         };
         self.turnover = Some(turnover);

@@ -101,7 +101,7 @@ pub fn relieve<B: Backend>(
     request: Bytes,
     attempts: u32,
 ) -> Done<bool, B> {
-    session.step.iter_mut().for_each(|step| step.distrust_reckoning());
+    session.distrust_reckoning();
     session.sample()?;
     session.step.iter_mut().for_each(|step| step.end_passthrough());
     let Some(before) = session.step.as_ref().map(|step| step.meter().now()) else {

@@ -54,7 +54,7 @@ pub fn set_keeping<B: Backend>(session: &mut Session<B>, begins: bool) {
 /// The unit that the caller knows as `key` is about to gather `bytes` of weights and run.
 pub fn enter_unit<B: Backend>(session: &mut Session<B>, key: usize, bytes: Bytes) -> Done<(), B> {
     session.units.enter(key);
-    session.step.iter_mut().for_each(|step| step.distrust_reckoning());
+    session.distrust_reckoning();
     session.sample()?;
     session.make_room(bytes)
 }

@@ -22,6 +22,9 @@ use crate::storing;
 use crate::trace::{Signature, Tracer};
 use crate::writes::Writes;
 
+/// A forward that follows a plan reads a slow meter at one op in this many.
+const OPS_BETWEEN_READINGS: u64 = 8;
+
 /// What is known of a value beyond its place on the tape.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Facts {
@@ -287,8 +290,26 @@ impl<B: Backend> Session<B> {
     /// Finishes measuring the present event, and takes over what its user has let go. That is all
     /// of it only if it `is_thorough`.
     pub(crate) fn end_event(&mut self, is_thorough: bool) -> Done<(), B> {
+        self.distrust_reckoning();
+        self.close_event(is_thorough)
+    }
+
+    /// The same before an op. The tape sees what a forward allocates, so a slow meter can wait.
+    pub(crate) fn end_event_before_op(&mut self) -> Done<(), B> {
+        let is_due = self.tape.makers().clock().is_multiple_of(OPS_BETWEEN_READINGS);
+        if is_due || self.in_backward() || !self.is_recording() {
+            self.distrust_reckoning();
+        }
+        self.close_event(false)
+    }
+
+    /// Code that is not lowtide's has run, and the meter has to be read afresh.
+    pub(crate) fn distrust_reckoning(&mut self) {
+        self.step.iter_mut().for_each(|step| step.meter_mut().distrust_reckoning());
+    }
+
+    fn close_event(&mut self, is_thorough: bool) -> Done<(), B> {
         let allowance = self.policy().allowance();
-        self.step.iter_mut().for_each(|step| step.distrust_reckoning());
         self.step.as_mut().map_or(Ok(()), |step| step.end_event(&mut self.tape, allowance))?;
         self.poll(is_thorough)
     }

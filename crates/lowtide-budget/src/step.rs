@@ -117,6 +117,10 @@ impl<B: Backend> Step<B> {
         &self.meter
     }
 
+    pub fn meter_mut(&mut self) -> &mut Meter<B::Error> {
+        &mut self.meter
+    }
+
     /// The bytes in use that no eviction could free.
     pub fn lasting(&self, graph: &Graph) -> Bytes {
         self.meter.now().above(graph.private_bytes())
@@ -264,11 +268,6 @@ impl<B: Backend> Step<B> {
         }
     }
 
-    /// Code that is not lowtide's has run, and the meter has to be read afresh.
-    pub fn distrust_reckoning(&mut self) {
-        self.meter.distrust_reckoning();
-    }
-
     /// A node has made its results. They are worth a reading if they could be the step's peak.
     pub fn note_node_ending(&mut self, graph: &Graph) {
         let may_peak = |it: &Probe| {
@@ -276,7 +275,7 @@ impl<B: Backend> Step<B> {
             it.released == Bytes::ZERO && most > self.meter.peak()
         };
         if self.probe.as_ref().is_some_and(may_peak) {
-            self.distrust_reckoning();
+            self.meter.distrust_reckoning();
         }
     }
 
@@ -285,7 +284,7 @@ impl<B: Backend> Step<B> {
         let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
         // An iteration that follows a plan has nothing to measure.
         let reading = match self.device.counting == Counting::Sampled && self.cursor().is_some() {
-            true => self.meter.reckon(tape.store().turnover())?,
+            true => self.meter.reckon(tape.store().turnover(), self.judge().utmost())?,
             false => self.meter.read()?,
         };
         let peak = reading.peak - self.meter.padding();

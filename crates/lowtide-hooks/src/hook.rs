@@ -243,13 +243,14 @@ pub fn hook_pool() -> Result<(), HookError> {
     DONE.get_or_init(install).clone()
 }
 
-/// Follows the CUDA caching allocator's totals, which it announces at every allocation and free.
+/// Follows the totals of CUDA's or ROCm's caching allocator, which announces them at every change.
 ///
 /// PyTorch's own peak counter would have to be reset for each op, and it belongs to the user.
 pub fn hook_cuda_allocator() -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
-        let (core, library) = (Library::loaded("libc10.so")?, Library::loaded("libc10_cuda.so")?);
+        let core = Library::loaded("libc10.so")?;
+        let library = Library::loaded("libc10_hip.so").or(Library::loaded("libc10_cuda.so"))?;
         let (real, refusal) = (core.find(REPORT)?, core.find(REPORT_REFUSAL)?);
         // SAFETY: the mangled names spell out these very signatures.
         unsafe {

@@ -110,6 +110,8 @@ pub fn last_request() -> u64 {
 pub fn hook_refusals(remedies: Remedies) -> Result<(), HookError> {
     static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
+        // What follows a refusal may call CUDA's own runtime, which ROCm does not have.
+        Library::loaded("libc10_cuda.so")?;
         crate::hook_cuda_allocator()?;
         let slot = allocate_slot(CUDA)?;
         // SAFETY: every allocator's table has that slot, and `retry.cpp` has its signature.

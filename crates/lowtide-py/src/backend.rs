@@ -50,6 +50,8 @@ pub struct Buffer {
     kind: Arc<Kind>,
     /// If it is borrowed: a [`Kind::version_probe`] of its tensor, and the version then.
     version: Option<(Py<PyAny>, u64)>,
+    /// It is borrowed from a parameter.
+    is_weight: bool,
     streams: Streams,
     /// What passes for its checksum, if it is an op's workspace.
     stand_in: Option<Box<Checksum>>,
@@ -62,15 +64,30 @@ impl Buffer {
     /// For a storage that has just been made, on the current stream.
     pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
         let streams = Streams::fresh(storage.py(), &kind.device)?;
-        let (storage, (version, stand_in, originals, shelved)) =
+        let (storage, (version, is_weight, stand_in, originals, shelved)) =
             (storage.unbind(), Default::default());
-        Ok(Buffer { storage, bytes, kind, version, streams, stand_in, originals, shelved })
+        Ok(Buffer {
+            storage,
+            bytes,
+            kind,
+            version,
+            is_weight,
+            streams,
+            stand_in,
+            originals,
+            shelved,
+        })
     }
 
     /// The storage, once the current stream may read it or, if it `writes`, change it.
     pub fn acquire<'py>(&self, py: Python<'py>, writes: bool) -> PyResult<&Bound<'py, PyAny>> {
         let storage = self.storage.bind(py);
         self.unshelve(py)?;
+        // The allocator need not hear of a weight that the model still holds: backward waits for
+        // its replays before it returns.
+        if self.is_weight && self.streams.writer().is_none() && !is_sole_reference(&self.storage) {
+            return Ok(storage);
+        }
         self.streams.acquire(&self.kind.device, storage, writes)?;
         Ok(storage)
     }
@@ -368,10 +385,8 @@ impl Backend for Torch {
                 bytes: source.bytes,
                 kind: source.kind.clone(),
                 version,
-                streams: match is_weight {
-                    true => Streams::of_weight(py, &source.kind.device)?,
-                    false => Streams::default(),
-                },
+                is_weight,
+                streams: Streams::default(),
                 stand_in: None,
                 originals: Originals::default(),
                 shelved: RefCell::default(),
@@ -427,7 +442,14 @@ impl Backend for Torch {
             if buffer.streams.writer().is_some() {
                 buffer.acquire(py, false)?;
             }
-            let copy = torch.helper(py, &torch.copy_storage, (&buffer.storage,))?;
+            let (storage, kind) = (buffer.storage.bind(py), &buffer.kind);
+            let copy = match kind.device.is_cpu && !bytes::is_aligned(storage)? {
+                true => torch.helper(py, &torch.copy_storage, (storage,))?,
+                false => torch.bare(py, || {
+                    kind.allocate(py, bytes_of(storage)?)?
+                        .call_method1(intern!(py, "copy_"), (storage,))
+                })?,
+            };
             let copy = self.made(copy, buffer.bytes, &buffer.kind)?;
             Ok(Buffer { stand_in: buffer.stand_in.clone(), ..copy })
         })

@@ -35,14 +35,6 @@ impl Streams {
         Ok(Streams(RefCell::new(state)))
     }
 
-    /// For a weight that the user's op is about to read on the current stream. It outlives the
-    /// backward, which waits for its replays, so the allocator need not hear of that stream.
-    pub fn of_weight(py: Python<'_>, device: &Device) -> PyResult<Streams> {
-        let streams = Streams::fresh(py, device)?;
-        streams.0.borrow_mut().writers.clear();
-        Ok(streams)
-    }
-
     /// The storage has new memory, which has just been filled on the current stream.
     pub fn renew(&self, py: Python<'_>, device: &Device) -> PyResult<()> {
         self.0.replace(Streams::fresh(py, device)?.0.into_inner());
