@@ -12,7 +12,7 @@ CORE = [
     for name in (
         *("accelerator", "attach", "budget", "checkpoint", "chunked", "compiled", "fallbacks"),
         *("compat", "failures", "gpu_models", "interrupts", "random_programs", "tiling"),
-        *("chunked_check", "offload", "traps_*"),
+        *("chunked_check", "offload", "passthrough", "traps_*"),
     )
 ]
 # These need the mock GPU with values, and join the core suite there.

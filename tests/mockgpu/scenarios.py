@@ -173,12 +173,7 @@ def launches_of(block, steps=4):
 
 @pytest.mark.parametrize("is_hooked", [True, False])
 def test_a_plan_at_the_checkpoints_peak_takes_under_twice_its_launches(is_hooked, monkeypatch):
-    @contextlib.contextmanager
-    def checkpointed(model):
-        with around_each(model, functools.partial(checkpoint, use_reentrant=False)):
-            yield
-
-    theirs, peak = launches_of(checkpointed)
+    theirs, peak = launches_of(lambda model: around_each(model, checkpoint))
     reads, statistics = [], torch._C._cuda_memoryStats
     if not is_hooked:
         monkeypatch.setenv("LOWTIDE_NO_HOOK", "1")
