@@ -147,3 +147,60 @@ def test_an_error_in_an_unrecorded_step_leaves_no_trace(settled):
     assert C._autograd._top_saved_tensors_default_hooks(True) is None
     assert not C._dispatch_tls_local_include_set().has(C.DispatchKey.Python)
     assert peak_of(inside(budget, lambda: sum(tower(x) for _ in range(12)).backward())) <= 160 * MIB
+
+
+class SetsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return (x @ weight).neg()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        weight.grad = x.t() @ -grad
+        return -grad @ weight.t(), None
+
+
+def test_a_function_gets_its_own_objects_back_if_recording_resumes_inside_it():
+    x, budget = torch.randn(ROWS, 64, requires_grad=True), lowtide.Budget(extra=200 * MIB)
+    for width in (8, 8, 8, 8, 2048):
+        weight = torch.randn(64, width, requires_grad=True)
+        with budget:
+            SetsGradient.apply(x.sin(), weight).sum().backward()
+        assert torch.equal(weight.grad, x.sin().t() @ torch.full((ROWS, width), -1.0))
+
+
+class CheckpointsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(lowtide.checkpoint(torch.sin, x), x, grad)
+
+
+def test_recording_may_resume_inside_a_node(settled):
+    tower, x, budget = settled
+    with budget:
+        CheckpointsInBackward.apply(tower(x)).backward()
+    assert C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_script_that_grows_is_caught_inside_its_call():
+    def loop(h, turns: int):
+        for _ in range(turns):
+            h = h.sin()
+        return h.sum()
+
+    x, budget = torch.randn(MIB // 4, requires_grad=True), lowtide.Budget(extra=80 * MIB)
+    scripted = torch.jit.script(loop)
+    with torch.jit.optimized_execution(False):
+        for turns in (4, 4, 4, 4, 120):
+            peak = peak_of(inside(budget, lambda n: scripted(x * 2, n).backward(), turns))
+    assert peak <= 80 * MIB

@@ -5,11 +5,14 @@ import contextlib
 import lowtide
 import pytest
 import torch
-from harness import MIB, Tower, inside, outcome, peak_of
+from harness import Tower, inside, outcome, peak_of
 from lowtide._engine import session
+from offloading import is_offloaded
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
 ROWS = 8192
+SIZES = [ROWS // 8, ROWS // 3, ROWS, ROWS * 3 // 2, ROWS * 3]
 
 
 class Steps:
@@ -18,18 +21,19 @@ class Steps:
     def __init__(self, **options):
         torch.manual_seed(0)
         self.tower, self.gain = Tower(4), torch.ones(64, requires_grad=True)
+        self.tables = {it: torch.randn(it, 64) for it in SIZES}
         self.run()
         self.limit = int(1.25 * peak_of(self.run))
         self.budget = lowtide.Budget(extra=self.limit, **options)
         self.were_recorded = []
 
-    def run(self, rows=ROWS, forwards=1):
+    def run(self, rows=ROWS, forwards=1, finish=lambda steps, loss: loss):
         self.tower.zero_grad()
         self.gain.grad, gain = None, self.gain.clone()
-        loss = sum(self.tower(torch.randn(rows, 64) * gain) for _ in range(forwards))
+        loss = sum(self.tower(self.tables[rows] * gain) for _ in range(forwards))
         if session.is_in_block():
             self.were_recorded.append(session.recorder().record_count() > 0)
-        loss.backward()
+        finish(self, loss).backward()
 
     def assert_holds(self, **sizes):
         def step(block):
@@ -65,8 +69,23 @@ def test_a_larger_batch_is_caught_before_much_is_saved(passing, rows):
 def test_what_was_saved_leaves_the_device_if_a_step_grows_late(passing):
     passing.assert_holds(forwards=3)
     assert passing.budget.last.host_bytes > 0
+    assert not is_offloaded(passing.tables[ROWS])
     assert not lowtide._native.offload.is_in_use()
     passing.assert_holds(forwards=3)
+
+
+def with_penalty(steps, loss):
+    (gradient,) = torch.autograd.grad(loss, steps.gain, create_graph=True)
+    return loss + gradient.square().sum()
+
+
+def with_reentrant_checkpoint(steps, loss):
+    return checkpoint(lambda it: steps.tower(steps.tables[ROWS] * it), loss, use_reentrant=True)
+
+
+@pytest.mark.parametrize("finish", [with_penalty, with_reentrant_checkpoint])
+def test_another_kind_of_backward_is_watched(passing, finish):
+    passing.assert_holds(finish=finish)
 
 
 def test_a_step_that_has_grown_has_to_fit_for_longer(passing):

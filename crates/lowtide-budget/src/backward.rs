@@ -41,6 +41,12 @@ pub fn prepare<B: Backend>(
 ) -> Done<bool, B> {
     session.end_event(true)?;
     session.review_passthrough(|| Ok(newest_node))?;
+    if let Some(step) = session.step.as_mut() {
+        if step.passthrough().is_some_and(|it| !it.expects(request, newest_node)) {
+            step.end_passthrough();
+        }
+        step.tracer_mut().into_iter().for_each(|it| it.note_backward(request, newest_node));
+    }
     if request.creates_graph {
         keep_autotuned(session)?;
     }

@@ -38,7 +38,7 @@ pub struct Node {
 }
 
 /// How a backward was asked for.
-#[derive(Clone, Copy, Debug, Default, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Request {
     /// A digest of where it starts and ends, which is the same from step to step.
     pub extent: Digest,

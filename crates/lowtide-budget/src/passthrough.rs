@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use lowtide_units::Bytes;
 
+use crate::forecast::Request;
 use crate::trace::{Signature, Trace};
 
 /// Where nothing can be offloaded, an iteration may take one part in this many of the room.
@@ -31,9 +32,20 @@ pub struct Passthrough {
     pub first_node: u64,
     /// For each node from that one on, the bytes above which it is not what it was taken for.
     pub levels: Arc<[Bytes]>,
+    /// Most of the room is left whatever it does.
+    is_ample: bool,
 }
 
 impl Passthrough {
+    /// Nothing watches its backward, so that has to be the one that was measured.
+    pub(crate) fn expects(&self, request: Request, newest_node: u64) -> bool {
+        let made = newest_node.saturating_sub(self.first_node);
+        self.trace.backwards.iter().any(|&(known, then)| match self.is_ample {
+            true => known.creates_graph == request.creates_graph,
+            false => (known, then) == (request, made),
+        })
+    }
+
     pub(crate) fn is_outgrown(&self, newest_node: u64, now: Bytes) -> bool {
         let index = newest_node.saturating_sub(self.first_node);
         self.levels.get(index as usize).is_none_or(|&level| now > level)
@@ -52,10 +64,14 @@ pub(crate) struct Start {
 }
 
 impl Start {
+    fn is_ample_for(&self, trace: &Trace) -> bool {
+        trace.plain_rise <= self.room / ROOM_WITHOUT_OFFLOADING
+    }
+
     fn has_room_for(&self, trace: &Trace) -> bool {
         match self.may_offload && trace.traits.was_plain {
             true => trace.plain_rise + trace.plain_rise / LEAST_SPARE <= self.room,
-            false => trace.plain_rise <= self.room / ROOM_WITHOUT_OFFLOADING,
+            false => self.is_ample_for(trace),
         }
     }
 }
@@ -112,6 +128,7 @@ impl Slack {
         // Some steps make a few more nodes than others, as where experts come and go.
         let extra = 1 + trace.rises.len() / TOLERANCE as usize;
         let rises = trace.rises.iter().chain(std::iter::repeat_n(trace.rises.last()?, extra));
-        Some(Passthrough { trace: trace.clone(), first_node, levels: rises.map(level).collect() })
+        let (levels, is_ample) = (rises.map(level).collect(), start.is_ample_for(trace));
+        Some(Passthrough { trace: trace.clone(), first_node, levels, is_ample })
     }
 }

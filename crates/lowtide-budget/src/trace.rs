@@ -14,6 +14,8 @@ use lowtide_tape::{Backend, Change, Store};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::forecast::Request;
+
 /// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
 /// unmarked step may stay open through a whole evaluation.
 const LONGEST_RUN: u32 = 1 << 14;
@@ -67,6 +69,8 @@ pub(crate) struct Trace {
     pub plain_rise: Bytes,
     /// The same by the end of each autograd node's part of the forward, from its first op's on.
     pub rises: Vec<Bytes>,
+    /// How each of its backwards was asked for, and how many nodes it had made since its first op.
+    pub backwards: Vec<(Request, u64)>,
     /// What its plan has moved off the device.
     pub moved: Bytes,
     /// The events during which whole products were held, with what tiling those would save.
@@ -225,6 +229,12 @@ impl Tracer {
         if let Some(rise) = rises.last_mut().filter(|_| self.is_in_forward) {
             *rise = *plain_rise;
         }
+    }
+
+    /// A backward is about to run, with this newest autograd `node`.
+    pub fn note_backward(&mut self, request: Request, node: u64) {
+        let made = self.first_node.map(|first| node.saturating_sub(first));
+        self.trace.backwards.extend(made.map(|made| (request, made)));
     }
 
     /// A forward op is about to run, with this newest autograd node. `None`: a backward is.

@@ -17,6 +17,7 @@ use crate::hook::Library;
 use crate::{Bypass, Device, HookError};
 
 const NEXT_NODE: &CStr = c"_ZN2at15sequence_number4peekEv";
+const LEAVE_GUARD: &CStr = c"_ZN3c104impl23ExcludeDispatchKeyGuardD1Ev";
 /// A name spells out its signature, which has to suit `bypass.cpp`. That has room for 16.
 const VIEWS: [&CStr; 13] = [
     c"_ZN2at4_ops12_unsafe_view4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEE",
@@ -37,9 +38,11 @@ const VIEWS: [&CStr; 13] = [
 struct Hook {
     bypass: Bypass,
     next_node: unsafe extern "C" fn() -> u64,
+    leave_guard: unsafe extern "C-unwind" fn(*mut c_void),
 }
 
 static HOOK: OnceLock<Hook> = OnceLock::new();
+static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
 
 /// An iteration whose ops go past the recorder for as long as its memory is as expected.
 struct Course {
@@ -84,36 +87,63 @@ extern "C" fn lowtide_after_view() {
     }
 }
 
+impl Course {
+    fn is_as_expected(&self, hook: &Hook) -> bool {
+        let index = hook.newest_node().checked_sub(self.first_node);
+        let level = index
+            .zip(self.levels.upgrade())
+            .and_then(|(index, levels)| levels.get(index as usize).copied());
+        level.is_some_and(|level| Bytes(GAUGES.lock().in_use(self.device)) <= level)
+    }
+}
+
+/// Does `work` if this thread has a course and a mode.
+fn on_course(work: impl FnOnce(&Course, &Hook, Modes)) {
+    let _ = COURSE.try_with(|course| {
+        let course = course.try_borrow().ok()?;
+        let (course, hook, modes) = (course.as_ref()?, HOOK.get()?, dispatcher::modes()?);
+        modes.are_on().then(|| work(course, hook, modes))
+    });
+}
+
 /// PyTorch is about to give up the interpreter's lock, as for an op, or has just taken it back.
 ///
 /// These calls do not come in pairs, since a callback into Python also ends with the former. So
 /// each sets the keys afresh, and between Python's ops they are always as PyTorch has them.
 pub(crate) fn note_lock(is_released: bool) {
-    let _ = COURSE.try_with(|course| {
-        let course = course.try_borrow().ok()?;
-        let (course, hook, modes) = (course.as_ref()?, HOOK.get()?, dispatcher::modes()?);
-        let is_as_expected = || {
-            let index = usize::try_from(hook.newest_node().checked_sub(course.first_node)?).ok()?;
-            let level = *course.levels.upgrade()?.get(index)?;
-            Some(Bytes(GAUGES.lock().in_use(course.device)) <= level)
-        };
-        let is_taken = is_released && hook.is_alone(&modes) && is_as_expected() == Some(true);
-        modes.are_on().then(|| modes.include(hook.bypass.keys, !is_taken))
+    on_course(|course, hook, modes| {
+        let is_taken = is_released && hook.is_alone(&modes) && course.is_as_expected(hook);
+        modes.include(hook.bypass.keys, !is_taken);
+    });
+}
+
+/// One call from Python may run many ops, as TorchScript does. Each ends by leaving a guard that
+/// has kept autograd from its kernel.
+unsafe extern "C-unwind" fn leave_guard(guard: *mut c_void) {
+    // SAFETY: the real function gets its caller's argument.
+    unsafe { (HOOK.wait().leave_guard)(guard) };
+    on_course(|course, hook, modes| {
+        if !modes.is_excluded(hook.bypass.autograd) && !course.is_as_expected(hook) {
+            modes.include(hook.bypass.keys, true);
+        }
     });
 }
 
 /// From now on, views go past the recorder where it is a thread's only mode. It takes
 /// [`crate::hook_dispatcher`], and only the first call counts.
 pub fn hook_views(bypass: Bypass) -> Result<(), HookError> {
-    static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
     let install = || {
         let aten = Library::loaded("libtorch_cpu.so")?;
         let python = Library::loaded("libtorch_python.so")?;
-        // SAFETY: the mangled name and PyTorch's header give this signature.
-        let next_node = unsafe {
-            std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> u64>(aten.find(NEXT_NODE)?)
-        };
-        HOOK.get_or_init(|| Hook { bypass, next_node });
+        let real_leave = Library::loaded("libc10.so")?.find(LEAVE_GUARD)?;
+        // SAFETY: the mangled names and PyTorch's headers give these signatures.
+        #[allow(clippy::missing_transmute_annotations)]
+        unsafe {
+            let next_node = std::mem::transmute(aten.find(NEXT_NODE)?);
+            let real = Hook { bypass, next_node, leave_guard: std::mem::transmute(real_leave) };
+            HOOK.get_or_init(|| real);
+            aten.redirect(LEAVE_GUARD, leave_guard as *const c_void)?;
+        }
         for (index, name) in VIEWS.into_iter().enumerate() {
             let Ok(real) = aten.find(name) else { continue };
             for library in [&aten, &python] {
@@ -130,7 +160,7 @@ pub fn hook_views(bypass: Bypass) -> Result<(), HookError> {
 /// This thread's ops go past the recorder for as long as `levels` live, and the bytes in use on
 /// `device` are within the one for the newest node. It takes [`hook_views`].
 pub fn begin_bypass(device: Device, first_node: u64, levels: Weak<[Bytes]>) {
-    if HOOK.get().is_some() && crate::hook_interpreter_lock().is_ok() {
+    if DONE.get().is_some_and(Result::is_ok) && crate::hook_interpreter_lock().is_ok() {
         COURSE.set(Some(Course { device, first_node, levels }));
     }
 }

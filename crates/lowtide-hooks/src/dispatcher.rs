@@ -98,6 +98,11 @@ impl Modes {
         included & !excluded & keys == keys
     }
 
+    pub fn is_excluded(&self, keys: u64) -> bool {
+        // SAFETY: as above.
+        unsafe { (*self.keys).excluded & keys != 0 }
+    }
+
     pub fn include(&self, keys: u64, is_included: bool) {
         // SAFETY: as above.
         let included = unsafe { &mut (*self.keys).included };

@@ -135,6 +135,8 @@ pub struct Bypass {
     pub class: usize,
     /// The dispatch keys that lead to modes, without the bits of any backend.
     pub keys: u64,
+    /// Autograd's key, which is excluded inside a kernel.
+    pub autograd: u64,
     /// Hears of the newest autograd node after each view that has.
     pub note_view: fn(u64),
 }

@@ -12,11 +12,12 @@ use crate::backend::Torch;
 use crate::torch::bindings;
 
 /// Takes views past the modes of class `mode`, which `keys` lead to. Returns whether it could.
+/// `autograd` is autograd's key.
 #[pyfunction]
-pub fn bypass_views(mode: Bound<'_, PyType>, keys: u64) -> bool {
+pub fn bypass_views(mode: Bound<'_, PyType>, keys: u64, autograd: u64) -> bool {
     // The class is leaked, so that no other can ever have its address.
     let (class, note_view) = (mode.into_ptr() as usize, crate::originals::note_view);
-    lowtide_hooks::hook_views(Bypass { class, keys, note_view }).is_ok()
+    lowtide_hooks::hook_views(Bypass { class, keys, autograd, note_view }).is_ok()
 }
 
 /// Whether one thread's recorder has stepped aside.
@@ -27,15 +28,18 @@ impl Standby {
     /// Comes on that thread, after anything that may begin or end a passthrough.
     pub fn follow(&self, py: Python<'_>, session: &mut Session<Torch>) -> PyResult<()> {
         let is_passing = session.is_passing_through();
-        if self.0.swap(is_passing, Relaxed) == is_passing {
+        let torch = bindings(py)?;
+        // Autograd's engine undoes what a node does to the thread's hooks.
+        let is_in_node = || Ok::<_, PyErr>(torch.graph_task.call0(py)?.extract::<i64>(py)? != -1);
+        if self.0.load(Relaxed) == is_passing || is_in_node()? {
             return Ok(());
         }
+        self.0.store(is_passing, Relaxed);
         if let Some((device, passthrough)) = session.backend().watched.zip(session.passthrough()) {
             let levels = Arc::downgrade(&passthrough.levels);
             lowtide_hooks::begin_bypass(device, passthrough.first_node, levels);
         }
-        let torch = bindings(py)?;
-        let change = if is_passing { &torch.lift_hooks } else { &torch.lower_hooks_beneath };
+        let change = if is_passing { &torch.stand_by } else { &torch.resume };
         torch.helper(py, change, ()).map(drop)
     }
 

@@ -267,7 +267,11 @@ impl Recorder {
         }
         let request = Request { extent, retains_graph, creates_graph };
         Hooks::before_backward(py, &self.session)?;
-        let wants_graph = self.session.with(py, |it| backward::prepare(it, request, newest))?;
+        let wants_graph = self.session.with(py, |session| {
+            let prepared = backward::prepare(session, request, newest);
+            self.standby.follow(py, session)?;
+            prepared
+        })?;
         let tiled = Hooks::first_node(&self.session).filter(|_| !creates_graph);
         let sending = self.tell(py, offloading::sends_gradients)?;
         let sending = sending.filter(|it| accumulates && !creates_graph && (wants_graph || it.0));

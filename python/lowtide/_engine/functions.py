@@ -17,7 +17,9 @@ def remembering_originals(save: Callable[..., None]) -> Callable[..., None]:
 
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         save(ctx, *tensors)
-        if not isinstance(ctx, C._FunctionBase) or not modes.hooks_are_ours():
+        # Autograd saves them after the forward, and by then recording may have resumed.
+        may_be_ours = modes.hooks_are_ours() or modes.is_standing_by()
+        if not isinstance(ctx, C._FunctionBase) or not may_be_ours:
             return
         _native.announce_saving(ctx._sequence_nr(), tensors)
         ctx.__class__ = _restoring(type(ctx))

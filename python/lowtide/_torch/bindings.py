@@ -74,7 +74,7 @@ class Bindings:
         # Forward-mode AD is off inside a custom Function's forward, and in inference mode.
         self.is_outside_function = C._is_fwd_grad_enabled
         self.top_hooks = C._autograd._top_saved_tensors_default_hooks
-        self.lift_hooks, self.lower_hooks_beneath = modes.lift_hooks, modes.lower_hooks_beneath
+        self.stand_by, self.resume = modes.stand_by, modes.resume
         self.next_sequence = C._autograd._get_sequence_nr
         self.current_node = C._current_autograd_node
         self.graph_task = C._current_graph_task_id

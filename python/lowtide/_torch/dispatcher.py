@@ -51,7 +51,8 @@ def hide(mode: type[TorchDispatchMode]) -> None:
 def bypass(mode: type[TorchDispatchMode]) -> None:
     """Lets views, and the ops of steps that are known to fit, go past the modes of this class."""
     if _hooks_work():
-        _native.bypass_views(mode, _bits(bindings.key_set("Python", "PythonTLSSnapshot")))
+        keys = bindings.key_set("Python", "PythonTLSSnapshot"), bindings.key_set("AutogradCPU")
+        _native.bypass_views(mode, *map(_bits, keys))
 
 
 def _bits(keys: Any) -> int:

@@ -126,7 +126,7 @@ def _multipliers(matrices: list[Tensor], schemes: list[native.Scheme]) -> list[T
 
 @functools.cache
 def _ranges(device: torch.device, *schemes: native.Scheme) -> tuple[Tensor, ...]:
-    """Their largest codes and least peaks, as columns. The copy waits, so any stream may read them."""
+    """Their largest codes and least peaks, as columns. Any stream may read them at once."""
     ranges = [[[it.largest] for it in schemes], [[it.least_peak] for it in schemes]]
     with torch.inference_mode(False):
         return torch.tensor(ranges, dtype=torch.float32, device=device).unbind()

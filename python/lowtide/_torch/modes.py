@@ -107,7 +107,7 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
 
     with _lifted(stays, lambda: False):
         _python_dispatch._push_mode(recorder)
-        _push_hooks_of(recorder)
+        pack = _push_hooks_of(recorder)
     try:
         yield
     finally:
@@ -115,7 +115,7 @@ def beneath(recorder: Any, floor: int) -> Iterator[None]:
         if active() is recorder:
             with _lifted(lambda mode: mode is recorder, hooks_are_ours):
                 _python_dispatch._pop_mode()
-                _pop_our_hooks()
+                _pop_our_hooks(pack)
 
 
 @interrupts.contextmanager
@@ -151,6 +151,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         # Our hooks that are off the stack for as long as hooks are disabled, from the top.
         self.lifted: list[Any] = []
+        # Those that are off it for as long as a step goes unrecorded.
+        self.standing_by: list[Any] = []
 
 
 _thread = _Thread()
@@ -158,22 +160,26 @@ _thread = _Thread()
 
 @interrupts.contextmanager
 def hooks_of(recorder: _native.Recorder) -> Iterator[None]:
-    _push_hooks_of(recorder)
+    pack = _push_hooks_of(recorder)
     try:
         yield
     finally:
-        _pop_our_hooks()
+        _pop_our_hooks(pack)
 
 
-def _push_hooks_of(recorder: _native.Recorder) -> None:
+def _push_hooks_of(recorder: _native.Recorder) -> object:
+    """Returns the pack hook, by which the pair is known."""
     pack: Any = functools.partial(recorder.pack)
     # Selective checkpointing raises under saved-tensor hooks, unless they are marked like its own.
     pack._checkpoint_internal, pack._user_hooks = True, None
     C._autograd._push_saved_tensors_default_hooks(pack, recorder.unpack)
+    return pack
 
 
-def _pop_our_hooks() -> None:
-    if _thread.lifted:
+def _pop_our_hooks(pack: object) -> None:
+    if _thread.standing_by and _thread.standing_by[0][0] is pack:
+        del _thread.standing_by[0]
+    elif _thread.lifted:
         del _thread.lifted[0]
     else:
         C._autograd._pop_saved_tensors_default_hooks()
@@ -224,8 +230,20 @@ def lower_hooks() -> None:
     _put_back(_thread.lifted)
 
 
-def lower_hooks_beneath() -> None:
-    """Like `lower_hooks`, where the user may have put hooks on since, or disabled them."""
-    if C._autograd._saved_tensors_hooks_is_enabled() and _thread.lifted:
+def stand_by() -> None:
+    """Takes our hooks off for a step that goes unrecorded, unless others are on top of them."""
+    _thread.standing_by += _take_hooks()
+
+
+def is_standing_by() -> bool:
+    return bool(_thread.standing_by)
+
+
+def resume() -> None:
+    """Undoes `stand_by`. The user may have put hooks on since, or disabled them."""
+    if not C._autograd._saved_tensors_hooks_is_enabled():
+        _thread.lifted += _thread.standing_by
+        _thread.standing_by.clear()
+    elif _thread.standing_by:
         with _lifted(lambda _: True, lambda: False):
-            lower_hooks()
+            _put_back(_thread.standing_by)

@@ -7,6 +7,7 @@ consumer or another thread's op holds a tensor of it, which shows in the referen
 import collections
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from lowtide._compat import C
 from lowtide._torch import census, heap_scan
 
 Storages = list[torch.UntypedStorage]
+# The saved tensors that Python can reach only because `find_saved` has looked at them.
+_surfaced: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def find(
@@ -59,13 +62,14 @@ def find_saved(device: torch.device, nodes: list[Any]) -> Storages:
     """The activations that `nodes` hold, oldest first, since backward reads those last."""
     [tensors] = heap_scan.reachable(torch.Tensor)
     # Weights, buffers and the batch outlive the step.
-    leaves = [it for one in tensors for it in heap_scan.plain_parts(one) if heap_scan.is_leaf(one)]
+    leaves = (it for it in tensors if id(it) not in _surfaced and heap_scan.is_leaf(it))
+    lasting = {it.untyped_storage()._cdata for one in leaves for it in heap_scan.plain_parts(one)}
     saved = [it for node in sorted(nodes, key=lambda it: it._sequence_nr()) for it in _saved(node)]
     bases = [it._base for it in saved if it._base is not None]
     free = _unclaimed([*tensors, *saved, *bases], map(id, saved), device)
-    own = set(map(id, saved))
-    lasting = (it for it in leaves if id(it) not in own or isinstance(it, nn.Parameter))
-    return _take(saved, free - {it.untyped_storage()._cdata for it in lasting})
+    known = set(map(id, tensors))
+    _surfaced.update({id(it): it for it in (*saved, *bases) if id(it) not in known})
+    return _take(saved, free - lasting)
 
 
 def _saved(node: Any) -> Iterator[torch.Tensor]:

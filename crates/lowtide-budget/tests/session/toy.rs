@@ -324,8 +324,10 @@ impl Driver {
         (rule.returns_fresh, rule.tolerates_quantizing) =
             (mix.bytes.is_some(), !line.is_multiple_of(7));
         let mut call = ToyCall { rule, line, bytes, node: self.saved.len() as u64, is_replayable };
-        if intent::interest(session, &call.rule, || Ok(true)).unwrap() == Interest::MayBegin {
-            assert!(intent::begin(session, intent::Call::facts(&call)).unwrap());
+        if intent::interest(session, &call.rule, || Ok(true), || Ok(0)).unwrap()
+            == Interest::MayBegin
+        {
+            assert!(intent::begin(session, &call).unwrap());
         }
         let operand = |(index, &tensor): (usize, &&Tensor)| Operand::<Toy> {
             key: key_of(tensor),
