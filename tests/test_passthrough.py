@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from harness import MIB, Tower, inside, outcome, peak_of
 from lowtide._compat import C, may_hook
 from lowtide._engine import session
+from torch.jit import _script
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -199,7 +200,7 @@ def test_a_script_that_grows_is_caught_inside_its_call():
         return h.sum()
 
     x, budget = torch.randn(MIB // 4, requires_grad=True), lowtide.Budget(extra=80 * MIB)
-    scripted = torch.jit.script(loop)
+    scripted = _script.script(loop)
     with torch.jit.optimized_execution(False):
         for turns in (4, 4, 4, 4, 120):
             peak = peak_of(inside(budget, lambda n: scripted(x * 2, n).backward(), turns))

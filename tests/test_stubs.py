@@ -21,7 +21,7 @@ sys.exit(stubtest.main())
 # Reading PyTorch's types would take half a minute.
 CONFIG = "[mypy]\nfollow_imports = skip\n"
 # PyO3 gives each module an `__all__`, and CPython shows any native `__call__` as taking anything.
-ALLOWED = [r"lowtide\._native(\.\w+)?\.__all__", r"lowtide\._native\.Watch\.__call__"]
+ALLOWED = [r"lowtide\._native(\.\w+)?\.__all__", r"lowtide\._native\.(Sampler|Watch)\.__call__"]
 
 
 def test_the_stubs_match_the_module(tmp_path):

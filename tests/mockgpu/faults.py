@@ -314,15 +314,15 @@ def not_supported(compute, *args, **kwargs):
     raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
 
-def not_supported_but_for_pages(compute, matrix, *args, **kwargs):
-    return (not_supported(compute) if matrix.size(0) != 256 else compute)(matrix, *args, **kwargs)
+def not_supported_for_long_rows(compute, matrix, *args, **kwargs):
+    return (not_supported(compute) if matrix.size(1) > 1024 else compute)(matrix, *args, **kwargs)
 
 
 def zeros_for_pages(compute, matrix, *args, **kwargs):
-    return compute(matrix, *args, **kwargs).mul_(matrix.shape != lowtide._native.PAGE)
+    return compute(matrix, *args, **kwargs).mul_(matrix.shape != (32, 1024))
 
 
-@pytest.mark.parametrize("product", [not_supported, not_supported_but_for_pages, zeros_for_pages])
+@pytest.mark.parametrize("product", [not_supported, not_supported_for_long_rows, zeros_for_pages])
 def test_checksums_work_without_a_sound_product_of_bytes(product, monkeypatch):
     # A recorder remembers which products the device has.
     monkeypatch.setattr(session, "_threads", threading.local())

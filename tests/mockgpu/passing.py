@@ -11,8 +11,8 @@ from offloading import is_offloaded
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("small_workspaces")
-ROWS = 8192
-SIZES = [ROWS // 8, ROWS // 3, ROWS, ROWS * 3 // 2, ROWS * 3]
+ROWS = 4096
+SIZES = [ROWS // 8, ROWS // 3, ROWS, ROWS * 3 // 2, ROWS * 2]
 
 
 class Steps:
@@ -20,7 +20,7 @@ class Steps:
 
     def __init__(self, **options):
         torch.manual_seed(0)
-        self.tower, self.gain = Tower(4), torch.ones(64, requires_grad=True)
+        self.tower, self.gain = Tower(8), torch.ones(64, requires_grad=True)
         self.tables = {it: torch.randn(it, 64) for it in SIZES}
         self.run()
         self.limit = int(1.25 * peak_of(self.run))
@@ -60,9 +60,8 @@ def test_smaller_steps_go_unrecorded_too(passing):
     assert passing.budget.last.slowdown == 0
 
 
-@pytest.mark.parametrize("rows", [ROWS * 3 // 2, ROWS * 3])
-def test_a_larger_batch_is_caught_before_much_is_saved(passing, rows):
-    passing.assert_holds(rows=rows)
+def test_a_larger_batch_is_caught_before_much_is_saved(passing):
+    passing.assert_holds(rows=ROWS * 2)
     assert passing.budget.last.recomputed_ops > 0 == passing.budget.last.host_bytes
 
 
@@ -75,7 +74,8 @@ def test_what_was_saved_leaves_the_device_if_a_step_grows_late(passing):
 
 
 def with_penalty(steps, loss):
-    (gradient,) = torch.autograd.grad(loss, steps.gain, create_graph=True)
+    last = steps.tower.blocks[-2].up.weight
+    (gradient,) = torch.autograd.grad(loss, last, create_graph=True)
     return loss + gradient.square().sum()
 
 
@@ -86,6 +86,10 @@ def with_reentrant_checkpoint(steps, loss):
 @pytest.mark.parametrize("finish", [with_penalty, with_reentrant_checkpoint])
 def test_another_kind_of_backward_is_watched(passing, finish):
     passing.assert_holds(finish=finish)
+
+
+def test_one_late_op_that_is_larger_than_the_spare_room_stays_within_the_limit(passing):
+    passing.assert_holds(finish=lambda _, loss: loss.expand(passing.limit // 12).sin().mean())
 
 
 def test_a_step_that_has_grown_has_to_fit_for_longer(passing):

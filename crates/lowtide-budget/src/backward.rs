@@ -47,6 +47,7 @@ pub fn prepare<B: Backend>(
         }
         step.tracer_mut().into_iter().for_each(|it| it.note_backward(request, newest_node));
     }
+    offloading::shed_burden(session)?;
     if request.creates_graph {
         keep_autotuned(session)?;
     }

@@ -184,8 +184,9 @@ impl PendingOp {
             return Ok(());
         }
         let is_trial = step.learned_mut().autotuning.meets(work, search);
-        // An estimate is of use if there is something to evict, or no measurement will follow.
-        let is_useful = graph.evictable_bytes() > Bytes::ZERO || !step.device().counts_exactly();
+        // An estimate is of use if something could go, or no measurement will follow.
+        let may_free = graph.evictable_bytes() > Bytes::ZERO || step.has_unrecorded_part();
+        let is_useful = may_free || !step.device().counts_exactly();
         self.growth = match known {
             Some(growth) => growth,
             None if is_trial || is_useful => estimate(step.device().workspace)?,

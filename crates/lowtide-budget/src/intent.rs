@@ -190,6 +190,7 @@ pub fn begin<B: Backend>(session: &mut Session<B>, call: &impl Call<B>) -> Done<
     session.observe()?;
     let may_pass =
         is_idle(session) && !session.preferences.forces_replay() && !session.in_backward();
+    let may_pass = may_pass && !offloading::is_anything_away(session);
     let may_offload = offloading::may_move(session);
     if let Some(step) = session.step.as_mut().filter(|_| may_pass)
         && step.begin_passthrough(facts.signature, call.newest_node()?, may_offload)

@@ -3,7 +3,8 @@
 //! In a *passthrough* nothing is recorded, and only the meter is watched: at each autograd node it
 //! has to be about where it was in an earlier iteration. If it is not, recording starts from there.
 //! What has been saved by then cannot be recomputed. So unless it could be offloaded, a passthrough
-//! takes so much room to spare that most of the budget is still free.
+//! takes so much room to spare that most of the budget is still free. If it could, it leaves when
+//! the step is short, and at the latest before a backward that is not known to fit.
 
 use std::sync::Arc;
 
@@ -32,18 +33,26 @@ pub struct Passthrough {
     pub first_node: u64,
     /// For each node from that one on, the bytes above which it is not what it was taken for.
     pub levels: Arc<[Bytes]>,
-    /// Most of the room is left whatever it does.
-    is_ample: bool,
+    /// Unless most of the room is left whatever it does: the most that may ever be in use.
+    pub ceiling: Option<Bytes>,
+    start: Start,
 }
 
 impl Passthrough {
     /// Nothing watches its backward, so that has to be the one that was measured.
     pub(crate) fn expects(&self, request: Request, newest_node: u64) -> bool {
         let made = newest_node.saturating_sub(self.first_node);
-        self.trace.backwards.iter().any(|&(known, then)| match self.is_ample {
-            true => known.creates_graph == request.creates_graph,
-            false => (known, then) == (request, made),
+        self.trace.backwards.iter().any(|&(known, then)| match self.ceiling {
+            None => known.creates_graph == request.creates_graph,
+            Some(_) => (known, then) == (request, made),
         })
+    }
+
+    /// What has to leave the device before backward, if it ends with `now` bytes in use.
+    pub(crate) fn burden(&self, now: Bytes) -> Bytes {
+        let saved = now.above(self.start.now);
+        let is_heavy = self.ceiling.is_some() && saved > self.start.room / ROOM_WITHOUT_OFFLOADING;
+        if is_heavy { saved } else { Bytes::ZERO }
     }
 
     pub(crate) fn is_outgrown(&self, newest_node: u64, now: Bytes) -> bool {
@@ -58,6 +67,7 @@ pub(crate) struct Start {
     pub now: Bytes,
     /// What the step's target leaves.
     pub room: Bytes,
+    pub ceiling: Bytes,
     pub jitter: Bytes,
     /// What the iteration saves could leave the device.
     pub may_offload: bool,
@@ -83,6 +93,8 @@ pub(crate) struct Slack {
     largest: Option<Arc<Trace>>,
     /// How many have, since one that began like it turned out to be no such iteration.
     fitted: u64,
+    /// How many of the latest have had the very backwards of the largest.
+    steady: u64,
     setbacks: u32,
 }
 
@@ -91,7 +103,9 @@ impl Slack {
     pub fn note(&mut self, trace: &Arc<Trace>, start: Start) {
         let (opening, is_whole) = (trace.traits.opening, !trace.traits.is_partial);
         if is_whole && !trace.traits.has_checkpoints && start.has_room_for(trace) {
-            self.fitted += 1;
+            let is_steady = self.largest.as_ref().is_none_or(|it| it.backwards == trace.backwards);
+            (self.fitted, self.steady) =
+                (self.fitted + 1, if is_steady { self.steady + 1 } else { 0 });
             if self.largest.as_ref().is_none_or(|it| it.plain_rise <= trace.plain_rise) {
                 self.largest = Some(trace.clone());
             }
@@ -119,6 +133,10 @@ impl Slack {
         let patience = PATIENCE_FACTOR.saturating_pow(self.setbacks);
         let is_proven = self.fitted >= ITERATIONS_FIRST.saturating_mul(patience);
         let trace = self.covering(opening).filter(|it| is_proven && start.has_room_for(it))?;
+        let ceiling = (!start.is_ample_for(trace)).then_some(start.ceiling);
+        if ceiling.is_some() && self.steady < ITERATIONS_FIRST {
+            return None;
+        }
         let leeway = (trace.plain_rise / TOLERANCE)
             .min(start.room.above(trace.plain_rise) / BACKWARD_FACTOR)
             .share_of(trace.plain_rise);
@@ -128,7 +146,7 @@ impl Slack {
         // Some steps make a few more nodes than others, as where experts come and go.
         let extra = 1 + trace.rises.len() / TOLERANCE as usize;
         let rises = trace.rises.iter().chain(std::iter::repeat_n(trace.rises.last()?, extra));
-        let (levels, is_ample) = (rises.map(level).collect(), start.is_ample_for(trace));
-        Some(Passthrough { trace: trace.clone(), first_node, levels, is_ample })
+        let levels = rises.map(level).collect();
+        Some(Passthrough { trace: trace.clone(), first_node, levels, ceiling, start })
     }
 }

@@ -141,9 +141,10 @@ impl<B: Backend> Session<B> {
         &mut self,
         newest_node: impl FnOnce() -> Result<u64, B::Error>,
     ) -> Done<(), B> {
+        let has_spilled = self.is_passing_through() && offloading::is_anything_away(self);
         if let Some(step) = self.step.as_mut().filter(|step| step.is_passing_through()) {
             step.sample(&mut self.tape)?;
-            step.review_passthrough(newest_node()?);
+            step.review_passthrough(newest_node()?, has_spilled);
         }
         Ok(())
     }

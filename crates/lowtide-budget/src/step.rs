@@ -444,7 +444,8 @@ impl<B: Backend> Step<B> {
 
     fn start(&self, now: Bytes, may_offload: bool) -> Start {
         let room = self.judge().target().unwrap_or_default().above(now);
-        Start { now, room, jitter: self.device.jitter, may_offload }
+        let ceiling = self.judge().ceiling().unwrap_or_default();
+        Start { now, room, ceiling, jitter: self.device.jitter, may_offload }
     }
 
     /// An iteration is about to begin with `opening`, at the newest autograd `node`. Returns
@@ -462,15 +463,18 @@ impl<B: Backend> Step<B> {
     }
 
     /// Ends a passthrough that has taken more than it should have by the newest autograd `node`.
-    pub fn review_passthrough(&mut self, node: u64) {
-        if self.passthrough().is_some_and(|it| it.is_outgrown(node, self.meter.now())) {
+    pub fn review_passthrough(&mut self, node: u64, has_spilled: bool) {
+        if has_spilled
+            || self.passthrough().is_some_and(|it| it.is_outgrown(node, self.meter.now()))
+        {
             self.end_passthrough();
         }
     }
 
     /// The rest of the iteration will be recorded.
     pub fn end_passthrough(&mut self) {
-        if self.is_passing_through() {
+        if let Some(burden) = self.passthrough().map(|it| it.burden(self.meter.now())) {
+            self.budget.learned.offloading.set_burden(burden);
             self.budget.learned.slack.note_setback();
             self.iteration = Iteration::Outgrown;
         }

@@ -19,10 +19,15 @@ const SMALL_RESULT: u64 = 1 << 20;
 /// A digest of this size is not worth a further launch.
 const SMALL_DIGEST: u64 = 16 << 10;
 
-/// The first folds of many storages share a matrix of this shape, and so one second fold.
-pub const PAGE: Fold = Fold { rows: 256, width: 4 << 10 };
-/// A fold into a page has wider rows than usual to take no more than one part in this many of it.
-const USUAL_PAGE_SHARE: u64 = 8;
+/// The first folds of many storages share a *page*, and so one second fold. A storage of up to so
+/// many bytes gets a page of this shape, which is small beside it.
+const PAGES: [(u64, Fold); 3] = [
+    (8 << 20, Fold { rows: 32, width: 1 << 10 }),
+    (32 << 20, Fold { rows: 64, width: 4 << 10 }),
+    (u64::MAX, Fold { rows: 256, width: 4 << 10 }),
+];
+/// A fold has wider rows than usual so that a page holds at least this many results.
+const RESULTS_IN_PAGE: u64 = 4;
 
 /// One matrix product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,15 +69,17 @@ impl DigestPlan {
         WIDEST_ROW / result / 2
     }
 
-    /// The plan for a digest that is written to a [`PAGE`], unless it would take over half of one.
-    pub fn in_page(bytes: u64, result: u64) -> Option<DigestPlan> {
-        let page = PAGE.rows * PAGE.width;
-        let widest = (USUAL_RATIO * result).max(bytes / (page / USUAL_PAGE_SHARE / result));
+    /// The plan for a digest that is written to a page, and the shape of that. `None` if it would
+    /// take over half of one.
+    pub fn in_page(bytes: u64, result: u64) -> Option<(DigestPlan, Fold)> {
+        let (_, page) = PAGES.into_iter().find(|it| bytes <= it.0)?;
+        let most_rows = page.rows * page.width / RESULTS_IN_PAGE / result;
+        let widest = (USUAL_RATIO * result).max(bytes / most_rows);
         let even = even_folds(bytes, widest).next();
         let even = even.map(|it| DigestPlan { folds: vec![it], tail: 0, bytes: it.rows * result });
         let plan = DigestPlan::small(bytes, result).or(even);
-        Some(plan.unwrap_or_else(|| DigestPlan::single(bytes, result)))
-            .filter(|it| it.bytes <= page / 2)
+        let plan = plan.unwrap_or_else(|| DigestPlan::single(bytes, result));
+        (plan.bytes <= page.rows * page.width / 2).then_some((plan, page))
     }
 
     fn small(bytes: u64, result: u64) -> Option<DigestPlan> {
@@ -118,6 +125,7 @@ mod tests {
     fn check(bytes: u64) {
         let plans = |result| {
             DigestPlan::in_page(bytes, result)
+                .map(|it| it.0)
                 .into_iter()
                 .chain([DigestPlan::new(bytes, result)])
                 .map(move |plan| (result, plan))
@@ -158,7 +166,7 @@ mod tests {
     fn activations_of_any_length_take_one_launch_in_a_page() {
         for (rows, width) in [(137, 768), (8 * 137, 768), (8192, 3072), (4099, 4096), (8192, 14336)]
         {
-            let plan = DigestPlan::in_page(rows * width * 2, 32).unwrap();
+            let (plan, _) = DigestPlan::in_page(rows * width * 2, 32).unwrap();
             assert_eq!((plan.folds.len(), plan.tail), (1, 0), "{rows} x {width}");
         }
         assert_eq!(DigestPlan::in_page(1 << 30, 32), None);

@@ -5,7 +5,7 @@ mod digest;
 pub mod fp8;
 
 pub use bits::{pack, packed_len, unpack};
-pub use digest::{DigestPlan, Fold, PAGE, WIDEST_ROW};
+pub use digest::{DigestPlan, Fold, WIDEST_ROW};
 
 /// A fast 64-bit digest that depends on the order of the bytes.
 pub fn checksum(bytes: &[u8]) -> u64 {

@@ -48,6 +48,8 @@ static DONE: OnceLock<Result<(), HookError>> = OnceLock::new();
 struct Course {
     device: Device,
     first_node: u64,
+    /// How many requests had been spilled when it began. One more is growth that no gauge sees.
+    spills: u64,
     /// The most bytes in use for each autograd node from the first on. It ends with their owner.
     levels: Weak<[Bytes]>,
 }
@@ -93,7 +95,8 @@ impl Course {
         let level = index
             .zip(self.levels.upgrade())
             .and_then(|(index, levels)| levels.get(index as usize).copied());
-        level.is_some_and(|level| Bytes(GAUGES.lock().in_use(self.device)) <= level)
+        crate::spill::count() == self.spills
+            && level.is_some_and(|level| Bytes(GAUGES.lock().in_use(self.device)) <= level)
     }
 }
 
@@ -161,7 +164,7 @@ pub fn hook_views(bypass: Bypass) -> Result<(), HookError> {
 /// `device` are within the one for the newest node. It takes [`hook_views`].
 pub fn begin_bypass(device: Device, first_node: u64, levels: Weak<[Bytes]>) {
     if DONE.get().is_some_and(Result::is_ok) && crate::hook_interpreter_lock().is_ok() {
-        COURSE.set(Some(Course { device, first_node, levels }));
+        COURSE.set(Some(Course { device, first_node, spills: crate::spill::count(), levels }));
     }
 }
 

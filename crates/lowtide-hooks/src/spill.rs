@@ -1,7 +1,7 @@
 //! Serves a request from a tier in place of the device. Nothing has to move for that, so it is safe
 //! in the middle of any op.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use lowtide_units::Bytes;
 
@@ -19,6 +19,12 @@ pub struct Spill {
 }
 
 thread_local!(static SPILL: RefCell<Option<Spill>> = const { RefCell::new(None) });
+thread_local!(static COUNT: Cell<u64> = const { Cell::new(0) });
+
+/// How many of this thread's requests have gone to a tier by its rule.
+pub(crate) fn count() -> u64 {
+    COUNT.get()
+}
 
 /// Sets this thread's rule, and returns the one before. It takes the hook on the allocator.
 pub fn set_spill(spill: Option<Spill>) -> Option<Spill> {
@@ -38,5 +44,6 @@ pub(crate) fn by_level(is_cuda: bool, bytes: Bytes) -> Option<DataPtr> {
     let is_above = Bytes(GAUGES.lock().in_use(device)).saturating_add(bytes) > level;
     let is_counted = bytes > Bytes::ZERO && !crate::switches::is_uncounted();
     let address = (is_above && is_counted).then(|| allocate_in(&tier, bytes, 0).ok())??;
+    COUNT.set(COUNT.get() + 1);
     Some(DataPtr::in_tier(address, device))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lowtide_budget::Session;
-use lowtide_hooks::Bypass;
+use lowtide_hooks::{Bypass, Device, Spill};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
@@ -39,13 +39,28 @@ impl Standby {
             let levels = Arc::downgrade(&passthrough.levels);
             lowtide_hooks::begin_bypass(device, passthrough.first_node, levels);
         }
+        lowtide_hooks::set_spill(spill_at_limit(py, session)?);
         let change = if is_passing { &torch.stand_by } else { &torch.resume };
         torch.helper(py, change, ()).map(drop)
     }
 
     /// The block is over, and has taken its hooks with it.
     pub fn end(&self) {
-        self.0.store(false, Relaxed);
+        if self.0.swap(false, Relaxed) {
+            lowtide_hooks::set_spill(None);
+        }
         lowtide_hooks::end_bypass();
     }
+}
+
+/// The op at which a passthrough grows has had no room made for it. So what it asks for beyond the
+/// limit comes from host memory, unless that could be a search for kernels, which takes all it can.
+fn spill_at_limit(py: Python<'_>, session: &mut Session<Torch>) -> PyResult<Option<Spill>> {
+    let level = session.passthrough().and_then(|it| it.ceiling);
+    let (Some(level), Some(Device::Cuda(index))) = (level, session.backend().watched) else {
+        return Ok(None);
+    };
+    let searches = bindings(py)?.searches_for_kernels.call0(py)?.is_truthy(py)?;
+    let tier = session.backend().outlet.upgrade().and_then(|it| it.tier(Some(index)));
+    Ok(tier.filter(|_| !searches).map(|tier| Spill { tier, level }))
 }

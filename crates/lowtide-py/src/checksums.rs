@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use lowtide_codec::{DigestPlan, Fold, PAGE};
+use lowtide_codec::{DigestPlan, Fold};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -34,8 +34,20 @@ impl Rows {
         let (torch, Rows(rows, _, key)) = (bindings(py)?, self);
         let multiply = |key| torch.bare(py, || torch.checksum_product.call1(py, (rows, key)));
         let slowly = || Ok(torch.helper(py, &torch.close_page, (rows,))?.unbind());
-        key.as_ref().map_or_else(slowly, multiply)
+        or_slowly(py, key.as_ref().map(multiply), slowly)
     }
+}
+
+/// The result of a product that was `tried`, unless that raised. Doing it `slowly` then raises the
+/// same again, unless the device only lacks a product of that shape.
+fn or_slowly<T>(
+    py: Python<'_>,
+    tried: Option<PyResult<T>>,
+    slowly: impl FnOnce() -> PyResult<T>,
+) -> PyResult<T> {
+    let is_refused =
+        |it: &PyResult<T>| it.as_ref().is_err_and(|it| it.is_instance_of::<PyRuntimeError>(py));
+    tried.filter(|it| !is_refused(it)).unwrap_or_else(slowly)
 }
 
 /// A tensor of digests, and the stream that computes them.
@@ -73,7 +85,8 @@ pub struct Digest {
 
 /// How the storages of one size are digested into a page of one device.
 struct Recipe {
-    /// The rows of the page that each takes.
+    /// The shape of the page, and how many of its rows each takes.
+    page: Fold,
     rows: u64,
     /// Present if that is one product which the device is known to have, with its key.
     product: Option<(Fold, Py<PyAny>)>,
@@ -82,8 +95,8 @@ struct Recipe {
 /// The pages that are being filled. A page lives only as long as its digests.
 #[derive(Default)]
 pub struct Pages {
-    /// One for each stream, and how many of its rows are taken.
-    open: Vec<(Weak<Page>, u64)>,
+    /// One for each stream and shape, with that shape and how many of its rows are taken.
+    open: Vec<(Weak<Page>, Fold, u64)>,
     /// By the device's tag and the size. `None` if such a digest is too large for a page.
     recipes: FxHashMap<(u32, u64), Option<Arc<Recipe>>>,
 }
@@ -105,18 +118,13 @@ impl Pages {
             let page = Arc::new(Page { open, closed, bytes, device: device.clone(), stream });
             return Ok(Digest { page, bytes: 0..bytes as u32 });
         };
-        let (page, rows, first) = self.take_rows(py, device, stream, recipe.rows)?;
-        let start = first * PAGE.width;
+        let (page, rows, first) = self.take_rows(py, device, stream, &recipe)?;
+        let start = first * recipe.page.width;
         let multiply = |(fold, key): &(Fold, _)| multiply(storage, *fold, key, (&rows, start));
-        match recipe.product.as_ref().map(multiply) {
-            Some(Err(error)) if !error.is_instance_of::<PyRuntimeError>(py) => return Err(error),
-            Some(Ok(())) => {}
-            // This raises the same again, unless the device only lacks a product of that shape.
-            _ => {
-                self.recipes.remove(&(device.tag.0, bytes));
-                torch.helper(py, &torch.device_checksum, (storage, &rows.0, start))?;
-            }
-        }
+        or_slowly(py, recipe.product.as_ref().map(multiply), || {
+            self.recipes.remove(&(device.tag.0, bytes));
+            torch.helper(py, &torch.device_checksum, (storage, &rows.0, start)).map(drop)
+        })?;
         Ok(Digest { page, bytes: (first * result) as u32..((first + recipe.rows) * result) as u32 })
     }
 
@@ -133,33 +141,33 @@ impl Pages {
             self.recipes.clear();
         }
         let torch = bindings(py)?;
-        let recipe = DigestPlan::in_page(bytes, torch.checksum_result_bytes).map(|plan| {
+        let recipe = DigestPlan::in_page(bytes, torch.checksum_result_bytes).map(|(plan, page)| {
             let product = plan.folds.first().filter(|_| plan.tail == 0).map(|&fold| {
                 let shape = (&device.torch_device, fold.rows, fold.width);
                 let key: Option<_> = torch.helper(py, &torch.key_for_fold, shape)?.extract()?;
                 Ok::<_, PyErr>(key.map(|key| (fold, key)))
             });
-            let (rows, product) = (plan.bytes.div_ceil(PAGE.width), product.transpose()?.flatten());
-            Ok::<_, PyErr>(Arc::new(Recipe { rows, product }))
+            let (rows, product) = (plan.bytes.div_ceil(page.width), product.transpose()?.flatten());
+            Ok::<_, PyErr>(Arc::new(Recipe { page, rows, product }))
         });
         Ok(self.recipes.entry((device.tag.0, bytes)).or_insert(recipe.transpose()?).clone())
     }
 
-    /// The stream's open page and the first of `count` free rows. A page without them is closed.
+    /// The stream's open page and the first of enough free rows. A page without them is closed.
     fn take_rows(
         &mut self,
         py: Python<'_>,
         device: &Arc<Device>,
         stream: Option<StreamId>,
-        count: u64,
+        &Recipe { page: shape, rows: count, .. }: &Recipe,
     ) -> PyResult<(Arc<Page>, Arc<Rows>, u64)> {
-        self.open.retain(|(page, _)| page.upgrade().is_some_and(|page| page.open().is_some()));
+        self.open.retain(|(page, ..)| page.upgrade().is_some_and(|page| page.open().is_some()));
         let mut full = None;
-        for (page, taken) in &mut self.open {
+        for (page, _, taken) in self.open.iter_mut().filter(|it| it.1 == shape) {
             let is_ours = |page: &Arc<Page>| page.device.tag == device.tag && page.stream == stream;
             let Some(page) = page.upgrade().filter(is_ours) else { continue };
             full = page.open().clone();
-            if let Some(rows) = full.take_if(|_| *taken + count <= PAGE.rows) {
+            if let Some(rows) = full.take_if(|_| *taken + count <= shape.rows) {
                 return Ok((page, rows, std::mem::replace(taken, *taken + count)));
             }
             page.close(py)?;
@@ -169,14 +177,16 @@ impl Pages {
             Some(rows) => {
                 torch.bare(py, || rows.0.call_method0(py, intern!(py, "zero_"))).map(|_| rows)?
             }
-            None => {
-                Arc::new(torch.helper(py, &torch.open_page, (&device.torch_device,))?.extract()?)
-            }
+            None => Arc::new(
+                torch
+                    .helper(py, &torch.open_page, (&device.torch_device, shape.rows, shape.width))?
+                    .extract()?,
+            ),
         };
-        let bytes = PAGE.rows * torch.checksum_result_bytes;
+        let bytes = shape.rows * torch.checksum_result_bytes;
         let (open, closed) = (Mutex::new(Some(Arc::clone(&rows))), PyOnceLock::new());
         let page = Arc::new(Page { open, closed, bytes, device: device.clone(), stream });
-        self.open.push((Arc::downgrade(&page), count));
+        self.open.push((Arc::downgrade(&page), shape, count));
         Ok((page, rows, 0))
     }
 }
@@ -250,7 +260,7 @@ fn read_back<'py>(py: Python<'py>, pages: &[&Page]) -> PyResult<Bound<'py, PyAny
 /// product, the bytes of the tail, and those of the digest.
 #[pyfunction]
 pub fn digest_plan(bytes: u64, result: u64, is_in_page: bool) -> (Vec<(u64, u64)>, u64, u64) {
-    let in_page = DigestPlan::in_page(bytes, result).filter(|_| is_in_page);
+    let in_page = DigestPlan::in_page(bytes, result).filter(|_| is_in_page).map(|it| it.0);
     let DigestPlan { folds, tail, bytes } = in_page.unwrap_or(DigestPlan::new(bytes, result));
     (folds.into_iter().map(|fold| (fold.rows, fold.width)).collect(), tail, bytes)
 }

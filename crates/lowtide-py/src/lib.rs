@@ -106,8 +106,6 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const WIDEST_ROW: u64 = lowtide_codec::WIDEST_ROW;
-    #[pymodule_export]
-    const PAGE: (u64, u64) = (lowtide_codec::PAGE.rows, lowtide_codec::PAGE.width);
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -41,8 +41,8 @@ def checksums(target: machine.Target) -> evidence.Claims:
 
 def _sees_flip_in_page(device: torch.device) -> bool:
     def closed(data: torch.Tensor) -> torch.Tensor:
-        page, *_ = storages.open_page(device)
-        storages.checksum(data.to(device).untyped_storage(), page, page[0].nbytes)
+        page, *_ = storages.open_page(device, 32, 1024)
+        storages.checksum(data.to(device).untyped_storage(), page, 1024)
         return storages.close_page(page).cpu()
 
     data = torch.randint(256, (2**16,), dtype=torch.uint8)

@@ -13,7 +13,6 @@ from . import profile as profile
 from . import tiles as tiles
 
 VERSION: str
-PAGE: tuple[int, int]
 WIDEST_ROW: int
 
 @final
@@ -223,9 +222,10 @@ class ChunkedCall:
 
 @final
 class Sampler:
-    def __init__(self, statistics: Callable[[], object]) -> None: ...
+    def __new__(cls, statistics: Callable[[], object]) -> Self: ...
     def __call__(self) -> tuple[int, int]: ...
 
+@final
 class Watch:
     def __new__(cls, cuda_index: int | None = None) -> Self: ...
     def __call__(self) -> tuple[int, int]: ...

@@ -37,7 +37,6 @@ _SECRET = os.urandom(3 * _native.WIDEST_ROW * _COLUMNS)
 _PAGE_KEY = 2
 # The shapes for which a device has said that it has no product.
 _unsupported: set[tuple[torch.device, tuple[int, ...]]] = set()
-_PAGE_ROWS, _PAGE_WIDTH = _native.PAGE
 _plan = functools.lru_cache(maxsize=4096)(_native.digest_plan)
 
 
@@ -80,18 +79,17 @@ def warm_up(device: torch.device) -> None:
 def multiplies_exactly(device: torch.device) -> bool:
     """Whether the device's integer product can be trusted. Some older GPUs have none."""
     # In the shape of a page, and into the middle of a buffer, as for a digest in a page.
-    length, distinct = _PAGE_WIDTH // FACTOR.itemsize, 16
-    matrix = _keys_on(device)[0, : distinct * length].view(distinct, length)
-    key = _key(device, 1, length)
-    found = torch.zeros(2 * _PAGE_ROWS, _COLUMNS, dtype=torch.int32, device=device)[_PAGE_ROWS:]
+    length = 1024 // FACTOR.itemsize
+    matrix, key = _keys_on(device)[0, : 32 * length].view(32, length), _key(device, 1, length)
+    found = torch.zeros(64, _COLUMNS, dtype=torch.int32, device=device)[32:]
     try:
-        product_of(FACTOR)(matrix.repeat(_PAGE_ROWS // distinct, 1), key, out=found)
+        product_of(FACTOR)(matrix, key, out=found)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise
         return False
     columns = [(matrix * column).sum(1, dtype=torch.int32) for column in key.int().unbind(1)]
-    return not (found.view(-1, distinct, _COLUMNS) != torch.stack(columns, 1)).any()
+    return not (found != torch.stack(columns, 1)).any()
 
 
 def has_usual_checksums(device: torch.device) -> bool:
@@ -158,11 +156,13 @@ def join_checksums(storages: list[torch.UntypedStorage]) -> torch.UntypedStorage
     return torch.cat([checksum(it) for it in storages]).untyped_storage()
 
 
-def open_page(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def open_page(
+    device: torch.device, rows: int, width: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """Its rows, the same bytes as the results of products, and the key that closes it."""
-    page = torch.zeros(_PAGE_ROWS, _PAGE_WIDTH // FACTOR.itemsize, dtype=FACTOR, device=device)
+    page = torch.zeros(rows, width // FACTOR.itemsize, dtype=FACTOR, device=device)
     is_spilled = _native.offload.is_offloaded(address_of(page.untyped_storage()))
-    key = None if is_spilled else key_for_fold(device, _PAGE_ROWS, _PAGE_WIDTH, _PAGE_KEY)
+    key = None if is_spilled else key_for_fold(device, rows, width, _PAGE_KEY)
     return page, page.view(torch.int32), key
 
 

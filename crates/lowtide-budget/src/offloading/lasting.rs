@@ -31,6 +31,8 @@ pub(super) struct Lessons {
     retries: u32,
     /// What a tier has served in the device's place, and for which nothing has left yet.
     owed: Bytes,
+    /// What a passthrough had saved when it ended, unless that has left since.
+    pub burden: Bytes,
     /// The most that the steps since the last move have wanted, and how many they were.
     most_wanted: Bytes,
     calm_steps: u32,
@@ -74,7 +76,7 @@ pub(crate) fn make_way<B: Backend>(
     let offloading = &mut budget.learned.offloading;
     offloading.timeline().link = standing.link;
     let (lessons, is_away) = (&mut offloading.lasting, standing.held.total() > Bytes::ZERO);
-    (lessons.owed, lessons.since_peak, lessons.retries) = Default::default();
+    (lessons.owed, lessons.burden, lessons.since_peak, lessons.retries) = Default::default();
     lessons.exhausted.take_if(|(_, steps)| {
         *steps += 1;
         *steps > STEPS_BETWEEN_SEARCHES
@@ -229,6 +231,21 @@ pub(crate) fn move_lasting<B: Backend>(
         turn_offloading_on(session, bytes, bytes - gradients - saved);
     }
     Ok(moved.map(|it| it.bytes))
+}
+
+/// A backward is about to run nodes that a passthrough made. Those tell lowtide nothing, so no room
+/// could be made along the way.
+pub(crate) fn shed_burden<B: Backend>(session: &mut Session<B>) -> Done<(), B> {
+    let burden = lessons_of(session).map(|it| std::mem::take(&mut it.lasting.burden));
+    let Some(burden) = burden.filter(|&it| it > Bytes::ZERO) else { return Ok(()) };
+    let scope = Scope { spares_old: true, takes_saved: true };
+    let moved = transfer(session, |mover, offloading| {
+        let moved = mover.move_out(burden, scope)?.unwrap_or_default().bytes;
+        offloading.traffic.note_blocking(moved);
+        Ok(moved)
+    })?;
+    session.step.iter_mut().for_each(|step| step.note_relief(moved, Bytes::ZERO));
+    Ok(())
 }
 
 /// So many bytes have been `moved`, of which some are `old` ones from before the step.

@@ -25,7 +25,7 @@ pub(crate) use fetching::{
 };
 pub use lasting::may_spill;
 pub(crate) use lasting::{
-    make_way, mend_overshoot, move_lasting, note_offloaded_step, offload_if_short,
+    make_way, mend_overshoot, move_lasting, note_offloaded_step, offload_if_short, shed_burden,
 };
 pub(crate) use saved::offload_released;
 pub use saved::{send_gradient, sends_gradients};
@@ -86,6 +86,11 @@ impl Lessons {
         self.lasting.crowding = replays.above(forward);
     }
 
+    /// So many bytes have been saved unrecorded, and have to leave before the next backward.
+    pub fn set_burden(&mut self, bytes: Bytes) {
+        self.lasting.burden = bytes;
+    }
+
     /// The step has reached a new peak.
     pub fn note_peak(&mut self) {
         self.lasting.since_peak = Bytes::ZERO;
@@ -133,6 +138,10 @@ fn transfer<B: Backend, T: Default>(
 /// Whether a storage could leave the device under its tensors, and kernels still read it there.
 pub(crate) fn may_move<B: Backend>(session: &mut Session<B>) -> bool {
     standing(session).is_some_and(|it| it.moves_in_place)
+}
+
+pub(crate) fn is_anything_away<B: Backend>(session: &mut Session<B>) -> bool {
+    standing(session).is_some_and(|it| it.held.total() > Bytes::ZERO)
 }
 
 /// Whether anything is away, or may leave without a shortage.
