@@ -75,6 +75,10 @@ bench: $(VENV)/built $(VENV)/tools
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	for part in codec layers compiled flux; do \
 		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
+	OMP_NUM_THREADS=1 MOCK_CUDA_CC=90 tests/mockgpu/run $(BIN)/python benchmarks/fp8.py launches
+	tests/mockgpu/run $(BIN)/python benchmarks/host.py
+	tests/mockgpu/run $(BIN)/python benchmarks/host.py --small
+	LOWTIDE_NO_HOOK=1 tests/mockgpu/run $(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/offload.py disk
 	tests/mockgpu/run $(BIN)/python benchmarks/offload.py streaming
 	tests/mockgpu/run $(BIN)/python benchmarks/offload.py activations

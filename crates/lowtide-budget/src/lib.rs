@@ -30,6 +30,7 @@ mod phase;
 mod pinning;
 mod plans;
 mod policy;
+mod probe;
 mod quantizer;
 pub mod refusals;
 mod regions;

@@ -17,24 +17,13 @@ use crate::host::HostWork;
 use crate::iteration::{Iteration, Recorded};
 use crate::meter::{Meter, Reading};
 use crate::passthrough::{Passthrough, Start};
+use crate::probe::Probe;
 use crate::quantizer::Quantizer;
 use crate::report::Report;
 use crate::tiling::Tiling;
 use crate::totals::Totals;
 use crate::trace::{Cursor, Signature, Trace, Tracer};
 use crate::verdict::{Judge, Verdict};
-
-/// The measurement of one fixed event's growth.
-#[derive(Clone, Copy)]
-struct Probe {
-    work: Digest,
-    /// The bytes that could not be freed when the work began.
-    base: Bytes,
-    /// Bytes released since. They count, because they might be kept next time.
-    released: Bytes,
-    growth: Bytes,
-    reserved: Bytes,
-}
 
 pub(crate) struct Step<B: Backend> {
     pub calls: Calls,
@@ -271,8 +260,7 @@ impl<B: Backend> Step<B> {
     /// A node has made its results. They are worth a reading if they could be the step's peak.
     pub fn note_node_ending(&mut self, graph: &Graph) {
         let may_peak = |it: &Probe| {
-            let most = it.base + it.reserved + graph.private_bytes();
-            it.released == Bytes::ZERO && most > self.meter.peak()
+            it.released == Bytes::ZERO && it.estimate() + graph.private_bytes() > self.meter.peak()
         };
         if self.probe.as_ref().is_some_and(may_peak) {
             self.meter.distrust_reckoning();
@@ -324,8 +312,7 @@ impl<B: Backend> Step<B> {
         self.busiest.raise_to(busy);
         // A bound counts all that has come and gone, so it only ever lowers an estimate.
         let bound = reading.bound.map(|it| it.above(tape.graph().private_bytes()));
-        let estimate = self.probe.map(|it| (it.base + it.reserved).above(it.released));
-        let most = bound.zip(estimate).map(|(bound, estimate)| bound.min(estimate));
+        let most = bound.zip(self.probe).map(|(bound, probe)| bound.min(probe.estimate()));
         let most = busy.max(most.unwrap_or_default());
         let is_whole = match &mut self.iteration {
             Iteration::Recorded(recorded) => {
@@ -343,9 +330,8 @@ impl<B: Backend> Step<B> {
         if is_whole && !is_trial {
             judge.note_unfreeable(busy);
         }
-        let Some(probe) = &mut self.probe else { return Ok(None) };
-        probe.growth.raise_to((most + probe.released).above(probe.base));
-        Ok((self.device.counts_exactly() || bound.is_some()).then_some(probe.growth))
+        let growth = self.probe.as_mut().map(|probe| probe.note(most));
+        Ok(growth.filter(|_| self.device.counts_exactly() || bound.is_some()))
     }
 
     /// For measuring work that spans several events.
@@ -434,8 +420,7 @@ impl<B: Backend> Step<B> {
     pub fn begin_work(&mut self, graph: &Graph, work: Digest, reserved: Bytes, is_trial: bool) {
         let base = self.lasting(graph);
         let is_blind = !self.device.counts_exactly() && !self.meter.has_bounds();
-        self.probe =
-            Some(Probe { work, base, released: Bytes::ZERO, growth: Bytes::ZERO, reserved });
+        self.probe = Some(Probe::new(work, base, reserved));
         self.budget.learned.autotuning.set_trial(is_trial);
         if let Some(tracer) = self.tracer_mut().filter(|_| is_blind) {
             tracer.note_usage(base + reserved, Some(base));

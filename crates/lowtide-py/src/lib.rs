@@ -29,6 +29,7 @@ mod interner;
 mod interrupts;
 mod launch;
 mod makers;
+mod meters;
 mod offload;
 mod operators;
 mod originals;
@@ -77,14 +78,15 @@ mod _native {
     use crate::handle::Handle;
     #[pymodule_export]
     use crate::hooks::{
-        PoolHandle, Sampler, Watch, adopt, as_dispatched, available_memory, cached_bytes, disown,
-        hide_modes, hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison,
-        set_uncounted,
+        PoolHandle, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
+        hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison, set_uncounted,
     };
     #[pymodule_export]
     use crate::interrupts::Uninterrupted;
     #[pymodule_export]
     use crate::launch::{report_obstacle, report_path};
+    #[pymodule_export]
+    use crate::meters::{Sampler, Watch};
     #[pymodule_export]
     use crate::offload::exports as offload;
     #[pymodule_export]

@@ -24,7 +24,7 @@ use crate::dispatch::Invocation;
 use crate::failures::{Refused, explained, message};
 use crate::guard::within;
 use crate::handle::Handle;
-use crate::hooks::{gauge_of, watched_by};
+use crate::meters::{gauge_of, watched_by};
 use crate::offload::{self, GradientHooks, TorchMover};
 use crate::originals;
 use crate::refusals::allocator_of;

@@ -426,7 +426,8 @@ FP8 = Feature(
     names="""
         _C._disabled_torch_function_impl _C._will_engine_execute_node _scaled_mm
         Tensor._make_wrapper_subclass torch._subclasses.fake_tensor:FakeTensor
-        _C.DisableTorchFunctionSubclass _foreach_copy_ _foreach_reciprocal utils._pytree.tree_map_only
+        _C.DisableTorchFunctionSubclass _foreach_copy_ _foreach_reciprocal
+        utils._pytree.tree_map_only
     """,
 )
 
