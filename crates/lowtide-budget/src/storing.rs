@@ -63,8 +63,9 @@ pub(crate) fn quantize_if_cheaper<B: Backend>(
     let is_online = |step: &Step<B>| step.judge().ceiling().is_some() && step.cursor().is_none();
     let is_eligible = session.step.as_deref().is_some_and(is_online)
         && session.tape.graph()[id].bytes() >= SMALLEST_QUANTIZED;
+    let queuing = session.host_cost(HostWork::CONVERSION);
     match is_eligible.then(|| lossy_codec(session, id)).flatten() {
-        Some(codec) if recompute_cost(session.tape.graph(), id) > codec.cost * 2 => {
+        Some(codec) if recompute_cost(session.tape.graph(), id) > (codec.cost + queuing) * 2 => {
             quantize(session, id, codec)
         }
         _ => Ok(()),

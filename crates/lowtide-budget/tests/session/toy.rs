@@ -351,7 +351,8 @@ impl Driver {
         let ran = Ran {
             call: Some(Call::Mix(mix)),
             fresh: fresh.collect(),
-            cost: Nanos(1 + mix.salt % 9),
+            // Long enough for the host not to matter.
+            cost: Nanos(25_000_000 + 1000 * (mix.salt % 9)),
         };
         pending.finish(session, Some(ran)).unwrap();
         result
