@@ -156,15 +156,15 @@ def test_without_the_hook_the_allocator_is_sampled(monkeypatch):
     assert "sampled between ops" in str(budget.last)
 
 
-def launches_of(block, steps=4):
-    """In the last step, with its peak."""
+def launches_of(block, steps=6):
+    """In the last step, with the highest peak of any."""
     count = ctypes.CDLL(None).mock_launches
     with torch.device("cuda"):
         layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(8))
         model, x = nn.Sequential(*layers).bfloat16(), torch.zeros(16, 512, 512).bfloat16()
+    torch.cuda.reset_peak_memory_stats()
     for _ in range(steps):
         model.zero_grad()
-        torch.cuda.reset_peak_memory_stats()
         before, launches = torch.cuda.memory_allocated(), count()
         with block(model):
             model(x).sum().backward()

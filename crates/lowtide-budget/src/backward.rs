@@ -2,7 +2,6 @@
 
 use lowtide_plan::{Machine, Residence, ValueId};
 use lowtide_tape::{Backend, Handle, HandleId, StorageKey, Work};
-use lowtide_text::Counting;
 use lowtide_units::{Bytes, Digest};
 use smallvec::SmallVec;
 
@@ -41,12 +40,7 @@ pub fn prepare<B: Backend>(
 ) -> Done<bool, B> {
     session.end_event(true)?;
     session.review_passthrough(|| Ok(newest_node))?;
-    if let Some(step) = session.step.as_mut() {
-        if step.passthrough().is_some_and(|it| !it.expects(request, newest_node)) {
-            step.end_passthrough();
-        }
-        step.tracer_mut().into_iter().for_each(|it| it.note_backward(request, newest_node));
-    }
+    session.step.iter_mut().for_each(|step| step.note_backward(request, newest_node));
     offloading::shed_burden(session)?;
     if request.creates_graph {
         keep_autotuned(session)?;
@@ -55,7 +49,7 @@ pub fn prepare<B: Backend>(
     let Some(step) = session.step.as_ref().filter(|step| !step.is_passing_through()) else {
         return Ok(false);
     };
-    let tracer = step.tracer().filter(|_| step.device().counting != Counting::OpOutputs);
+    let tracer = step.tracer().filter(|_| step.device().counts_exactly() || step.reckons());
     let base = step.lasting(session.tape.graph());
     Ok(!tracer.is_some_and(|tracer| tracer.expects(opening(request), base, step.device().jitter)))
 }

@@ -33,6 +33,8 @@ pub(crate) struct Recorded {
     /// The limit is out of reach, so it goes on with minimum memory, to measure its floor.
     pub is_over_budget: bool,
     pub has_evicted: bool,
+    /// The meter was not read through its backward, so its trace is no measurement.
+    pub is_reckoned: bool,
     /// What it saves could leave the device.
     pub may_offload: bool,
     pub replay_cost: Nanos,

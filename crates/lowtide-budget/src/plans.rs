@@ -105,9 +105,7 @@ impl Plans {
         let Some(first) = trace.fixed.first().filter(|_| !trace.traits.is_partial) else {
             return;
         };
-        // Accumulated gradients change both the start and the timeline, so each has its own entry.
-        let tolerance = trace.problem.lower_bound().above(trace.start) / 20;
-        let starts_alike = |other: &Trace| other.start.abs_diff(trace.start) <= tolerance;
+        let starts_alike = |other: &Trace| trace.starts_like(other.start);
         if followed.is_some_and(starts_alike) {
             return;
         }
@@ -131,6 +129,11 @@ impl Plans {
         {
             self.iterations.remove(0);
         }
+    }
+
+    /// The next iteration like `trace` is to be measured afresh.
+    pub fn forget(&mut self, trace: &Arc<Trace>) {
+        self.iterations.retain(|known| !Arc::ptr_eq(&known.trace, trace));
     }
 
     /// Among the iterations that begin alike and are no smaller: one on the next rung, the nearest

@@ -13,6 +13,7 @@ use crate::calls::{Calls, Progress};
 use crate::device::DeviceProfile;
 use crate::error::{Done, Error};
 use crate::failures::{Shortage, Terms};
+use crate::forecast::Request;
 use crate::host::HostWork;
 use crate::iteration::{Iteration, Recorded};
 use crate::meter::{Meter, Reading};
@@ -257,6 +258,23 @@ impl<B: Backend> Step<B> {
         }
     }
 
+    /// Whether a slow meter is seldom read. An iteration that follows a plan has nothing to measure.
+    pub fn reckons(&self) -> bool {
+        self.device.counting == Counting::Sampled && self.cursor().is_some()
+    }
+
+    /// A backward is about to run, with this newest autograd `node`.
+    pub fn note_backward(&mut self, request: Request, node: u64) {
+        if self.passthrough().is_some_and(|it| !it.expects(request, node)) {
+            self.end_passthrough();
+        }
+        let reckons = self.reckons();
+        if let Some(recorded) = self.iteration.recorded_mut() {
+            recorded.tracer.note_backward(request, node);
+            recorded.is_reckoned |= reckons;
+        }
+    }
+
     /// A node has made its results. They are worth a reading if they could be the step's peak.
     pub fn note_node_ending(&mut self, graph: &Graph) {
         let may_peak = |it: &Probe| {
@@ -270,8 +288,7 @@ impl<B: Backend> Step<B> {
     /// Reads the meter for the step's own totals. This comes after any change in what the tape holds.
     pub fn observe(&mut self, tape: &mut Tape<B>) -> Done<Reading, B> {
         let (settled, earlier_peak) = (self.meter.now(), self.meter.peak());
-        // An iteration that follows a plan has nothing to measure.
-        let reading = match self.device.counting == Counting::Sampled && self.cursor().is_some() {
+        let reading = match self.reckons() {
             true => self.meter.reckon(tape.store().turnover(), self.judge().utmost())?,
             false => self.meter.read()?,
         };
@@ -394,7 +411,12 @@ impl<B: Backend> Step<B> {
             let (slack, for_moves) = (offloading.slack(), offloading.room_for_moves());
             let room = self.budget.judge.target().map(|target| target.above(trace.start + slack));
             let cached = self.budget.learned.plans.find(opening, trace.start, (room, for_moves));
-            let cached = cached.map_err(Error::Plan)?;
+            let mut cached = cached.map_err(Error::Plan)?;
+            // Here only an iteration without a plan is measured, and this one is not yet.
+            if let Some(it) = cached.as_mut().filter(|_| self.device.counting == Counting::Sampled)
+            {
+                it.solution.take_if(|_| !it.trace.starts_like(trace.start));
+            }
             let has_leeway = self.budget.judge.has_leeway();
             recorded.tracer.follow(if has_leeway { cached.map(unless_thrashing) } else { cached });
         }
@@ -512,10 +534,16 @@ impl<B: Backend> Step<B> {
                 if !learned.autotuning.end_iteration() && !recorded.is_forced {
                     let has_served = is_planned && !recorded.has_evicted && !judge.has_overshot();
                     let followed = cached.as_ref().filter(|_| has_served).map(|it| &*it.trace);
-                    learned.plans.remember(trace.clone(), followed);
+                    match &cached {
+                        _ if !recorded.is_reckoned => {
+                            learned.plans.remember(trace.clone(), followed)
+                        }
+                        Some(it) if judge.has_overshot() => learned.plans.forget(&it.trace),
+                        _ => {}
+                    }
                     start.into_iter().for_each(|start| learned.slack.note(&trace, start));
                 }
-                trace
+                cached.filter(|_| recorded.is_reckoned).map_or(trace, |it| it.trace)
             }
             _ => return,
         };

@@ -78,6 +78,13 @@ pub(crate) struct Trace {
     pub traits: Traits,
 }
 
+impl Trace {
+    /// Accumulated gradients change both the start and the timeline, so each has its own trace.
+    pub fn starts_like(&self, start: Bytes) -> bool {
+        self.start.abs_diff(start) <= self.problem.lower_bound().above(self.start) / 20
+    }
+}
+
 /// What an iteration turned out to do.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traits {
