@@ -175,7 +175,7 @@ fn without_bits(problem: &Problem) -> Problem {
 }
 
 /// Such a plan, if it is faster than `rival`.
-fn faster_without_bits(
+pub(crate) fn faster_without_bits(
     trace: &Trace,
     effort: Effort,
     limit: Bytes,

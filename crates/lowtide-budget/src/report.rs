@@ -8,7 +8,7 @@ use lowtide_units::{Bytes, Nanos};
 
 use crate::host::HostWork;
 use crate::moment::Moment;
-use crate::plans::MIN_FORWARDS;
+use crate::plans::{MIN_FORWARDS, faster_without_bits};
 use crate::trace::Trace;
 
 /// The floor is the least limit at which a plan runs at most this many extra forwards.
@@ -133,7 +133,9 @@ impl Report {
         let choice = |Solution { outcome, limit, plan, .. }| {
             let on_host = costs.on_host(HostWork::of(&trace.problem, &plan)).min(outcome.delay);
             let limit = evidence.unfreeable.max(limit);
-            let limit = limit + limit.above(trace.start) / 1000 + evidence.reserve;
+            // A step that frees tensors on an accelerator also holds pages of checksums.
+            let share = if trace.traits.is_queued { 200 } else { 1000 };
+            let limit = limit + limit.above(trace.start) / share + evidence.reserve;
             let mut offloaded = self.summary.offloading.held;
             let tier = if costs.moves_to_disk { &mut offloaded.disk } else { &mut offloaded.host };
             *tier = tier.above(trace.moved) + outcome.host_peak;
@@ -145,9 +147,22 @@ impl Report {
                 offloaded,
             }
         };
-        let found = Planner::new(&trace.problem, Effort::Normal).frontier(MIN_FORWARDS, POINTS)?;
+        let mut found =
+            Planner::new(&trace.problem, Effort::Normal).frontier(MIN_FORWARDS, POINTS)?;
+        for solution in &mut found {
+            if let Some(faster) =
+                faster_without_bits(trace, Effort::Normal, solution.limit, solution)?
+            {
+                *solution = faster;
+            }
+        }
+        Solution::keep_best(&mut found);
         let mut choices: Vec<_> = found.into_iter().map(choice).collect();
         choices.dedup_by_key(|choice| choice.peak);
+        // The planner adds up the host's time and the device's, so its order may not be that of steps.
+        choices.reverse();
+        choices.dedup_by(|higher, lower| higher.slowdown > lower.slowdown);
+        choices.reverse();
         Ok(choices)
     }
 

@@ -32,6 +32,14 @@ pub struct Solution {
     exact: Draft,
 }
 
+impl Solution {
+    /// Leaves those of which each has a lower peak and a longer delay than the one before.
+    pub fn keep_best(all: &mut Vec<Solution>) {
+        all.sort_by_key(|it| (it.outcome.delay, it.outcome.peak));
+        all.dedup_by(|slower, faster| slower.outcome.peak >= faster.outcome.peak);
+    }
+}
+
 /// Why a search has no answer. That there is no plan is an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PlanError {
@@ -149,8 +157,7 @@ impl<'a> Planner<'a> {
                 found.extend(it.work.at_most(it.work.left() / index, || within(limit))?);
             }
             found.extend([top].into_iter().chain(lowest));
-            found.sort_by_key(|it| (it.outcome.delay, it.outcome.peak));
-            found.dedup_by(|slower, faster| slower.outcome.peak >= faster.outcome.peak);
+            Solution::keep_best(&mut found);
             Ok(found)
         })
     }
