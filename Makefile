@@ -20,7 +20,7 @@ LAUNCHER := MOCK_CUDA_VALUES=1 OMP_NUM_THREADS=1 tests/mockgpu/run
 SUITE := --core $(if $(SLOW),,-k 'not thousand')
 # Unless SLOW is set, the second pass has only the tests whose kernels depend on that mode.
 AGAIN := $(if $(SLOW),,-k '(accelerator or gpu_models or random_programs or recurrent or replay \
-	or mockgpu or test_tiling.py) and not (thousand or no_worse or small_stack)')
+	or mockgpu or test_tiling.py) and not (thousand or no_worse or small_stack or passing)')
 else
 TORCH_DEVICE := $(DEVICE)
 endif
