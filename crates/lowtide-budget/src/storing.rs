@@ -12,7 +12,8 @@ use crate::step::Step;
 
 /// `id` has been released. Tells the planner how it could be stored, and follows its plan.
 pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> Done<(), B> {
-    let (exact, checksums) = (exact_form(session, id), session.checksum_cost(id));
+    let exact = if session.in_backward() { None } else { exact_form(session, id) };
+    let checksums = session.checksum_cost(id);
     let queuing = session.host_cost(HostWork::CONVERSION);
     let offer = |form, bytes, store_cost, load_cost| Storable {
         value: id,
@@ -22,7 +23,7 @@ pub(crate) fn offer_forms<B: Backend>(session: &mut Session<B>, id: ValueId) -> 
         store_cost,
         load_cost,
     };
-    if let Some((form, bytes, cost)) = exact.filter(|_| !session.in_backward()) {
+    if let Some((form, bytes, cost)) = exact {
         let cost = cost + queuing.max(REPLAY_COST);
         let storable = offer(form, bytes, cost, cost + checksums);
         if let Some(tracer) = session.tracer_mut() {

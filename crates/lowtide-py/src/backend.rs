@@ -22,7 +22,7 @@ use crate::custom::{Standings, rehearsal};
 use crate::devices::Device;
 use crate::dispatch::Invocation;
 use crate::interner::Interner;
-use crate::offload::{Lent, Outlet, Shelved, TorchMover};
+use crate::offload::{Lent, Outlet, Shelved, TorchMover, skew_of};
 use crate::operators::{Operator, Operators};
 use crate::originals::Originals;
 use crate::sites::Sites;
@@ -443,7 +443,7 @@ impl Backend for Torch {
                 buffer.acquire(py, false)?;
             }
             let (storage, kind) = (buffer.storage.bind(py), &buffer.kind);
-            let copy = match kind.device.is_cpu && !bytes::is_aligned(storage)? {
+            let copy = match kind.device.is_cpu && skew_of(storage)? != 0 {
                 true => torch.helper(py, &torch.copy_storage, (storage,))?,
                 false => torch.bare(py, || {
                     kind.allocate(py, bytes_of(storage)?)?

@@ -49,12 +49,6 @@ fn extent(storage: &Bound<'_, PyAny>) -> PyResult<(*mut u8, usize)> {
     Ok((address.extract::<usize>()? as *mut u8, bytes_of(storage)? as usize))
 }
 
-/// Whether it begins where a new storage could.
-pub fn is_aligned(storage: &Bound<'_, PyAny>) -> PyResult<bool> {
-    const ALIGNMENT: usize = 64;
-    Ok(extent(storage)?.0.addr().is_multiple_of(ALIGNMENT))
-}
-
 pub fn checksum(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
     reading(storage, lowtide_codec::checksum)
 }

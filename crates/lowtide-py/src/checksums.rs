@@ -3,6 +3,7 @@
 //! Most take one launch, which writes to some rows of a *page*. One more product shrinks the page
 //! when it is full. A step takes hundreds, so the usual one runs no Python code.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -217,7 +218,9 @@ pub fn first_mismatch(py: Python<'_>, pairs: &[[Digest; 2]]) -> PyResult<Option<
     let mut places = FxHashMap::default();
     let (mut runs, mut end) = (Vec::<(Vec<&Page>, u64)>::new(), 0);
     for Digest { page, .. } in pairs.iter().flatten() {
-        if *places.entry(Arc::as_ptr(page)).or_insert(end) != end || page.bytes == 0 {
+        let Entry::Vacant(place) = places.entry(Arc::as_ptr(page)) else { continue };
+        place.insert(end);
+        if page.bytes == 0 {
             continue;
         }
         end += page.bytes;

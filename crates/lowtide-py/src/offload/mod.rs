@@ -18,6 +18,7 @@ pub use outlet::{
 };
 use pyo3::prelude::*;
 pub use shelved::Shelved;
+pub use storages::skew_of;
 pub use update::begin_update;
 
 /// Mirrors `lowtide._torch.transfers.Bindings`.
