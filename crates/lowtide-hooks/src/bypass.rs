@@ -14,9 +14,8 @@ use lowtide_units::Bytes;
 use crate::dispatcher::{self, Modes};
 use crate::gauge::GAUGES;
 use crate::hook::Library;
-use crate::{Bypass, Device, HookError};
+use crate::{Bypass, Device, HookError, ThreadState, thread_state};
 
-const NEXT_NODE: &CStr = c"_ZN2at15sequence_number4peekEv";
 const LEAVE_GUARD: &CStr = c"_ZN3c104impl23ExcludeDispatchKeyGuardD1Ev";
 /// A name spells out its signature, which has to suit `bypass.cpp`. That has room for 16.
 const VIEWS: [&CStr; 13] = [
@@ -37,7 +36,7 @@ const VIEWS: [&CStr; 13] = [
 
 struct Hook {
     bypass: Bypass,
-    next_node: unsafe extern "C" fn() -> u64,
+    state: &'static ThreadState,
     leave_guard: unsafe extern "C-unwind" fn(*mut c_void),
 }
 
@@ -61,11 +60,6 @@ unsafe extern "C" {
 }
 
 impl Hook {
-    fn newest_node(&self) -> u64 {
-        // SAFETY: it reads a counter of this thread's.
-        unsafe { (self.next_node)() }.saturating_sub(1)
-    }
-
     fn is_alone(&self, modes: &Modes) -> bool {
         modes.only_class() == Some(self.bypass.class)
     }
@@ -85,13 +79,13 @@ extern "C" fn lowtide_before_view() -> bool {
 extern "C" fn lowtide_after_view() {
     if let Some((hook, modes)) = HOOK.get().zip(dispatcher::modes()) {
         modes.include(hook.bypass.keys, true);
-        (hook.bypass.note_view)(hook.newest_node());
+        (hook.bypass.note_view)(hook.state.newest_node());
     }
 }
 
 impl Course {
     fn is_as_expected(&self, hook: &Hook) -> bool {
-        let index = hook.newest_node().checked_sub(self.first_node);
+        let index = hook.state.newest_node().checked_sub(self.first_node);
         let level = index
             .zip(self.levels.upgrade())
             .and_then(|(index, levels)| levels.get(index as usize).copied());
@@ -138,12 +132,13 @@ pub fn hook_views(bypass: Bypass) -> Result<(), HookError> {
     let install = || {
         let aten = Library::loaded("libtorch_cpu.so")?;
         let python = Library::loaded("libtorch_python.so")?;
+        let unhooked = || HookError::Unrecognised("its dispatcher is not hooked".into());
+        let state = thread_state().ok_or_else(unhooked)?;
         let real_leave = Library::loaded("libc10.so")?.find(LEAVE_GUARD)?;
         // SAFETY: the mangled names and PyTorch's headers give these signatures.
         #[allow(clippy::missing_transmute_annotations)]
         unsafe {
-            let next_node = std::mem::transmute(aten.find(NEXT_NODE)?);
-            let real = Hook { bypass, next_node, leave_guard: std::mem::transmute(real_leave) };
+            let real = Hook { bypass, state, leave_guard: std::mem::transmute(real_leave) };
             HOOK.get_or_init(|| real);
             aten.redirect(LEAVE_GUARD, leave_guard as *const c_void)?;
         }

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::hook::Library;
+use crate::thread_state::{self, ThreadsKeys};
 use crate::{DispatchKeys, HookError};
 
 const IS_MODE_ON: &CStr = c"_ZN3c104impl21dispatch_mode_enabledEv";
@@ -24,13 +25,6 @@ const THREADS_KEYS: &CStr = c"_ZN3c104impl26raw_local_dispatch_key_setE";
 struct PythonObject {
     references: isize,
     class: usize,
-}
-
-/// `c10::impl::PODLocalDispatchKeySet`. Each set is stored XOR its default.
-#[repr(C)]
-struct ThreadsKeys {
-    included: u64,
-    excluded: u64,
 }
 
 struct Real {
@@ -150,7 +144,8 @@ pub fn hook_dispatcher(keys: DispatchKeys) -> Result<(), HookError> {
                 library,
                 keys,
             };
-            REAL.get_or_init(|| real);
+            let real = REAL.get_or_init(|| real);
+            thread_state::find((&real.library, &aten), || REAL.wait().threads_keys())?;
             aten.redirect(EXCLUDE, exclude as *const c_void)?;
             aten.redirect(IS_MODE_ON, is_mode_on as *const c_void)
         }

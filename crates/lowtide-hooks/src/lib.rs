@@ -43,6 +43,7 @@ mod spares;
 mod spill;
 mod switches;
 mod system;
+mod thread_state;
 mod threads;
 mod tiers;
 
@@ -72,6 +73,7 @@ pub use signals::keeping_action;
 pub use spill::{Spill, set_spill};
 pub use switches::{set_poison, set_uncounted};
 pub use system::available_memory;
+pub use thread_state::{ThreadState, ThreadsKeys, thread_state};
 pub use threads::others_run_ops;
 pub use tiers::{Block, Lease, Tier, allocate_in, block_at, in_tiers, reserve_in};
 

@@ -29,11 +29,11 @@ use crate::sites::Sites;
 use crate::streams::Streams;
 use crate::tensors::{
     Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
-    version_of,
 };
 use crate::tiles::Program;
 use crate::torch::bindings;
 use crate::updates::UpdateHooks;
+use crate::versions::Version;
 
 /// A tensor argument, with what has been read off it already.
 pub struct Source {
@@ -48,8 +48,8 @@ pub struct Buffer {
     pub storage: Py<PyAny>,
     bytes: u64,
     kind: Arc<Kind>,
-    /// If it is borrowed: a [`Kind::version_probe`] of its tensor, and the version then.
-    version: Option<(Py<PyAny>, u64)>,
+    /// That of its tensor, if it is borrowed.
+    version: Option<Version>,
     /// It is borrowed from a parameter.
     is_weight: bool,
     streams: Streams,
@@ -374,11 +374,7 @@ impl Backend for Torch {
                 Some(attribute_of(tensor, intern!(py, "_base"))?).filter(|base| !base.is_none());
             let base = base.as_ref().unwrap_or(tensor);
             let torch = bindings(py)?;
-            // Inference tensors have no version. A weak reference would upset `swap_tensors`.
-            let version = torch.unseen(py, || match version_of(tensor) {
-                Ok(version) => Ok(Some((source.kind.version_probe(tensor)?.unbind(), version))),
-                Err(_) => Ok(None),
-            })?;
+            let version = Version::of(tensor, &source.kind)?;
             let is_weight = is_parameter(torch, base)?;
             let buffer = Buffer {
                 storage: storage.clone().unbind(),
@@ -416,8 +412,8 @@ impl Backend for Torch {
             if bytes_of(buffer.storage.bind(py))? < buffer.bytes {
                 return Ok(Some(ReplayCause::InputResized));
             }
-            let Some((probe, version)) = &buffer.version else { return Ok(None) };
-            Ok((version_of(probe.bind(py))? != *version).then_some(ReplayCause::InputModified))
+            let Some(version) = &buffer.version else { return Ok(None) };
+            Ok(version.has_changed(py)?.then_some(ReplayCause::InputModified))
         })
     }
 

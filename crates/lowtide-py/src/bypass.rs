@@ -30,7 +30,7 @@ impl Standby {
         let is_passing = session.is_passing_through();
         let torch = bindings(py)?;
         // Autograd's engine undoes what a node does to the thread's hooks.
-        let is_in_node = || Ok::<_, PyErr>(torch.graph_task.call0(py)?.extract::<i64>(py)? != -1);
+        let is_in_node = || Ok::<_, PyErr>(torch.graph_task(py)? != -1);
         if self.0.load(Relaxed) == is_passing || is_in_node()? {
             return Ok(());
         }

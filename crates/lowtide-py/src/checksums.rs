@@ -8,15 +8,19 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use lowtide_codec::{DigestPlan, Fold};
+use lowtide_ops::TensorShape;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use crate::bytes;
 use crate::devices::{Device, StreamId};
+use crate::internals::Mold;
+use crate::tensors::tensor_on;
 use crate::torch::bindings;
 
 /// Joining more digests than this for one copy to the host would take too much of the device.
@@ -24,17 +28,29 @@ const MOST_JOINED: u64 = 256 << 10;
 /// With ever new sizes, what is known of them is forgotten at this count.
 const MOST_SIZES: usize = 4096;
 
-/// The rows of a page, as the operand of a product and as the result of one. Then the key that
-/// closes it, if that is a product which the device is known to have.
-#[derive(FromPyObject)]
-struct Rows(Py<PyAny>, Py<PyAny>, Option<Py<PyAny>>);
+/// The rows of a page.
+struct Rows {
+    /// As the operand of a product, and as the result of one.
+    operand: Py<PyAny>,
+    results: Py<PyAny>,
+    /// The key that closes it, if that is a product which the device is known to have.
+    key: Option<Py<PyAny>>,
+    /// For other operands.
+    mold: Option<Mold>,
+}
 
 impl Rows {
+    fn new(py: Python<'_>, device: &Device, shape: Fold) -> PyResult<Rows> {
+        let (torch, args) = (bindings(py)?, (&device.torch_device, shape.rows, shape.width));
+        let (operand, results, key) = torch.helper(py, &torch.open_page, args)?.extract()?;
+        Ok(Rows { mold: Mold::like(torch, &operand)?, operand: operand.unbind(), results, key })
+    }
+
     /// The digest of each row.
     fn fold(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let (torch, Rows(rows, _, key)) = (bindings(py)?, self);
-        let multiply = |key| torch.bare(py, || torch.checksum_product.call1(py, (rows, key)));
-        let slowly = || Ok(torch.helper(py, &torch.close_page, (rows,))?.unbind());
+        let (torch, Rows { operand, key, .. }) = (bindings(py)?, self);
+        let multiply = |key| torch.bare(py, || torch.checksum_product.call1(py, (operand, key)));
+        let slowly = || Ok(torch.helper(py, &torch.close_page, (operand,))?.unbind());
         or_slowly(py, key.as_ref().map(multiply), slowly)
     }
 }
@@ -124,7 +140,7 @@ impl Pages {
         let multiply = |(fold, key): &(Fold, _)| multiply(storage, *fold, key, (&rows, start));
         or_slowly(py, recipe.product.as_ref().map(multiply), || {
             self.recipes.remove(&(device.tag.0, bytes));
-            torch.helper(py, &torch.device_checksum, (storage, &rows.0, start)).map(drop)
+            torch.helper(py, &torch.device_checksum, (storage, &rows.operand, start)).map(drop)
         })?;
         Ok(Digest { page, bytes: (first * result) as u32..((first + recipe.rows) * result) as u32 })
     }
@@ -174,15 +190,11 @@ impl Pages {
             page.close(py)?;
         }
         let torch = bindings(py)?;
-        let rows = match full.filter(|rows| rows.2.is_some()) {
-            Some(rows) => {
-                torch.bare(py, || rows.0.call_method0(py, intern!(py, "zero_"))).map(|_| rows)?
-            }
-            None => Arc::new(
-                torch
-                    .helper(py, &torch.open_page, (&device.torch_device, shape.rows, shape.width))?
-                    .extract()?,
-            ),
+        let rows = match full.filter(|rows| rows.key.is_some()) {
+            Some(rows) => torch
+                .bare(py, || rows.operand.call_method0(py, intern!(py, "zero_")))
+                .map(|_| rows)?,
+            None => Arc::new(Rows::new(py, device, shape)?),
         };
         let bytes = shape.rows * torch.checksum_result_bytes;
         let (open, closed) = (Mutex::new(Some(Arc::clone(&rows))), PyOnceLock::new());
@@ -197,15 +209,17 @@ fn multiply(
     storage: &Bound<'_, PyAny>,
     fold: Fold,
     key: &Py<PyAny>,
-    (Rows(operand, results, _), start): (&Rows, u64),
+    (Rows { operand, results, mold, .. }, start): (&Rows, u64),
 ) -> PyResult<()> {
     const RESULT_ITEM_BYTES: u64 = 4;
     let (py, torch) = (storage.py(), bindings(storage.py())?);
-    let length = fold.width / torch.checksum_item_bytes;
+    let item_bytes = torch.checksum_item_bytes;
+    let (rows, length) = (fold.rows as i64, (fold.width / item_bytes) as i64);
+    let shape =
+        TensorShape { sizes: smallvec![rows, length], strides: smallvec![length, 1], item_bytes };
+    let matrix = tensor_on(storage, (operand.bind(py), mold.as_ref()), &shape, 0)?;
     let columns = torch.checksum_result_bytes / RESULT_ITEM_BYTES;
     torch.bare(py, || {
-        let matrix = operand.bind(py).getattr(intern!(py, "data"))?;
-        matrix.call_method1(intern!(py, "set_"), (storage, 0, (fold.rows, length), (length, 1)))?;
         let part = (results, (fold.rows, columns), (columns, 1), start / RESULT_ITEM_BYTES);
         let options = PyDict::new(py);
         options.set_item(intern!(py, "out"), torch.reinterpret.call1(py, part)?)?;

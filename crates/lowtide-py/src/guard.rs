@@ -1,7 +1,8 @@
 //! Python context managers, entered from Rust.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
+use lowtide_hooks::{ThreadsKeys, thread_state};
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -52,5 +53,29 @@ impl ReusedGuard {
         let manager = self.make.call0(py)?;
         let (enter, exit) = (manager.getattr(py, "__enter__")?, manager.getattr(py, "__exit__")?);
         Ok(Methods { enter, exit })
+    }
+}
+
+/// A guard that forces fixed dispatch keys. Once those are known, it can do without Python.
+pub struct KeyGuard(ReusedGuard, OnceLock<ThreadsKeys>);
+
+impl FromPyObject<'_, '_> for KeyGuard {
+    type Error = PyErr;
+
+    fn extract(make: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(KeyGuard(make.extract()?, OnceLock::new()))
+    }
+}
+
+impl KeyGuard {
+    /// Like [`within`].
+    pub fn around<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        match thread_state().zip(self.1.get()) {
+            Some((state, &keys)) => state.with_keys(keys, work),
+            None => self.0.around(py, || {
+                thread_state().map(|state| self.1.get_or_init(|| state.keys()));
+                work()
+            }),
+        }
     }
 }

@@ -18,10 +18,10 @@ use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedSession, in_destructor};
 use crate::tensors::{
     Layout, attribute_of, detached, detached_in_sight, is_plain_type, key_of, storage_of,
-    version_of,
 };
 use crate::tiles::{SavedRows, is_deferred};
 use crate::torch::{Bindings, bindings};
+use crate::versions::{Version, version_of};
 
 /// What lowtide's saved-tensor hooks pass between them.
 #[pyclass(frozen, module = "lowtide._native")]
@@ -91,18 +91,23 @@ impl Handle {
     }
 }
 
+/// What stands for a saved tensor, besides its [`Original`].
+enum Body {
+    /// The tape has the storage.
+    OnTape(Arc<Layout>, Version),
+    /// A node's own result, detached, and its version then.
+    Result(Py<PyAny>, u64),
+    /// The original always serves, and had this version.
+    Original(u64),
+}
+
 /// A saved tensor. Hooks switch off autograd's check for in-place writes, so it is made here.
 struct SavedTensor {
-    /// It has the tensor's version counter, and also its data unless the tape has the storage.
-    /// `None` where `original` always serves.
-    tensor: Option<Py<PyAny>>,
-    /// Present if the tape has the storage.
-    layout: Option<Arc<Layout>>,
+    body: Body,
     /// Present if autograd would have held the tensor itself.
     original: Option<Arc<Original>>,
     /// A leaf's `requires_grad` when it was saved.
     needed_grad: Option<bool>,
-    version: u64,
     registration: Option<(Arc<SharedSession>, HandleId)>,
     was_unpacked: AtomicBool,
 }
@@ -114,11 +119,9 @@ impl SavedTensor {
         let is_plain = is_plain_type(torch, tensor);
         let version = version_of(tensor)?;
         let mut handle = SavedTensor {
-            tensor: None,
-            layout: None,
+            body: Body::Original(version),
             original: None,
             needed_grad: None,
-            version,
             registration: None,
             was_unpacked: AtomicBool::new(false),
         };
@@ -141,26 +144,26 @@ impl SavedTensor {
                 let packed = forward::pack(session, key, shape, || torch.newest_node(py))?;
                 handle.registration = packed.map(|(id, _)| (shared.clone(), id));
                 let value = packed.and_then(|(_, value)| value);
-                let parts = value.and_then(|id| session.tape().store().buffer(id)).and(parts);
-                handle.layout = parts.map(|parts| session.backend().kinds.share(parts.layout));
+                let is_resident = value.and_then(|id| session.tape().store().buffer(id)).is_some();
+                let Some(parts) = parts.filter(|_| is_resident) else { return Ok(()) };
+                let layout = session.backend().kinds.share(parts.layout);
+                let version = Version::of(tensor, &layout.kind)?;
+                let version = version.ok_or_else(|| internal_error("a version has gone"))?;
                 let buffer = value.and_then(|id| session.tape().store().buffer(id));
-                if let (Some(layout), Some(buffer), false) = (&handle.layout, buffer, is_own_result)
-                {
-                    handle.original = Some(buffer.originals.share(tensor, layout));
-                }
+                let buffer = buffer.filter(|_| !is_own_result);
+                handle.original = buffer.map(|it| it.originals.share(tensor, &layout));
+                handle.body = Body::OnTape(layout, version);
                 Ok(())
             })?;
         }
-        handle.tensor = match &handle.layout {
-            Some(layout) => Some(torch.without_modes(py, || layout.kind.version_probe(tensor))?),
-            None if !is_own_result => {
-                handle.original = Some(Original::new(tensor, None));
-                None
+        match handle.body {
+            Body::OnTape(..) => {}
+            _ if is_own_result => {
+                let detach = if is_ordinary { detached } else { detached_in_sight };
+                handle.body = Body::Result(detach(tensor)?.unbind(), version);
             }
-            None if is_ordinary => Some(detached(tensor)?),
-            None => Some(detached_in_sight(tensor)?),
+            _ => handle.original = Some(Original::new(tensor, None)),
         }
-        .map(Bound::unbind);
         match (role, &handle.original) {
             (Role::Announced, Some(original)) => original.announce(),
             (Role::Leaf, _) => handle.needed_grad = Some(needs_grad(tensor)?),
@@ -172,43 +175,54 @@ impl SavedTensor {
 
     fn unpack<'py>(&self, py: Python<'py>, may_copy: bool) -> PyResult<Bound<'py, PyAny>> {
         let torch = bindings(py)?;
-        let tensor = &self.versioned(py);
-        check_version(tensor, self.version, self.layout.as_deref())?;
-        self.check_requires_grad(torch, py)?;
-        let Some((shared, id)) = &self.registration else { return Ok(tensor.clone()) };
-        if self.layout.is_none() && (shared.is_reentered() || shared.is_broken()) {
-            return Ok(tensor.clone());
+        let (tensor, then) = match &self.body {
+            Body::OnTape(layout, version) => {
+                check_version(py, version, layout)?;
+                self.check_requires_grad(torch, py)?;
+                return self.unpack_from_tape(py, (layout, version), may_copy);
+            }
+            Body::Result(tensor, then) => (Some(tensor.bind(py).clone()), *then),
+            Body::Original(then) => (self.original.as_ref().and_then(|it| it.tensor(py)), *then),
+        };
+        let tensor = tensor.expect("an original that is not on the tape is never let go");
+        let now = version_of(&tensor)?;
+        if now != then {
+            let sizes: Vec<i64> = attribute_of(&tensor, intern!(py, "shape"))?.extract()?;
+            return Err(modified(&tensor, &sizes, now, then));
         }
-        let (storage, copy) = shared.with(py, |session| {
-            let task = torch.graph_task.call0(py)?.extract::<i64>(py)?;
-            session.backend().graph_task = Some(task);
-            if !session.in_backward() && task != -1 {
-                join_backward(py, torch, shared, session)?;
-            }
-
-            let buffer = backward::unpack(session, *id, || running_node(py, torch))?;
-            let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
-            backward::give_away(session, *id, |node| is_asked_by_formula(py, torch, Some(node)))?;
+        self.check_requires_grad(torch, py)?;
+        let is_usable = |it: &&(Arc<SharedSession>, _)| !(it.0.is_reentered() || it.0.is_broken());
+        let Some((shared, id)) = self.registration.as_ref().filter(is_usable) else {
+            return Ok(tensor);
+        };
+        let copy = shared.with(py, |session| {
+            serve(py, shared, session, *id)?;
             let is_formula = || is_asked_by_formula(py, torch, None);
-            let is_outside = may_copy && self.layout.is_none();
-            let copy = is_outside.then(|| offload::for_formula(session, tensor, is_formula));
+            let copy = may_copy.then(|| offload::for_formula(session, &tensor, is_formula));
             let copy = copy.transpose()?.flatten();
-            if session.backend().update_hooks.may_run(py)? {
-                session.settle_checksums()?;
-            }
-            Ok((storage, copy))
+            settle_before_updates(py, session).map(|()| copy)
         })?;
-        let Some(layout) = &self.layout else { return Ok(copy.unwrap_or_else(|| tensor.clone())) };
+        Ok(copy.unwrap_or(tensor))
+    }
+
+    fn unpack_from_tape<'py>(
+        &self,
+        py: Python<'py>,
+        (layout, version): (&Layout, &Version),
+        may_copy: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let torch = bindings(py)?;
+        let (shared, id) = self.registration.as_ref().expect("the tape knows of it");
+        let storage = shared.with(py, |session| {
+            let storage = serve(py, shared, session, *id)?;
+            settle_before_updates(py, session).map(|()| storage)
+        })?;
         let storage = storage.ok_or_else(|| internal_error("a saved tensor was not restored"))?;
         self.was_unpacked.store(true, Relaxed);
         if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
             return Ok(original);
         }
-        let unpacked = torch.without_modes(py, || {
-            let unpacked = tensor.call_method0(intern!(py, "detach"))?;
-            unpacked.setattr(intern!(py, "data"), layout.rebuild(&storage)?)?;
-            Ok(unpacked)
-        })?;
+        let unpacked = version.shared_with(layout.rebuild(&storage)?)?;
         if !may_copy || offload::offloaded_bytes(&storage) == Bytes::ZERO {
             return Ok(unpacked);
         }
@@ -218,10 +232,7 @@ impl SavedTensor {
             if let Some(mover) = session.backend().mover.as_mut().filter(|_| copy.is_none()) {
                 mover.check_in_place(&storage)?;
             }
-            if session.backend().update_hooks.may_run(py)? {
-                session.settle_checksums()?;
-            }
-            Ok(copy)
+            settle_before_updates(py, session).map(|()| copy)
         })?;
         Ok(copy.unwrap_or(unpacked))
     }
@@ -253,7 +264,7 @@ impl SavedTensor {
     fn check_requires_grad(&self, torch: &Bindings, py: Python<'_>) -> PyResult<()> {
         let Some(then) = self.needed_grad else { return Ok(()) };
         let Some(leaf) = self.original.as_ref().and_then(|it| it.tensor(py)) else { return Ok(()) };
-        if !torch.is_grad_enabled.call0(py)?.is_truthy(py)? || needs_grad(&leaf)? == then {
+        if !torch.is_grad_enabled(py)? || needs_grad(&leaf)? == then {
             return Ok(());
         }
         Err(PyRuntimeError::new_err(format!(
@@ -263,39 +274,51 @@ impl SavedTensor {
             attribute_of(&leaf, intern!(py, "shape"))?.extract::<Vec<i64>>()?
         )))
     }
+}
 
-    /// A tensor with its version counter.
-    fn versioned<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
-        let own = self.tensor.as_ref().map(|tensor| tensor.bind(py).clone());
-        own.or_else(|| self.original.as_ref()?.tensor(py)).expect("it holds one or the other")
+/// Tells the tape of an unpack. Returns the storage, if the tape has it.
+fn serve<'py>(
+    py: Python<'py>,
+    shared: &Arc<SharedSession>,
+    session: &mut Session<Torch>,
+    id: HandleId,
+) -> SessionResult<Option<Bound<'py, PyAny>>> {
+    let torch = bindings(py)?;
+    let task = torch.graph_task(py)?;
+    session.backend().graph_task = Some(task);
+    if !session.in_backward() && task != -1 {
+        join_backward(py, torch, shared, session)?;
+    }
+    let buffer = backward::unpack(session, id, || running_node(py, torch))?;
+    let storage = buffer.map(|buffer| buffer.acquire(py, false)).transpose()?.cloned();
+    backward::give_away(session, id, |node| is_asked_by_formula(py, torch, Some(node)))?;
+    Ok(storage)
+}
+
+/// A hook that updates a weight must not be given a gradient that is still in doubt.
+fn settle_before_updates(py: Python<'_>, session: &mut Session<Torch>) -> SessionResult<()> {
+    if session.backend().update_hooks.may_run(py)? { session.settle_checksums() } else { Ok(()) }
+}
+
+/// Raises as autograd would, if a tensor with this `layout` has been written to.
+pub fn check_version(py: Python<'_>, version: &Version, layout: &Layout) -> PyResult<()> {
+    match version.now(py)? {
+        now if now == version.then => Ok(()),
+        now => Err(modified(layout.kind.empty(py), &layout.shape.sizes, now, version.then)),
     }
 }
 
-/// Raises as autograd would, unless `tensor` is at the `expected` version. A `layout` overrides its shape.
-pub fn check_version(
-    tensor: &Bound<'_, PyAny>,
-    expected: u64,
-    layout: Option<&Layout>,
-) -> PyResult<()> {
-    let now = version_of(tensor)?;
-    if now == expected {
-        return Ok(());
-    }
-    let py = tensor.py();
-    let shape = match layout {
-        Some(layout) => format!("{:?}", layout.shape.sizes),
-        None => {
-            format!("{:?}", attribute_of(tensor, intern!(py, "shape"))?.extract::<Vec<i64>>()?)
-        }
-    };
+/// The error for a saved tensor with these `sizes` and the dtype of `model`.
+fn modified(model: &Bound<'_, PyAny>, sizes: &[i64], now: u64, expected: u64) -> PyErr {
     // The first words are autograd's own, which users search for and tests match.
-    Err(PyRuntimeError::new_err(format!(
-        "one of the variables needed for gradient computation has been modified by an inplace \
-             operation: [{} {shape}] is at version {now}; expected version {} instead.\nhelp: \
-             torch.autograd.set_detect_anomaly(True) shows the op that saved it",
-        attribute_of(tensor, intern!(py, "dtype"))?,
-        expected
-    )))
+    let error = |dtype| {
+        PyRuntimeError::new_err(format!(
+            "one of the variables needed for gradient computation has been modified by an inplace \
+             operation: [{dtype} {sizes:?}] is at version {now}; expected version {expected} \
+             instead.\nhelp: torch.autograd.set_detect_anomaly(True) shows the op that saved it"
+        ))
+    };
+    attribute_of(model, intern!(model.py(), "dtype")).map_or_else(|failure| failure, error)
 }
 
 impl Drop for SavedTensor {
@@ -303,9 +326,9 @@ impl Drop for SavedTensor {
         let Some((shared, handle)) = self.registration.take() else { return };
         in_destructor(|py| {
             let written = *self.was_unpacked.get_mut()
-                && version_of(&self.versioned(py)).is_ok_and(|now| now != self.version);
+                && matches!(&self.body, Body::OnTape(_, it) if it.has_changed(py).unwrap_or(false));
             // Let go first, so that the tape finds the storage free.
-            (self.tensor, self.original) = (None, None);
+            (self.body, self.original) = (Body::Original(0), None);
             shared.request(py, Chore::Release { handle, written });
         });
     }

@@ -29,17 +29,31 @@ pub struct Header {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fingerprint(u32, u64);
 
+/// The C++ object behind a tensor's or a storage's Python object, if the self-test has found it.
+///
+/// # Safety
+/// `object` must be one of those.
+pub unsafe fn implementation_of<T>(object: &Bound<'_, PyAny>) -> *mut T {
+    // SAFETY: the pointer follows the head that all Python objects have.
+    unsafe { object.as_ptr().cast::<*mut T>().add(2).read() }
+}
+
 impl Header {
     /// `None` if it cannot be read.
     pub fn of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> Option<Header> {
+        Header::of_any_rank(torch, tensor).filter(|header| header.rank <= MOST_DIMENSIONS)
+    }
+
+    /// The same for its fingerprint.
+    pub fn fingerprint_of(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> Option<Fingerprint> {
+        Header::of_any_rank(torch, tensor).map(|header| header.fingerprint())
+    }
+
+    fn of_any_rank(torch: &Bindings, tensor: &Bound<'_, PyAny>) -> Option<Header> {
         let offset = torch.header_offset?;
         // SAFETY: the object is a tensor, which keeps its `TensorImpl` alive. The self-test has found
-        // the pointer and the fields in these places, and any bits are a valid header.
-        let header = unsafe {
-            let implementation = tensor.as_ptr().cast::<*const u8>().add(2).read();
-            implementation.add(offset).cast::<Header>().read()
-        };
-        Some(header).filter(|header| header.rank <= MOST_DIMENSIONS)
+        // the fields in these places, and any bits are a valid header.
+        Some(unsafe { implementation_of::<Header>(tensor).byte_add(offset).read() })
     }
 
     /// Gives a tensor whose header can be read these dispatch `keys`, or takes them away.
@@ -47,8 +61,8 @@ impl Header {
         let Some(offset) = torch.header_offset else { return };
         // SAFETY: as in `of`. PyTorch changes the same word in the same way when it makes a subclass.
         unsafe {
-            let implementation = tensor.as_ptr().cast::<*mut u8>().add(2).read();
-            let own = &raw mut (*implementation.add(offset).cast::<Header>()).dispatch_keys;
+            let own =
+                &raw mut (*implementation_of::<Header>(tensor).byte_add(offset)).dispatch_keys;
             *own = if has_them { *own | keys } else { *own & !keys };
         }
     }

@@ -25,6 +25,7 @@ mod guard;
 mod handle;
 mod header;
 mod hooks;
+mod internals;
 mod interner;
 mod interrupts;
 mod launch;
@@ -46,6 +47,7 @@ mod tensors;
 mod tiles;
 mod torch;
 mod updates;
+mod versions;
 
 /// lowtide's engine. Nothing here is public API.
 #[pyo3::pymodule(gil_used = true)]

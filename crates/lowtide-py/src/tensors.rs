@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use crate::devices::Device;
 use crate::header::{Fingerprint, Header};
+use crate::internals::Mold;
 use crate::interner::Interner;
 use crate::torch::{Bindings, bindings};
 
@@ -29,6 +30,7 @@ pub struct Kind {
     pub item_bytes: u64,
     /// A tensor of this kind with no elements.
     empty: Py<PyAny>,
+    mold: Option<Mold>,
 }
 
 /// Everything about a tensor except its storage. It has no Python object for the garbage collector
@@ -52,15 +54,15 @@ pub fn key_of(storage: &Bound<'_, PyAny>) -> StorageKey {
 }
 
 pub fn bytes_of(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
-    storage.call_method0(intern!(storage.py(), "nbytes"))?.extract()
+    let torch = bindings(storage.py())?;
+    match torch.internals.and_then(|it| it.bytes_of(torch, storage)) {
+        Some(bytes) => Ok(bytes),
+        None => storage.call_method0(intern!(storage.py(), "nbytes"))?.extract(),
+    }
 }
 
 pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     call_on(tensor, intern!(tensor.py(), "untyped_storage"))
-}
-
-pub fn version_of(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
-    attribute_of(tensor, intern!(tensor.py(), "_version"))?.extract()
 }
 
 /// Reads one of `Tensor`'s properties, without running any code of a subclass.
@@ -83,7 +85,7 @@ pub fn attribute_of<'py>(
 }
 
 /// The same for a method.
-fn call_on<'py>(
+pub fn call_on<'py>(
     tensor: &Bound<'py, PyAny>,
     name: &Bound<'py, PyString>,
 ) -> PyResult<Bound<'py, PyAny>> {
@@ -121,7 +123,7 @@ pub fn is_sole_reference(object: &Py<PyAny>) -> bool {
 /// For a tensor that can be in no cycle. A step's worth of them would otherwise bring on a pass over
 /// all of Python's heap every few steps.
 #[allow(unsafe_code)]
-fn hide_from_collector(tensor: &Bound<'_, PyAny>) {
+pub fn hide_from_collector(tensor: &Bound<'_, PyAny>) {
     // SAFETY: tensors support the collector, and their destructor takes untracked ones.
     unsafe { pyo3::ffi::PyObject_GC_UnTrack(tensor.as_ptr().cast()) }
 }
@@ -162,6 +164,27 @@ pub fn each_tensor<'py>(
         return result.try_iter()?.try_for_each(|item| each_tensor(torch, &item?, visit));
     }
     Ok(())
+}
+
+/// A new tensor on `storage` with the dtype of `model`, whose `mold` is the quick way to it.
+pub fn tensor_on<'py>(
+    storage: &Bound<'py, PyAny>,
+    (model, mold): (&Bound<'py, PyAny>, Option<&Mold>),
+    shape: &TensorShape,
+    offset: u64,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, torch) = (storage.py(), bindings(storage.py())?);
+    let TensorShape { sizes, strides, item_bytes } = shape;
+    let end = offset * item_bytes + shape.extent();
+    let cast = mold.map(|mold| mold.cast(torch, (storage, end), (sizes, strides, offset)));
+    if let Some(tensor) = cast.transpose()?.flatten() {
+        return Ok(tensor);
+    }
+    torch.without_modes(py, || {
+        let tensor = model.getattr(intern!(py, "data"))?;
+        let geometry = (storage, offset, PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
+        tensor.call_method1(intern!(py, "set_"), geometry).map(|_| tensor)
+    })
 }
 
 /// `PySlice::new` leaks its bounds.
@@ -261,6 +284,7 @@ impl Kinds {
                 is_neg,
                 dtype_address,
                 item_bytes: empty.getattr("dtype")?.getattr("itemsize")?.extract()?,
+                mold: Mold::like(torch, &empty)?,
                 empty: empty.unbind(),
             })),
         };
@@ -281,7 +305,9 @@ impl Kinds {
         {
             let (shape, kind) = (header.shape(kind.item_bytes), kind.clone());
             let layout = Layout { shape, offset: header.offset, kind };
-            return Ok(storage_of(tensor).ok().map(|storage| Parts { storage, layout }));
+            let known = torch.internals.and_then(|it| it.storage_of(tensor));
+            let storage = known.or_else(|| storage_of(tensor).ok());
+            return Ok(storage.map(|storage| Parts { storage, layout }));
         }
         let parts = match is_plain_type(torch, tensor) {
             true => self.ask(tensor)?,
@@ -320,16 +346,6 @@ impl Kind {
     /// A tensor with no elements, to be shared but never changed.
     pub fn empty<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
         self.empty.bind(py)
-    }
-
-    /// A tensor with the version counter of `tensor`, and none of its memory. Call it
-    /// [unseen](Bindings::unseen).
-    pub fn version_probe<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = tensor.py();
-        let probe = call_on(tensor, intern!(py, "detach"))?;
-        probe.setattr(intern!(py, "data"), self.empty(py))?;
-        hide_from_collector(&probe);
-        Ok(probe)
     }
 
     /// An uninitialised storage on this kind's device.
@@ -374,13 +390,10 @@ impl Layout {
         Ok(tensor)
     }
 
-    /// A new tensor on `storage`. Call it [unseen](Bindings::unseen).
+    /// A new tensor on `storage`, which no mode sees being made.
     pub fn rebuild<'py>(&self, storage: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = storage.py();
-        let tensor = self.kind.empty(py).getattr(intern!(py, "data"))?;
-        let TensorShape { sizes, strides, .. } = &self.shape;
-        let geometry = (storage, self.offset, PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
-        tensor.call_method1(intern!(py, "set_"), geometry)?;
+        let (py, Kind { mold, empty, .. }) = (storage.py(), &*self.kind);
+        let tensor = tensor_on(storage, (empty.bind(py), mold.as_ref()), &self.shape, self.offset)?;
         if self.kind.is_conj {
             bindings(py)?.set_conj.call1(py, (&tensor, true))?;
         }

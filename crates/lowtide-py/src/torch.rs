@@ -1,5 +1,6 @@
 //! The PyTorch functions that this crate calls, and a way to call them without side effects.
 
+use lowtide_hooks::{ThreadState, thread_state};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -8,7 +9,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
 use crate::custom::Interpreter;
-use crate::guard::{ReusedGuard, within};
+use crate::guard::{KeyGuard, ReusedGuard, within};
+use crate::internals::Internals;
 use crate::interrupts::uninterrupted;
 
 /// Mirrors `lowtide._torch.bindings.Bindings`, which describes each field.
@@ -16,17 +18,19 @@ use crate::interrupts::uninterrupted;
 pub struct Bindings {
     pub tensor_type: Py<PyType>,
     pub parameter_type: Py<PyType>,
+    pub storage_type: Py<PyType>,
     pub generator_type: Py<PyType>,
     pub option_types: Vec<Py<PyType>>,
     pub header_offset: Option<usize>,
+    pub internals: Option<Internals>,
     pub empty: Py<PyAny>,
     pub byte: Py<PyAny>,
     pub reinterpret: Py<PyAny>,
     pub set_conj: Py<PyAny>,
     pub set_neg: Py<PyAny>,
     pub storage_address: Py<PyAny>,
-    below_autograd: ReusedGuard,
-    below_views: ReusedGuard,
+    below_autograd: KeyGuard,
+    below_views: KeyGuard,
     no_torch_function: ReusedGuard,
     pub has_function_mode: Py<PyAny>,
     pub dispatch_mode_count: Py<PyAny>,
@@ -124,7 +128,10 @@ impl Bindings {
         py: Python<'_>,
         work: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        self.no_torch_function.around(py, work)
+        match thread_state() {
+            Some(state) => state.without_overrides(work),
+            None => self.no_torch_function.around(py, work),
+        }
     }
 
     /// A cheaper [`Bindings::unseen`], for work on ordinary tensors that only modes could notice.
@@ -133,7 +140,7 @@ impl Bindings {
         py: Python<'_>,
         work: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        if self.has_function_mode.call0(py)?.is_truthy(py)? {
+        if self.has_function_mode(py)? {
             self.unseen(py, work)
         } else {
             self.below_autograd.around(py, work)
@@ -187,8 +194,7 @@ impl Bindings {
 
     /// Whether one of PyTorch's own modes is on beside the recorder, as under `make_fx`.
     pub fn is_being_traced(&self, py: Python<'_>) -> PyResult<bool> {
-        let mode_count: usize = self.dispatch_mode_count.call0(py)?.extract(py)?;
-        Ok(mode_count > 1 && self.is_tracing.call0(py)?.is_truthy(py)?)
+        Ok(self.dispatch_mode_count(py)? > 1 && self.is_tracing.call0(py)?.is_truthy(py)?)
     }
 
     pub fn has_subclass_handler(&self, types: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -203,12 +209,39 @@ impl Bindings {
     /// Whether gradients are on, or may be off only because a custom Function's forward is running.
     pub fn may_build_graph(&self, py: Python<'_>) -> PyResult<bool> {
         let asks = |question: &Py<PyAny>| question.call0(py)?.is_truthy(py);
-        Ok(asks(&self.is_grad_enabled)?
+        Ok(self.is_grad_enabled(py)?
             || !(asks(&self.is_outside_function)? || asks(&self.is_inference_mode)?))
     }
 
     /// The sequence number of the newest autograd node of this thread.
     pub fn newest_node(&self, py: Python<'_>) -> PyResult<u64> {
-        Ok(self.next_sequence.bind(py).call0()?.extract::<u64>()?.saturating_sub(1))
+        let next = || self.next_sequence.bind(py).call0()?.extract::<u64>();
+        thread_state().map_or_else(|| Ok(next()?.saturating_sub(1)), |it| Ok(it.newest_node()))
     }
+
+    pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        read(py, ThreadState::is_grad_enabled, &self.is_grad_enabled)
+    }
+
+    /// Autograd's id of the running backward, or -1.
+    pub fn graph_task(&self, py: Python<'_>) -> PyResult<i64> {
+        read(py, ThreadState::graph_task, &self.graph_task)
+    }
+
+    pub fn dispatch_mode_count(&self, py: Python<'_>) -> PyResult<usize> {
+        read(py, ThreadState::mode_count, &self.dispatch_mode_count)
+    }
+
+    pub fn has_function_mode(&self, py: Python<'_>) -> PyResult<bool> {
+        read(py, ThreadState::has_function_mode, &self.has_function_mode)
+    }
+}
+
+/// Reads a thread's state `directly`, or where that cannot be done, through Python's `getter`.
+fn read<'py, T: FromPyObjectOwned<'py, Error = PyErr>>(
+    py: Python<'py>,
+    directly: fn(&ThreadState) -> T,
+    getter: &Py<PyAny>,
+) -> PyResult<T> {
+    thread_state().map_or_else(|| getter.bind(py).call0()?.extract(), |state| Ok(directly(state)))
 }

@@ -1,4 +1,4 @@
-"""Finds where a `TensorImpl` keeps what the recorder reads of every tensor.
+"""Finds where PyTorch keeps what the recorder reads of every tensor.
 
 Asking through Python takes a dozen calls for each tensor. The fields are those of `Header` in the
 `lowtide-py` crate. Where they are not found just so, the recorder asks after all.
@@ -37,6 +37,33 @@ def offset() -> int | None:
             single, double, meta = (_word(probe, start, 13) & 0xFFFF for probe in probes)
             return start if single == meta != double else None
     return None
+
+
+def internals() -> int | None:
+    """Where a `StorageImpl` points to its Python object, if all is as `internals.rs` has it."""
+    tensor = torch.zeros(777, dtype=torch.uint8, device="cpu")
+    storage = tensor.untyped_storage()
+    is_as_expected = (
+        # Its compiler has another table of virtual functions.
+        sys.platform != "win32"
+        and _read(id(storage) + 2 * _WORD) == _word(tensor, 0, 2) == storage._cdata
+        and _read(storage._cdata + 6 * _WORD) == 777
+        and _has_counter(tensor)
+    )
+    places = range(7 * _WORD, 12 * _WORD, _WORD) if is_as_expected else ()
+    return next((it for it in places if _read(storage._cdata + it) == id(storage)), None)
+
+
+def _has_counter(tensor: torch.Tensor) -> bool:
+    """It follows the pointer only once two tensors that share a counter have the same."""
+    with torch.inference_mode():
+        without = tensor.clone()
+    counter, twin = _word(tensor, 0, 5), tensor.add_(1).add_(1).add_(1).detach()
+    return (
+        _word(without, 0, 5) == 0 != counter == _word(twin, 0, 5)
+        and _read(counter + _WORD) == 2 | 1 << 32
+        and _read(counter + 2 * _WORD) & 0xFFFFFFFF == tensor._version == 3
+    )
 
 
 def _read(address: int) -> int:

@@ -18,6 +18,8 @@ def run(bindings: Any) -> None:
     with ThreadPoolExecutor(1) as pool:
         pool.submit(_check_all, bindings).result()
         bindings.header_offset = pool.submit(header.offset).result()
+        if bindings.header_offset is not None:
+            bindings.internals = pool.submit(header.internals).result()
 
 
 def _expect(holds: bool, what: str) -> None:

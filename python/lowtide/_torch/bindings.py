@@ -37,10 +37,12 @@ class Bindings:
     def __init__(self) -> None:
         self.tensor_type = torch.Tensor
         self.parameter_type = torch.nn.Parameter
+        self.storage_type = torch.UntypedStorage
         self.generator_type = torch.Generator
         self.option_types = [torch.dtype, torch.layout, torch.device, torch.memory_format]
-        # The self-test finds it.
+        # The self-test finds these.
         self.header_offset: int | None = None
+        self.internals: int | None = None
         self.empty = torch.empty
         self.byte = torch.uint8
         self.reinterpret = C._dynamo.guards._reinterpret_tensor

@@ -334,7 +334,7 @@ impl Auditor {
             place: Place { op: site.op.clone(), ..Place::clone(&place) },
             in_backward: is_in_backward(py)?,
             in_optimizer: use_tool(py, |it| &it.is_updating, ())?.is_truthy()?,
-            is_grad_enabled: torch.is_grad_enabled.call0(py)?.is_truthy(py)?,
+            is_grad_enabled: torch.is_grad_enabled(py)?,
         })
     }
 }
@@ -347,5 +347,5 @@ fn running_node(py: Python<'_>) -> PyResult<Option<u64>> {
 }
 
 pub fn is_in_backward(py: Python<'_>) -> PyResult<bool> {
-    Ok(bindings(py)?.graph_task.call0(py)?.extract::<i64>(py)? != -1)
+    Ok(bindings(py)?.graph_task(py)? != -1)
 }

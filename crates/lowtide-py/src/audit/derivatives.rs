@@ -91,7 +91,7 @@ fn copy(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
 /// The operands for which the running op is to have a gradient.
 fn tracked(py: Python<'_>, operands: &[PyTensor<'_>]) -> PyResult<Vec<usize>> {
     let mut tracked = Vec::new();
-    if bindings(py)?.is_grad_enabled.call0(py)?.is_truthy(py)? {
+    if bindings(py)?.is_grad_enabled(py)? {
         for (index, operand) in operands.iter().enumerate() {
             tracked.extend(operand.needs_grad()?.then_some(index));
         }

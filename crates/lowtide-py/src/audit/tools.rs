@@ -100,7 +100,7 @@ pub fn hidden<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult
 
 /// A cheaper [`hidden`], for work that reads tensors and runs no op except through [`use_tool`].
 pub fn reading<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-    let is_observed = bindings(py)?.has_function_mode.call0(py)?.is_truthy(py)?;
+    let is_observed = bindings(py)?.has_function_mode(py)?;
     if is_observed { hidden(py, work) } else { uncounted(work) }
 }
 

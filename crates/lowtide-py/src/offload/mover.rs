@@ -294,7 +294,7 @@ impl TorchMover {
             let digest =
                 device.on_stream(py, Some(StreamId(lane)), || self.checks.digest(&target))?;
             torch.helper(py, &sending.transfer.0.getattr(py, intern!(py, "extend"))?, ())?;
-            let version = crate::tensors::version_of(gradient)?;
+            let version = crate::versions::version_of(gradient)?;
             Ok::<_, PyErr>((digest, gradient.clone().unbind(), version))
         });
         match read_back.transpose() {
@@ -438,7 +438,7 @@ impl Mover<Torch> for TorchMover {
             transfer.finish(py)?;
             let storage = storage.bind(py);
             if let Some((_, gradient, version)) = &arrival
-                && crate::tensors::version_of(gradient.bind(py))? != *version
+                && crate::versions::version_of(gradient.bind(py))? != *version
             {
                 // It has been added to meanwhile, so it stays.
                 return Ok(());

@@ -46,8 +46,9 @@ pub fn address_of(storage: &Bound<'_, PyAny>) -> PyResult<usize> {
 
 /// The address and the block of a storage that is in a tier.
 pub fn block_of(storage: &Bound<'_, PyAny>) -> Option<(usize, Block)> {
+    let has_blocks = lowtide_hooks::in_tiers().total() > Bytes::ZERO;
     // A deferred tensor's storage refuses to give an address.
-    let address = address_of(storage).ok()?;
+    let address = has_blocks.then(|| address_of(storage))?.ok()?;
     Some((address, lowtide_hooks::block_at(address)?))
 }
 

@@ -22,9 +22,10 @@ use crate::devices::StreamId;
 use crate::errors::{internal_error, replay_error};
 use crate::shared::SharedSession;
 use crate::tensors::{
-    Kind, Layout, Parts, attribute_of, bytes_of, is_parameter, key_of, storage_of, version_of,
+    Kind, Layout, Parts, attribute_of, bytes_of, is_parameter, key_of, storage_of,
 };
 use crate::torch::bindings;
+use crate::versions::Version;
 
 /// A tensor up to this size is copied at once, so that nothing has to watch it.
 const SMALL: u64 = 64 << 10;
@@ -50,8 +51,8 @@ enum State {
     Original {
         storage: Py<PyWeakrefReference>,
         pinned: Option<(Py<PyAny>, usize)>,
-        /// A [`Kind::version_probe`], and the version then. An inference tensor has none.
-        version: Option<Arc<(Py<PyAny>, u64)>>,
+        /// An inference tensor has none.
+        version: Option<Arc<Version>>,
     },
     Copy(Py<PyAny>),
 }
@@ -112,14 +113,11 @@ impl Leaf {
         Parts { storage, layout }: &Parts<'_>,
     ) -> PyResult<Leaf> {
         let (py, torch) = (tensor.py(), bindings(tensor.py())?);
-        let version = torch.unseen(py, || match version_of(tensor) {
-            Ok(now) => Ok(Some(Arc::new((layout.kind.version_probe(tensor)?.unbind(), now)))),
-            Err(_) => Ok(None),
-        })?;
+        let version = Version::of(tensor, &layout.kind)?.map(Arc::new);
         let weight = weight_of(tensor)?;
         let needs_grad = |it| attribute_of(it, intern!(py, "requires_grad"))?.is_truthy();
-        let is_trained = weight.as_ref().map_or(Ok(false), needs_grad)?
-            && torch.is_grad_enabled.call0(py)?.is_truthy(py)?;
+        let is_trained =
+            weight.as_ref().map_or(Ok(false), needs_grad)? && torch.is_grad_enabled(py)?;
         let weak = PyWeakrefReference::new(storage)?.unbind();
         Ok(Leaf {
             kind: layout.kind.clone(),
@@ -154,9 +152,7 @@ impl Leaf {
         };
         let storage =
             storage.ok_or_else(|| internal_error("a deferred tensor has lost an input"))?;
-        let is_written =
-            |it: Arc<(Py<PyAny>, u64)>| Ok::<_, PyErr>(version_of(it.0.bind(py))? != it.1);
-        if bytes_of(&storage)? < self.bytes || version.map_or(Ok(false), is_written)? {
+        if bytes_of(&storage)? < self.bytes || version.map_or(Ok(false), |it| it.has_changed(py))? {
             return Err(replay_error(py, changed_since_deferred(Bytes(self.bytes))));
         }
         Ok(storage)

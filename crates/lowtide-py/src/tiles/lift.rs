@@ -88,7 +88,7 @@ impl<'a, 'py> Lift<'a, 'py> {
         let may_defer = match site {
             Some((_, is_compiled)) => is_open && !is_compiled && Recorder::hooks_are_on_top(py)?,
             // Between two tiled nodes, autograd adds up their gradients.
-            None => in_backward && torch.graph_task.call0(py)?.extract::<i64>(py)? != -1,
+            None => in_backward && torch.graph_task(py)? != -1,
         };
         let may_defer = may_defer && !asks(&torch.is_inference_mode)? && !asks(&torch.is_tracing)?;
         let (counts, is_exact) = terms.unwrap_or((Counts::default(), true));
@@ -170,7 +170,7 @@ impl<'a, 'py> Lift<'a, 'py> {
             needs_grad |= attribute_of(tensor, intern!(py, "requires_grad"))?.is_truthy()?;
             Ok(())
         })?;
-        Ok(needs_grad && self.torch.is_grad_enabled.call0(py)?.is_truthy(py)?)
+        Ok(needs_grad && self.torch.is_grad_enabled(py)?)
     }
 
     /// Tells the tape's makers of an op in forward. Returns its autograd node, if it has one.

@@ -10,8 +10,9 @@ use super::leaves::{Leaf, Pins, leaves_of};
 use super::{Node, backward, locked};
 use crate::handle::{Handle, check_version};
 use crate::shared::SharedSession;
-use crate::tensors::{Layout, version_of};
+use crate::tensors::Layout;
 use crate::torch::bindings;
+use crate::versions::Version;
 
 /// See the module's description.
 pub struct SavedRows {
@@ -20,8 +21,7 @@ pub struct SavedRows {
     layout: Layout,
     fate: Arc<Fate>,
     leaves: Vec<(Arc<Leaf>, Handle)>,
-    /// A [`crate::tensors::Kind::version_probe`], and the version then.
-    version: (Py<PyAny>, u64),
+    version: Version,
 }
 
 impl SavedRows {
@@ -40,20 +40,20 @@ impl SavedRows {
                 leaves.push((leaf, Handle::pack(shared, &whole)?));
             }
         }
-        let probe = bindings(py)?.unseen(py, || deferred.kind.version_probe(tensor))?;
+        let Some(version) = Version::of(tensor, &deferred.kind)? else { return Ok(None) };
         Ok(Some(SavedRows {
             shared: shared.clone(),
             node,
             layout: deferred.layout_of(tensor)?,
             fate: deferred.fate.clone(),
             leaves,
-            version: (probe.unbind(), version_of(tensor)?),
+            version,
         }))
     }
 
     /// It stays deferred only for a node that is known to cope with that.
     pub fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        check_version(self.version.0.bind(py), self.version.1, Some(&self.layout))?;
+        check_version(py, &self.version, &self.layout)?;
         let written = locked(&self.fate.written).as_ref().map(|it| it.bind(py).clone());
         if let Some(storage) = written {
             return bindings(py)?.bare(py, || self.layout.rebuild(&storage));
