@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use lowtide_budget::DeviceTag;
 use lowtide_hooks::Drawn;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -10,8 +11,27 @@ use crate::custom::Conduct;
 use crate::devices::{Device, Setting, StreamId};
 use crate::randomness::Randomness;
 
+/// What a setting was, and what its [direct](Setting::direct) getter said then.
+struct Value {
+    object: Py<PyAny>,
+    code: Option<u8>,
+}
+
+impl Value {
+    fn read(py: Python<'_>, setting: &Setting) -> PyResult<Value> {
+        Ok(Value { code: setting.direct.map(|it| it.read()), object: setting.get.call0(py)? })
+    }
+
+    fn is_in_force(&self, py: Python<'_>, setting: &Setting) -> PyResult<bool> {
+        match setting.direct.zip(self.code) {
+            Some((getter, code)) => Ok(getter.read() == code),
+            None => Ok(same(&setting.get.bind(py).call0()?, &self.object)),
+        }
+    }
+}
+
 /// The values of the first so many of [`Device::settings`].
-type Settings = Arc<[Py<PyAny>]>;
+type Settings = Arc<[Value]>;
 
 /// What was in force when an op first ran.
 pub struct BackendState {
@@ -27,7 +47,7 @@ pub struct BackendState {
 
 /// Settings rarely change, so ops share them. One entry for light ops and one for the rest.
 #[derive(Default)]
-pub struct LastSettings([Option<Settings>; 2]);
+pub struct LastSettings([Option<(DeviceTag, Settings)>; 2]);
 
 impl LastSettings {
     /// `is_light`: the op has no choice of algorithm or precision, so fewer settings matter.
@@ -40,24 +60,29 @@ impl LastSettings {
         device: Arc<Device>,
         py: Python<'_>,
     ) -> PyResult<Option<BackendState>> {
-        let relevant = device.settings.iter().take_while(|it| it.always_matters || !is_light);
-        let now = relevant.map(|setting| setting.get.bind(py).call0());
-        let now = now.collect::<PyResult<SmallVec<[_; 32]>>>()?;
-        let is_passing = |(setting, now): (&Setting, &Bound<'_, PyAny>)| {
-            let mut usual = setting.usual.bind(py).iter();
-            !(is_typed && setting.is_default_dtype) && usual.any(|it| !same(now, it.as_unbound()))
+        let last = &mut self.0[usize::from(is_light)];
+        let holds = |(value, setting): (&Value, _)| value.is_in_force(py, setting).unwrap_or(false);
+        let are_in_force = |(tag, values): &&(DeviceTag, Settings)| {
+            *tag == device.tag && values.iter().zip(&device.settings).all(holds)
         };
-        if lowtide_hooks::others_run_ops() && device.settings.iter().zip(&now).any(is_passing) {
+        let settings = match last.as_ref().filter(are_in_force) {
+            Some((_, settings)) => settings.clone(),
+            None => {
+                let relevant =
+                    device.settings.iter().take_while(|it| it.always_matters || !is_light);
+                let now = relevant.map(|it| Value::read(py, it)).collect::<PyResult<_>>()?;
+                last.insert((device.tag, now)).1.clone()
+            }
+        };
+        let is_passing = |(setting, now): (&Setting, &Value)| {
+            let mut usual = setting.usual.bind(py).iter();
+            !(is_typed && setting.is_default_dtype) && usual.any(|it| !same(&it, &now.object))
+        };
+        if lowtide_hooks::others_run_ops()
+            && device.settings.iter().zip(settings.iter()).any(is_passing)
+        {
             return Ok(None);
         }
-        let last = &mut self.0[usize::from(is_light)];
-        let unchanged = |old: &&Settings| {
-            now.len() == old.len() && now.iter().zip(old.iter()).all(|(new, old)| same(new, old))
-        };
-        let settings = match last.as_ref().filter(unchanged) {
-            Some(settings) => settings.clone(),
-            None => last.insert(now.into_iter().map(Bound::unbind).collect()).clone(),
-        };
         let randomness = randomness.map(Box::new);
         let stream = device.current_stream(py)?;
         Ok(Some(BackendState { settings, is_typed, randomness, stream, device, conduct: None }))
@@ -117,11 +142,10 @@ impl BackendState {
                 if self.is_typed && setting.is_default_dtype {
                     continue;
                 }
-                let now = setting.get.bind(py).call0()?;
-                if !same(&now, then) {
-                    let saved = setting.save.as_ref().map_or(Ok(now), |it| it.bind(py).call0())?;
+                if !then.is_in_force(py, setting)? {
+                    let saved = setting.save.as_ref().unwrap_or(&setting.get).bind(py).call0()?;
                     changed.push((&setting.set, saved));
-                    setting.set.call1(py, (then,))?;
+                    setting.set.call1(py, (&then.object,))?;
                 }
             }
             Ok(())

@@ -3,13 +3,14 @@
 use std::cell::Cell;
 
 use lowtide_budget::DeviceTag;
-use lowtide_hooks::Generator;
+use lowtide_hooks::{Generator, StreamGetter};
 use lowtide_ops::{Hardware, OpClass, Speeds};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::guard::within;
+use crate::hooks::Getter;
 use crate::torch::bindings;
 
 /// One of a device's streams.
@@ -28,6 +29,7 @@ pub fn take_stream_switch() -> bool {
 pub struct Setting {
     pub get: Py<PyAny>,
     pub set: Py<PyAny>,
+    pub direct: Option<Getter>,
     pub always_matters: bool,
     pub save: Option<Py<PyAny>>,
     pub is_default_dtype: bool,
@@ -50,6 +52,7 @@ pub struct Device {
     pub object: Py<PyAny>,
     pub torch_device: Py<PyAny>,
     current_stream: Option<Py<PyAny>>,
+    stream_getter: Option<StreamGetter>,
     is_capturing: Option<Py<PyAny>>,
 }
 
@@ -78,7 +81,9 @@ impl Device {
         let torch_device = object.getattr("torch_device")?;
         let kind: String = torch_device.getattr("type")?.extract()?;
         let generator = if kind == "cuda" { Generator::Cuda } else { Generator::Cpu };
-        Ok(Device {
+        let (py, stream_index) =
+            (object.py(), object.getattr("stream_index")?.extract::<Option<i8>>()?);
+        let device = Device {
             tag: DeviceTag(object.getattr("tag")?.extract()?),
             is_cpu: kind == "cpu",
             is_cuda: kind == "cuda",
@@ -91,14 +96,24 @@ impl Device {
             settings: object.getattr("settings")?.extract()?,
             generator_hook: object.getattr("has_generator_hook")?.is_truthy()?.then_some(generator),
             current_stream: object.getattr("current_stream")?.extract()?,
+            stream_getter: None,
             is_capturing: object.getattr("is_capturing")?.extract()?,
             torch_device: torch_device.unbind(),
             object: object.unbind(),
+        };
+        let stream = device.current_stream(py)?;
+        let agrees = |it: &StreamGetter| Some(StreamId(it.read())) == stream;
+        Ok(Device {
+            stream_getter: stream_index.and_then(StreamGetter::of).filter(agrees),
+            ..device
         })
     }
 
     /// `None` on a device without streams.
     pub fn current_stream(&self, py: Python<'_>) -> PyResult<Option<StreamId>> {
+        if let Some(getter) = &self.stream_getter {
+            return Ok(Some(StreamId(getter.read())));
+        }
         let Some(get) = &self.current_stream else { return Ok(None) };
         let stream = get.bind(py).call0()?;
         let id = match stream.cast::<PyTuple>() {

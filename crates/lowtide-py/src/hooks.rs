@@ -31,6 +31,26 @@ pub fn hook_generator(is_cuda: bool) -> bool {
     if is_cuda { Generator::Cuda } else { Generator::Cpu }.hook().is_ok()
 }
 
+/// Reads one of PyTorch's settings without Python.
+#[pyclass(frozen, from_py_object, module = "lowtide._native")]
+#[derive(Clone, Copy)]
+pub struct Getter(lowtide_hooks::Getter);
+
+#[pymethods]
+impl Getter {
+    /// See [`lowtide_hooks::Getter::of`].
+    #[staticmethod]
+    #[pyo3(signature = (name, *qualifiers))]
+    fn of(name: &str, qualifiers: Vec<String>) -> Option<Getter> {
+        let qualifiers = Vec::from_iter(qualifiers.iter().map(String::as_str));
+        lowtide_hooks::Getter::of(name, &qualifiers).map(Getter)
+    }
+
+    pub fn read(&self) -> u8 {
+        self.0.read()
+    }
+}
+
 /// Starts noting which threads run ops, where that is possible.
 #[pyfunction]
 pub fn hook_threads() -> bool {

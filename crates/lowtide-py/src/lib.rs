@@ -80,8 +80,9 @@ mod _native {
     use crate::handle::Handle;
     #[pymodule_export]
     use crate::hooks::{
-        PoolHandle, adopt, as_dispatched, available_memory, cached_bytes, disown, hide_modes,
-        hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison, set_uncounted,
+        Getter, PoolHandle, adopt, as_dispatched, available_memory, cached_bytes, disown,
+        hide_modes, hook_cpu, hook_cuda, hook_generator, hook_pool, hook_threads, set_poison,
+        set_uncounted,
     };
     #[pymodule_export]
     use crate::interrupts::Uninterrupted;

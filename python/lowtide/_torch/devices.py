@@ -34,6 +34,8 @@ class Device:
     is_rocm = False
     # Returns the current stream, or a tuple that begins with its id.
     current_stream: Callable[[], object] | None = None
+    # Its index, if it is a CUDA device whose current stream may be read without Python.
+    stream_index: int | None = None
     is_capturing: Callable[[], bool] | None = None
     generator: torch.Generator
 
@@ -184,6 +186,7 @@ class Cuda(Accelerator):
         self.index = torch_device.index
         self.generator = torch.cuda.default_generators[self.index]
         self.current_stream = functools.partial(C._cuda_getCurrentStream, self.index)
+        self.stream_index = self.index if may_hook() else None
         self.is_capturing = C._cuda_isCurrentStreamCapturing
         gpu = torch.cuda.get_device_properties(self.index)
         self.size = gpu.total_memory

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from lowtide import _native
-from lowtide._compat import C, interrupts
+from lowtide._compat import C, interrupts, may_hook
 
 
 @dataclasses.dataclass
 class Setting:
     get: Callable[[], Any]
     set: Callable[[Any], object]
+    # A much quicker way to tell whether it has changed.
+    direct: _native.Getter | None = None
     # It matters to every op. Those that do come first in a list.
     always_matters: bool = False
     # Gives what `set` needs to put the setting back, if `get` does not.
@@ -51,10 +53,16 @@ def _set_deterministic(on: bool) -> None:
     C._set_deterministic_algorithms(on, warn_only=C._get_deterministic_algorithms_warn_only())
 
 
+def _direct(name: str, *qualifiers: str) -> _native.Getter | None:
+    return _native.Getter.of(name, *qualifiers) if may_hook() else None
+
+
 def _switches(names: tuple[str, ...]) -> list[Setting]:
     """Releases differ in which of them they have."""
     present = [name for name in names if hasattr(C, f"_get_{name}")]
-    return [Setting(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}")) for it in present]
+    return [
+        Setting(getattr(C, f"_get_{it}"), getattr(C, f"_set_{it}"), _direct(it)) for it in present
+    ]
 
 
 def _precisions(backend: str, *ops: str) -> list[Setting]:
@@ -64,6 +72,7 @@ def _precisions(backend: str, *ops: str) -> list[Setting]:
         Setting(
             functools.partial(C._get_fp32_precision_getter, *place),
             functools.partial(C._set_fp32_precision_setter, *place),
+            _direct("fp32_precision", *place),
             save=functools.partial(_own_precision, *place),
         )
         for place in places
@@ -92,28 +101,37 @@ def _set_pair(set_both: Callable[..., object], pair: tuple[bool, bool]) -> None:
 
 def _autocast(kind: str) -> list[Setting]:
     """Autocast reaches the ops inside an op that has no autocast kernel of its own."""
-    pairs = (
-        (torch.is_autocast_enabled, torch.set_autocast_enabled),
-        (torch.get_autocast_dtype, torch.set_autocast_dtype),
+    rows = (
+        (torch.is_autocast_enabled, torch.set_autocast_enabled, "autocast_enabled"),
+        (torch.get_autocast_dtype, torch.set_autocast_dtype, "autocast_dtype"),
     )
     return [
-        Setting(functools.partial(get, kind), functools.partial(set_, kind), is_shared=False)
-        for get, set_ in pairs
+        Setting(
+            functools.partial(get, kind),
+            functools.partial(set_, kind),
+            _direct(name, kind),
+            is_shared=False,
+        )
+        for get, set_, name in rows
     ]
 
 
 def of_any_device(kind: str) -> list[Setting]:
+    grad, dtype = _direct("grad_enabled"), _direct("default_dtype")
+    deterministic = _direct("deterministic_algorithms")
     return [
-        Setting(torch.is_grad_enabled, C._set_grad_enabled, True, is_shared=False),
-        Setting(torch.get_default_dtype, C._set_default_dtype, True, is_default_dtype=True),
-        Setting(torch.get_num_threads, torch.set_num_threads, True, is_shared=False),
-        Setting(C._get_deterministic_algorithms, _set_deterministic),
+        Setting(torch.is_grad_enabled, C._set_grad_enabled, grad, True, is_shared=False),
+        Setting(torch.get_default_dtype, C._set_default_dtype, dtype, True, is_default_dtype=True),
+        Setting(torch.get_num_threads, torch.set_num_threads, None, True, is_shared=False),
+        Setting(C._get_deterministic_algorithms, _set_deterministic, deterministic),
         *_autocast(kind),
     ]
 
 
 def of_cpu() -> list[Setting]:
-    flushing = Setting(_native.flushes_denormals, torch.set_flush_denormal, True, is_shared=False)
+    flushing = Setting(
+        _native.flushes_denormals, torch.set_flush_denormal, None, True, is_shared=False
+    )
     return [flushing, *of_any_device("cpu"), *_switches(_CPU_SWITCHES), *_precisions("mkldnn")]
 
 
