@@ -18,7 +18,7 @@ CORE = [
 # These need the mock GPU with values, and join the core suite there.
 MOCK_ONLY = [
     f"mockgpu/{name}.py"
-    for name in ("computing", "faults", "passing", "refusals", "stream_order", "transfers")
+    for name in ("computing", "faults", "lean", "passing", "refusals", "stream_order", "transfers")
 ]
 
 

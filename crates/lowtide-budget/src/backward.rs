@@ -192,7 +192,7 @@ fn serve<B: Backend>(
     let parts = session
         .tracer_mut()
         .into_iter()
-        .flat_map(|it| needs.iter().map(|&id| it.structure_of(id).0));
+        .flat_map(|it| needs.iter().map(|&id| it.structure_of(Some(id)).0));
     let structure = Digest(parts.fold(ids.len() as u64, u64::wrapping_add));
     let position = handles.iter().map(|handle| handle.position).max().unwrap_or_default();
     offloading::note_node(session, position);
@@ -208,7 +208,7 @@ fn serve<B: Backend>(
     let may_follow = session.backward().is_none_or(|backward| backward.request.retains_graph);
     for &value in &needs {
         let checksums = session.checksum_cost(value);
-        let is_root = session.tape.store().is_root(value);
+        let is_root = !session.tape.graph()[value].is_plannable();
         if let Some(tracer) =
             session.tracer_mut().filter(|it| !is_root || it.has_planned_move(value))
         {

@@ -6,6 +6,7 @@ use lowtide_units::{Bytes, Nanos};
 use rustc_hash::FxHashSet;
 
 use crate::autotuning::Autotuning;
+use crate::lean::Reliance;
 use crate::meter::{Measurements, Underestimates};
 use crate::moment::Moment;
 use crate::passthrough::Slack;
@@ -43,6 +44,7 @@ pub(crate) struct Learned {
     pub plans: Plans,
     pub pinning: Pinning,
     pub slack: Slack,
+    pub reliance: Reliance,
     pub autotuning: Autotuning,
     pub tiling: Lessons,
     pub offloading: crate::offloading::Lessons,

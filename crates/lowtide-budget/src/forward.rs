@@ -14,7 +14,6 @@ use crate::host::HostWork;
 use crate::intent::Intent;
 use crate::offloading;
 use crate::session::{Facts, Session};
-use crate::trace::Signature;
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
 const SMALL_ROOT: Bytes = Bytes(64 << 10);
@@ -141,7 +140,7 @@ impl PendingOp {
 
     /// Whether [`Ran::call`] is of any use.
     pub fn wants_call(&self) -> bool {
-        self.inputs.is_some()
+        self.inputs.is_some() && !self.intent.is_spared
     }
 
     fn reserve<B: Backend>(
@@ -151,10 +150,14 @@ impl PendingOp {
         estimate: impl FnOnce(Bytes) -> Result<Bytes, B::Error>,
     ) -> Done<(), B> {
         let Intent { work, signature, search, .. } = self.intent;
-        let mut structure =
-            Digest::of((signature.structure, self.wants_call(), session.regions.depth()));
         if let Some(inputs) = self.inputs.as_mut().filter(|_| !self.intent.is_uninitialized) {
             for operand in operands {
+                if self.intent.is_spared {
+                    let known = session.tape.store().value_at(operand.key);
+                    known.into_iter().for_each(|value| session.tape.locks().lock(value));
+                    inputs.extend(known.map(|value| Input { value, overwritten: false }));
+                    continue;
+                }
                 let value = admit(session, operand, session.tape.makers().current())?;
                 session.tape.locks().lock(value);
                 // A kernel may write to a statistic only now and then, so its replay gets a copy.
@@ -166,8 +169,6 @@ impl PendingOp {
                     overwritten: operand.access != Access::Read || may_write,
                 });
                 session.regions.claim(session.tape.graph(), value, true);
-                structure =
-                    Digest::of((structure, session.tracer_mut().map(|it| it.structure_of(value))));
             }
         }
         let node = (session.is_recording() && !session.in_backward()).then_some(self.intent.node);
@@ -175,7 +176,17 @@ impl PendingOp {
             tracer.traits().opening.get_or_insert(signature);
             tracer.note_node(node);
         }
-        session.begin_event(Some(Signature { structure, ..signature }), false)?;
+        let event = match self.inputs.as_ref().filter(|_| !self.intent.is_spared) {
+            Some(inputs) => {
+                self.intent.event(session, Some(inputs.iter().map(|it| Some(it.value))))
+            }
+            None => {
+                let known = operands.iter().map(|it| session.tape.store().value_at(it.key));
+                self.intent.event(session, self.inputs.as_ref().map(|_| known))
+            }
+        };
+        session.begin_event(Some(event), false)?;
+        session.tracer_mut().into_iter().for_each(|it| it.note_caller(self.intent.caller));
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
         let known = step.known_growth(graph, work).filter(|_| !self.intent.is_data_dependent);
@@ -209,7 +220,8 @@ impl PendingOp {
             op.cost = step.learn_cost(intent.work, ran.cost);
             if is_recording {
                 step.note_result(fresh_bytes, intent.is_compiled);
-                step.learned_mut().is_thread_bound |= intent.is_thread_bound && self.wants_call();
+                step.learned_mut().is_thread_bound |=
+                    intent.is_thread_bound && self.inputs.is_some();
                 if let Some(it) = step.quantizer.as_mut() {
                     it.note_op(intent.node, intent.tolerates_quantizing)
                 }
@@ -249,6 +261,10 @@ impl PendingOp {
             op.outputs.push(id.filter(|_| fresh.repeatable));
         }
         let recorded = match (ran.call, &self.inputs) {
+            (_, Some(inputs)) if intent.is_spared => {
+                leave_unrecorded(session, &NewOp { inputs: inputs.clone(), ..op });
+                Ok(())
+            }
             (Some(call), Some(inputs)) => {
                 self.record(session, NewOp { inputs: inputs.clone(), ..op }, call)
             }
@@ -280,7 +296,7 @@ impl PendingOp {
         let results: SmallVec<[ValueId; 2]> = op.outputs.iter().flatten().copied().collect();
         let is_burden = |&id: &ValueId| {
             store.origin(id) == Origin::Made
-                && store.is_root(id)
+                && !store.is_plannable(id)
                 && !store.is_saved(id)
                 && !store.is_read(id)
         };
@@ -303,11 +319,8 @@ impl PendingOp {
         }
         let Intent { site, is_lookup, .. } = intent;
         let recipe = Recipe { call, site, is_lookup, is_autotuned: intent.search == Search::Yes };
-        let op = session.tape.add_op(op, recipe, intent.is_uninitialized);
-        let overhead = session.host_cost(HostWork::REPLAY);
-        if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
-            tracer.add_op(session.tape.store(), op, overhead);
-        }
+        trace(session, &op);
+        session.tape.add_op(op, recipe, intent.is_uninitialized);
         for &id in &results {
             session.facts[id].trail = trail;
             session.regions.add(id);
@@ -324,6 +337,21 @@ impl PendingOp {
             || self.inputs.iter().flatten().map(|it| it.value).chain(self.written.iter().copied());
         locked().for_each(|id| session.tape.locks().unlock(id));
         locked().for_each(|id| session.tape.reclaim(id));
+    }
+}
+
+fn trace<B: Backend>(session: &mut Session<B>, op: &NewOp) {
+    let overhead = session.host_cost(HostWork::REPLAY);
+    if let Some(tracer) = session.step.as_mut().and_then(|step| step.tracer_mut()) {
+        tracer.add_op(session.tape.graph(), op, overhead);
+    }
+}
+
+/// Only the trace hears of an op that a lean iteration does not record.
+fn leave_unrecorded<B: Backend>(session: &mut Session<B>, op: &NewOp) {
+    if op.outputs.iter().any(Option::is_some) {
+        trace(session, op);
+        op.outputs.iter().flatten().for_each(|&id| session.tape.leave_unrecorded(id));
     }
 }
 
@@ -413,7 +441,7 @@ pub fn pack<B: Backend>(
         session.apply_barrier(*id);
         *id = offer_bits(session, *id);
         let store = session.tape.store();
-        if !store.is_saved(*id) && !store.is_root(*id) && !session.facts(*id).is_workspace {
+        if !store.is_saved(*id) && store.is_plannable(*id) && !session.facts(*id).is_workspace {
             session.preferences.note_saved(store.graph()[*id].bytes());
         }
         session.regions.claim(store.graph(), *id, false);
@@ -434,7 +462,8 @@ fn offer_bits<B: Backend>(session: &mut Session<B>, mask: ValueId) -> ValueId {
     let is_eligible = session.facts(mask).is_two_valued
         && value.bytes() >= SMALLEST_MASK
         && value.residence() == Residence::Shared
-        && !(store.is_root(mask) || store.is_saved(mask) || value.is_locked())
+        && value.is_plannable()
+        && !(store.is_saved(mask) || value.is_locked())
         && session.regions.depth() == 0
         && session.in_step()
         && !session.in_backward();
@@ -443,7 +472,8 @@ fn offer_bits<B: Backend>(session: &mut Session<B>, mask: ValueId) -> ValueId {
     };
     // With that form, each replay of it would have to be packed and unpacked again.
     let cursor = session.step.as_ref().and_then(|step| step.cursor());
-    if cursor.is_some_and(|cursor| cursor.does_without(mask, Form::Bits)) {
+    let is_root = session.tape.store().is_root(mask);
+    if is_root || cursor.is_some_and(|cursor| cursor.does_without(mask, Form::Bits)) {
         session.facts[mask].forgoes_bits = true;
         return mask;
     }

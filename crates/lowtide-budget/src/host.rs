@@ -78,3 +78,8 @@ impl HostWork {
 pub(crate) fn plain_nanos(ops: u64) -> Nanos {
     PLAIN_OP_COST * ops
 }
+
+/// The same for a step that is recorded, with so many fixed `events`, and replays nothing.
+pub(crate) fn recorded_nanos(ops: u64, events: u64) -> Nanos {
+    plain_nanos(ops) + EVENT_COST * events
+}

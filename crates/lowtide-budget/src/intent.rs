@@ -1,6 +1,7 @@
 //! Decides what to do with each op that the dispatch mode sees.
 
 use lowtide_ops::{Kernels, OpClass, Replay, Rule, Values, calls};
+use lowtide_plan::ValueId;
 use lowtide_tape::{Backend, Site};
 use lowtide_text::{Counting, Note};
 use lowtide_units::Digest;
@@ -8,6 +9,7 @@ use lowtide_units::Digest;
 use crate::autotuning::Search;
 use crate::custom::{CustomCall, Function};
 use crate::error::Done;
+use crate::forward::Operand;
 use crate::offloading;
 use crate::session::Session;
 use crate::trace::Signature;
@@ -45,8 +47,13 @@ pub trait Call<B: Backend> {
     /// See [`Question`].
     fn ask(&self, question: Question) -> Result<bool, B::Error>;
 
-    /// Where it is called, and whether compiled code calls it.
-    fn site(&self, backend: &mut B) -> Result<(Site, bool), B::Error>;
+    /// Where it is called. Finding that out is slow, so if the `expected` place has the right
+    /// fingerprint, it may be taken on trust.
+    fn caller(
+        &self,
+        session: &mut Session<B>,
+        expected: Option<Caller>,
+    ) -> Result<Caller, B::Error>;
 
     /// The sequence number of the newest autograd node.
     fn newest_node(&self) -> Result<u64, B::Error>;
@@ -57,6 +64,17 @@ pub trait Call<B: Backend> {
     /// The kernels that will run it, and whether its tensors are all on their device. `None` if that
     /// is a device that lowtide does not know.
     fn kernels(&mut self, backend: &mut B) -> Result<Option<(Kernels, bool)>, B::Error>;
+}
+
+/// See [`Call::caller`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caller {
+    /// The op, the user's line and the module.
+    pub site: Site,
+    /// It is compiled code.
+    pub is_compiled: bool,
+    /// Of what is quick to tell about the call.
+    pub fingerprint: Digest,
 }
 
 /// See [`Call::facts`].
@@ -92,8 +110,13 @@ pub struct Intent {
     pub(crate) work: Digest,
     pub(crate) signature: Signature,
     pub(crate) site: Site,
+    pub(crate) caller: Option<Caller>,
+    /// It is an op of PyTorch's own, outside any custom call.
+    pub(crate) is_ordinary: bool,
     /// Running it again gives the same bytes.
     pub(crate) is_replayable: bool,
+    /// A plan does without its record.
+    pub(crate) is_spared: bool,
     /// It allocates without writing, and takes at most a shape from its arguments.
     pub(crate) is_uninitialized: bool,
     pub(crate) values: Values,
@@ -133,9 +156,40 @@ impl Intent {
         self.node
     }
 
-    /// Whether running it again would give the same bytes.
-    pub fn is_replayable(&self) -> bool {
-        self.is_replayable
+    /// Whether it may be recorded.
+    pub fn wants_call(&self) -> bool {
+        self.is_replayable && !self.is_spared
+    }
+
+    /// The same, but with no record if the op is the expected one of a lean iteration.
+    pub fn unless_spared<B: Backend>(
+        self,
+        session: &Session<B>,
+        operands: &[Operand<B>],
+    ) -> Intent {
+        let Some(tracer) = session.step.as_ref().and_then(|step| step.tracer()) else {
+            return self;
+        };
+        let inputs = operands.iter().map(|it| session.tape.store().value_at(it.key));
+        let is_spared = self.is_replayable
+            && self.is_ordinary
+            && !session.in_region()
+            && tracer.spares_record(|| self.event(session, Some(inputs)));
+        Intent { is_spared, ..self }
+    }
+
+    /// The signature of its event, given its `inputs` if it is or could have been recorded.
+    pub(crate) fn event<B: Backend>(
+        &self,
+        session: &Session<B>,
+        inputs: Option<impl Iterator<Item = Option<ValueId>>>,
+    ) -> Signature {
+        let tracer = session.step.as_ref().and_then(|step| step.tracer());
+        let head =
+            Digest::of((self.signature.structure, inputs.is_some(), session.regions.depth()));
+        let inputs = inputs.filter(|_| !self.is_uninitialized).into_iter().flatten();
+        let add = |digest, id| Digest::of((digest, tracer.map(|it| it.structure_of(id))));
+        Signature { structure: inputs.fold(head, add), ..self.signature }
     }
 }
 
@@ -240,9 +294,11 @@ pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> 
     if !session.is_recording() {
         return Ok(intent);
     }
-    let (site, in_compiled) = call.site(session.backend())?;
+    let expected = session.tracer_mut().and_then(|tracer| tracer.expected_caller());
+    let caller @ Caller { site, is_compiled: in_compiled, .. } = call.caller(session, expected)?;
     let in_function = call.ask(Question::InCustomFunction)?;
-    (intent.site, intent.node) = (site, call.newest_node()?);
+    (intent.site, intent.caller, intent.node) = (site, Some(caller), call.newest_node()?);
+    intent.is_ordinary = facts.is_aten && !in_function;
     intent.is_no_grad = !call.ask(Question::GradIsEnabled)?;
     intent.is_constant = !facts.needs_grad && !in_function;
     intent.casts_weight =

@@ -37,6 +37,8 @@ pub(crate) struct Recorded {
     pub is_reckoned: bool,
     /// What it saves could leave the device.
     pub may_offload: bool,
+    /// It could, and nothing else is leaving, so a plan may have it record less.
+    pub may_be_lean: bool,
     pub replay_cost: Nanos,
     pub most_saved: Bytes,
 }

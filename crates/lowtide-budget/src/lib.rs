@@ -21,6 +21,7 @@ mod fsdp;
 mod host;
 pub mod intent;
 mod iteration;
+mod lean;
 mod logits;
 mod meter;
 mod moment;

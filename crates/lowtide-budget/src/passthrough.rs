@@ -21,9 +21,25 @@ const LEAST_SPARE: u64 = 16;
 const TOLERANCE: u64 = 8;
 /// Backward may take this many times as much as forward has added, as for larger logits.
 const BACKWARD_FACTOR: u64 = 4;
-/// So many iterations in a row must have fitted, and this many times as many after each setback.
+/// So many iterations in a row must have gone well, and this many times as many after each setback.
 const ITERATIONS_FIRST: u64 = 3;
 const PATIENCE_FACTOR: u64 = 8;
+
+/// How much evidence it takes to record less.
+#[derive(Default)]
+pub(crate) struct Patience {
+    setbacks: u32,
+}
+
+impl Patience {
+    pub fn note_setback(&mut self) {
+        self.setbacks += 1;
+    }
+
+    pub fn is_met_by(&self, iterations: u64) -> bool {
+        iterations >= ITERATIONS_FIRST.saturating_mul(PATIENCE_FACTOR.saturating_pow(self.setbacks))
+    }
+}
 
 /// An iteration that is not being recorded.
 pub struct Passthrough {
@@ -95,7 +111,7 @@ pub(crate) struct Slack {
     fitted: u64,
     /// How many of the latest have had the very backwards of the largest.
     steady: u64,
-    setbacks: u32,
+    patience: Patience,
 }
 
 impl Slack {
@@ -116,7 +132,8 @@ impl Slack {
 
     /// An iteration's first op was no guide to its size.
     pub fn note_setback(&mut self) {
-        (self.fitted, self.setbacks) = (0, self.setbacks + 1);
+        self.fitted = 0;
+        self.patience.note_setback();
     }
 
     fn covering(&self, opening: Signature) -> Option<&Arc<Trace>> {
@@ -130,8 +147,7 @@ impl Slack {
         first_node: u64,
         start: Start,
     ) -> Option<Passthrough> {
-        let patience = PATIENCE_FACTOR.saturating_pow(self.setbacks);
-        let is_proven = self.fitted >= ITERATIONS_FIRST.saturating_mul(patience);
+        let is_proven = self.patience.is_met_by(self.fitted);
         let trace = self.covering(opening).filter(|it| is_proven && start.has_room_for(it))?;
         let ceiling = (!start.is_ample_for(trace)).then_some(start.ceiling);
         if ceiling.is_some() && self.steady < ITERATIONS_FIRST {

@@ -10,6 +10,7 @@ use lowtide_plan::{Effort, Form, PlanError, Planner, Problem, Solution};
 use lowtide_units::Bytes;
 
 use crate::host::HostWork;
+use crate::lean;
 use crate::trace::{CachedPlan, Signature, Trace};
 
 /// `"min"` may run this many extra forwards.
@@ -34,6 +35,7 @@ struct Solved {
     room: Option<Bytes>,
     /// `None` if there is no plan for this room.
     solution: Option<Arc<Solution>>,
+    needless_records: Arc<[bool]>,
     effort: Effort,
     /// It may be a plan for the problem without its moves, which is no start for polishing.
     has_compared: bool,
@@ -82,7 +84,11 @@ impl Plans {
         let (trace, size) = (known.trace.clone(), known.trace.fixed[0].signature.size);
         // A much larger iteration still bounds what each op will allocate.
         if size - opening.size > size / RUNG || known.surprises >= MOST_SURPRISES {
-            return Ok(Some(CachedPlan { trace, solution: None }));
+            return Ok(Some(CachedPlan {
+                trace,
+                solution: None,
+                needless_records: Arc::default(),
+            }));
         }
         known.demand += if size == opening.size { RUNG } else { 1 };
         let effort =
@@ -96,8 +102,10 @@ impl Plans {
             }
             known.solved = Some(solved?);
         }
-        let solution = known.solved.as_ref().and_then(|solved| solved.solution.clone());
-        Ok(Some(CachedPlan { trace, solution }))
+        let solved =
+            known.solved.as_ref().map(|it| (it.solution.clone(), it.needless_records.clone()));
+        let (solution, needless_records) = solved.unwrap_or_default();
+        Ok(Some(CachedPlan { trace, solution, needless_records }))
     }
 
     /// `followed`: the trace of a plan that served to the end and needed no correction.
@@ -228,9 +236,12 @@ impl Solved {
                 || !it.was_cut_short
                 || it.limit <= trace.peak
         };
+        let solution = solution.filter(is_of_use).map(Arc::new);
+        let needless = solution.as_ref().map(|it| lean::needless_records(trace, &it.plan));
         Ok(Solved {
             room,
-            solution: solution.filter(is_of_use).map(Arc::new),
+            solution,
+            needless_records: needless.unwrap_or_default(),
             effort,
             has_compared,
             forgoes_bits,

@@ -103,7 +103,10 @@ pub fn relieve<B: Backend>(
 ) -> Done<bool, B> {
     session.distrust_reckoning();
     session.sample()?;
-    session.step.iter_mut().for_each(|step| step.end_passthrough());
+    if let Some(step) = &mut session.step {
+        step.end_passthrough();
+        step.learned_mut().reliance.note_setback();
+    }
     let Some(before) = session.step.as_ref().map(|step| step.meter().now()) else {
         return Ok(false);
     };

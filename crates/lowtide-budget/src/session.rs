@@ -270,9 +270,10 @@ impl<B: Backend> Session<B> {
             self.end_event(false)?;
             offloading::open_windows(self)?;
             self.observe()?;
-            let may_offload = offloading::may_move(self);
+            let (may_offload, is_offloading) =
+                (offloading::may_move(self), offloading::is_offloading(self));
             if let Some(step) = self.step.as_mut() {
-                step.begin_recording(self.preferences.forces_replay(), may_offload)
+                step.begin_recording(self.preferences.forces_replay(), may_offload, is_offloading)
             }
         }
         Ok(())
@@ -466,12 +467,12 @@ impl<B: Backend> Session<B> {
     fn trace_changes(&mut self) {
         for mut change in self.tape.take_changes() {
             if let Change::Released(id) = change
-                && self.tape.store().may_be_remade(id)
+                && self.tape.store().is_plannable(id)
             {
                 if let Some(step) = self.step.as_mut() {
                     step.note_release(self.tape.graph()[id].bytes())
                 }
-                if self.policy().must_free(id) {
+                if !self.tape.store().is_root(id) && self.policy().must_free(id) {
                     change = Change::Lost(id);
                 }
             }
@@ -544,6 +545,7 @@ impl<B: Backend> Machine for Session<B> {
 
     fn excess(&mut self, need: Bytes) -> Done<Bytes, B> {
         self.observe()?;
+        offloading::send_unrecorded_if_short(self, need)?;
         let relief = self.step.as_ref().and_then(|step| self.refusals.excess(step.meter().now()));
         Ok(relief.unwrap_or_else(|| self.policy().excess(need)))
     }

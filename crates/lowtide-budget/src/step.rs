@@ -418,7 +418,16 @@ impl<B: Backend> Step<B> {
                 it.solution.take_if(|_| !it.trace.starts_like(trace.start));
             }
             let has_leeway = self.budget.judge.has_leeway();
-            recorded.tracer.follow(if has_leeway { cached.map(unless_thrashing) } else { cached });
+            let mut cached = if has_leeway { cached.map(unless_thrashing) } else { cached };
+            let may_be_lean = recorded.may_be_lean && room.is_some() && self.quantizer.is_none();
+            if let Some(it) = &mut cached
+                && !(may_be_lean
+                    && it.solution.is_some()
+                    && self.budget.learned.reliance.allows_lean(&it.trace))
+            {
+                it.needless_records = Arc::default();
+            }
+            recorded.tracer.follow(cached);
         }
         recorded.tracer.begin_event(signature, may_replay, idle);
         recorded.tracer.note_inexact_saving(self.tiling.counts.inexact_saving.get());
@@ -487,13 +496,21 @@ impl<B: Backend> Step<B> {
         }
     }
 
-    pub fn begin_recording(&mut self, is_forced: bool, may_offload: bool) {
+    pub fn begin_recording(&mut self, is_forced: bool, may_offload: bool, is_offloading: bool) {
         let is_late = matches!(self.iteration, Iteration::Outgrown);
         let mut tracer = Tracer::new(self.meter.now(), self.device.smallest_freed);
         tracer.traits().is_partial = is_late;
         tracer.traits().is_queued = !self.device.is_synchronous();
         self.quantizer.iter_mut().for_each(Quantizer::begin_iteration);
-        let recorded = Recorded { tracer, is_late, is_forced, may_offload, ..Recorded::default() };
+        let may_be_lean = may_offload && !is_offloading && !is_late && self.device.counts_exactly();
+        let recorded = Recorded {
+            tracer,
+            is_late,
+            is_forced,
+            may_offload,
+            may_be_lean,
+            ..Recorded::default()
+        };
         self.set_iteration(Iteration::Recorded(Box::new(recorded)));
     }
 
@@ -533,6 +550,7 @@ impl<B: Backend> Step<B> {
                     recorded.has_evicted || (is_planned && recorded.replay_cost > Nanos::ZERO);
                 if !learned.autotuning.end_iteration() && !recorded.is_forced {
                     let has_served = is_planned && !recorded.has_evicted && !judge.has_overshot();
+                    learned.reliance.note_iteration(has_served);
                     let followed = cached.as_ref().filter(|_| has_served).map(|it| &*it.trace);
                     match &cached {
                         _ if !recorded.is_reckoned => {

@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use lowtide_offload::best_moves;
 use lowtide_plan::{
-    Event, Form, Input, NewOp, OpId, Plan, Problem, Residence, Solution, Storable, ValueId,
+    Event, Form, Graph, Input, NewOp, Plan, Problem, Residence, Solution, Storable, ValueId,
     ValueMap,
 };
-use lowtide_tape::{Backend, Change, Store};
+use lowtide_tape::Change;
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::forecast::Request;
+use crate::intent::Caller;
 
 /// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
 /// unmarked step may stay open through a whole evaluation.
@@ -46,6 +47,8 @@ pub(crate) struct FixedEvent {
     pub event: usize,
     /// How far memory rose once the event's needs were resident.
     pub growth: Bytes,
+    /// Present for a forward op.
+    pub caller: Option<Caller>,
 }
 
 /// What was measured.
@@ -110,6 +113,8 @@ pub(crate) struct Traits {
 pub(crate) struct CachedPlan {
     pub trace: Arc<Trace>,
     pub solution: Option<Arc<Solution>>,
+    /// See [`crate::lean::needless_records`]. Empty unless the iteration may be lean.
+    pub needless_records: Arc<[bool]>,
 }
 
 /// Builds a [`Trace`]. It speaks of the tape's values, and keeps the trace's ids to itself.
@@ -133,6 +138,8 @@ pub(crate) struct Tracer {
     /// The newest autograd node at the first op.
     first_node: Option<u64>,
     is_in_forward: bool,
+    /// Some op has been called from another place than its twin.
+    has_other_callers: bool,
 }
 
 impl Tracer {
@@ -152,8 +159,13 @@ impl Tracer {
     }
 
     /// Stands for `id` in the structure of an event.
-    pub fn structure_of(&self, id: ValueId) -> Digest {
-        Digest::of(self.traced.get(&id))
+    pub fn structure_of(&self, id: Option<ValueId>) -> Digest {
+        Digest::of(id.and_then(|id| self.traced.get(&id)))
+    }
+
+    /// Grows with the time at which `id` was made.
+    pub fn order_of(&self, id: ValueId) -> Option<usize> {
+        self.traced.get(&id).map(|traced| traced.index())
     }
 
     pub fn end_run(&mut self) {
@@ -189,7 +201,7 @@ impl Tracer {
                 cached.trace.fixed.get(index).is_none_or(|it| !it.signature.covers(signature))
             });
             trace.digest = Digest::of((trace.digest, signature));
-            trace.fixed.push(FixedEvent { signature, event, growth: Bytes::ZERO });
+            trace.fixed.push(FixedEvent { signature, event, growth: Bytes::ZERO, caller: None });
         }
         let event = Event { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
         trace.problem.events.push(event);
@@ -267,9 +279,36 @@ impl Tracer {
         }
     }
 
-    /// `overhead`: what a replay takes besides the op's own cost.
-    pub fn add_op<B: Backend>(&mut self, store: &Store<B>, id: OpId, overhead: Nanos) {
-        let (op, graph) = (&store.graph()[id], &mut self.trace.problem.graph);
+    /// Where the next op's twin was called, unless earlier ones have been called from elsewhere.
+    pub fn expected_caller(&self) -> Option<Caller> {
+        self.next_twin().filter(|_| !self.has_other_callers)?.caller
+    }
+
+    /// The fixed event that has just begun is an op.
+    pub fn note_caller(&mut self, caller: Option<Caller>) {
+        let place = |caller: Option<Caller>| caller.map(|it| (it.site, it.is_compiled));
+        let is_other = self.matching_event().is_some_and(|it| place(it.caller) != place(caller));
+        self.has_other_callers |= is_other;
+        let is_traced = self.run <= LONGEST_RUN && !self.has_given_up;
+        if let Some(event) = self.trace.fixed.last_mut().filter(|_| is_traced) {
+            event.caller = caller;
+        }
+    }
+
+    /// Whether the plan does without the record of the next op, if that has this `signature`.
+    pub fn spares_record(&self, signature: impl FnOnce() -> Signature) -> bool {
+        let needless = self.cached().and_then(|it| it.needless_records.get(self.trace.fixed.len()));
+        needless == Some(&true)
+            && self.next_twin().is_some_and(|it| it.signature.covers(signature()))
+    }
+
+    fn next_twin(&self) -> Option<&FixedEvent> {
+        self.cached()?.trace.fixed.get(self.trace.fixed.len())
+    }
+
+    /// `op` speaks of the values of `tape`. `overhead`: what a replay takes besides its own cost.
+    pub fn add_op(&mut self, tape: &Graph, op: &NewOp, overhead: Nanos) {
+        let graph = &mut self.trace.problem.graph;
         self.trace.forward_cost += op.cost;
         if self.has_given_up {
             return;
@@ -278,12 +317,12 @@ impl Tracer {
         for input in &op.inputs {
             match self.traced.get(&input.value) {
                 Some(&value) => new.inputs.push(Input { value, ..*input }),
-                None if input.overwritten => new.growth += store.graph()[input.value].bytes(),
+                None if input.overwritten => new.growth += tape[input.value].bytes(),
                 None => {}
             }
         }
-        for result in op.results() {
-            let traced = graph.add_value(store.graph()[result].bytes(), Residence::Absent);
+        for &result in op.outputs.iter().flatten() {
+            let traced = graph.add_value(tape[result].bytes(), Residence::Absent);
             self.traced.insert(result, traced);
             self.live[traced] = result;
             new.outputs.push(Some(traced));
@@ -387,9 +426,7 @@ impl Tracer {
     /// Whether that iteration goes on with `signature`, from about `base` bytes.
     pub fn expects(&self, signature: Signature, base: Bytes, jitter: Bytes) -> bool {
         let earlier = self.cached().map(|it| &it.trace).filter(|it| !it.traits.reads_gradients);
-        let next =
-            earlier.and_then(|trace| Some((trace, trace.fixed.get(self.trace.fixed.len())?)));
-        next.is_some_and(|(trace, next)| {
+        earlier.zip(self.next_twin()).is_some_and(|(trace, next)| {
             let then = trace.problem.events[next.event].idle;
             next.signature == signature
                 && base.abs_diff(then) <= jitter + then.above(trace.start) / 100
@@ -398,7 +435,7 @@ impl Tracer {
 
     /// The place in the plan, if the iteration has so far gone as a planned one did.
     pub fn cursor(&self) -> Option<Cursor<'_>> {
-        let CachedPlan { trace, solution } = self.cached()?;
+        let CachedPlan { trace, solution, .. } = self.cached()?;
         let (plan, event) = (&solution.as_ref()?.plan, self.matching_event()?.event);
         Some(Cursor { tracer: self, problem: &trace.problem, plan, event })
     }

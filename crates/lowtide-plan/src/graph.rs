@@ -67,6 +67,7 @@ pub struct Value {
     residence: Residence,
     locks: u32,
     is_candidate: bool,
+    is_unrecorded: bool,
 }
 
 impl Value {
@@ -98,6 +99,16 @@ impl Value {
     /// Whether work in progress still has to read the value.
     pub fn is_locked(&self) -> bool {
         self.locks > 0
+    }
+
+    /// Whether it is a root only because its op was not recorded.
+    pub fn is_unrecorded(&self) -> bool {
+        self.is_unrecorded
+    }
+
+    /// Whether a plan would be free to make it again.
+    pub fn is_plannable(&self) -> bool {
+        self.producer.is_some() || self.is_unrecorded
     }
 
     /// Whether freeing the value would save memory and could be undone.
@@ -183,6 +194,7 @@ pub struct Graph {
     pub(crate) arrivals: Option<Vec<ValueId>>,
     candidate_bytes: Bytes,
     private_bytes: Bytes,
+    unrecorded_bytes: Bytes,
 }
 
 impl Graph {
@@ -194,8 +206,15 @@ impl Graph {
     /// Adds a root. [`Graph::add_op`] can give it a producer.
     pub fn add_value(&mut self, bytes: Bytes, residence: Residence) -> ValueId {
         let readers = SmallVec::new();
-        let value =
-            Value { bytes, producer: None, readers, residence, locks: 0, is_candidate: false };
+        let value = Value {
+            bytes,
+            producer: None,
+            readers,
+            residence,
+            locks: 0,
+            is_candidate: false,
+            is_unrecorded: false,
+        };
         self.values.insert(value)
     }
 
@@ -269,6 +288,7 @@ impl Graph {
 
     /// Removes a root that no op reads.
     pub fn remove_value(&mut self, value: ValueId) {
+        self.set_unrecorded(value, false);
         let removed = self.values.remove(value);
         debug_assert!(removed.is_some_and(|it| it.producer.is_none() && it.readers.is_empty()));
     }
@@ -278,9 +298,19 @@ impl Graph {
         self.change(value, |value| value.residence = residence);
     }
 
-    /// The bytes of all freeable values.
+    /// See [`Value::is_unrecorded`].
+    pub fn set_unrecorded(&mut self, value: ValueId, is_unrecorded: bool) {
+        self.change(value, |value| value.is_unrecorded = is_unrecorded);
+    }
+
+    /// The bytes of all private values that are [plannable](Value::is_plannable).
     pub fn private_bytes(&self) -> Bytes {
         self.private_bytes
+    }
+
+    /// The part of those that cannot be freed, since it is unrecorded.
+    pub fn unrecorded_bytes(&self) -> Bytes {
+        self.unrecorded_bytes
     }
 
     /// The bytes that eviction could free right now.
@@ -332,9 +362,16 @@ impl Graph {
         let value = &mut self.values[id];
         let (bytes, old_producer, was_candidate) =
             (value.bytes, value.producer, value.is_candidate);
-        self.private_bytes -= if value.is_freeable() { bytes } else { Bytes::ZERO };
+        let shares = |value: &Value| {
+            let is_private = value.residence == Residence::Private;
+            [value.is_plannable(), value.is_unrecorded]
+                .map(|it| bytes * u64::from(it && is_private))
+        };
+        let before = shares(value);
         edit(value);
-        self.private_bytes += if value.is_freeable() { bytes } else { Bytes::ZERO };
+        let after = shares(value);
+        self.private_bytes = self.private_bytes + after[0] - before[0];
+        self.unrecorded_bytes = self.unrecorded_bytes + after[1] - before[1];
         value.is_candidate = value.is_freeable()
             && value.locks == 0
             && bytes >= self.smallest_candidate.max(Bytes(1));

@@ -28,7 +28,8 @@ use crate::originals::Originals;
 use crate::sites::Sites;
 use crate::streams::Streams;
 use crate::tensors::{
-    Kind, Kinds, attribute_of, bytes_of, each_tensor, is_parameter, is_sole_reference, storage_of,
+    Kind, Kinds, attribute_of, base_of, bytes_of, each_tensor, is_parameter, is_sole_reference,
+    storage_of,
 };
 use crate::tiles::Program;
 use crate::torch::bindings;
@@ -370,9 +371,7 @@ impl Backend for Torch {
     fn borrow(&mut self, source: &Source) -> PyResult<Borrowed<Buffer>> {
         Python::attach(|py| {
             let (tensor, storage) = (source.tensor.bind(py), source.storage.bind(py));
-            let base =
-                Some(attribute_of(tensor, intern!(py, "_base"))?).filter(|base| !base.is_none());
-            let base = base.as_ref().unwrap_or(tensor);
+            let base = &base_of(tensor)?;
             let torch = bindings(py)?;
             let version = Version::of(tensor, &source.kind)?;
             let is_weight = is_parameter(torch, base)?;

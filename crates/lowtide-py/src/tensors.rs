@@ -65,6 +65,12 @@ pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>
     call_on(tensor, intern!(tensor.py(), "untyped_storage"))
 }
 
+/// The tensor that it is a view of, or else itself.
+pub fn base_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let base = attribute_of(tensor, intern!(tensor.py(), "_base"))?;
+    Ok(if base.is_none() { tensor.clone() } else { base })
+}
+
 /// Reads one of `Tensor`'s properties, without running any code of a subclass.
 pub fn attribute_of<'py>(
     tensor: &Bound<'py, PyAny>,

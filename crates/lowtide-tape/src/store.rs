@@ -208,6 +208,11 @@ impl<B: Backend> Store<B> {
         self.graph.contains(id) && !self.is_root(id)
     }
 
+    /// Whether it is still on record, and a plan would be free to make it again.
+    pub fn is_plannable(&self, id: ValueId) -> bool {
+        self.graph.contains(id) && self.graph[id].is_plannable()
+    }
+
     /// The values that storages hold now.
     pub fn linked(&self) -> impl Iterator<Item = ValueId> + '_ {
         self.links.values().copied()
@@ -389,6 +394,7 @@ impl<B: Backend> Store<B> {
         self.edit(id, |store| {
             (store.slots[id].buffer, store.slots[id].origin) =
                 (Some(Box::new(copy)), Origin::Copied);
+            store.graph.set_unrecorded(id, false);
             store.graph.set_residence(id, Residence::Private);
         });
     }
@@ -405,7 +411,12 @@ impl<B: Backend> Store<B> {
     pub(crate) fn make_root(&mut self, id: ValueId) -> ValueIds {
         self.changes.push(Change::Rooted(id, self.graph[id].residence()));
         self.slots[id].is_uninitialized = false;
+        self.set_unrecorded(id, false);
         self.edit(id, |store| store.cut(id))
+    }
+
+    pub(crate) fn set_unrecorded(&mut self, id: ValueId, is_unrecorded: bool) {
+        self.edit(id, |store| store.graph.set_unrecorded(id, is_unrecorded));
     }
 
     /// Forgets a value that no op reads. Returns the values that have lost a reader.
@@ -494,14 +505,14 @@ impl<B: Backend> Store<B> {
             *total = if adds { *total + value.bytes() } else { total.above(value.bytes()) }
         };
         let is_lent = value.residence() == Residence::Shared || slot.is_approximated;
-        if value.producer().is_some() && !is_lent && slot.is_saved {
+        if value.is_plannable() && !is_lent && slot.is_saved {
             apply(&mut self.plain_saved_bytes);
         }
         let kind = match value.residence() {
             _ if slot.origin == Origin::Borrowed || slot.is_offloaded => return,
             Residence::Absent => return,
             Residence::Shared => HolderKind::InUse,
-            Residence::Private if value.is_freeable() => HolderKind::Saved,
+            Residence::Private if value.is_plannable() => HolderKind::Saved,
             Residence::Private => HolderKind::Root,
         };
         self.holdings.total_mut(slot.maker, kind).map(apply);

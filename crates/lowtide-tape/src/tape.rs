@@ -162,6 +162,11 @@ impl<B: Backend> Tape<B> {
         id
     }
 
+    /// The op that has made the root `id` could have been recorded, but no plan will run it again.
+    pub fn leave_unrecorded(&mut self, id: ValueId) {
+        self.store.set_unrecorded(id, true);
+    }
+
     /// A custom Function has made `id`, and may yet write to it through a raw pointer.
     pub fn watch(&mut self, id: ValueId) -> Done<(), B> {
         if let Some(buffer) = self.store.buffer(id) {

@@ -5,7 +5,7 @@ use lowtide_text::{Limit, LimitKind};
 use lowtide_units::{Bytes, Nanos};
 
 use super::fetching::close_windows;
-use super::saved::send_saved;
+use super::saved::{send_saved, send_unrecorded, send_unrecorded_if_short};
 use super::{lessons_of, standing, transfer};
 use crate::budget::Budget;
 use crate::error::Done;
@@ -123,6 +123,7 @@ pub(crate) fn make_way<B: Backend>(
 /// The device has refused `request` bytes inside an op, and nothing more can be freed there. Returns
 /// whether a tier is to serve it. That is so only while lasting tensors could have made the room.
 pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
+    let unrecorded = session.tape.graph().unrecorded_bytes();
     let (has_mover, Some(step)) = (standing(session).is_some(), session.step.as_mut()) else {
         return false;
     };
@@ -134,7 +135,7 @@ pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
         (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
     let is_trial = step.learned().autotuning.is_trial();
     let lessons = &mut step.learned_mut().offloading.lasting;
-    let is_allowed = has_mover && !is_trial && lessons.owed + request <= most;
+    let is_allowed = has_mover && !is_trial && lessons.owed + request <= most + unrecorded;
     lessons.owed += if is_allowed { request } else { Bytes::ZERO };
     is_allowed
 }
@@ -150,6 +151,7 @@ pub(crate) fn offload_if_short<B: Backend>(
         return Ok(());
     }
     session.observe()?;
+    send_unrecorded_if_short(session, need)?;
     let Some(short) = shortage(session, need, sure) else { return Ok(()) };
     let (roots, mut left) = (session.tape.store().holdings().roots(), short);
     if roots > short / 8 {
@@ -206,6 +208,14 @@ pub(crate) fn move_lasting<B: Backend>(
     session: &mut Session<B>,
     bytes: Bytes,
 ) -> Done<Option<Bytes>, B> {
+    let sent = if session.refusals.is_relieving() {
+        Bytes::ZERO
+    } else {
+        send_unrecorded(session, bytes.max(Bytes(1)))?
+    };
+    if sent > Bytes::ZERO {
+        return Ok(Some(sent));
+    }
     let Some(step) = session.step.as_ref() else { return Ok(None) };
     let (judge, lasting) = (step.judge(), step.lasting(session.tape.graph()));
     let notch = judge.shown(judge.ceiling().unwrap_or(lasting)) / NOTCHES;

@@ -27,7 +27,7 @@ pub use lasting::may_spill;
 pub(crate) use lasting::{
     make_way, mend_overshoot, move_lasting, note_offloaded_step, offload_if_short, shed_burden,
 };
-pub(crate) use saved::offload_released;
+pub(crate) use saved::{offload_released, send_unrecorded_if_short};
 pub use saved::{send_gradient, sends_gradients};
 pub use update::{Update, UpdateSizes};
 
@@ -42,6 +42,8 @@ const MOST_MENDED: u32 = 3;
 pub(crate) struct Lessons {
     /// A step has not fitted without it. From then on it also keeps steps from thrashing.
     pub is_on: bool,
+    /// In this step, a lean iteration has needed the room of its unrecorded values.
+    has_sent_unrecorded: bool,
     /// As of the step's last transfer: what is away, and what the windows take of the device.
     held: Bytes,
     windows: Bytes,
@@ -53,6 +55,9 @@ pub(crate) struct Lessons {
 
 impl Lessons {
     fn begin_step(&mut self) {
+        if std::mem::take(&mut self.has_sent_unrecorded) && !self.is_on {
+            self.traffic = traffic::Traffic::default();
+        }
         (self.held, self.windows, self.traffic.timeline, self.traffic.written) = Default::default();
     }
 
@@ -145,9 +150,9 @@ pub(crate) fn is_anything_away<B: Backend>(session: &mut Session<B>) -> bool {
 }
 
 /// Whether anything is away, or may leave without a shortage.
-fn is_offloading<B: Backend>(session: &mut Session<B>) -> bool {
+pub(crate) fn is_offloading<B: Backend>(session: &mut Session<B>) -> bool {
     let Some(standing) = standing(session) else { return false };
     standing.is_elective
         || standing.held.total() > Bytes::ZERO
-        || lessons_of(session).is_some_and(|it| it.is_on)
+        || lessons_of(session).is_some_and(|it| it.is_on || it.has_sent_unrecorded)
 }

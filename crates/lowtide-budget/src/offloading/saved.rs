@@ -176,6 +176,47 @@ pub(super) fn send_saved<B: Backend>(
     Ok(sent)
 }
 
+/// Comes before room is made for `need` bytes. What a lean iteration has left unrecorded leaves
+/// first, since its plan has no room to spare and would otherwise recompute without end.
+pub(crate) fn send_unrecorded_if_short<B: Backend>(
+    session: &mut Session<B>,
+    need: Bytes,
+) -> Done<(), B> {
+    if session.tape.graph().unrecorded_bytes() == Bytes::ZERO || session.refusals.is_relieving() {
+        return Ok(());
+    }
+    session.observe()?;
+    send_unrecorded(session, session.policy().excess(need)).map(drop)
+}
+
+/// Sends so many `bytes` of those values, the oldest first. Later steps learn nothing from it but
+/// to record everything. Returns how many have left.
+pub(super) fn send_unrecorded<B: Backend>(
+    session: &mut Session<B>,
+    bytes: Bytes,
+) -> Done<Bytes, B> {
+    let graph = session.tape.graph();
+    if bytes.min(graph.unrecorded_bytes()) == Bytes::ZERO {
+        return Ok(Bytes::ZERO);
+    }
+    let mut values = Vec::from_iter(graph.values().filter(|&id| graph[id].is_unrecorded()));
+    values.sort_by_key(|&id| session.tracer_mut().and_then(|it| it.order_of(id)));
+    let Some(learned) = session.step.as_mut().map(|step| step.learned_mut()) else {
+        return Ok(Bytes::ZERO);
+    };
+    learned.reliance.note_setback();
+    learned.offloading.has_sent_unrecorded = true;
+    let mut sent = Bytes::ZERO;
+    for id in values {
+        if sent < bytes && is_sendable(session, id) && send(session, id, Occasion::Shortage)? {
+            sent += session.tape.graph()[id].bytes();
+        }
+    }
+    transfer(session, |mover, offloading| offloading.traffic.finish_sends(mover, Bytes::ZERO))?;
+    session.step.iter_mut().for_each(|step| step.note_relief(Bytes::ZERO, Bytes::ZERO));
+    Ok(sent)
+}
+
 fn is_sendable<B: Backend>(session: &Session<B>, id: ValueId) -> bool {
     let (store, graph, forms) = (session.tape.store(), session.tape.graph(), session.tape.forms());
     graph.contains(id)
@@ -228,7 +269,7 @@ fn send<B: Backend>(session: &mut Session<B>, id: ValueId, occasion: Occasion) -
     }
     session.sample()?;
     let sent = session.tape.with_mover(id, |mover, buffer| mover.send(buffer))?.flatten();
-    if let Some(away) = sent.filter(|_| !session.tape.store().is_root(id)) {
+    if let Some(away) = sent.filter(|_| session.tape.store().is_plannable(id)) {
         match (session.tracer_mut(), occasion) {
             (Some(tracer), Occasion::Plan) => tracer.note_planned_move(id, away.bytes),
             (Some(tracer), Occasion::Release) => tracer.hold(id),

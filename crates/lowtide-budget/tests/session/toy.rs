@@ -223,8 +223,15 @@ impl intent::Call<Toy> for ToyCall {
         Ok(matches!(question, Question::GradIsEnabled | Question::HooksAreOurs))
     }
 
-    fn site(&self, _: &mut Toy) -> Result<(Site, bool), Infallible> {
-        Ok((Site { line: self.line, ..Site::default() }, false))
+    fn caller(
+        &self,
+        _: &mut Session<Toy>,
+        _: Option<intent::Caller>,
+    ) -> Result<intent::Caller, Infallible> {
+        Ok(intent::Caller {
+            site: Site { line: self.line, ..Site::default() },
+            ..Default::default()
+        })
     }
 
     fn newest_node(&self) -> Result<u64, Infallible> {

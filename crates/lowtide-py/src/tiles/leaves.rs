@@ -22,7 +22,7 @@ use crate::devices::StreamId;
 use crate::errors::{internal_error, replay_error};
 use crate::shared::SharedSession;
 use crate::tensors::{
-    Kind, Layout, Parts, attribute_of, bytes_of, is_parameter, key_of, storage_of,
+    Kind, Layout, Parts, attribute_of, base_of, bytes_of, is_parameter, key_of, storage_of,
 };
 use crate::torch::bindings;
 use crate::versions::Version;
@@ -101,8 +101,7 @@ impl Stored {
 }
 
 fn weight_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let base = attribute_of(tensor, intern!(tensor.py(), "_base"))?;
-    let base = if base.is_none() { tensor.clone() } else { base };
+    let base = base_of(tensor)?;
     Ok(is_parameter(bindings(tensor.py())?, &base)?.then_some(base))
 }
 
