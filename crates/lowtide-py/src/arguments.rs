@@ -11,7 +11,8 @@ use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
-use crate::backend::{Source, Torch};
+use crate::backend::Torch;
+use crate::buffer::Source;
 use crate::operators::Operator;
 use crate::tensors::{Kinds, Layout, attribute_of, bytes_of, is_tensor, key_of};
 use crate::torch::{Bindings, bindings};

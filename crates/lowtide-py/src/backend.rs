@@ -1,32 +1,29 @@
 //! PyTorch as the tape's [`Backend`].
 
 use std::any::Any;
-use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
 use lowtide_fp8::Blocks;
-use lowtide_ops::{Rule, Speeds};
+use lowtide_ops::Rule;
 use lowtide_plan::Form;
 use lowtide_tape::{Backend, Borrowed, Codec, Comparison, Mover, OpRun, Site, StorageKey};
 use lowtide_text::{OpSite, ReplayCause};
-use lowtide_units::{Bytes, Nanos};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use crate::arguments::Template;
 use crate::backend_state::{BackendState, LastSettings};
+use crate::buffer::{Buffer, Source};
 use crate::bytes;
 use crate::checksums::{self, Digest, Pages};
 use crate::custom::{Standings, rehearsal};
 use crate::devices::Device;
 use crate::dispatch::Invocation;
 use crate::interner::Interner;
-use crate::offload::{Lent, Outlet, Shelved, TorchMover, skew_of};
+use crate::offload::{Lent, Outlet, TorchMover};
 use crate::operators::{Operator, Operators};
-use crate::originals::Originals;
 use crate::sites::Sites;
-use crate::streams::Streams;
 use crate::tensors::{
     Kind, Kinds, attribute_of, base_of, bytes_of, each_tensor, is_parameter, is_sole_reference,
     storage_of,
@@ -34,126 +31,6 @@ use crate::tensors::{
 use crate::tiles::Program;
 use crate::torch::bindings;
 use crate::updates::UpdateHooks;
-use crate::versions::Version;
-
-/// A tensor argument, with what has been read off it already.
-pub struct Source {
-    pub tensor: Py<PyAny>,
-    pub storage: Py<PyAny>,
-    pub bytes: u64,
-    pub kind: Arc<Kind>,
-}
-
-/// One reference to a storage.
-pub struct Buffer {
-    pub storage: Py<PyAny>,
-    bytes: u64,
-    kind: Arc<Kind>,
-    /// That of its tensor, if it is borrowed.
-    version: Option<Version>,
-    /// It is borrowed from a parameter.
-    is_weight: bool,
-    streams: Streams,
-    /// What passes for its checksum, if it is an op's workspace.
-    stand_in: Option<Box<Checksum>>,
-    pub originals: Originals,
-    /// Present while the storage is empty, and its bytes are in a file.
-    pub shelved: RefCell<Option<Box<Shelved>>>,
-}
-
-impl Buffer {
-    /// For a storage that has just been made, on the current stream.
-    pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
-        let streams = Streams::fresh(storage.py(), &kind.device)?;
-        let (storage, (version, is_weight, stand_in, originals, shelved)) =
-            (storage.unbind(), Default::default());
-        Ok(Buffer {
-            storage,
-            bytes,
-            kind,
-            version,
-            is_weight,
-            streams,
-            stand_in,
-            originals,
-            shelved,
-        })
-    }
-
-    /// The storage, once the current stream may read it or, if it `writes`, change it.
-    pub fn acquire<'py>(&self, py: Python<'py>, writes: bool) -> PyResult<&Bound<'py, PyAny>> {
-        let storage = self.storage.bind(py);
-        self.unshelve(py)?;
-        // The allocator need not hear of a weight that the model still holds: backward waits for
-        // its replays before it returns.
-        if self.is_weight && self.streams.writer().is_none() && !is_sole_reference(&self.storage) {
-            return Ok(storage);
-        }
-        self.streams.acquire(&self.kind.device, storage, writes)?;
-        Ok(storage)
-    }
-
-    fn unshelve(&self, py: Python<'_>) -> PyResult<()> {
-        let mut shelved = self.shelved.borrow_mut();
-        let Some(file) = shelved.as_ref() else { return Ok(()) };
-        file.restore(self.storage.bind(py))?;
-        *shelved = None;
-        self.renew_streams(py)
-    }
-
-    /// See [`Streams::renew`].
-    pub fn renew_streams(&self, py: Python<'_>) -> PyResult<()> {
-        self.streams.renew(py, &self.kind.device)
-    }
-
-    pub fn is_on(&self, device: &Device) -> bool {
-        self.kind.device.tag == device.tag
-    }
-
-    pub fn is_on_cpu(&self) -> bool {
-        self.kind.device.is_cpu
-    }
-
-    /// Whether the storage is where its kind says.
-    pub fn is_on_its_device(&self, py: Python<'_>) -> bool {
-        let device = self.storage.bind(py).getattr(intern!(py, "device"));
-        device.and_then(|it| it.eq(&self.kind.device.torch_device)).unwrap_or(false)
-    }
-
-    fn bits_codec(&self) -> Option<Codec<Call>> {
-        let Buffer { bytes: whole, kind, .. } = self;
-        let (bytes, cost) = match kind.device.speeds {
-            None => {
-                let bytes = lowtide_codec::packed_len(*whole as usize, kind.item_bytes as usize)?;
-                (bytes as u64, Nanos(whole / 16))
-            }
-            Some(speeds) if kind.is_boolean && whole % 64 == 0 => {
-                (whole / 8, speeds.transfer_nanos(6, Bytes(3 * whole)))
-            }
-            Some(_) => return None,
-        };
-        let call = |packs, bytes| Call::Bits { packs, bytes, kind: kind.clone() };
-        let (store, load) = (call(true, bytes), call(false, *whole));
-        Some(Codec { store, load, bytes: Bytes(bytes), cost, is_proven: kind.device.is_cpu })
-    }
-
-    fn fp8_codec(&self) -> Option<Codec<Call>> {
-        let Buffer { bytes: whole, kind, .. } = self;
-        let blocks = Blocks::of(*whole, kind.item_bytes).filter(|_| kind.is_float)?;
-        let call = |packs, bytes| Call::Quantize { packs, bytes, blocks, kind: kind.clone() };
-        // An accelerator makes a few passes over the elements, in float32.
-        let on_device = |speeds: Speeds| speeds.transfer_nanos(6, Bytes(10 * blocks.elements));
-        let cost = kind.device.speeds.map_or(Nanos(blocks.host_nanos()), on_device);
-        let (store, load) = (call(true, blocks.bytes()), call(false, *whole));
-        Some(Codec { store, load, bytes: Bytes(blocks.bytes()), cost, is_proven: false })
-    }
-
-    /// Runs `work`, which reads it, on the stream that wrote it. That seldom has to wait.
-    fn on_own_stream<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let read = || self.acquire(py, false).and_then(|_| work());
-        self.kind.device.on_stream(py, self.streams.writer(), read)
-    }
-}
 
 /// A storage among an op's results.
 pub struct Made {
@@ -373,19 +250,8 @@ impl Backend for Torch {
             let (tensor, storage) = (source.tensor.bind(py), source.storage.bind(py));
             let base = &base_of(tensor)?;
             let torch = bindings(py)?;
-            let version = Version::of(tensor, &source.kind)?;
             let is_weight = is_parameter(torch, base)?;
-            let buffer = Buffer {
-                storage: storage.clone().unbind(),
-                bytes: source.bytes,
-                kind: source.kind.clone(),
-                version,
-                is_weight,
-                streams: Streams::default(),
-                stand_in: None,
-                originals: Originals::default(),
-                shelved: RefCell::default(),
-            };
+            let buffer = Buffer::borrowed(py, source, is_weight)?;
             let volatile = !storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
             if volatile && self.counts_foreign {
                 count_storage(storage)?;
@@ -406,22 +272,11 @@ impl Backend for Torch {
     }
 
     fn changed(&mut self, buffer: &Buffer) -> PyResult<Option<ReplayCause>> {
-        Python::attach(|py| {
-            buffer.unshelve(py)?;
-            if bytes_of(buffer.storage.bind(py))? < buffer.bytes {
-                return Ok(Some(ReplayCause::InputResized));
-            }
-            let Some(version) = &buffer.version else { return Ok(None) };
-            Ok(version.has_changed(py)?.then_some(ReplayCause::InputModified))
-        })
+        Python::attach(|py| buffer.changed(py))
     }
 
     fn note_use(&mut self, buffer: &Buffer, writes: bool) -> PyResult<()> {
-        if buffer.streams.writer().is_none() {
-            return Ok(());
-        }
-        let device = &buffer.kind.device;
-        Python::attach(|py| buffer.streams.note_use(device, buffer.storage.bind(py), writes))
+        Python::attach(|py| buffer.note_use(py, writes))
     }
 
     fn is_capturing(&mut self, buffer: &Buffer) -> PyResult<bool> {
@@ -431,22 +286,9 @@ impl Backend for Torch {
 
     fn copy(&mut self, buffer: &Buffer) -> PyResult<Buffer> {
         Python::attach(|py| {
-            let torch = bindings(py)?;
-            buffer.unshelve(py)?;
-            // What is borrowed is copied just before the user's own op reads it, on that stream.
-            if buffer.streams.writer().is_some() {
-                buffer.acquire(py, false)?;
-            }
-            let (storage, kind) = (buffer.storage.bind(py), &buffer.kind);
-            let copy = match kind.device.is_cpu && skew_of(storage)? != 0 {
-                true => torch.helper(py, &torch.copy_storage, (storage,))?,
-                false => torch.bare(py, || {
-                    kind.allocate(py, bytes_of(storage)?)?
-                        .call_method1(intern!(py, "copy_"), (storage,))
-                })?,
-            };
-            let copy = self.made(copy, buffer.bytes, &buffer.kind)?;
-            Ok(Buffer { stand_in: buffer.stand_in.clone(), ..copy })
+            let mut copy = self.made(buffer.copy_storage(py)?, buffer.bytes, &buffer.kind)?;
+            copy.stand_in = buffer.stand_in.clone();
+            Ok(copy)
         })
     }
 

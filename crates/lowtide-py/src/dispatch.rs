@@ -16,8 +16,9 @@ use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arguments::Arguments;
-use crate::backend::{Buffer, Call, Made, Run, Torch, count_storage};
+use crate::backend::{Call, Made, Run, Torch, count_storage};
 use crate::backend_state::BackendState;
+use crate::buffer::Buffer;
 use crate::custom::{Attempt, watch};
 use crate::devices::Device;
 use crate::errors::SessionResult;

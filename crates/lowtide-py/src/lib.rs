@@ -8,6 +8,7 @@ mod autograd;
 mod backend;
 mod backend_state;
 mod budget;
+mod buffer;
 mod bypass;
 mod bytes;
 mod check;

@@ -6,7 +6,8 @@ use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::backend::{Buffer, Call, Torch};
+use crate::backend::{Call, Torch};
+use crate::buffer::Buffer;
 use crate::torch::bindings;
 
 /// See [`Backend::rehearse`].

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use lowtide_tape::{Backend, Comparison};
 use pyo3::prelude::*;
 
-use crate::backend::{Buffer, Checksum};
+use crate::backend::Checksum;
+use crate::buffer::Buffer;
 use crate::shared::SharedSession;
 use crate::tensors::{Kind, bytes_of};
 

@@ -17,7 +17,8 @@ use pyo3::types::PyWeakrefReference;
 use smallvec::smallvec;
 
 use super::{Graph, Node, checksum, locked};
-use crate::backend::{Checksum, Source, Torch};
+use crate::backend::{Checksum, Torch};
+use crate::buffer::Source;
 use crate::devices::StreamId;
 use crate::errors::{internal_error, replay_error};
 use crate::shared::SharedSession;
