@@ -598,6 +598,8 @@ def test_running_out_of_memory_is_a_budget_error_that_holds_nothing(where, is_at
     except lowtide.BudgetError as error:
         message = str(error)
     finally:
+        # An accelerator's backward raises before autograd's thread has let go of its graph.
+        torch.ones(1, requires_grad=True).sum().backward()
         is_freed = made[0].expired()
         gc.enable()
     assert "the device ran out of memory" in message

@@ -81,7 +81,7 @@ ENGINE = Feature(
         _C._ForceDispatchKeyGuard _C._FunctionBase._sequence_nr _C._FunctionBase.saved_tensors
         _C._FunctionBase._raw_saved_tensors _C.DispatchKey.BackendSelect
         _C.DispatchKey.PythonTLSSnapshot autograd.Function._backward_cls._autograd_function_id
-        _C._ImperativeEngine _C._SchemaInfo _C._TorchDispatchModeKey _C._VariableFunctions
+        _C._ImperativeEngine _C._SchemaInfo _C._TorchDispatchModeKey _C._VariableFunctions _C._nn
         _C._autograd.SavedTensor.data _C._autograd._get_current_graph_task_keep_graph
         _C._autograd._get_sequence_nr _C._autograd._pop_saved_tensors_default_hooks
         _C._autograd._push_saved_tensors_default_hooks _C._autograd._saved_tensors_hooks_is_enabled

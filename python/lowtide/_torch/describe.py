@@ -39,9 +39,17 @@ _VIEWS = (
     "view.default",
 )
 _ARITHMETIC = ("add.Tensor", "addmm.default", "bmm.default", "mm.default", "mul.Tensor")
+_LAYERS = (
+    *("_log_softmax", "_softmax", "cat", "clone", "convolution", "native_batch_norm"),
+    *("native_dropout", "native_layer_norm", "neg", "relu", "rsqrt", "sigmoid", "tanh"),
+)
 _SHORTCUTS = {
     f"aten.{name}": getattr(owner, name.split(".")[0])
-    for owner, names in ((C.TensorBase, _VIEWS), (C._VariableFunctions, _ARITHMETIC))
+    for owner, names in (
+        (C.TensorBase, _VIEWS),
+        (C._VariableFunctions, (*_ARITHMETIC, *(f"{it}.default" for it in _LAYERS))),
+        (C._nn, ("gelu.default", "silu.default")),
+    )
     for name in names
 }
 
