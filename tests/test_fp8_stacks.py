@@ -1,6 +1,8 @@
 """FP8 layers under the compiler, checkpointing, a budget and the mock GPU, and in FLUX."""
 
 import copy
+import subprocess
+import sys
 
 import lowtide
 import pytest
@@ -86,6 +88,19 @@ def test_one_graph_serves_every_length_with_stored_weights_and_autocast(recipe):
         with stance, torch.autocast(x.device.type, torch.bfloat16):
             found = [gradients(model, lambda it=it, x=x: it(x).sum()) for it in (compiled, model)]
         assert torch.equal(*found)
+
+
+def test_stored_weights_compile_under_a_default_device():
+    model, x = stack(depth=2, width=72), torch.randn(13, 72)
+    model[1].requires_grad_(False)
+    lowtide.fp8.convert(model, store_frozen=True)
+    with torch.device(x.device):
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
+def test_a_layer_runs_in_a_process_that_has_opened_no_budget():
+    layer = "m = torch.nn.Linear(64, 64); lowtide.fp8.convert(m); m(m.weight).sum().backward()"
+    subprocess.run([sys.executable, "-c", f"import lowtide, torch; {layer}"], check=True)
 
 
 def test_inductor_keeps_the_saving():

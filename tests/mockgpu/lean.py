@@ -1,6 +1,7 @@
-"""A step that keeps to its plan records only what the plan replays, and holds its limit if it strays."""
+"""A step that keeps to its plan records only what that replays, and holds its limit regardless."""
 
 import contextlib
+import functools
 
 import lowtide
 import mockcuda
@@ -15,10 +16,10 @@ ROWS = 2048
 
 
 class Steps:
-    def __init__(self, **options):
+    def __init__(self, rows=ROWS, depth=8, width=64, **options):
         torch.manual_seed(0)
-        self.tower, self.head = Tower(8), torch.nn.Linear(64, 64)
-        self.x = torch.randn(ROWS, 64)
+        self.tower, self.head = Tower(depth, width), torch.nn.Linear(width, width)
+        self.x = torch.randn(rows, width)
         self.run()
         self.limit = int(0.75 * peak_of(self.run))
         self.budget = lowtide.Budget(extra=self.limit, **options)
@@ -68,8 +69,8 @@ def twice(loss):
     loss.backward()
 
 
-def beside_a_large_tensor(loss):
-    ballast = torch.zeros(ROWS, 1024)
+def beside_a_large_tensor(loss, size=ROWS * 1024):
+    ballast = torch.zeros(size)
     loss.backward()
     del ballast
 
@@ -85,6 +86,28 @@ def test_what_was_not_recorded_leaves_the_device_if_its_room_is_needed(lean, cha
     lean.repeat(6)
     assert lean.records[-1] > lean.records[4]
     assert lean.budget.last.host_bytes == 0
+
+
+def test_small_values_leave_too():
+    steps = Steps(rows=240, depth=80, width=16)
+    steps.repeat(5)
+    assert steps.records[-1] < steps.records[-2]
+    steps.assert_holds(finish=functools.partial(beside_a_large_tensor, size=steps.limit // 8))
+    assert steps.budget.last.host_bytes > 0
+
+
+class Unknown(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + torch.zeros(ROWS, 1024).sum()
+
+
+def test_new_custom_code_is_given_all_the_room(lean):
+    lean.assert_holds(finish=lambda loss: Unknown.apply(loss).backward())
 
 
 def test_every_op_is_recorded_where_nothing_could_leave():

@@ -14,6 +14,7 @@ use crate::host::HostWork;
 use crate::intent::Intent;
 use crate::offloading;
 use crate::session::{Facts, Session};
+use crate::trace::Signature;
 
 /// Outside tensors up to this size are copied when read, so that later writes cannot matter.
 const SMALL_ROOT: Bytes = Bytes(64 << 10);
@@ -143,6 +144,32 @@ impl PendingOp {
         self.inputs.is_some() && !self.intent.is_spared
     }
 
+    /// Finds the values that the op reads, if it is traced. Returns the signature of its event.
+    fn lock_inputs<B: Backend>(
+        &mut self,
+        session: &mut Session<B>,
+        operands: &[Operand<B>],
+    ) -> Done<Signature, B> {
+        let (intent, mut values) = (self.intent, SmallVec::<[Option<ValueId>; 4]>::new());
+        let Some(inputs) = &mut self.inputs else { return Ok(intent.event(session, None)) };
+        for operand in operands.iter().filter(|_| !intent.is_uninitialized) {
+            let found = match intent.is_spared {
+                true => session.tape.store().value_at(operand.key),
+                false => Some(admit(session, operand, session.tape.makers().current())?),
+            };
+            values.push(found);
+            let Some(value) = found else { continue };
+            session.tape.locks().lock(value);
+            // A kernel may write to a statistic only now and then, so its replay gets a copy.
+            let is_buffer = session.tape.store().origin(value) == Origin::Borrowed
+                && session.facts(value).trail > Bytes::ZERO;
+            let may_write = is_buffer && intent.custom.is_some_and(|it| it.is_function);
+            inputs.push(Input { value, overwritten: operand.access != Access::Read || may_write });
+            session.regions.claim(session.tape.graph(), value, true);
+        }
+        Ok(intent.event(session, Some(&values)))
+    }
+
     fn reserve<B: Backend>(
         &mut self,
         session: &mut Session<B>,
@@ -150,43 +177,14 @@ impl PendingOp {
         estimate: impl FnOnce(Bytes) -> Result<Bytes, B::Error>,
     ) -> Done<(), B> {
         let Intent { work, signature, search, .. } = self.intent;
-        if let Some(inputs) = self.inputs.as_mut().filter(|_| !self.intent.is_uninitialized) {
-            for operand in operands {
-                if self.intent.is_spared {
-                    let known = session.tape.store().value_at(operand.key);
-                    known.into_iter().for_each(|value| session.tape.locks().lock(value));
-                    inputs.extend(known.map(|value| Input { value, overwritten: false }));
-                    continue;
-                }
-                let value = admit(session, operand, session.tape.makers().current())?;
-                session.tape.locks().lock(value);
-                // A kernel may write to a statistic only now and then, so its replay gets a copy.
-                let is_buffer = session.tape.store().origin(value) == Origin::Borrowed
-                    && session.facts(value).trail > Bytes::ZERO;
-                let may_write = is_buffer && self.intent.custom.is_some_and(|it| it.is_function);
-                inputs.push(Input {
-                    value,
-                    overwritten: operand.access != Access::Read || may_write,
-                });
-                session.regions.claim(session.tape.graph(), value, true);
-            }
-        }
+        let event = self.lock_inputs(session, operands)?;
         let node = (session.is_recording() && !session.in_backward()).then_some(self.intent.node);
         if let Some(tracer) = session.tracer_mut() {
             tracer.traits().opening.get_or_insert(signature);
             tracer.note_node(node);
         }
-        let event = match self.inputs.as_ref().filter(|_| !self.intent.is_spared) {
-            Some(inputs) => {
-                self.intent.event(session, Some(inputs.iter().map(|it| Some(it.value))))
-            }
-            None => {
-                let known = operands.iter().map(|it| session.tape.store().value_at(it.key));
-                self.intent.event(session, self.inputs.as_ref().map(|_| known))
-            }
-        };
         session.begin_event(Some(event), false)?;
-        session.tracer_mut().into_iter().for_each(|it| it.note_caller(self.intent.caller));
+        session.tracer_mut().into_iter().for_each(|it| it.note_site(self.intent.site));
         let Some(step) = &mut session.step else { return session.make_room(Bytes::ZERO) };
         let graph = session.tape.graph();
         let known = step.known_growth(graph, work).filter(|_| !self.intent.is_data_dependent);
@@ -196,7 +194,8 @@ impl PendingOp {
         }
         let is_trial = step.learned_mut().autotuning.meets(work, search);
         // An estimate is of use if something could go, or no measurement will follow.
-        let may_free = graph.evictable_bytes() > Bytes::ZERO || step.has_unrecorded_part();
+        let may_free = graph.evictable_bytes() + graph.unrecorded_bytes() > Bytes::ZERO
+            || step.has_unrecorded_part();
         let is_useful = may_free || !step.device().counts_exactly();
         self.growth = match known {
             Some(growth) => growth,

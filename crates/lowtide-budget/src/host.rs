@@ -8,15 +8,15 @@ use lowtide_plan::{Action, Plan, Problem, ValueMap};
 use lowtide_units::Nanos;
 
 /// What lowtide itself spends to run an op again, on any device.
-pub(crate) const REPLAY_COST: Nanos = Nanos(25_000);
+pub(crate) const REPLAY_COST: Nanos = Nanos(20_000);
 /// What it spends to record an op, or to serve a node.
-const EVENT_COST: Nanos = Nanos(80_000);
+const EVENT_COST: Nanos = Nanos(60_000);
 /// A plain step's time for each op of its forward, with that op's part of the backward.
 const PLAIN_OP_COST: Nanos = Nanos(65_000);
 /// Queuing one op's kernels.
-const LAUNCH_COST: Nanos = Nanos(20_000);
+const LAUNCH_COST: Nanos = Nanos(10_000);
 /// Queuing one checksum, with its share of its page.
-const CHECKSUM_COST: Nanos = Nanos(25_000);
+const CHECKSUM_COST: Nanos = Nanos(10_000);
 /// Queuing the several kernels that store a value in another form, or that load it.
 const CONVERSION_COST: Nanos = Nanos(100_000);
 

@@ -5,6 +5,7 @@ use lowtide_plan::ValueId;
 use lowtide_tape::{Backend, Site};
 use lowtide_text::{Counting, Note};
 use lowtide_units::Digest;
+use smallvec::SmallVec;
 
 use crate::autotuning::Search;
 use crate::custom::{CustomCall, Function};
@@ -47,13 +48,8 @@ pub trait Call<B: Backend> {
     /// See [`Question`].
     fn ask(&self, question: Question) -> Result<bool, B::Error>;
 
-    /// Where it is called. Finding that out is slow, so if the `expected` place has the right
-    /// fingerprint, it may be taken on trust.
-    fn caller(
-        &self,
-        session: &mut Session<B>,
-        expected: Option<Caller>,
-    ) -> Result<Caller, B::Error>;
+    /// Where it is called, and whether compiled code calls it.
+    fn site(&self, backend: &mut B) -> Result<(Site, bool), B::Error>;
 
     /// The sequence number of the newest autograd node.
     fn newest_node(&self) -> Result<u64, B::Error>;
@@ -64,17 +60,6 @@ pub trait Call<B: Backend> {
     /// The kernels that will run it, and whether its tensors are all on their device. `None` if that
     /// is a device that lowtide does not know.
     fn kernels(&mut self, backend: &mut B) -> Result<Option<(Kernels, bool)>, B::Error>;
-}
-
-/// See [`Call::caller`].
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Caller {
-    /// The op, the user's line and the module.
-    pub site: Site,
-    /// It is compiled code.
-    pub is_compiled: bool,
-    /// Of what is quick to tell about the call.
-    pub fingerprint: Digest,
 }
 
 /// See [`Call::facts`].
@@ -110,12 +95,9 @@ pub struct Intent {
     pub(crate) work: Digest,
     pub(crate) signature: Signature,
     pub(crate) site: Site,
-    pub(crate) caller: Option<Caller>,
-    /// It is an op of PyTorch's own, outside any custom call.
-    pub(crate) is_ordinary: bool,
     /// Running it again gives the same bytes.
     pub(crate) is_replayable: bool,
-    /// A plan does without its record.
+    /// It is a lean iteration's, whose plan does without its record.
     pub(crate) is_spared: bool,
     /// It allocates without writing, and takes at most a shape from its arguments.
     pub(crate) is_uninitialized: bool,
@@ -156,39 +138,42 @@ impl Intent {
         self.node
     }
 
-    /// Whether it may be recorded.
-    pub fn wants_call(&self) -> bool {
+    /// Whether it may come to be run again.
+    pub fn is_replayable(&self) -> bool {
         self.is_replayable && !self.is_spared
     }
 
-    /// The same, but with no record if the op is the expected one of a lean iteration.
-    pub fn unless_spared<B: Backend>(
-        self,
-        session: &Session<B>,
-        operands: &[Operand<B>],
-    ) -> Intent {
-        let Some(tracer) = session.step.as_ref().and_then(|step| step.tracer()) else {
-            return self;
-        };
-        let inputs = operands.iter().map(|it| session.tape.store().value_at(it.key));
-        let is_spared = self.is_replayable
-            && self.is_ordinary
-            && !session.in_region()
-            && tracer.spares_record(|| self.event(session, Some(inputs)));
-        Intent { is_spared, ..self }
+    /// What can be told of `call` even if ops are not being recorded.
+    fn of<B: Backend>(call: &impl Call<B>) -> Done<Intent, B> {
+        let facts @ CallFacts { rule, .. } = call.facts();
+        let is_mapped_by_tensor = rule.values == Values::Mapped && facts.operands > 1;
+        let benchmarks = rule.convolves && call.ask(Question::Benchmarks)?;
+        Ok(Intent {
+            work: facts.work,
+            signature: facts.signature,
+            values: if is_mapped_by_tensor { Values::Any } else { rule.values },
+            is_uninitialized: rule.replay == Replay::Uninitialized,
+            returns_fresh: rule.returns_fresh,
+            is_data_dependent: rule.data_dependent,
+            is_lookup: rule.class == OpClass::Lookup,
+            is_compiled: facts.is_compiled,
+            custom: facts.custom,
+            search: if benchmarks { Search::Yes } else { Search::No },
+            ..Intent::default()
+        })
     }
 
     /// The signature of its event, given its `inputs` if it is or could have been recorded.
     pub(crate) fn event<B: Backend>(
         &self,
         session: &Session<B>,
-        inputs: Option<impl Iterator<Item = Option<ValueId>>>,
+        inputs: Option<&[Option<ValueId>]>,
     ) -> Signature {
         let tracer = session.step.as_ref().and_then(|step| step.tracer());
         let head =
             Digest::of((self.signature.structure, inputs.is_some(), session.regions.depth()));
         let inputs = inputs.filter(|_| !self.is_uninitialized).into_iter().flatten();
-        let add = |digest, id| Digest::of((digest, tracer.map(|it| it.structure_of(id))));
+        let add = |digest, &id| Digest::of((digest, tracer.map(|it| it.structure_of(id))));
         Signature { structure: inputs.fold(head, add), ..self.signature }
     }
 }
@@ -273,32 +258,38 @@ fn is_on_accelerator<B: Backend>(session: &Session<B>) -> bool {
     session.step.as_ref().is_some_and(|step| !step.device().is_synchronous())
 }
 
-/// Works out how an op that matters is to be recorded.
+/// The intent of an op whose record a lean iteration does without. Nothing will ever blame it for a
+/// replay, so its site is taken from the earlier iteration.
+pub fn spare<B: Backend>(
+    session: &Session<B>,
+    call: &impl Call<B>,
+    operands: &[Operand<B>],
+) -> Done<Option<Intent>, B> {
+    let twin = session.step.as_ref().and_then(|step| step.tracer()?.next_needless_record());
+    let is_ordinary = || call.facts().is_aten && session.is_recording() && !session.in_region();
+    let Some(twin) = twin.filter(|_| is_ordinary()) else { return Ok(None) };
+    let intent = Intent::of(call)?;
+    let inputs: SmallVec<[_; 4]> =
+        operands.iter().map(|it| session.tape.store().value_at(it.key)).collect();
+    let is_expected = twin.signature.covers(intent.event(session, Some(&inputs)));
+    if !is_expected || call.ask(Question::InCustomFunction)? {
+        return Ok(None);
+    }
+    let (site, node) = (twin.site, call.newest_node()?);
+    Ok(Some(Intent { site, node, is_replayable: true, is_spared: true, ..intent }))
+}
+
+/// Works out how any other op that matters is to be recorded.
 pub fn decide<B: Backend>(session: &mut Session<B>, call: &mut impl Call<B>) -> Done<Intent, B> {
     let facts @ CallFacts { rule, .. } = call.facts();
-    let is_mapped_by_tensor = rule.values == Values::Mapped && facts.operands > 1;
-    let benchmarks = rule.convolves && call.ask(Question::Benchmarks)?;
-    let mut intent = Intent {
-        work: facts.work,
-        signature: facts.signature,
-        values: if is_mapped_by_tensor { Values::Any } else { rule.values },
-        is_uninitialized: rule.replay == Replay::Uninitialized,
-        returns_fresh: rule.returns_fresh,
-        is_data_dependent: rule.data_dependent,
-        is_lookup: rule.class == OpClass::Lookup,
-        is_compiled: facts.is_compiled,
-        custom: facts.custom,
-        search: if benchmarks { Search::Yes } else { Search::No },
-        ..Intent::default()
-    };
+    let mut intent = Intent::of(call)?;
+    let benchmarks = intent.search == Search::Yes;
     if !session.is_recording() {
         return Ok(intent);
     }
-    let expected = session.tracer_mut().and_then(|tracer| tracer.expected_caller());
-    let caller @ Caller { site, is_compiled: in_compiled, .. } = call.caller(session, expected)?;
+    let (site, in_compiled) = call.site(session.backend())?;
     let in_function = call.ask(Question::InCustomFunction)?;
-    (intent.site, intent.caller, intent.node) = (site, Some(caller), call.newest_node()?);
-    intent.is_ordinary = facts.is_aten && !in_function;
+    (intent.site, intent.node) = (site, call.newest_node()?);
     intent.is_no_grad = !call.ask(Question::GradIsEnabled)?;
     intent.is_constant = !facts.needs_grad && !in_function;
     intent.casts_weight =

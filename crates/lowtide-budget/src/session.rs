@@ -338,6 +338,10 @@ impl<B: Backend> Session<B> {
 
     /// Makes room for the present event's own work, and starts to measure it.
     pub(crate) fn reserve(&mut self, work: Digest, growth: Bytes, is_trial: bool) -> Done<(), B> {
+        if is_trial {
+            // What it asks for is unknown, and inside it nothing can leave or be spilled.
+            offloading::send_unrecorded(self, Bytes::MAX)?;
+        }
         let scaled = self.step.as_ref().map_or(growth, |it| it.scaled_growth(work));
         let (room, sure) = self.step.as_ref().map_or((growth, growth), |it| it.doubt(work, growth));
         let (growth, room) = (growth.max(scaled), room.max(scaled));
@@ -545,6 +549,7 @@ impl<B: Backend> Machine for Session<B> {
 
     fn excess(&mut self, need: Bytes) -> Done<Bytes, B> {
         self.observe()?;
+        // Whoever asks is about to evict, and these go first.
         offloading::send_unrecorded_if_short(self, need)?;
         let relief = self.step.as_ref().and_then(|step| self.refusals.excess(step.meter().now()));
         Ok(relief.unwrap_or_else(|| self.policy().excess(need)))

@@ -10,12 +10,11 @@ use lowtide_plan::{
     Event, Form, Graph, Input, NewOp, Plan, Problem, Residence, Solution, Storable, ValueId,
     ValueMap,
 };
-use lowtide_tape::Change;
+use lowtide_tape::{Change, Site};
 use lowtide_units::{Bytes, Digest, Nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::forecast::Request;
-use crate::intent::Caller;
 
 /// After so many ops with nothing saved, the rest of the run is neither recorded nor traced. An
 /// unmarked step may stay open through a whole evaluation.
@@ -47,8 +46,8 @@ pub(crate) struct FixedEvent {
     pub event: usize,
     /// How far memory rose once the event's needs were resident.
     pub growth: Bytes,
-    /// Present for a forward op.
-    pub caller: Option<Caller>,
+    /// Where it was called, if it is an op.
+    pub site: Site,
 }
 
 /// What was measured.
@@ -138,8 +137,6 @@ pub(crate) struct Tracer {
     /// The newest autograd node at the first op.
     first_node: Option<u64>,
     is_in_forward: bool,
-    /// Some op has been called from another place than its twin.
-    has_other_callers: bool,
 }
 
 impl Tracer {
@@ -201,7 +198,12 @@ impl Tracer {
                 cached.trace.fixed.get(index).is_none_or(|it| !it.signature.covers(signature))
             });
             trace.digest = Digest::of((trace.digest, signature));
-            trace.fixed.push(FixedEvent { signature, event, growth: Bytes::ZERO, caller: None });
+            trace.fixed.push(FixedEvent {
+                signature,
+                event,
+                growth: Bytes::ZERO,
+                site: Site::default(),
+            });
         }
         let event = Event { may_replay, idle, busy: idle, ..std::mem::take(&mut self.next) };
         trace.problem.events.push(event);
@@ -279,27 +281,18 @@ impl Tracer {
         }
     }
 
-    /// Where the next op's twin was called, unless earlier ones have been called from elsewhere.
-    pub fn expected_caller(&self) -> Option<Caller> {
-        self.next_twin().filter(|_| !self.has_other_callers)?.caller
-    }
-
     /// The fixed event that has just begun is an op.
-    pub fn note_caller(&mut self, caller: Option<Caller>) {
-        let place = |caller: Option<Caller>| caller.map(|it| (it.site, it.is_compiled));
-        let is_other = self.matching_event().is_some_and(|it| place(it.caller) != place(caller));
-        self.has_other_callers |= is_other;
+    pub fn note_site(&mut self, site: Site) {
         let is_traced = self.run <= LONGEST_RUN && !self.has_given_up;
         if let Some(event) = self.trace.fixed.last_mut().filter(|_| is_traced) {
-            event.caller = caller;
+            event.site = site;
         }
     }
 
-    /// Whether the plan does without the record of the next op, if that has this `signature`.
-    pub fn spares_record(&self, signature: impl FnOnce() -> Signature) -> bool {
-        let needless = self.cached().and_then(|it| it.needless_records.get(self.trace.fixed.len()));
-        needless == Some(&true)
-            && self.next_twin().is_some_and(|it| it.signature.covers(signature()))
+    /// The earlier iteration's twin of the next fixed event, if the plan does without its record.
+    pub fn next_needless_record(&self) -> Option<&FixedEvent> {
+        let is_needless = *self.cached()?.needless_records.get(self.trace.fixed.len())?;
+        self.next_twin().filter(|_| is_needless)
     }
 
     fn next_twin(&self) -> Option<&FixedEvent> {

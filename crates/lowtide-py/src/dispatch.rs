@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use lowtide_budget::custom::CustomCall;
 use lowtide_budget::forward::{Access, Fresh, Operand, PendingOp, Ran};
-use lowtide_budget::intent::{self, CallFacts, Caller, Interest, Question};
+use lowtide_budget::intent::{self, CallFacts, Interest, Question};
 use lowtide_budget::{Session, Signature};
 use lowtide_ops::{Kernels, OpClass, OpShapes, Replay, calls};
-use lowtide_tape::Origin;
+use lowtide_tape::Site;
 use lowtide_units::{Bytes, Digest, Nanos};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -198,13 +198,13 @@ impl<'py> Invocation<'_, 'py> {
             *attempt = Attempt::of_op(session, operator, self)?;
             call.custom = attempt.as_ref().map(|it| it.call);
         }
-        let intent =
-            intent::decide(session, &mut call)?.unless_spared(session, &call.arguments.operands);
+        let spared = intent::spare(session, &call, &call.arguments.operands)?;
+        let intent = spared.map_or_else(|| intent::decide(session, &mut call), Ok)?;
         crate::makers::note_op(session, &intent, operator.rule.class, &call.arguments);
         // Making room may replay other ops, but leaves this state as it found it.
         let device = attempt.as_ref().and_then(|_| call.device.clone());
         let state = || call.state(session.backend(), attempt.as_mut());
-        let state = intent.wants_call().then(state).transpose()?;
+        let state = intent.is_replayable().then(state).transpose()?;
         let estimate = |workspace| call.estimate(workspace);
         let pending = PendingOp::begin(session, intent, &call.arguments.operands, estimate)?;
         let state = state.flatten().filter(|_| pending.wants_call());
@@ -277,19 +277,8 @@ impl intent::Call<Torch> for ReadCall<'_, '_> {
         }
     }
 
-    fn caller(&self, session: &mut Session<Torch>, expected: Option<Caller>) -> PyResult<Caller> {
-        let (py, op, store) =
-            (self.invocation.func.py(), self.operator.index, session.tape().store());
-        // Layers that run the same code differ in their weights.
-        let is_made = |key| store.value_at(key).is_some_and(|id| store.origin(id) == Origin::Made);
-        let outside = self.arguments.operands.iter().map(|it| it.key).filter(|&key| !is_made(key));
-        let weights = outside.fold(Digest::default(), |digest, key| Digest::of((digest, key)));
-        let sites = &mut session.backend().sites;
-        let fingerprint = Digest::of((op, weights, sites.fingerprint(py)?));
-        if let Some(caller) = expected.filter(|it| it.fingerprint == fingerprint) {
-            return Ok(caller);
-        }
-        sites.here(py, op).map(|(site, is_compiled)| Caller { site, is_compiled, fingerprint })
+    fn site(&self, backend: &mut Torch) -> PyResult<(Site, bool)> {
+        backend.sites.here(self.invocation.func.py(), self.operator.index)
     }
 
     fn newest_node(&self) -> PyResult<u64> {

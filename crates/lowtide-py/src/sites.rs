@@ -3,12 +3,10 @@
 //! Module hooks would do it too, but they change which paths `nn.Module` and the compiler take.
 
 use std::hash::Hash;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 use lowtide_tape::Site;
-use lowtide_units::Digest;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyWeakrefMethods, PyWeakrefReference};
@@ -57,19 +55,8 @@ struct KnownCode {
     file: u32,
 }
 
-/// Differs for each [`Sites`] that there ever was, as the meaning of its numbers does.
-struct Serial(u64);
-
-impl Default for Serial {
-    fn default() -> Serial {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        Serial(COUNT.fetch_add(1, Relaxed))
-    }
-}
-
 #[derive(Default)]
 pub struct Sites {
-    serial: Serial,
     codes: FxHashMap<usize, KnownCode>,
     files: Names<String>,
     lines: Names<(u32, i64)>,
@@ -101,16 +88,6 @@ impl Sites {
             next = caller(&frame)?;
         }
         Ok((site, is_compiled))
-    }
-
-    /// Of the instruction that the innermost frame runs.
-    pub fn fingerprint(&self, py: Python<'_>) -> PyResult<Digest> {
-        let Ok(frame) = bindings(py)?.get_frame.bind(py).call0() else {
-            return Ok(Digest::of(self.serial.0));
-        };
-        let code = frame.getattr(intern!(py, "f_code"))?.as_ptr() as usize;
-        let instruction: i64 = frame.getattr(intern!(py, "f_lasti"))?.extract()?;
-        Ok(Digest::of((self.serial.0, code, instruction)))
     }
 
     pub fn line(&self, site: Site) -> String {

@@ -54,8 +54,9 @@ pub fn key_of(storage: &Bound<'_, PyAny>) -> StorageKey {
 }
 
 pub fn bytes_of(storage: &Bound<'_, PyAny>) -> PyResult<u64> {
-    let torch = bindings(storage.py())?;
-    match torch.internals.and_then(|it| it.bytes_of(torch, storage)) {
+    // FP8 layers need no bindings.
+    let torch = bindings(storage.py()).ok();
+    match torch.and_then(|torch| torch.internals?.bytes_of(torch, storage)) {
         Some(bytes) => Ok(bytes),
         None => storage.call_method0(intern!(storage.py(), "nbytes"))?.extract(),
     }

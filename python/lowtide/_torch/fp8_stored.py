@@ -52,9 +52,11 @@ class Codes(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with C.DisableTorchFunctionSubclass():
-            if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            # Under a mode, as in `with torch.device(...)`, Dynamo would come back here without end.
+            with C.DisableTorchFunction():
                 return func(*args, **(kwargs or {}))
+        with C.DisableTorchFunctionSubclass():
             first: Any = args[0] if args else None
             if func is torch._foreach_copy_:
                 for target, source in zip(first, args[1], strict=True):

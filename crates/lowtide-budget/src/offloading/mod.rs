@@ -27,7 +27,7 @@ pub use lasting::may_spill;
 pub(crate) use lasting::{
     make_way, mend_overshoot, move_lasting, note_offloaded_step, offload_if_short, shed_burden,
 };
-pub(crate) use saved::{offload_released, send_unrecorded_if_short};
+pub(crate) use saved::{offload_released, send_unrecorded, send_unrecorded_if_short};
 pub use saved::{send_gradient, sends_gradients};
 pub use update::{Update, UpdateSizes};
 

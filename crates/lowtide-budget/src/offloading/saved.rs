@@ -13,6 +13,8 @@ use crate::meter::Measurements;
 use crate::session::Session;
 
 const SMALLEST_SENT: Bytes = Bytes(64 << 10);
+/// Finding unrecorded values takes a pass over the tape, so one part in this many leaves at once.
+const UNRECORDED_NOTCHES: u64 = 8;
 /// The cost of recomputing a value is added up over at most so many ops.
 const LONGEST_WALK: usize = 16;
 
@@ -189,9 +191,9 @@ pub(crate) fn send_unrecorded_if_short<B: Backend>(
     send_unrecorded(session, session.policy().excess(need)).map(drop)
 }
 
-/// Sends so many `bytes` of those values, the oldest first. Later steps learn nothing from it but
+/// Sends at least so many `bytes` of those values, the oldest first. Later steps learn nothing from it but
 /// to record everything. Returns how many have left.
-pub(super) fn send_unrecorded<B: Backend>(
+pub(crate) fn send_unrecorded<B: Backend>(
     session: &mut Session<B>,
     bytes: Bytes,
 ) -> Done<Bytes, B> {
@@ -199,6 +201,7 @@ pub(super) fn send_unrecorded<B: Backend>(
     if bytes.min(graph.unrecorded_bytes()) == Bytes::ZERO {
         return Ok(Bytes::ZERO);
     }
+    let bytes = bytes.max(graph.unrecorded_bytes() / UNRECORDED_NOTCHES);
     let mut values = Vec::from_iter(graph.values().filter(|&id| graph[id].is_unrecorded()));
     values.sort_by_key(|&id| session.tracer_mut().and_then(|it| it.order_of(id)));
     let Some(learned) = session.step.as_mut().map(|step| step.learned_mut()) else {
@@ -208,8 +211,13 @@ pub(super) fn send_unrecorded<B: Backend>(
     learned.offloading.has_sent_unrecorded = true;
     let mut sent = Bytes::ZERO;
     for id in values {
-        if sent < bytes && is_sendable(session, id) && send(session, id, Occasion::Shortage)? {
-            sent += session.tape.graph()[id].bytes();
+        if sent >= bytes || !is_sendable(session, id) {
+            continue;
+        }
+        match send(session, id, Occasion::Shortage)? {
+            true => sent += session.tape.graph()[id].bytes(),
+            // It is not tried again.
+            false => session.tape.make_root(id),
         }
     }
     transfer(session, |mover, offloading| offloading.traffic.finish_sends(mover, Bytes::ZERO))?;
@@ -221,7 +229,7 @@ fn is_sendable<B: Backend>(session: &Session<B>, id: ValueId) -> bool {
     let (store, graph, forms) = (session.tape.store(), session.tape.graph(), session.tape.forms());
     graph.contains(id)
         && graph[id].residence() == Residence::Private
-        && graph[id].bytes() >= SMALLEST_SENT
+        && graph[id].bytes() >= if graph[id].is_unrecorded() { Bytes(1) } else { SMALLEST_SENT }
         && !graph[id].is_locked()
         && store.origin(id) != Origin::Borrowed
         && (store.is_saved(id) || (store.is_root(id) && store.is_read(id)))

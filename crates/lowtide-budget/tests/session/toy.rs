@@ -223,15 +223,8 @@ impl intent::Call<Toy> for ToyCall {
         Ok(matches!(question, Question::GradIsEnabled | Question::HooksAreOurs))
     }
 
-    fn caller(
-        &self,
-        _: &mut Session<Toy>,
-        _: Option<intent::Caller>,
-    ) -> Result<intent::Caller, Infallible> {
-        Ok(intent::Caller {
-            site: Site { line: self.line, ..Site::default() },
-            ..Default::default()
-        })
+    fn site(&self, _: &mut Toy) -> Result<(Site, bool), Infallible> {
+        Ok((Site { line: self.line, ..Site::default() }, false))
     }
 
     fn newest_node(&self) -> Result<u64, Infallible> {

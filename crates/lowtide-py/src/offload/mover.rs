@@ -42,6 +42,8 @@ struct Sending {
     target: Py<PyAny>,
     away: Away,
     transfer: Transfer,
+    /// For a saved value: the stream that wrote it. On another, a checksum may take a new workspace.
+    writer: Option<StreamId>,
     /// For a gradient: what has arrived, and the tensor with its version then.
     arrival: Option<(Digest, Py<PyAny>, u64)>,
 }
@@ -285,6 +287,7 @@ impl TorchMover {
             target: target.clone().unbind(),
             away,
             transfer,
+            writer: None,
             arrival: None,
         };
         // Nothing fetches a gradient, so it is read back where it has arrived.
@@ -425,17 +428,20 @@ impl Mover<Torch> for TorchMover {
             if !is_movable {
                 return Ok(None);
             }
-            match self.start_send(buffer.acquire(py, false)?, None)? {
-                None => self.shelve(py, buffer),
-                sent => Ok(sent),
+            let Some(away) = self.start_send(buffer.acquire(py, false)?, None)? else {
+                return self.shelve(py, buffer);
+            };
+            if let Some(Some(sending)) = self.sending.back_mut() {
+                sending.writer = buffer.on_own_stream(py, || self.device.current_stream(py))?;
             }
+            Ok(Some(away))
         })
     }
 
     fn finish_send(&mut self) -> PyResult<()> {
         let Some(Some(sending)) = self.sending.pop_front() else { return Ok(()) };
         Python::attach(|py| {
-            let Sending { storage, target, away, transfer, arrival } = sending;
+            let Sending { storage, target, away, transfer, writer, arrival } = sending;
             transfer.finish(py)?;
             let storage = storage.bind(py);
             if let Some((_, gradient, version)) = &arrival
@@ -449,7 +455,10 @@ impl Mover<Torch> for TorchMover {
             }
             match arrival {
                 Some((arrived, ..)) => self.checks.expect(storage, arrived)?,
-                None => self.checks.witness(away.block, storage, true)?,
+                None => {
+                    let witness = || self.checks.witness(away.block, storage, true);
+                    self.device.on_stream(py, writer, witness)?
+                }
             }
             storages::swap(storage, target.bind(py))
         })
