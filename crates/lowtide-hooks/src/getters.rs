@@ -1,8 +1,9 @@
-//! PyTorch's own getters of its settings and of the current stream, called without Python.
+//! PyTorch's own getters of its settings, the current stream and `requires_grad`, called without Python.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 /// Reads a setting that is a flag or a small enumeration.
 #[derive(Clone, Copy)]
@@ -123,4 +124,19 @@ impl StreamGetter {
     pub fn read(&self) -> i64 {
         self.0(self.1).id
     }
+}
+
+/// Whether a tensor needs gradients. `None` where PyTorch's function for that cannot be found.
+///
+/// # Safety
+/// `tensor` must be a live `c10::TensorImpl`.
+pub unsafe fn requires_grad(tensor: *const c_void) -> Option<bool> {
+    type Function = unsafe extern "C" fn(*const c_void) -> bool;
+    static FUNCTION: LazyLock<Option<Function>> = LazyLock::new(|| {
+        let function = find("libc10.so", "_ZNK3c1010TensorImpl13requires_gradEv")?;
+        // SAFETY: the mangled name and PyTorch's headers give this signature.
+        Some(unsafe { transmute::<*mut c_void, Function>(function) })
+    });
+    // SAFETY: the caller vouches for its one argument.
+    FUNCTION.map(|function| unsafe { function(tensor) })
 }

@@ -57,7 +57,7 @@ pub use dispatcher::{as_dispatched, hide_modes, hook_dispatcher};
 pub use extensions::hook_extensions;
 pub use gauge::{Device, Reading, Watch, adopt, disown, set_in_use};
 pub use generators::{DrawWatch, Drawn, Generator};
-pub use getters::{Getter, StreamGetter};
+pub use getters::{Getter, StreamGetter, requires_grad};
 pub use handle::{PoolHandle, cached_bytes};
 #[cfg(target_os = "linux")]
 pub use hook::{hook_cpu_allocator, hook_cuda_allocator, hook_interpreter_lock, hook_pool};

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use crate::backend::Torch;
 use crate::buffer::Source;
 use crate::operators::Operator;
-use crate::tensors::{Kinds, Layout, attribute_of, bytes_of, is_tensor, key_of};
+use crate::tensors::{Kinds, Layout, bytes_of, is_tensor, key_of, requires_grad};
 use crate::torch::{Bindings, bindings};
 
 enum Slot {
@@ -182,8 +182,7 @@ impl Arguments {
         };
         let (key, layout) = (key_of(&parts.storage), parts.layout);
         (&layout.shape, layout.kind.dtype_address).hash(&mut self.signature);
-        let needs_grad =
-            attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
+        let needs_grad = requires_grad(tensor)?;
         self.needs_grad |= needs_grad;
         // In the first op, which picks the plan, whatever needs gradients is a weight.
         let is_weight = needs_grad && self.is_opening;

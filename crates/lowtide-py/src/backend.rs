@@ -26,7 +26,7 @@ use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
 use crate::tensors::{
     Kind, Kinds, attribute_of, base_of, bytes_of, each_tensor, is_parameter, is_sole_reference,
-    storage_of,
+    requires_grad, storage_of,
 };
 use crate::tiles::Program;
 use crate::torch::bindings;
@@ -256,7 +256,7 @@ impl Backend for Torch {
             if volatile && self.counts_foreign {
                 count_storage(storage)?;
             }
-            let needs_grad = attribute_of(base, intern!(py, "requires_grad"))?.is_truthy()?;
+            let needs_grad = requires_grad(base)?;
             if needs_grad && !source.kind.device.is_cpu {
                 self.update_hooks.look_at(base)?;
             }

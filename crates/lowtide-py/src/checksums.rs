@@ -49,7 +49,8 @@ impl Rows {
     /// The digest of each row.
     fn fold(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let (torch, Rows { operand, key, .. }) = (bindings(py)?, self);
-        let multiply = |key| torch.bare(py, || torch.checksum_product.call1(py, (operand, key)));
+        let multiply =
+            |key| torch.bare_call(py, || torch.checksum_product.call1(py, (operand, key)));
         let slowly = || Ok(torch.helper(py, &torch.close_page, (operand,))?.unbind());
         or_slowly(py, key.as_ref().map(multiply), slowly)
     }
@@ -219,7 +220,7 @@ fn multiply(
         TensorShape { sizes: smallvec![rows, length], strides: smallvec![length, 1], item_bytes };
     let matrix = tensor_on(storage, (operand.bind(py), mold.as_ref()), &shape, 0)?;
     let columns = torch.checksum_result_bytes / RESULT_ITEM_BYTES;
-    torch.bare(py, || {
+    torch.bare_call(py, || {
         let part = (results, (fold.rows, columns), (columns, 1), start / RESULT_ITEM_BYTES);
         let options = PyDict::new(py);
         options.set_item(intern!(py, "out"), torch.reinterpret.call1(py, part)?)?;

@@ -17,7 +17,8 @@ use crate::offload;
 use crate::originals::{self, Original, Role};
 use crate::shared::{Chore, SharedSession, in_destructor};
 use crate::tensors::{
-    Layout, attribute_of, detached, detached_in_sight, is_plain_type, key_of, storage_of,
+    Layout, attribute_of, detached, detached_in_sight, is_plain_type, key_of, requires_grad,
+    storage_of,
 };
 use crate::tiles::{SavedRows, is_deferred};
 use crate::torch::{Bindings, bindings};
@@ -166,7 +167,7 @@ impl SavedTensor {
         }
         match (role, &handle.original) {
             (Role::Announced, Some(original)) => original.announce(),
-            (Role::Leaf, _) => handle.needed_grad = Some(needs_grad(tensor)?),
+            (Role::Leaf, _) => handle.needed_grad = Some(requires_grad(tensor)?),
             (Role::Input, Some(original)) if is_ours => original.suspect(py),
             _ => {}
         }
@@ -264,7 +265,7 @@ impl SavedTensor {
     fn check_requires_grad(&self, torch: &Bindings, py: Python<'_>) -> PyResult<()> {
         let Some(then) = self.needed_grad else { return Ok(()) };
         let Some(leaf) = self.original.as_ref().and_then(|it| it.tensor(py)) else { return Ok(()) };
-        if !torch.is_grad_enabled(py)? || needs_grad(&leaf)? == then {
+        if !torch.is_grad_enabled(py)? || requires_grad(&leaf)? == then {
             return Ok(());
         }
         Err(PyRuntimeError::new_err(format!(
@@ -332,10 +333,6 @@ impl Drop for SavedTensor {
             shared.request(py, Chore::Release { handle, written });
         });
     }
-}
-
-fn needs_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy()
 }
 
 pub fn running_node(py: Python<'_>, torch: &Bindings) -> PyResult<Option<u64>> {

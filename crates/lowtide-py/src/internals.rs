@@ -67,6 +67,12 @@ impl Internals {
         storage.get_type().is(&torch.storage_type).then(bytes)?.try_into().ok()
     }
 
+    /// `None` where only Python can tell.
+    pub fn requires_grad(self, tensor: &Bound<'_, PyAny>) -> Option<bool> {
+        // SAFETY: the tensor keeps its `TensorImpl` alive.
+        unsafe { lowtide_hooks::requires_grad(implementation_of(tensor)) }
+    }
+
     /// `None` for an inference tensor.
     pub fn counter_of(self, tensor: &Bound<'_, PyAny>) -> Option<Counter> {
         // SAFETY: the tensor keeps both alive.

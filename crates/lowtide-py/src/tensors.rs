@@ -66,6 +66,15 @@ pub fn storage_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>
     call_on(tensor, intern!(tensor.py(), "untyped_storage"))
 }
 
+pub fn requires_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let torch = bindings(tensor.py())?;
+    let internals = torch.internals.filter(|_| is_plain_type(torch, tensor));
+    match internals.and_then(|it| it.requires_grad(tensor)) {
+        Some(answer) => Ok(answer),
+        None => attribute_of(tensor, intern!(tensor.py(), "requires_grad"))?.is_truthy(),
+    }
+}
+
 /// The tensor that it is a view of, or else itself.
 pub fn base_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let base = attribute_of(tensor, intern!(tensor.py(), "_base"))?;
@@ -391,7 +400,7 @@ impl Layout {
         model: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (tensor, name) = (self.rebuild(storage)?, intern!(storage.py(), "requires_grad"));
-        if attribute_of(model, name)?.is_truthy()? {
+        if requires_grad(model)? {
             tensor.setattr(name, true)?;
         }
         Ok(tensor)

@@ -116,9 +116,14 @@ impl Bindings {
     /// The same as [`Bindings::unseen`], but autograd also hears of no view and no write.
     pub fn bare<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let tracer = self.set_eval_frame.call1(py, (py.None(),))?;
-        let result = self.below_views.around(py, || self.without_overrides(py, work));
+        let result = self.bare_call(py, work);
         self.set_eval_frame.call1(py, (tracer,))?;
         result
+    }
+
+    /// The same for `work` that runs no Python code, which `torch.compile` could trace.
+    pub fn bare_call<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        self.below_views.around(py, || self.without_overrides(py, work))
     }
 
     /// Runs `work` without `__torch_function__`, which is still on inside a dispatch handler if the

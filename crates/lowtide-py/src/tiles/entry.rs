@@ -6,7 +6,6 @@ use lowtide_budget::tiling::{self, Candidate, Seed, Way};
 use lowtide_ops::TensorShape;
 use lowtide_ops::rows::{self, Along, RowOp};
 use lowtide_tile::{FEWEST_ELEMENTS, FEWEST_ROWS, NARROWEST};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
@@ -19,7 +18,7 @@ use crate::header::Header;
 use crate::operators::Operator;
 use crate::recorder::Recorder;
 use crate::shared::SharedSession;
-use crate::tensors::{attribute_of, each_tensor, is_parameter, is_tensor, storage_of};
+use crate::tensors::{each_tensor, is_parameter, is_tensor, requires_grad, storage_of};
 use crate::torch::{Bindings, bindings};
 
 /// What has become of an op that was given a deferred tensor.
@@ -189,8 +188,6 @@ pub fn begin_chain<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let (py, shared) = (call.func.py(), &recorder.session);
     let torch = bindings(py)?;
-    let needs_grad =
-        |it: &Bound<'_, PyAny>| attribute_of(it, intern!(py, "requires_grad"))?.is_truthy();
     let first = || {
         let tensors =
             call.args.iter().take(2).map(|it| Ok(shape_of(torch, &it)?.map(|shape| (it, shape))));
@@ -206,7 +203,7 @@ pub fn begin_chain<'py>(
             };
             let right = call.args.get_item(left + 1)?;
             let trains_weight =
-                width >= NARROWEST && needs_grad(&right)? && torch.may_build_graph(py)?;
+                width >= NARROWEST && requires_grad(&right)? && torch.may_build_graph(py)?;
             let is_batched =
                 shape_of(torch, &right)?.is_some_and(|it| as_matrix(&it.sizes).0 > inner);
             (right, (rows, width), Seed::Product { inner, is_batched, trains_weight })

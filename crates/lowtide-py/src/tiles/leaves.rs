@@ -23,7 +23,7 @@ use crate::devices::StreamId;
 use crate::errors::{internal_error, replay_error};
 use crate::shared::SharedSession;
 use crate::tensors::{
-    Kind, Layout, Parts, attribute_of, base_of, bytes_of, is_parameter, key_of, storage_of,
+    Kind, Layout, Parts, base_of, bytes_of, is_parameter, key_of, requires_grad, storage_of,
 };
 use crate::torch::bindings;
 use crate::versions::Version;
@@ -115,9 +115,8 @@ impl Leaf {
         let (py, torch) = (tensor.py(), bindings(tensor.py())?);
         let version = Version::of(tensor, &layout.kind)?.map(Arc::new);
         let weight = weight_of(tensor)?;
-        let needs_grad = |it| attribute_of(it, intern!(py, "requires_grad"))?.is_truthy();
         let is_trained =
-            weight.as_ref().map_or(Ok(false), needs_grad)? && torch.is_grad_enabled(py)?;
+            weight.as_ref().map_or(Ok(false), requires_grad)? && torch.is_grad_enabled(py)?;
         let weak = PyWeakrefReference::new(storage)?.unbind();
         Ok(Leaf {
             kind: layout.kind.clone(),

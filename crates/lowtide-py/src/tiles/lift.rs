@@ -9,9 +9,9 @@ use lowtide_ops::{OpClass, OpShapes, TensorShape};
 use lowtide_tape::{Shape, Shaping, Site};
 use lowtide_tile::{Body, Grain, RowView};
 use lowtide_units::Bytes;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use pyo3::{IntoPyObjectExt, intern};
 use smallvec::smallvec;
 
 use super::backward::{self, TiledNode};
@@ -28,7 +28,7 @@ use crate::header::Header;
 use crate::operators::Operator;
 use crate::recorder::Recorder;
 use crate::shared::SharedSession;
-use crate::tensors::{Kind, Layout, Parts, attribute_of, each_tensor, is_tensor, storage_of};
+use crate::tensors::{Kind, Layout, Parts, each_tensor, is_tensor, requires_grad, storage_of};
 use crate::torch::{Bindings, bindings};
 
 /// Returns `Ok(None)` unless the expression is `Some`.
@@ -167,7 +167,7 @@ impl<'a, 'py> Lift<'a, 'py> {
     pub fn needs_grad(&self) -> PyResult<bool> {
         let (py, mut needs_grad) = (self.py, false);
         each_tensor(self.torch, self.call.args, &mut |tensor| {
-            needs_grad |= attribute_of(tensor, intern!(py, "requires_grad"))?.is_truthy()?;
+            needs_grad |= requires_grad(tensor)?;
             Ok(())
         })?;
         Ok(needs_grad && self.torch.is_grad_enabled(py)?)
