@@ -218,9 +218,9 @@ fn multiply(
     let (rows, length) = (fold.rows as i64, (fold.width / item_bytes) as i64);
     let shape =
         TensorShape { sizes: smallvec![rows, length], strides: smallvec![length, 1], item_bytes };
-    let matrix = tensor_on(storage, (operand.bind(py), mold.as_ref()), &shape, 0)?;
     let columns = torch.checksum_result_bytes / RESULT_ITEM_BYTES;
     torch.bare_call(py, || {
+        let matrix = tensor_on(storage, (operand.bind(py), mold.as_ref()), &shape, 0)?;
         let part = (results, (fold.rows, columns), (columns, 1), start / RESULT_ITEM_BYTES);
         let options = PyDict::new(py);
         options.set_item(intern!(py, "out"), torch.reinterpret.call1(py, part)?)?;

@@ -223,7 +223,8 @@ impl SavedTensor {
         if let Some(original) = self.original.as_ref().and_then(|it| it.tensor(py)) {
             return Ok(original);
         }
-        let unpacked = version.shared_with(layout.rebuild(&storage)?)?;
+        let unpacked =
+            torch.without_modes(py, || version.shared_with(layout.rebuild(&storage)?))?;
         if !may_copy || offload::offloaded_bytes(&storage) == Bytes::ZERO {
             return Ok(unpacked);
         }

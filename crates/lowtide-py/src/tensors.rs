@@ -183,6 +183,7 @@ pub fn each_tensor<'py>(
 }
 
 /// A new tensor on `storage` with the dtype of `model`, whose `mold` is the quick way to it.
+/// Call it [unseen](Bindings::unseen).
 pub fn tensor_on<'py>(
     storage: &Bound<'py, PyAny>,
     (model, mold): (&Bound<'py, PyAny>, Option<&Mold>),
@@ -196,11 +197,9 @@ pub fn tensor_on<'py>(
     if let Some(tensor) = cast.transpose()?.flatten() {
         return Ok(tensor);
     }
-    torch.without_modes(py, || {
-        let tensor = model.getattr(intern!(py, "data"))?;
-        let geometry = (storage, offset, PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
-        tensor.call_method1(intern!(py, "set_"), geometry).map(|_| tensor)
-    })
+    let tensor = model.getattr(intern!(py, "data"))?;
+    let geometry = (storage, offset, PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
+    tensor.call_method1(intern!(py, "set_"), geometry).map(|_| tensor)
 }
 
 /// `PySlice::new` leaks its bounds.
@@ -406,7 +405,7 @@ impl Layout {
         Ok(tensor)
     }
 
-    /// A new tensor on `storage`, which no mode sees being made.
+    /// A new tensor on `storage`. Call it [unseen](Bindings::unseen).
     pub fn rebuild<'py>(&self, storage: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let (py, Kind { mold, empty, .. }) = (storage.py(), &*self.kind);
         let tensor = tensor_on(storage, (empty.bind(py), mold.as_ref()), &self.shape, self.offset)?;

@@ -54,7 +54,8 @@ impl Version {
         Ok(self.now(py)? != self.then)
     }
 
-    /// The new `tensor`, or one like it, with this counter.
+    /// The new `tensor`, or one like it, with this counter. Call it
+    /// [unseen](crate::torch::Bindings::unseen).
     pub fn shared_with<'py>(&self, tensor: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = tensor.py();
         match &self.source {
@@ -62,10 +63,10 @@ impl Version {
                 counter.give_to(&tensor);
                 Ok(tensor)
             }
-            Source::Probe(probe) => bindings(py)?.without_modes(py, || {
+            Source::Probe(probe) => {
                 let shared = probe.bind(py).call_method0(intern!(py, "detach"))?;
                 shared.setattr(intern!(py, "data"), tensor).map(|()| shared)
-            }),
+            }
         }
     }
 }
