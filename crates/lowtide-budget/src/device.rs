@@ -45,6 +45,6 @@ impl DeviceProfile {
 
     /// What the kernels take to digest a saved value twice: when it is freed, and when it is replayed.
     pub(crate) fn checksum_cost(&self, bytes: Bytes) -> Nanos {
-        self.speeds.map_or(Nanos(bytes.0 / 6), |speeds| speeds.transfer_nanos(2, bytes * 2))
+        self.speeds.map_or(Nanos(bytes.0 / 10), |speeds| speeds.transfer_nanos(2, bytes * 2))
     }
 }
