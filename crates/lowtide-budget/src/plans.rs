@@ -55,6 +55,19 @@ impl Remembered {
         Remembered { trace, surprises, demand: 0, solved: None }
     }
 
+    /// A first iteration's times include page faults and the building of kernels, so a plan is
+    /// polished with those of the iteration that ran `again`. An accelerator's costs are not timed.
+    fn revise_costs(&mut self, again: &Trace) {
+        let ops = |trace: &Trace| trace.problem.graph.ops().len();
+        let is_same = self.trace.digest == again.digest && ops(&self.trace) == ops(again);
+        let is_rough = self.solved.as_ref().is_some_and(|it| it.effort == Effort::Quick);
+        if is_same && is_rough && again.forward_cost < self.trace.forward_cost {
+            let trace = Arc::make_mut(&mut self.trace);
+            trace.problem.graph.lower_costs(&again.problem.graph);
+            trace.forward_cost = again.forward_cost;
+        }
+    }
+
     /// Whether the search failed, and `again` measures the same iteration as no easier.
     fn has_no_plan_for(&self, again: &Trace) -> bool {
         let rise = |trace: &Trace| trace.problem.lower_bound().above(trace.start);
@@ -114,7 +127,9 @@ impl Plans {
             return;
         };
         let starts_alike = |other: &Trace| trace.starts_like(other.start);
-        if followed.is_some_and(starts_alike) {
+        if let Some(followed) = followed.filter(|it| starts_alike(it)) {
+            let known = self.iterations.iter_mut().find(|it| std::ptr::eq(&*it.trace, followed));
+            known.into_iter().for_each(|known| known.revise_costs(&trace));
             return;
         }
         let is_same = |known: &Remembered| {

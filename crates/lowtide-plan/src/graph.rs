@@ -266,6 +266,13 @@ impl Graph {
         self.ops[op.index()].cost += cost;
     }
 
+    /// Lowers each op's cost to that of its twin in `other`, another measurement of the same ops.
+    pub fn lower_costs(&mut self, other: &Graph) {
+        for ((_, op), (_, twin)) in self.ops.iter_mut().zip(&other.ops) {
+            op.cost = op.cost.min(twin.cost);
+        }
+    }
+
     /// Makes `value` a root. If its producer has no other result, removes and returns that op.
     pub fn cut(&mut self, value: ValueId) -> Option<(OpId, Op)> {
         let id = self[value].producer?;

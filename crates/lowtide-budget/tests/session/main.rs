@@ -130,6 +130,27 @@ fn the_limit_holds_and_the_second_step_is_planned() {
 }
 
 #[test]
+fn a_plan_stops_sparing_ops_that_were_slow_only_at_first() {
+    let mut driver = Driver::new(Limit::Bytes(2400), false);
+    let root = allocate(&driver.heap, 0, 1);
+    // Small results, which are slow at first, take turns with large ones, which always are.
+    let first: fn(u32) -> u64 = |line| [1 << 32, 1 << 28][line as usize % 2];
+    let later: fn(u32) -> u64 = |line| [0, 1 << 28][line as usize % 2];
+    let recomputed = [first, later, later].map(|delay| {
+        driver.delay = delay;
+        driver.enter();
+        for line in 0..20 {
+            let mix = Mix { salt: 0, bytes: Some([100, 200][line as usize % 2]) };
+            let value = driver.op(line, mix, &[&root], true).unwrap();
+            driver.save(&value);
+        }
+        driver.backward().unwrap();
+        driver.exit(Ending::Normal).unwrap().summary.recomputed_ops
+    });
+    assert!(recomputed[1] <= 4 && recomputed[2] >= 6, "{recomputed:?}");
+}
+
+#[test]
 fn a_trace_that_would_outweigh_the_tensors_is_given_up() {
     let mut driver = Driver::new(Limit::Bytes(1_000_000), false);
     driver.is_host = true;

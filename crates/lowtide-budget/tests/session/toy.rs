@@ -246,6 +246,8 @@ pub struct Driver {
     pub heap: Arc<Heap>,
     /// The results of the ops on these lines are masks.
     pub makes_mask: fn(u32) -> bool,
+    /// The nanoseconds that the op on each line takes beyond its usual time.
+    pub delay: fn(u32) -> u64,
     pub is_host: bool,
     rule: Rule,
     budget: Option<Budget>,
@@ -268,6 +270,7 @@ impl Driver {
             heap,
             is_host: false,
             makes_mask: |_| false,
+            delay: |_| 0,
             rule,
             budget: Some(budget),
             saved: Vec::new(),
@@ -352,7 +355,7 @@ impl Driver {
             call: Some(Call::Mix(mix)),
             fresh: fresh.collect(),
             // Long enough for the host not to matter.
-            cost: Nanos(25_000_000 + 1000 * (mix.salt % 9)),
+            cost: Nanos(25_000_000 + 1000 * (mix.salt % 9) + (self.delay)(line)),
         };
         pending.finish(session, Some(ran)).unwrap();
         result
