@@ -2,6 +2,7 @@
 
 Steps that take turns meet different speeds: on a shared machine, their best times can be 10% apart
 by chance. Here they all run at once, as processes on one core, so each meets the same speeds.
+They also begin each round together. Otherwise their runs would cover different stretches of time.
 """
 
 import gc
@@ -18,16 +19,16 @@ Step = Callable[[], object]
 
 
 def seconds_of(steps: Sequence[Step], rounds: int) -> list[float]:
-    """The mean user CPU time of each step, over at least `rounds` runs. Where they cannot run at
-    once, the steps take turns and each keeps its best time."""
+    """The mean user CPU time of each step, over `rounds` runs. Where they cannot run at once,
+    the steps take turns and each keeps its best time."""
     if not _can_share_a_core():
         print("The steps take turns, so their times are noisy.")
         turns = [[user_seconds(step) for step in steps] for _ in range(rounds)]
         return [min(times) for times in zip(*turns, strict=True)]
     context = multiprocessing.get_context("fork")
-    counts, seconds = context.Array("i", len(steps)), context.Array("d", len(steps))
+    start, seconds = context.Barrier(len(steps)), context.Array("d", len(steps))
     runners = [
-        context.Process(target=_run, args=(step, index, rounds, counts, seconds))
+        context.Process(target=_run, args=(step, index, rounds, start, seconds))
         for index, step in enumerate(steps)
     ]
     for runner in runners:
@@ -36,7 +37,7 @@ def seconds_of(steps: Sequence[Step], rounds: int) -> list[float]:
         runner.join()
     if any(runner.exitcode for runner in runners):
         raise RuntimeError("a step failed; its traceback is above")
-    return [total / count for total, count in zip(seconds[:], counts[:], strict=True)]
+    return [total / rounds for total in seconds[:]]
 
 
 def _can_share_a_core() -> bool:
@@ -53,7 +54,7 @@ def _can_share_a_core() -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _run(step: Step, index: int, rounds: int, counts: Any, seconds: Any) -> None:
+def _run(step: Step, index: int, rounds: int, start: Any, seconds: Any) -> None:
     gc.freeze()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     # For as long as it lives, a budget keeps lowtide's caching pool on. Every step then has the
@@ -62,9 +63,9 @@ def _run(step: Step, index: int, rounds: int, counts: Any, seconds: Any) -> None
         pass
     try:
         step()  # A new process first copies the pages that it writes.
-        while min(counts[:]) < rounds:
+        for _ in range(rounds):
+            start.wait()
             seconds[index] += user_seconds(step)
-            counts[index] += 1
-    finally:
-        # After a failure, the others must not wait for it.
-        counts[index] = max(counts[index], rounds)
+    except BaseException:
+        start.abort()  # The others must not wait for it.
+        raise
