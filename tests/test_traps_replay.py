@@ -7,8 +7,9 @@ import lowtide
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import Tower, assert_identical, outcome, replay_forced, state_of, through
-from lowtide._torch import describe
+from lowtide._torch import describe, norms
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -135,6 +136,40 @@ def test_running_statistics_are_updated_once():
         return state_of(net), mean, variance
 
     assert_identical(step)
+
+
+def tracked_in_place(x, weight, bias):
+    mean, variance = weight.detach() * 2, bias.detach().exp()
+    return F.batch_norm(x, mean, variance, weight, bias, training=True) * (mean + variance)[:, None]
+
+
+def trained(x, *affine):
+    return F.batch_norm(x, None, None, *affine, training=True)
+
+
+BATCH_NORMS = {
+    "contiguous": (trained, True),
+    "no weights": (lambda x, *_: trained(x), True),
+    "rows": (lambda x, *affine: trained(x.view(-1, 37), *affine), True),
+    "channels last": (lambda x, *it: trained(x.view(4, 21, 37, 37).movedim(3, 1), *it), True),
+    "transposed": (lambda x, *affine: trained(x.mT, *affine), False),
+    "strided weight": (lambda x, weight, _: trained(x, weight.repeat(2)[::2]), False),
+    "double": (lambda *tensors: trained(*(it.double() for it in tensors)), False),
+    "not finite": (lambda x, *affine: trained(x.log(), *affine).nan_to_num(), False),
+    "evaluation": (lambda x, *it: F.batch_norm(x, torch.zeros(37), torch.ones(37), *it), False),
+    "tracked in place": (tracked_in_place, False),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("case", BATCH_NORMS)
+def test_batch_norm_starts_from_its_statistics_only_where_that_is_exact(case, monkeypatch):
+    function, is_shortened = BATCH_NORMS[case]
+    assert norms.normalizes_exactly()
+    calls, scaled = [], norms._scaled
+    monkeypatch.setattr(norms, "_scaled", lambda *args: calls.append(1) or scaled(*args))
+    through(function, (84, 37, 37), (37,), (37,))
+    assert bool(calls) == is_shortened
 
 
 @pytest.mark.cpu

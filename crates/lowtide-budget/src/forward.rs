@@ -144,6 +144,11 @@ impl PendingOp {
         self.inputs.is_some() && !self.intent.is_spared
     }
 
+    /// Whether it writes to something that a replay of it may have to make again.
+    pub fn writes_values(&self) -> bool {
+        !self.written.is_empty()
+    }
+
     /// Finds the values that the op reads, if it is traced. Returns the signature of its event.
     fn lock_inputs<B: Backend>(
         &mut self,

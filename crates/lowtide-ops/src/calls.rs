@@ -1,11 +1,16 @@
 //! Facts about an op that depend on how it is called.
 
-use lowtide_units::Bytes;
+use lowtide_units::{Bytes, Nanos};
 
 use crate::rules::{Replay, Rule};
+use crate::shapes::TensorShape;
 
 /// A compiled region's result is small if the largest is this many times its size.
 const SMALL_RESULT: u64 = 24;
+/// Below this size, finding a batch's statistics again is as quick as handing them over.
+const SMALLEST_BATCH: u64 = 256 << 10;
+/// The meter does not see kept statistics, so a batch has to be this many times the size of each.
+const SMALL_STATISTIC: u64 = 256;
 
 /// Whether the op with this full name changes a tensor's type or device.
 pub fn is_cast(name: &str) -> bool {
@@ -28,6 +33,23 @@ pub fn normalizing(name: &str) -> Option<Normalizing> {
         "_softmax" | "logsumexp" => Some(Normalizing::Softmax),
         _ => None,
     }
+}
+
+/// What the CPU takes to make a batch norm's result from its `statistics`, which are of these
+/// sizes. `None` for any other op, and for layouts and types that the kernel rounds differently.
+pub fn normalizing_nanos(
+    name: &str,
+    inputs: &[&TensorShape],
+    statistics: [Bytes; 2],
+) -> Option<Nanos> {
+    let (batch, vectors) =
+        inputs.split_first().filter(|_| name == "aten.native_batch_norm.default")?;
+    let has_statistics = statistics == [Bytes(4 * *batch.sizes.get(1)? as u64); 2];
+    let is_plain = (batch.is_contiguous() || batch.is_channels_last())
+        && vectors.iter().all(|it| it.is_contiguous())
+        && inputs.iter().all(|it| it.item_bytes == 4);
+    let is_large = batch.bytes() >= SMALLEST_BATCH.max(SMALL_STATISTIC * statistics[0].0);
+    (has_statistics && is_plain && is_large).then(|| Nanos(50_000 + batch.bytes() / 8))
 }
 
 /// Whether its derivative is still close if what it saves is quantized. That of a power below one

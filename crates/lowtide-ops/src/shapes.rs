@@ -39,6 +39,24 @@ impl TensorShape {
         self.elements() == 0 || dimensions.iter().try_fold(1, next).is_some()
     }
 
+    /// Whether they also lie in the order of the dimensions.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.lies_in_order((0..self.sizes.len()).rev())
+    }
+
+    /// The same for images or volumes, with the channels innermost.
+    pub(crate) fn is_channels_last(&self) -> bool {
+        let rank = self.sizes.len();
+        matches!(rank, 4 | 5)
+            && self.lies_in_order([1].into_iter().chain((2..rank).rev()).chain([0]))
+    }
+
+    fn lies_in_order(&self, innermost_first: impl Iterator<Item = usize>) -> bool {
+        let next =
+            |step, index: usize| (self.strides[index] == step).then(|| step * self.sizes[index]);
+        innermost_first.filter(|&index| self.sizes[index] != 1).try_fold(1, next).is_some()
+    }
+
     /// The bytes that a storage needs after the first element's offset.
     pub fn extent(&self) -> u64 {
         let last: i64 = self.sizes.iter().zip(&self.strides).map(|(n, step)| (n - 1) * step).sum();

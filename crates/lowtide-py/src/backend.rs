@@ -21,6 +21,7 @@ use crate::custom::{Standings, rehearsal};
 use crate::devices::Device;
 use crate::dispatch::Invocation;
 use crate::interner::Interner;
+use crate::norms::Statistics;
 use crate::offload::{Lent, Outlet, TorchMover};
 use crate::operators::{Operator, Operators};
 use crate::sites::Sites;
@@ -50,6 +51,8 @@ pub enum Call {
     Quantize { packs: bool, bytes: u64, blocks: Blocks, kind: Arc<Kind> },
     /// Runs a chain of row-wise ops, a tile at a time.
     Sweep(Arc<Program>),
+    /// A batch norm, which need not find its statistics again.
+    Normalize(Arc<Run>, Statistics),
     /// Any other op. Calls that are alike share one record.
     Run(Arc<Run>),
 }
@@ -144,7 +147,7 @@ impl Torch {
     fn run_again(
         &mut self,
         py: Python<'_>,
-        run: &Run,
+        (run, statistics): (&Run, Option<&Statistics>),
         inputs: &[&Buffer],
     ) -> PyResult<Vec<Buffer>> {
         let (torch, Run { operator, template, state, made, writes }) = (bindings(py)?, run);
@@ -157,7 +160,10 @@ impl Torch {
                 template.fill(py, &storages, generator, operator.rule.is_compound)?;
             let func = operator.object.bind(py);
             let call = Invocation { func, args: &args, kwargs: Some(&kwargs) };
-            let plainly = || operator.run.bind(py).call(&args, Some(&kwargs));
+            let plainly = || match statistics {
+                Some(statistics) => statistics.normalize(&args),
+                None => operator.run.bind(py).call(&args, Some(&kwargs)),
+            };
             let result = match &self.rehearsal {
                 Some(mode) => mode.bind(py).call_method1("run", (func, &args, &kwargs)),
                 None => crate::audit::replay(call, plainly),
@@ -325,7 +331,8 @@ impl Backend for Torch {
                     })
                 }
                 Call::Sweep(program) => program.run(py, self, inputs),
-                Call::Run(run) => self.run_again(py, run, inputs),
+                Call::Normalize(run, it) => self.run_again(py, (run, Some(it)), inputs),
+                Call::Run(run) => self.run_again(py, (run, None), inputs),
             })
         })
     }

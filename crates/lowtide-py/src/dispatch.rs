@@ -22,6 +22,7 @@ use crate::buffer::Buffer;
 use crate::custom::{Attempt, watch};
 use crate::devices::Device;
 use crate::errors::SessionResult;
+use crate::norms;
 use crate::offload;
 use crate::operators::Operator;
 use crate::randomness::Randomness;
@@ -142,7 +143,9 @@ impl<'py> Invocation<'_, 'py> {
                 state = state.zip(conduct).map(|(state, conduct)| state.with_conduct(conduct));
             }
             let ran = result.as_ref().ok().map(|result| {
-                describe_run(torch, session.backend(), operator, arguments, state, result, nanos)
+                let backend = session.backend();
+                let ran = describe_run(torch, backend, operator, arguments, state, result, nanos)?;
+                if pending.writes_values() { Ok(ran) } else { norms::keep_statistics(py, ran) }
             });
             match ran.transpose() {
                 Ok(ran) => pending.finish(session, ran),

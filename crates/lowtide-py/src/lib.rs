@@ -32,6 +32,7 @@ mod interrupts;
 mod launch;
 mod makers;
 mod meters;
+mod norms;
 mod offload;
 mod operators;
 mod originals;

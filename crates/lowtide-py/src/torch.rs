@@ -84,6 +84,8 @@ pub struct Bindings {
     pub checksum_result_bytes: u64,
     pub pack_booleans: Py<PyAny>,
     pub unpack_booleans: Py<PyAny>,
+    pub normalize: Py<PyAny>,
+    pub normalizes_exactly: Py<PyAny>,
     pub quantize_floats: Py<PyAny>,
     pub restore_floats: Py<PyAny>,
     pub read_back: Py<PyAny>,

@@ -19,6 +19,7 @@ from lowtide._torch import (
     fp8_kernels,
     heap_scan,
     modes,
+    norms,
     python_code,
     rehearsal,
     storages,
@@ -117,6 +118,8 @@ class Bindings:
         self.checksum_result_bytes = storages.RESULT_BYTES
         self.pack_booleans = storages.pack_booleans
         self.unpack_booleans = storages.unpack_booleans
+        self.normalize = norms.normalize
+        self.normalizes_exactly = norms.normalizes_exactly
         self.quantize_floats = fp8_kernels.quantize_storage
         self.restore_floats = fp8_kernels.restore_storage
         self.read_back = storages.read_back
