@@ -12,6 +12,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::backend::{Call, Checksum};
+use crate::bytes;
 use crate::devices::Device;
 use crate::offload::{Shelved, skew_of};
 use crate::originals::Originals;
@@ -19,6 +20,9 @@ use crate::streams::Streams;
 use crate::tensors::{Kind, bytes_of, is_sole_reference};
 use crate::torch::bindings;
 use crate::versions::Version;
+
+/// Up to this size, going through PyTorch would take longer than copying on the host does.
+const SMALL_COPY: u64 = 64 << 10;
 
 /// A tensor argument, with what has been read off it already.
 pub struct Source {
@@ -113,7 +117,13 @@ impl Buffer {
             return torch.helper(py, &torch.copy_storage, (storage,));
         }
         torch.bare(py, || {
-            kind.allocate(py, bytes_of(storage)?)?.call_method1(intern!(py, "copy_"), (storage,))
+            let size = bytes_of(storage)?;
+            let copy = kind.allocate(py, size)?;
+            if !(kind.device.is_cpu && (1..=SMALL_COPY).contains(&size)) {
+                return copy.call_method1(intern!(py, "copy_"), (storage,));
+            }
+            bytes::writing(&copy, |to| bytes::reading(storage, |from| to.copy_from_slice(from)))??;
+            Ok(copy)
         })
     }
 
