@@ -154,6 +154,7 @@ BATCH_NORMS = {
     "channels last": (lambda x, *it: trained(x.view(4, 21, 37, 37).movedim(3, 1), *it), True),
     "transposed": (lambda x, *affine: trained(x.mT, *affine), False),
     "strided weight": (lambda x, weight, _: trained(x, weight.repeat(2)[::2]), False),
+    "frozen column": (lambda x, it, _: x * trained(x.detach(), it.detach().view(-1, 1)), False),
     "double": (lambda *tensors: trained(*(it.double() for it in tensors)), False),
     "not finite": (lambda x, *affine: trained(x.log(), *affine).nan_to_num(), False),
     "evaluation": (lambda x, *it: F.batch_norm(x, torch.zeros(37), torch.ones(37), *it), False),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import lowtide
 import mockcuda
@@ -96,11 +97,17 @@ def test_small_values_leave_too():
     assert steps.budget.last.host_bytes > 0
 
 
-class Unknown(torch.autograd.Function):
+class Identity(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x * 1
 
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Unknown(Identity):
     @staticmethod
     def backward(ctx, gradient):
         return gradient + torch.zeros(ROWS, 1024).sum()
@@ -108,6 +115,22 @@ class Unknown(torch.autograd.Function):
 
 def test_new_custom_code_is_given_all_the_room(lean):
     lean.assert_holds(finish=lambda loss: Unknown.apply(loss).backward())
+
+
+def test_custom_code_at_another_length_sends_nothing():
+    steps = Steps()
+    steps.tower.blocks[3].register_forward_hook(lambda _, __, result: Identity.apply(result))
+    steps.repeat(7)
+    assert steps.records[-1] < steps.records[3]
+    steps.x = steps.x[:-8]
+    steps.repeat(1)
+    assert steps.budget.last.host_bytes == 0
+
+
+def test_another_thread_finds_its_own_lines(lean):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lean.repeat, 1).result()
+    assert lean.records[-1] == lean.records[3]
 
 
 def test_every_op_is_recorded_where_nothing_could_leave():

@@ -186,6 +186,7 @@ impl PendingOp {
         let node = (session.is_recording() && !session.in_backward()).then_some(self.intent.node);
         if let Some(tracer) = session.tracer_mut() {
             tracer.traits().opening.get_or_insert(signature);
+            tracer.traits().may_search |= search != Search::No;
             tracer.note_node(node);
         }
         session.begin_event(Some(event), false)?;

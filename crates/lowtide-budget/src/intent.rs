@@ -138,8 +138,8 @@ impl Intent {
         self.node
     }
 
-    /// Whether it may come to be run again.
-    pub fn is_replayable(&self) -> bool {
+    /// Whether it is replayable, and no lean iteration does without its record.
+    pub fn may_be_recorded(&self) -> bool {
         self.is_replayable && !self.is_spared
     }
 

@@ -10,7 +10,7 @@ use lowtide_plan::{Action, Form, Plan, ValueId, ValueMap};
 
 use crate::host;
 use crate::passthrough::Patience;
-use crate::trace::Trace;
+use crate::trace::{Trace, Traits};
 
 /// For each fixed event, whether `plan` does without the record of its op.
 ///
@@ -71,12 +71,18 @@ impl Reliance {
         }
     }
 
-    /// Whether an iteration like `trace` may be lean. Where the device takes far longer than the
-    /// host, that would gain nothing.
-    pub fn allows_lean(&self, trace: &Trace) -> bool {
+    /// Whether an iteration that has `begun` like `trace` may be lean. Where the device takes far
+    /// longer than the host, that would gain nothing.
+    pub fn allows_lean(&self, trace: &Trace, begun: &Traits) -> bool {
+        // A search for kernels is given all the room that there is.
+        let is_known = begun.session == trace.traits.session
+            && (!trace.traits.may_search || begun.opening == trace.traits.opening);
         let is_simple = matches!(trace.backwards[..], [(it, _)] if !it.retains_graph && !it.creates_graph)
             && !trace.traits.has_checkpoints;
         let on_host = host::recorded_nanos(trace.forward_ops, trace.fixed_count);
-        is_simple && self.patience.is_met_by(self.served) && on_host > trace.forward_cost
+        is_known
+            && is_simple
+            && self.patience.is_met_by(self.served)
+            && on_host > trace.forward_cost
     }
 }

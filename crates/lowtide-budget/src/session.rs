@@ -1,6 +1,8 @@
 //! The owner of a thread's tape, phase, policy and step. All freeing, storing and replaying goes
 //! through here, in order with the readings of the meter.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use lowtide_plan::{Form, Graph, Locks, Machine, OpId, Replayer, ValueId};
 use lowtide_tape::{Backend, Change, HandleId, Makers, ReplayError, Site, Tape};
 use lowtide_text::Note;
@@ -24,6 +26,8 @@ use crate::writes::Writes;
 
 /// A forward that follows a plan reads a slow meter at one op in this many.
 const OPS_BETWEEN_READINGS: u64 = 8;
+
+static SESSIONS: AtomicU64 = AtomicU64::new(0);
 
 /// What is known of a value beyond its place on the tape.
 #[derive(Clone, Copy, Default)]
@@ -61,6 +65,8 @@ pub struct Session<B: Backend> {
     pub(crate) customs: crate::custom::Customs,
     pub(crate) facts: SecondaryMap<ValueId, Facts>,
     pub(crate) refusals: Refusals<B::Error>,
+    /// No other session has the same.
+    serial: u64,
     phase: Phase,
     replayer: Replayer,
     writes: Writes,
@@ -84,6 +90,7 @@ impl<B: Backend> Session<B> {
             customs: Default::default(),
             facts,
             refusals: Refusals::new(None),
+            serial: SESSIONS.fetch_add(1, Relaxed),
             phase,
             replayer,
             writes,
@@ -273,7 +280,8 @@ impl<B: Backend> Session<B> {
             let (may_offload, is_offloading) =
                 (offloading::may_move(self), offloading::is_offloading(self));
             if let Some(step) = self.step.as_mut() {
-                step.begin_recording(self.preferences.forces_replay(), may_offload, is_offloading)
+                step.begin_recording(self.preferences.forces_replay(), may_offload, is_offloading);
+                step.tracer_mut().into_iter().for_each(|it| it.traits().session = self.serial);
             }
         }
         Ok(())

@@ -423,7 +423,7 @@ impl<B: Backend> Step<B> {
             if let Some(it) = &mut cached
                 && !(may_be_lean
                     && it.solution.is_some()
-                    && self.budget.learned.reliance.allows_lean(&it.trace))
+                    && self.budget.learned.reliance.allows_lean(&it.trace, &trace.traits))
             {
                 it.needless_records = Arc::default();
             }

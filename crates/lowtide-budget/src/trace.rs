@@ -99,6 +99,10 @@ pub(crate) struct Traits {
     /// Its backward saved tensors too, as a reentrant checkpoint does.
     pub saves_in_backward: bool,
     pub has_checkpoints: bool,
+    /// Some of its ops may try out kernels when they meet a new shape.
+    pub may_search: bool,
+    /// The serial number of the session whose backend has numbered its sites.
+    pub session: u64,
     /// Its ops were queued for an accelerator.
     pub is_queued: bool,
     /// It followed a plan, so its peak is not what it would have reached without one.

@@ -46,7 +46,7 @@ pub fn normalizing_nanos(
         inputs.split_first().filter(|_| name == "aten.native_batch_norm.default")?;
     let has_statistics = statistics == [Bytes(4 * *batch.sizes.get(1)? as u64); 2];
     let is_plain = (batch.is_contiguous() || batch.is_channels_last())
-        && vectors.iter().all(|it| it.is_contiguous())
+        && vectors.iter().all(|it| it.sizes.len() == 1 && it.is_contiguous())
         && inputs.iter().all(|it| it.item_bytes == 4);
     let is_large = batch.bytes() >= SMALLEST_BATCH.max(SMALL_STATISTIC * statistics[0].0);
     (has_statistics && is_plain && is_large).then(|| Nanos(50_000 + batch.bytes() / 8))

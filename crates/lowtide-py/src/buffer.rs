@@ -53,38 +53,20 @@ impl Buffer {
     /// For a storage that has just been made, on the current stream.
     pub fn new(storage: Bound<'_, PyAny>, bytes: u64, kind: Arc<Kind>) -> PyResult<Buffer> {
         let streams = Streams::fresh(storage.py(), &kind.device)?;
-        let (storage, (version, is_weight, stand_in, originals, shelved)) =
-            (storage.unbind(), Default::default());
-        Ok(Buffer {
-            storage,
-            bytes,
-            kind,
-            version,
-            is_weight,
-            streams,
-            stand_in,
-            originals,
-            shelved,
-        })
+        Ok(Buffer { streams, ..Buffer::unused(storage.unbind(), bytes, kind) })
+    }
+
+    fn unused(storage: Py<PyAny>, bytes: u64, kind: Arc<Kind>) -> Buffer {
+        let (version, is_weight, streams, stand_in, originals, shelved) = Default::default();
+        Buffer { storage, bytes, kind, version, is_weight, streams, stand_in, originals, shelved }
     }
 
     /// For a storage that was made elsewhere.
     pub fn borrowed(py: Python<'_>, source: &Source, is_weight: bool) -> PyResult<Buffer> {
         let version = Version::of(source.tensor.bind(py), &source.kind)?;
-        let (storage, bytes, kind) =
-            (source.storage.clone_ref(py), source.bytes, source.kind.clone());
-        let (streams, stand_in, originals, shelved) = Default::default();
-        Ok(Buffer {
-            storage,
-            bytes,
-            kind,
-            version,
-            is_weight,
-            streams,
-            stand_in,
-            originals,
-            shelved,
-        })
+        let buffer =
+            Buffer::unused(source.storage.clone_ref(py), source.bytes, source.kind.clone());
+        Ok(Buffer { version, is_weight, ..buffer })
     }
 
     /// What has happened to it since it was borrowed, if anything has.

@@ -207,7 +207,7 @@ impl<'py> Invocation<'_, 'py> {
         // Making room may replay other ops, but leaves this state as it found it.
         let device = attempt.as_ref().and_then(|_| call.device.clone());
         let state = || call.state(session.backend(), attempt.as_mut());
-        let state = intent.is_replayable().then(state).transpose()?;
+        let state = intent.may_be_recorded().then(state).transpose()?;
         let estimate = |workspace| call.estimate(workspace);
         let pending = PendingOp::begin(session, intent, &call.arguments.operands, estimate)?;
         let state = state.flatten().filter(|_| pending.wants_call());

@@ -32,8 +32,10 @@ def normalizes_exactly() -> bool:
     numbers = torch.arange(2 * 37 * 9, dtype=torch.float32, device="cpu").sin()
     batch, weight, bias = numbers.view(2, 37, 3, 3), numbers[1:38], numbers[50:87]
 
-    def agrees(batch: Tensor) -> bool:
+    def agrees(batch: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
         result, *statistics = torch.native_batch_norm(batch, weight, bias, None, None, True, 0, 0.1)
-        return torch.equal(_scaled(batch, weight, bias, *statistics), result)
+        again = _scaled(batch, weight, bias, *statistics)
+        return torch.equal(again.view(torch.int32), result.view(torch.int32))
 
-    return agrees(batch) and agrees(batch.contiguous(memory_format=torch.channels_last))
+    batches = batch, batch.contiguous(memory_format=torch.channels_last)
+    return all(agrees(it, *affine) for it in batches for affine in ((weight, bias), (None, None)))

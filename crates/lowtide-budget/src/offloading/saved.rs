@@ -191,8 +191,8 @@ pub(crate) fn send_unrecorded_if_short<B: Backend>(
     send_unrecorded(session, session.policy().excess(need)).map(drop)
 }
 
-/// Sends at least so many `bytes` of those values, the oldest first. Later steps learn nothing from it but
-/// to record everything. Returns how many have left.
+/// Tries to send so many `bytes` of those values, the oldest first, and returns how many have left.
+/// Later steps learn nothing from it but to record everything.
 pub(crate) fn send_unrecorded<B: Backend>(
     session: &mut Session<B>,
     bytes: Bytes,
