@@ -173,7 +173,7 @@ def moving(monkeypatch):
 
 
 def test_a_replay_on_another_stream_waits_for_its_copy(moving):
-    side, budget = torch.cuda.Stream(), moving("4MiB")
+    side, budget = torch.cuda.Stream(), moving("6MiB")
 
     def layer(y, weight):
         side.wait_stream(torch.cuda.current_stream())
