@@ -106,9 +106,10 @@ def measure(name: str) -> bool:
     lowest = lowtide.Budget("min")
     rows = [row('"min"', lowest), row('"auto"', lowtide.Budget("auto"))]
     floor = lowest.last.floor_bytes
-    rows.append(row("1.2 times its floor", lowtide.Budget(int(1.2 * floor))))
-    rows.append(row("its floor", lowtide.Budget(floor)))
-    rows.append(row("half its floor", lowtide.Budget(floor // 2), steps=1))
+    # Offloading would make these limits easy, and leave the weights away for the next row.
+    rows.append(row("1.2 times its floor", lowtide.Budget(int(1.2 * floor), host=0)))
+    rows.append(row("its floor", lowtide.Budget(floor, host=0)))
+    rows.append(row("half its floor", lowtide.Budget(floor // 2, host=0), steps=1))
     return all(rows)
 
 
