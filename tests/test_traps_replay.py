@@ -388,3 +388,28 @@ def test_threads_have_their_own_tapes():
 
     with replay_forced():
         assert outcome(step, lambda: lowtide.Budget("min")) == outcome(step, contextlib.nullcontext)
+
+
+@pytest.mark.cpu
+def test_an_error_names_this_steps_line_and_not_that_of_an_earlier_one_like_it():
+    array, weight = np.ones((1024, 256), "f"), torch.ones(256, requires_grad=True)
+    budget = lowtide.Budget(extra="min")
+
+    def earlier(x):
+        return F.silu(x)
+
+    def later(x):
+        return F.silu(x)
+
+    def step(activation, change=0):
+        with budget:
+            h = weight * 2 + activation(torch.from_numpy(array))
+            for _ in range(12):
+                h = h.sin()
+            array[:] += change
+            h.sum().backward()
+
+    for _ in range(4):
+        step(earlier)
+    with pytest.raises(lowtide.ReplayError, match=rf"silu.*:{later.__code__.co_firstlineno + 1}\b"):
+        step(later, change=1)
