@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::hook::Library;
-use crate::thread_state::{self, ThreadsKeys};
+use crate::thread_state::{self, ThreadsKeys, Undo};
 use crate::{DispatchKeys, HookError};
 
 const IS_MODE_ON: &CStr = c"_ZN3c104impl21dispatch_mode_enabledEv";
@@ -165,24 +165,16 @@ pub fn hide_modes(class: usize) -> bool {
 /// For a mode's handler: runs `work` with the keys that the op's kernel would have had without the
 /// mode, and tells it whether that was possible.
 pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
-    /// Puts the handler's own keys back, also in a panic.
-    struct Undo(*mut u64, u64);
-
-    impl Drop for Undo {
-        fn drop(&mut self) {
-            // SAFETY: the word is this thread's.
-            unsafe { *self.0 = self.1 }
-        }
-    }
-
     let (Some(real), Some(before)) = (REAL.get(), BEFORE_HANDLER.take()) else {
         return work(false);
     };
     let word = real.excluded();
     // SAFETY: the word is this thread's.
-    let undo = Undo(word, unsafe { *word });
+    let handlers = unsafe { *word };
+    // SAFETY: as above.
+    let _undo = Undo(move || unsafe { word.write(handlers) });
     // PyTorch also calls handlers directly, and what was noted is then left from another op.
-    let is_from_dispatcher = undo.1 & real.keys.only_for_handlers != 0;
+    let is_from_dispatcher = handlers & real.keys.only_for_handlers != 0;
     // A mode beneath would exclude them all again.
     // SAFETY: it reads this thread's own stack of modes, which ours has left.
     if !is_from_dispatcher || unsafe { (real.mode_count)() } > 0 {
@@ -190,6 +182,6 @@ pub fn as_dispatched<T>(work: impl FnOnce(bool) -> T) -> T {
     }
     let restored = real.keys.restored;
     // SAFETY: the word is this thread's.
-    unsafe { *word = undo.1 & !restored | before & restored };
+    unsafe { *word = handlers & !restored | before & restored };
     work(true)
 }

@@ -65,7 +65,7 @@ pub(crate) fn find(
 }
 
 /// Undoes a switch, also in a panic.
-struct Undo<F: FnMut()>(F);
+pub(crate) struct Undo<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for Undo<F> {
     fn drop(&mut self) {

@@ -178,8 +178,8 @@ pub(super) fn send_saved<B: Backend>(
     Ok(sent)
 }
 
-/// Comes before room is made for `need` bytes. What a lean iteration has left unrecorded leaves
-/// first, since its plan has no room to spare and would otherwise recompute without end.
+/// Comes after a reading of the meter, and before room is made for `need` bytes. What a lean iteration
+/// has left unrecorded leaves first, since it would otherwise recompute without end.
 pub(crate) fn send_unrecorded_if_short<B: Backend>(
     session: &mut Session<B>,
     need: Bytes,
@@ -187,7 +187,6 @@ pub(crate) fn send_unrecorded_if_short<B: Backend>(
     if session.tape.graph().unrecorded_bytes() == Bytes::ZERO || session.refusals.is_relieving() {
         return Ok(());
     }
-    session.observe()?;
     send_unrecorded(session, session.policy().excess(need)).map(drop)
 }
 
