@@ -12,6 +12,7 @@ import ctypes
 import functools
 import os
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -179,6 +180,7 @@ def prepare(is_expandable: bool) -> None:
     # The mock reads zeros, so every position would look like the start of a packed sequence.
     transformers.masking_utils.find_packed_sequence_indices = lambda positions: None
     torch.backends.cudnn.enabled = False
+    warnings.filterwarnings("ignore", "nvmlDeviceGetGpuFabricInfoV")  # The mock has no fabric.
     torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_expandable}")
 
 

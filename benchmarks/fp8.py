@@ -117,36 +117,43 @@ def layer_step(recipe: str | None, case: str, width: int) -> Callable[[], object
     # Codes are shared for an activation that was just read, and never for a leaf.
     x = leaf * 2 if case == "shared" else leaf
     inputs = [x, *(it for it in layer.parameters() if it.requires_grad)]
-    return lambda: torch.autograd.grad(layer(x), inputs, grad)
+    run = torch.compile(layer, fullgraph=True, dynamic=False) if case == "compiled" else layer
+    return lambda: torch.autograd.grad(run(x), inputs, grad)
 
 
 def launches() -> None:
-    count = getattr(ctypes.CDLL(None), "mock_launches", None)
-    if count is None:
+    if not hasattr(ctypes.CDLL(None), "mock_launches"):
         sys.exit(__doc__)
+    import mockcuda.triton_kernels
 
     def launches_of(step: Callable[[], object]) -> int:
         step()
-        before = count()
+        before = mockcuda.launches() + len(kernels)
         step()
-        return count() - before
+        return mockcuda.launches() + len(kernels) - before
 
     print(f"{'':20} launches with products at 128 and 4,096 wide, and host time at 4,096")
-    for case in "trained", "shared", "frozen":
-        steps = {it: layer_step(it, case, 4096) for it in (None, *RECIPES)}
-        best = dict.fromkeys(steps, float("inf"))
-        for _ in range(15):
+    with mockcuda.triton_kernels.counted() as kernels:
+        for case in "trained", "shared", "frozen", "compiled":
+            steps = {it: layer_step(it, case, 4096) for it in (None, *RECIPES)}
+            best = best_seconds(steps)
             for recipe, step in steps.items():
-                started = time.process_time()
-                for _ in range(50):
-                    step()
-                best[recipe] = min(best[recipe], (time.process_time() - started) / 50)
-        for recipe, step in steps.items():
-            small, large = launches_of(layer_step(recipe, case, 128)), launches_of(step)
-            print(
-                f"{case:8} {recipe or 'bfloat16':11} {small:3} {large:3}"
-                f" {best[recipe] * 1e6:5.0f} us {best[recipe] / best[None]:4.1f}x"
-            )
+                small, large = launches_of(layer_step(recipe, case, 128)), launches_of(step)
+                took = f" {best[recipe] * 1e6:5.0f} us {best[recipe] / best[None]:4.1f}x"
+                # A Triton kernel is not launched, so its host time is missing.
+                took = "" if case == "compiled" else took
+                print(f"{case:8} {recipe or 'bfloat16':11} {small:3} {large:3}{took}")
+
+
+def best_seconds(steps: dict[str | None, Callable[[], object]]) -> dict[str | None, float]:
+    best = dict.fromkeys(steps, float("inf"))
+    for _ in range(15):
+        for name, step in steps.items():
+            started = time.process_time()
+            for _ in range(50):
+                step()
+            best[name] = min(best[name], (time.process_time() - started) / 50)
+    return best
 
 
 def flux() -> None:

@@ -8,6 +8,8 @@ import lowtide
 import pytest
 import torch
 from harness import Tower, assert_identical, inside, peak_of, state_of
+from lowtide._native import fp8 as native
+from lowtide._torch import fp8_kernels
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -18,6 +20,16 @@ each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def fresh_compiler():
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["as it is", pytest.param("FP8 hardware", marks=pytest.mark.cpu)])
+def engine(request, monkeypatch):
+    """With FP8 hardware the compiler sees the quantizing. Here the CPU runs that code."""
+    if request.param == "FP8 hardware":
+        monkeypatch.setattr(fp8_kernels, "engine_of", lambda _: native.Engine("meta", None))
+    # The caches know only the ops' names.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield request.param
 
 
 def stack(recipe=None, depth=16, width=512):
@@ -77,7 +89,9 @@ def test_checkpointing_changes_no_bit(recipe, run):
 
 
 @each_recipe
-def test_one_graph_serves_every_length_with_stored_weights_and_autocast(recipe):
+def test_one_graph_serves_every_length_with_stored_weights_and_autocast(recipe, engine):
+    # The CPU's scaled matmul is made of ops that autocast would narrow.
+    is_cast = engine != "FP8 hardware"
     model = stack(depth=3, width=72)
     model[1].requires_grad_(False)
     lowtide.fp8.convert(model, recipe=recipe, store_frozen=True)
@@ -85,7 +99,7 @@ def test_one_graph_serves_every_length_with_stored_weights_and_autocast(recipe):
     for tokens in (13, 77, 5):
         x = torch.randn(2, tokens, 72)
         stance = torch.compiler.set_stance("default" if tokens == 13 else "fail_on_recompile")
-        with stance, torch.autocast(x.device.type, torch.bfloat16):
+        with stance, torch.autocast(x.device.type, torch.bfloat16, enabled=is_cast):
             found = [gradients(model, lambda it=it, x=x: it(x).sum()) for it in (compiled, model)]
         assert torch.equal(*found)
 
@@ -101,6 +115,35 @@ def test_stored_weights_compile_under_a_default_device():
 def test_a_layer_runs_in_a_process_that_has_opened_no_budget():
     layer = "m = torch.nn.Linear(64, 64); lowtide.fp8.convert(m); m(m.weight).sum().backward()"
     subprocess.run([sys.executable, "-c", f"import lowtide, torch; {layer}"], check=True)
+
+
+@pytest.mark.cpu
+@each_recipe
+@pytest.mark.parametrize("engine", ["FP8 hardware"], indirect=True)
+@pytest.mark.parametrize("rows", [0, 1, 48])
+def test_a_compiler_that_sees_the_quantizing_saves_only_the_inputs_codes(recipe, engine, rows):
+    model, x, saved = stack(depth=3, width=64), torch.randn(64, rows).t(), []
+    model[1].requires_grad_(False)
+    lowtide.fp8.convert(model, recipe=recipe, store_frozen=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        found = gradients(model, lambda: compiled(x).square().sum())
+    assert torch.equal(found, gradients(model, lambda: model(x).square().sum()))
+    weights = {it.data_ptr() for it in model.parameters()}
+    made = [it for it in saved if it.data_ptr() not in weights and it.shape[1:] == (64,)]
+    # The last is the output, which `square` saves.
+    assert [it.nbytes for it in made] == [64 * rows, 64 * rows, 4 * 64 * rows]
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@each_recipe
+@pytest.mark.parametrize("engine", ["FP8 hardware"], indirect=True)
+def test_inductor_fuses_the_quantizing_to_the_same_values(recipe, engine):
+    model, x = stack(recipe, depth=2, width=64), torch.randn(48, 64)
+    compiled = torch.compile(model, fullgraph=True)
+    found = [gradients(model, lambda it=it: it(x).square().mean()) for it in (compiled, model)]
+    torch.testing.assert_close(*found)
 
 
 def test_inductor_keeps_the_saving():

@@ -29,6 +29,8 @@ MOCK = Path(__file__).parent / "mockgpu"
         ("shortages", "80"),
         ("fp8_scenarios", "80"),
         ("fp8_scenarios", "90"),
+        pytest.param("fp8_inductor", "80", marks=pytest.mark.slow),
+        pytest.param("fp8_inductor", "90", marks=pytest.mark.slow),
     ],
 )
 def test_scenarios_on_the_mock_gpu(scenarios, capability):

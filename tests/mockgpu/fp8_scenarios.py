@@ -41,29 +41,26 @@ def layers_of(recipe, count, width, is_stored=False):
 @pytest.mark.parametrize(
     ("recipe", "case", "width", "with_fp8", "without"),
     [
-        ("tensorwise", "plain", 128, 17, 34),
-        ("tensorwise", "plain", 4096, 22, 39),  # A large reduction begins with a memset.
+        ("tensorwise", "plain", 128, 16, 34),
+        ("tensorwise", "plain", 4096, 21, 39),  # A large reduction begins with a memset.
         ("tensorwise", "stored", 128, 11, 23),
-        ("tensorwise", "shared", 128, 19, 36),
-        ("tensorwise", "compiled", 128, 20, 37),
+        ("tensorwise", "shared", 128, 18, 36),
         ("rowwise", "plain", 128, 30, 48),
         ("rowwise", "plain", 4096, 32, 50),
         ("rowwise", "stored", 128, 13, 25),
         ("rowwise", "shared", 128, 32, 50),
-        ("rowwise", "compiled", 128, 30, 48),
     ],
 )
 def test_a_layer_takes_few_launches_and_never_waits(recipe, case, width, with_fp8, without):
     mock = ctypes.CDLL(None)
     earlier, layer = layers_of(recipe, 2, width, case == "stored")
-    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if case == "compiled" else layer
     for _ in range(2):
         leaf = torch.empty(width, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         x = leaf * 2 if case == "shared" else leaf
         inputs = [x, *(it for it in layer.parameters() if it.requires_grad)]
         earlier(x)
         launches, waits = mock.mock_launches(), mock.mock_waits()
-        torch.autograd.grad(run(x), inputs, leaf.detach())
+        torch.autograd.grad(layer(x), inputs, leaf.detach())
     found = mock.mock_launches() - launches - (2 if case == "stored" else 3)
     assert found == (with_fp8 if torch.cuda.get_device_capability() >= (8, 9) else without)
     assert mock.mock_waits() == waits

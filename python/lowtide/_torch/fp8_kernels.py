@@ -248,7 +248,8 @@ def _scaled_matmul(
 ) -> Tensor:
     (rows, depth), columns = left.codes.shape, len(right.codes)
     wide, deep = native.padded(columns, depth)
-    operands = _laid_out(left, (rows, deep)), _laid_out(right, (wide, deep)).t()
+    first, second = _laid_out([left, right], [(rows, deep), (wide, deep)])
+    operands = first, second.t()
     if not _fuses_scales(left.scheme, dtype):
         one = left.scales.new_ones(())
         result = torch._scaled_mm(*operands, one, one, out_dtype=torch.float32)[:, :columns]
@@ -271,13 +272,23 @@ def _for_columns(values: Tensor, wide: int, dtype: torch.dtype) -> Tensor:
     return padded
 
 
-def _laid_out(operand: Quantized, shape: tuple[int, int]) -> Tensor:
-    codes = operand.codes
-    if native.suits_scaled_matmul(codes, shape):
-        return operand.as_float8()
+def _laid_out(operands: list[Quantized], shapes: list[tuple[int, int]]) -> list[Tensor]:
+    codes = [it.codes for it in operands]
+    suits = list(map(native.suits_scaled_matmul, codes, shapes))
+    if not any(suits) and [it.shape for it in codes] == shapes:
+        # A weight's gradient needs both transposed, and one launch copies the two.
+        codes = list(torch.cat(codes).split_with_sizes([rows for rows, _ in shapes]))
+    else:
+        codes = [
+            it if ok else _padded(it, to) for it, ok, to in zip(codes, suits, shapes, strict=True)
+        ]
+    return [it._replace(codes=new).as_float8() for it, new in zip(operands, codes, strict=True)]
+
+
+def _padded(codes: Tensor, shape: tuple[int, int]) -> Tensor:
     padded = codes.new_empty(shape) if codes.shape == shape else codes.new_zeros(shape)
     padded[: len(codes), : codes.shape[1]] = codes
-    return operand._replace(codes=padded).as_float8()
+    return padded
 
 
 def _tiles(left: Tensor, columns: int) -> list[tuple[slice, slice, list[slice]]]:

@@ -1,7 +1,7 @@
 """An FP8 linear layer as opaque, pure ops and the Function that joins them.
 
 A compiler that can see inside would decode in forward and save the result, which loses the whole
-saving. Opaque ops also give a budget something to replay.
+saving. Opaque ops also give a budget something to replay. A compiler sees only the quantizing.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lowtide._compat import C
-from lowtide._torch import describe
+from lowtide._torch import describe, fp8_fusible
 from lowtide._torch.fp8_kernels import (
     Quantized,
     count_scales,
@@ -40,6 +40,13 @@ def _define(name: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"lowtide::{name}", on_meta, lib=_library)
     describe.TRUSTED_OPS.add(f"lowtide::{name}")
+    return getattr(torch.ops.lowtide, name).default
+
+
+def _define_traced(name: str, kernel: Callable[..., Any]) -> Any:
+    """Dynamo takes it as one op, and the rest of the compiler sees the ops that it calls."""
+    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    _library.impl(name, kernel, "CompositeImplicitAutograd")
     return getattr(torch.ops.lowtide, name).default
 
 
@@ -143,17 +150,62 @@ def _backward_shapes(grad: Tensor, x: Any, _: Any, weight: Any, *rest: Any) -> A
     return x_grad, weight_grad
 
 
+def _grad_product(
+    grad: Tensor,
+    grad_scales: Tensor,
+    other: Tensor,
+    other_scales: Tensor,
+    recipe: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    left = Quantized(grad, grad_scales, scheme_of(recipe, True))
+    return multiply(left, Quantized(other, other_scales, scheme_of(recipe, False)), dtype)
+
+
+def _product_shapes(left: Tensor, _: Tensor, right: Tensor, *rest: Any) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[0], dtype=rest[-1])
+
+
+def _traced_quantize(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
+    if fp8_fusible.suits(matrix):
+        return fp8_fusible.quantize(matrix, scheme_of(recipe, False))
+    codes, scales = quantize_op(matrix, recipe)
+    return codes, scales
+
+
+def _traced_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    weight: Tensor | None,
+    weight_scales: Tensor | None,
+    recipe: str,
+    x_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    if not fp8_fusible.suits(grad, x, weight):
+        saved = x, x_scales, weight, weight_scales
+        x_grad, weight_grad = _backward_op(grad, *saved, recipe, x_dtype, weight_dtype)
+        return x_grad, weight_grad
+    product = functools.partial(fp8_fusible.product, _grad_product_op, grad)
+    x_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
+    if x is not None:
+        weight_grad = product(True, (x, x_scales), recipe, weight_dtype)
+    if weight is not None:
+        x_grad = product(False, (weight, weight_scales), recipe, x_dtype)
+    return x_grad, weight_grad
+
+
 quantize_op = _define("fp8_quantize", _quantize, _quantize_shapes)
 _both_op = _define("fp8_quantize_both", _quantize_both, _quantize_both_shapes)
 dequantize_op = _define(
     "fp8_dequantize", _dequantize, lambda codes, *rest: codes.new_empty(codes.shape, dtype=rest[-1])
 )
-_forward_op = _define(
-    "fp8_linear",
-    _forward,
-    lambda x, _, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], dtype=rest[-1]),
-)
+_forward_op = _define("fp8_linear", _forward, _product_shapes)
 _backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
+_grad_product_op = _define("fp8_grad_product", _grad_product, _product_shapes)
+_traced_quantize_op = _define_traced("fp8_traced_quantize", _traced_quantize)
+_traced_backward_op = _define_traced("fp8_traced_backward", _traced_backward)
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -181,7 +233,8 @@ class _Fp8Linear(torch.autograd.Function):
         if for_x or for_weight:
             saved, nothing = ctx.saved_tensors, (None, None)
             x, weight = saved[:2] if for_weight else nothing, saved[2:] if for_x else nothing
-            both = _backward_op(grad, *x, *weight, *ctx.options)
+            op = _traced_backward_op if torch.compiler.is_compiling() else _backward_op
+            both = op(grad, *x, *weight, *ctx.options)
             grads[:2] = both[0] if for_x else None, both[1] if for_weight else None
         return *grads, *[None] * 8
 
@@ -230,8 +283,9 @@ def _operands(x: Tensor, rows: Tensor, weight: Tensor | None, stored: Any, recip
     """The codes and scales of the input, and then those of the weight."""
     # A compiler can share an input between layers only if an op quantizes nothing else.
     if weight is None or torch.compiler.is_compiling() or not _share_launches(rows, weight, recipe):
-        of_weight = stored if weight is None else quantize_op(weight, recipe)
-        return *_shared(x, quantize_op(rows, recipe), recipe), *of_weight
+        op = _traced_quantize_op if torch.compiler.is_compiling() else quantize_op
+        of_weight = stored if weight is None else op(weight, recipe)
+        return *_shared(x, op(rows, recipe), recipe), *of_weight
     both = _both_op(rows, weight, recipe)
     return *_shared(x, both[:2], recipe), *both[2:]
 
