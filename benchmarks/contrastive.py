@@ -2,17 +2,17 @@
 
 usage: python contrastive.py [--batch N] [--size N] [--length N] [--rounds N]
 
-Both get the same tokens, chunk size and seed, with dropout on, and take turns on one thread.
+Both get the same tokens, chunk size and seed, with dropout on, and run at once on one core.
 """
 
 import argparse
 import contextlib
-from collections.abc import Callable
 
 import lowtide
 import torch
 from frontier import Step
-from meter import MIB, cpu_seconds, peak_bytes
+from meter import MIB, peak_bytes
+from race import seconds_of
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 from torch.nn import functional as F
@@ -35,38 +35,39 @@ def compare(batch: int, size: int, length: int, rounds: int) -> None:
 
         return step
 
-    def fresh(meter: Callable[[Step], float], step: Step) -> float:
-        model.zero_grad()
-        torch.manual_seed(0)
-        return meter(step)
+    def fresh(step: Step) -> Step:
+        def run() -> None:
+            model.zero_grad()
+            torch.manual_seed(0)
+            step()
 
-    # Each is made anew for its turn, since lowtide's caching pool would serve the peer too.
-    steps = {
-        "cached loss": lambda: lambda: cached(towers, None).backward(),
-        "chunked": chunked,
-        "chunked, 4 times the memory": lambda: chunked(4 * int(peaks["chunked"])),
-    }
-    peaks, errors, times, expected = {}, {}, dict.fromkeys(steps, float("inf")), None
-    for _ in range(rounds):
-        for name, make in steps.items():
-            step = make()
-            peaks[name] = fresh(peak_bytes, step)
-            times[name] = min(times[name], fresh(cpu_seconds, step))
-            del step
-            weights = [it for it in model.parameters() if it.grad is not None]
-            found = torch.cat([it.grad.flatten() for it in weights])
-            expected = found if expected is None else expected
-            errors[name] = (found - expected).norm() / expected.norm()
-    for name in steps:
+        return run
+
+    steps, peaks, gradients = {}, {}, {}
+
+    def add(name: str, step: Step) -> None:
+        steps[name] = fresh(step)
+        steps[name]()  # `chunked` checks its rows in the first steps, and a budget plans.
+        model.zero_grad()
+        peaks[name] = peak_bytes(steps[name])
+        weights = [it for it in model.parameters() if it.grad is not None]
+        gradients[name] = torch.cat([it.grad.flatten() for it in weights])
+
+    add("cached loss", lambda: cached(towers, None).backward())
+    add("chunked", chunked())
+    add("chunked, 4 times the memory", chunked(4 * peaks["chunked"]))
+    times, expected = seconds_of(list(steps.values()), rounds), gradients["cached loss"]
+    for name, seconds in zip(steps, times, strict=True):
+        error = (gradients[name] - expected).norm() / expected.norm()
         print(
-            f"{name:28} {peaks[name] / MIB:4.0f} MiB {times[name]:6.2f} s"
-            f" {times[name] / times['cached loss']:.2f}  gradients off by {errors[name]:.0e}"
+            f"{name:28} {peaks[name] / MIB:4.0f} MiB {seconds:6.2f} s"
+            f" {seconds / times[0]:.2f}  gradients off by {error:.0e}"
         )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"batch": 256, "size": 32, "length": 32, "rounds": 3}.items():
+    for option, default in {"batch": 256, "size": 32, "length": 32, "rounds": 2}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     torch.set_num_threads(1)
     torch.manual_seed(0)
