@@ -56,6 +56,11 @@ impl Prefetcher {
         self.order.begin();
     }
 
+    /// The smallest window in which the last iteration's copies could overlap its kernels.
+    pub fn least_window(&self) -> Bytes {
+        self.order.sizes().1 * FEWEST_TENSORS
+    }
+
     /// Returns the copies to let go.
     pub fn end(&mut self, is_whole: bool) -> Vec<Name> {
         self.order.end(is_whole);

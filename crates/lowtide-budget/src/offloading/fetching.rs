@@ -70,7 +70,7 @@ pub(crate) fn open_windows<B: Backend>(session: &mut Session<B>) -> Done<(), B> 
     }
     let (may_send, Some(standing)) = (may_send(session), standing(session)) else { return Ok(()) };
     let Some(judge) = session.step.as_ref().map(|step| step.judge()) else { return Ok(()) };
-    let room = judge.target().map_or(Bytes::MAX, |target| judge.shown(target));
+    let room = judge.target().map(|target| judge.shown(target));
     transfer(session, |mover, offloading| {
         offloading.saved.begin_iteration();
         offloading.traffic.close(mover)?;

@@ -57,9 +57,13 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    /// An iteration begins, which has so much `room`. Unless it `may_send`, nothing will leave in it.
-    pub fn begin_iteration(&mut self, standing: Standing, room: Bytes, may_send: bool) {
+    /// An iteration begins, which has so much `room`, or is to take as little as it can. Unless it
+    /// `may_send`, nothing will leave in it.
+    pub fn begin_iteration(&mut self, standing: Standing, room: Option<Bytes>, may_send: bool) {
         let Standing { link, copies, .. } = standing;
+        // Windows that grew with what is streamed could take more than the step itself.
+        let least = self.prefetcher.least_window() * LARGEST_WINDOW;
+        let room = room.unwrap_or(if copies { least } else { Bytes::MAX });
         let room = if self.is_cramped { room / 8 } else { room };
         // An accelerator reads a file only while its kernels wait.
         let prefetches = link.overlaps || !copies;
