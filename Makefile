@@ -9,6 +9,7 @@ SLOW ?=
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
+MOCK := tests/mockgpu/run $(BIN)/python
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 SOURCES := Cargo.toml Cargo.lock $(shell find crates -type f)
@@ -28,7 +29,7 @@ endif
 pytest = OMP_WAIT_POLICY=PASSIVE LOWTIDE_TEST_DEVICE=$(TORCH_DEVICE) $(LAUNCHER) $(1)/bin/python \
 	-m pytest -q -n $(WORKERS) --dist worksteal $(if $(SLOW),,-m 'not slow') tests $(2)
 
-.PHONY: demo test test-rust test-oldest lint wheel sweep stress bench
+.PHONY: demo test test-rust test-oldest lint wheel sweep stress bench bench-cpu bench-mock
 
 demo: $(VENV)/built
 	$(BIN)/lowtide demo
@@ -68,24 +69,30 @@ sweep: $(VENV)/built $(VENV)/tools
 stress: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/stress.py --device $(TORCH_DEVICE)
 
-bench: $(VENV)/built $(VENV)/tools
+# Each half keeps one core busy for more than an hour. `make -j2 bench` runs them side by side.
+bench: bench-cpu bench-mock
+
+bench-cpu: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
 	$(BIN)/python benchmarks/frontier.py --held-out
-	for name in limits planning overhead graphs compiled tiling contrastive pool snapshots audit; do \
+	for name in limits overhead records graphs compiled tiling contrastive pool snapshots audit; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
-	for part in codec layers compiled flux; do \
-		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
-	OMP_NUM_THREADS=1 MOCK_CUDA_CC=90 tests/mockgpu/run $(BIN)/python benchmarks/fp8.py launches
-	tests/mockgpu/run $(BIN)/python benchmarks/host.py
-	tests/mockgpu/run $(BIN)/python benchmarks/host.py --small
-	LOWTIDE_NO_HOOK=1 tests/mockgpu/run $(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/offload.py disk
-	tests/mockgpu/run $(BIN)/python benchmarks/offload.py streaming
-	tests/mockgpu/run $(BIN)/python benchmarks/offload.py activations
-	tests/mockgpu/run $(BIN)/python benchmarks/peaks.py
-	tests/mockgpu/run $(BIN)/python benchmarks/cards.py
-	tests/mockgpu/run $(BIN)/python benchmarks/fits.py
-	tests/mockgpu/run $(BIN)/python benchmarks/fits.py --expandable
+	for part in codec layers compiled flux 'curves docs/fp8-loss.svg'; do \
+		OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fp8.py $$part || exit; done
+
+bench-mock: $(VENV)/built $(VENV)/tools
+	$(MOCK) benchmarks/host.py
+	$(MOCK) benchmarks/host.py --small
+	LOWTIDE_NO_HOOK=1 $(MOCK) benchmarks/host.py
+	OMP_NUM_THREADS=1 MOCK_CUDA_CC=90 $(MOCK) benchmarks/fp8.py launches
+	$(MOCK) benchmarks/offload.py streaming
+	$(MOCK) benchmarks/offload.py activations
+	$(MOCK) benchmarks/peaks.py
+	$(MOCK) benchmarks/cards.py
+	$(MOCK) benchmarks/fits.py
+	$(MOCK) benchmarks/fits.py --expandable
+	$(BIN)/python benchmarks/planning.py
 
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

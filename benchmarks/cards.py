@@ -15,6 +15,7 @@ expandable segments.
 import contextlib
 import ctypes
 import functools
+import math
 import sys
 from collections.abc import Callable
 
@@ -67,9 +68,16 @@ def train(job: str, card: int, way: str, length: int) -> None:
 
 
 def longest(trial: Callable[[int], bool]) -> int:
+    """By bisection on a logarithmic scale, to within a 32nd."""
     if not trial(UNIT):
         return 0
-    return CONTEXT if trial(CONTEXT) else fits.longest(trial, 8192)
+    if trial(CONTEXT):
+        return CONTEXT
+    low, high = UNIT, CONTEXT
+    while high - low > max(UNIT, low // 32):
+        middle = max(math.isqrt(low * high) // UNIT * UNIT, low + UNIT)
+        low, high = (middle, high) if trial(middle) else (low, middle)
+    return low
 
 
 if __name__ == "__main__":

@@ -19,19 +19,13 @@ import multiprocessing
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import lowtide
 import torch
-from meter import MIB
+from meter import MIB, resident_growth
 
 STEPS = 5
 GIB = 1024 * MIB
-
-
-def resident_bytes(name: str) -> int:
-    figures = dict(it.split(":") for it in Path("/proc/self/status").read_text().splitlines())
-    return int(figures[name].split()[0]) * 1024
 
 
 def fine_tune(limit: str | None, folder: str) -> tuple[int, float, str]:
@@ -43,17 +37,18 @@ def fine_tune(limit: str | None, folder: str) -> tuple[int, float, str]:
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-5), []
     budget = limit and lowtide.Budget(limit, disk=folder)
-    Path("/proc/self/clear_refs").write_text("5")  # This starts the peak afresh.
-    before = resident_bytes("VmRSS")
-    for _ in range(STEPS):
-        tokens, started = torch.randint(50257, (2, 256)), time.perf_counter()
-        with budget or contextlib.nullcontext():
-            model(tokens, labels=tokens, use_cache=False).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        seconds.append(time.perf_counter() - started)
-    growth, digest = resident_bytes("VmHWM") - before, hashlib.sha256()
+
+    def train() -> None:
+        for _ in range(STEPS):
+            tokens, started = torch.randint(50257, (2, 256)), time.perf_counter()
+            with budget or contextlib.nullcontext():
+                model(tokens, labels=tokens, use_cache=False).loss.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            seconds.append(time.perf_counter() - started)
+
+    growth, digest = resident_growth(train), hashlib.sha256()
     for weight in model.parameters():
         digest.update(weight.detach().numpy())
     return growth, min(seconds), digest.hexdigest()
