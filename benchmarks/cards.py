@@ -15,13 +15,11 @@ expandable segments.
 import contextlib
 import ctypes
 import functools
-import math
 import sys
-from collections.abc import Callable
 
 import fits
 import torch
-from fits import GIB, OVERHEAD, UNIT
+from fits import GIB, OVERHEAD
 from lowtide._run.script import Options, Run
 
 # The model, whether it has LoRA adapters, and the cards in GiB.
@@ -31,8 +29,6 @@ JOBS = {
     "llama-lora": (fits.llama, True, (12, 24)),
     "llama-full": (fits.llama, False, (24, 80)),
 }
-# No model here takes more tokens.
-CONTEXT = 131072
 WAYS = ("checkpointing", "by hand", "lowtide", "inexact")
 
 
@@ -67,23 +63,10 @@ def train(job: str, card: int, way: str, length: int) -> None:
             optimizer.zero_grad()
 
 
-def longest(trial: Callable[[int], bool]) -> int:
-    """By bisection on a logarithmic scale, to within a 32nd."""
-    if not trial(UNIT):
-        return 0
-    if trial(CONTEXT):
-        return CONTEXT
-    low, high = UNIT, CONTEXT
-    while high - low > max(UNIT, low // 32):
-        middle = max(math.isqrt(low * high) // UNIT * UNIT, low + UNIT)
-        low, high = (middle, high) if trial(middle) else (low, middle)
-    return low
-
-
 if __name__ == "__main__":
     fits.prepare(is_expandable=True)
     for job in sys.argv[1:] or JOBS:
         for card in JOBS[job][2]:
             for way in WAYS:
                 trial = functools.partial(fits.in_new_process, train, job, card, way)
-                print(f"{job} on {card} GiB, {way}: {longest(trial)} tokens", flush=True)
+                print(f"{job} on {card} GiB, {way}: {fits.longest(trial)} tokens", flush=True)

@@ -10,6 +10,7 @@ Each trial trains three steps in a new process, on the mock GPU without values.
 import argparse
 import ctypes
 import functools
+import math
 import os
 import traceback
 import warnings
@@ -35,6 +36,8 @@ GIB = 2**30
 OVERHEAD = GIB // 2
 # Lengths are multiples of this.
 UNIT = 256
+# No model here takes more tokens.
+CONTEXT = 131072
 
 QWEN = transformers.Qwen2Config(
     vocab_size=151936, hidden_size=1536, intermediate_size=8960, num_hidden_layers=28,
@@ -99,18 +102,16 @@ def flux(checkpoints: bool) -> Built:
 class Job:
     card: int
     build: Callable[[bool], Built]
-    # Where the search for the longest length starts.
-    guess: int
 
 
 qwen = functools.partial(language_model, Qwen2ForCausalLM, QWEN)
 llama = functools.partial(language_model, LlamaForCausalLM, LLAMA)
 JOBS = {
-    "qwen-lora": Job(12 * GIB, functools.partial(qwen, True, False), 4352),
-    "qwen-lora-chunked": Job(12 * GIB, functools.partial(qwen, True, True), 20480),
-    "llama-lora-chunked": Job(24 * GIB, functools.partial(llama, True, True), 10240),
-    "qwen-full": Job(24 * GIB, functools.partial(qwen, False, False), 6144),
-    "flux-lora": Job(24 * GIB, flux, 12288),
+    "qwen-lora": Job(12 * GIB, functools.partial(qwen, True, False)),
+    "qwen-lora-chunked": Job(12 * GIB, functools.partial(qwen, True, True)),
+    "llama-lora-chunked": Job(24 * GIB, functools.partial(llama, True, True)),
+    "qwen-full": Job(24 * GIB, functools.partial(qwen, False, False)),
+    "flux-lora": Job(24 * GIB, flux),
 }
 
 
@@ -154,20 +155,22 @@ def in_new_process(trial: Callable[..., None], *arguments: object) -> bool:
     return status == 0
 
 
-def longest(trial: Callable[[int], bool], guess: int) -> int:
-    """By bisection, to within a 32nd."""
-    low, high = 0, guess
-    while trial(high):
-        low, high = high, high * 3 // 2 // UNIT * UNIT + UNIT
+def longest(trial: Callable[[int], bool]) -> int:
+    """By bisection on a logarithmic scale, to within a 32nd."""
+    if not trial(UNIT):
+        return 0
+    if trial(CONTEXT):
+        return CONTEXT
+    low, high = UNIT, CONTEXT
     while high - low > max(UNIT, low // 32):
-        middle = (low + high) // 2 // UNIT * UNIT
+        middle = max(math.isqrt(low * high) // UNIT * UNIT, low + UNIT)
         low, high = (middle, high) if trial(middle) else (low, middle)
     return low
 
 
 def compare(name: str, points: int) -> None:
     trial = functools.partial(fits, JOBS[name])
-    theirs = longest(lambda length: trial(length, True, False), JOBS[name].guess)
+    theirs = longest(lambda length: trial(length, True, False))
     grid = [theirs * point // points // UNIT * UNIT for point in range(1, points + 1)]
     failures = [[it for it in grid if not trial(it, also, True)] for also in (False, True)]
     beyond = [theirs * quarters // 4 // UNIT * UNIT for quarters in (5, 6)]

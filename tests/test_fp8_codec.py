@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lowtide._native import fp8 as native
+from lowtide._torch import fp8_fusible
 from lowtide._torch import fp8_kernels as kernels
 
 pytestmark = pytest.mark.cpu
@@ -91,6 +92,12 @@ def test_what_is_not_finite_is_never_hidden(scheme, bad):
     values = kernels.dequantize(kernels.quantize(matrix, scheme), torch.float32)
     assert not values[1].isfinite().any()
     assert values[0].isfinite().all() == scheme.by_rows
+
+
+@pytest.mark.parametrize("scheme", [E4M3, E5M2])
+def test_a_fused_cast_gets_no_infinity_that_it_could_saturate(scheme):
+    codes = fp8_fusible._cast(torch.tensor([torch.inf, -torch.inf, 2.0]), scheme)
+    assert codes.view(getattr(torch, scheme.dtype)).float().isnan().tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("scheme", [E4M3, E5M2, BY_ROWS])

@@ -13,6 +13,8 @@ from lowtide._native import fp8 as native
 from lowtide._torch import fp8_kernels
 from lowtide._torch.fp8_kernels import scheme_of
 
+# The compiler's cache knows only the ops' names and arguments. Raise this when a formula changes.
+REVISION = 1
 # A matrix's codes and scales.
 Operand = tuple[Tensor, Tensor]
 
@@ -44,6 +46,9 @@ def _scaled(matrix: Tensor, scheme: native.Scheme) -> tuple[Tensor, Tensor]:
 
 def _cast(scaled: Tensor, scheme: native.Scheme) -> Tensor:
     dtype: torch.dtype = getattr(torch, scheme.dtype)
+    # A fused kernel may find a finite peak in float32, and then store an infinity in float16.
+    # Triton's cast would turn that into the largest code, and hide it from a GradScaler.
+    scaled = scaled.masked_fill(scaled.isinf(), torch.nan)
     return scaled.to(dtype, memory_format=torch.contiguous_format).view(torch.uint8)
 
 

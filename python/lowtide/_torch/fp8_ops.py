@@ -1,7 +1,8 @@
 """An FP8 linear layer as opaque, pure ops and the Function that joins them.
 
 A compiler that can see inside would decode in forward and save the result, which loses the whole
-saving. Opaque ops also give a budget something to replay. A compiler sees only the quantizing.
+saving. Opaque ops also give a budget something to replay. On FP8 hardware, the
+traced ops show a compiler the quantizing and nothing else.
 """
 
 import functools
@@ -166,7 +167,7 @@ def _product_shapes(left: Tensor, _: Tensor, right: Tensor, *rest: Any) -> Tenso
     return left.new_empty(left.shape[0], right.shape[0], dtype=rest[-1])
 
 
-def _traced_quantize(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
+def _traced_quantize(matrix: Tensor, recipe: str, revision: int) -> tuple[Tensor, Tensor]:
     if fp8_fusible.suits(matrix):
         return fp8_fusible.quantize(matrix, scheme_of(recipe, False))
     codes, scales = quantize_op(matrix, recipe)
@@ -182,6 +183,7 @@ def _traced_backward(
     recipe: str,
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
+    revision: int,
 ) -> tuple[Tensor, Tensor]:
     if not fp8_fusible.suits(grad, x, weight):
         saved = x, x_scales, weight, weight_scales
@@ -233,8 +235,10 @@ class _Fp8Linear(torch.autograd.Function):
         if for_x or for_weight:
             saved, nothing = ctx.saved_tensors, (None, None)
             x, weight = saved[:2] if for_weight else nothing, saved[2:] if for_x else nothing
-            op = _traced_backward_op if torch.compiler.is_compiling() else _backward_op
-            both = op(grad, *x, *weight, *ctx.options)
+            if torch.compiler.is_compiling():
+                both = _traced_backward_op(grad, *x, *weight, *ctx.options, fp8_fusible.REVISION)
+            else:
+                both = _backward_op(grad, *x, *weight, *ctx.options)
             grads[:2] = both[0] if for_x else None, both[1] if for_weight else None
         return *grads, *[None] * 8
 
@@ -264,9 +268,9 @@ def _shared(x: Tensor, fresh: Sequence[Tensor], recipe: str) -> Any:
 
     The codes are held while the input lives, so saved-tensor hooks have no say in what is shared.
     A write through `.data` changes no version number, so they are brought up to date each time, as
-    the saved input of a plain layer would be. A compiler merges the ops by itself.
+    the saved input of a plain layer would be.
     """
-    if torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
+    if x.grad_fn is None or not torch.is_grad_enabled():
         return fresh
     stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
     state = x._version, x.untyped_storage()._cdata, x.shape, recipe, stream
@@ -281,11 +285,14 @@ def _shared(x: Tensor, fresh: Sequence[Tensor], recipe: str) -> Any:
 
 def _operands(x: Tensor, rows: Tensor, weight: Tensor | None, stored: Any, recipe: str) -> Any:
     """The codes and scales of the input, and then those of the weight."""
-    # A compiler can share an input between layers only if an op quantizes nothing else.
-    if weight is None or torch.compiler.is_compiling() or not _share_launches(rows, weight, recipe):
-        op = _traced_quantize_op if torch.compiler.is_compiling() else quantize_op
-        of_weight = stored if weight is None else op(weight, recipe)
-        return *_shared(x, op(rows, recipe), recipe), *of_weight
+    if torch.compiler.is_compiling():
+        # It shares an input between layers by itself, if an op quantizes nothing else.
+        options = recipe, fp8_fusible.REVISION
+        of_weight = stored if weight is None else _traced_quantize_op(weight, *options)
+        return *_traced_quantize_op(rows, *options), *of_weight
+    if weight is None or not _share_launches(rows, weight, recipe):
+        of_weight = stored if weight is None else quantize_op(weight, recipe)
+        return *_shared(x, quantize_op(rows, recipe), recipe), *of_weight
     both = _both_op(rows, weight, recipe)
     return *_shared(x, both[:2], recipe), *both[2:]
 

@@ -96,7 +96,10 @@ pub(crate) fn end_transfers<B: Backend>(session: &mut Session<B>, is_whole: bool
     if !is_offloading(session) {
         return Ok(());
     }
+    let step = session.step.as_ref().filter(|_| is_whole);
+    let peak = step.map(|it| it.judge().shown(it.meter().peak()));
     transfer(session, |mover, offloading| {
+        offloading.traffic.first_peak = offloading.traffic.first_peak.or(peak);
         let closed = offloading.traffic.end_iteration(mover, is_whole);
         let confirmed = closed.and_then(|()| mover.confirm(&|_| !is_whole));
         confirmed.and(mover.settle(true))

@@ -54,6 +54,8 @@ pub(super) struct Traffic {
     largest_hidden: Bytes,
     /// The windows have had to be closed.
     pub is_cramped: bool,
+    /// That of the first whole iteration, which has no windows. Under `"min"` it stands for a limit.
+    pub first_peak: Option<Bytes>,
 }
 
 impl Traffic {
@@ -62,12 +64,14 @@ impl Traffic {
     pub fn begin_iteration(&mut self, standing: Standing, room: Option<Bytes>, may_send: bool) {
         let Standing { link, copies, .. } = standing;
         // Windows that grew with what is streamed could take more than the step itself.
-        let least = self.prefetcher.least_window() * LARGEST_WINDOW;
-        let room = room.unwrap_or(if copies { least } else { Bytes::MAX });
+        let (room, largest_window) = match room {
+            None if copies => (self.first_peak.unwrap_or_default(), self.prefetcher.least_window()),
+            _ => (room.unwrap_or(Bytes::MAX), Bytes::MAX),
+        };
         let room = if self.is_cramped { room / 8 } else { room };
         // An accelerator reads a file only while its kernels wait.
         let prefetches = link.overlaps || !copies;
-        let most = if prefetches { room / LARGEST_WINDOW } else { Bytes::ZERO };
+        let most = if prefetches { largest_window.min(room / LARGEST_WINDOW) } else { Bytes::ZERO };
         let largest = self.saved.iter().map(|it| it.bytes).max().unwrap_or_default();
         // A plan depends on the windows. They go by what it was offered, so as not to depend on it.
         let (offered, is_moving) = (take(&mut self.offered), take(&mut self.has_moved));
