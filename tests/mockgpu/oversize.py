@@ -39,6 +39,25 @@ def moved_to_the_card():
 
 
 # These come first, since a run serves its process to the end, and changes its allocator.
+def test_temporaries_that_the_host_serves_count_only_while_they_live():
+    @torch.library.custom_op("oversize::in_rounds", mutates_args=())
+    def in_rounds(x: torch.Tensor) -> torch.Tensor:
+        """Like the tiles of a loss, it takes far more in all than at any moment."""
+        return sum(x.new_empty(size).sum() for _ in range(20)) + x
+
+    in_rounds.register_autograd(lambda ctx, grad: grad)
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(27)))
+        x = torch.ones(8, 2048, requires_grad=True)
+    model.requires_grad_(False)
+    budget = lowtide.Budget(host="8GiB")
+    for size in (1, 24 * MIB):  # noqa: B007
+        with budget:
+            in_rounds(model(x)).sum().backward()
+    # Enough weights have left for one temporary of 96 MiB, and the rest have stayed.
+    assert 0 < budget.last.host_bytes <= 256 * MIB
+
+
 def test_a_refusal_spares_what_a_node_has_asked_for_and_a_profile_tells_what_left():
     with torch.device("cuda"):
         model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16)))

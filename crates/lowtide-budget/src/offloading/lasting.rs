@@ -31,6 +31,8 @@ pub(super) struct Lessons {
     retries: u32,
     /// What a tier has served in the device's place, and for which nothing has left yet.
     owed: Bytes,
+    /// What the tiers held once they had served the present work's last request.
+    held_after_spill: Option<Bytes>,
     /// What a passthrough had saved when it ended, unless that has left since.
     pub burden: Bytes,
     /// The most that the steps since the last move have wanted, and how many they were.
@@ -124,19 +126,24 @@ pub(crate) fn make_way<B: Backend>(
 /// whether a tier is to serve it. That is so only while lasting tensors could have made the room.
 pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
     let unrecorded = session.tape.graph().unrecorded_bytes();
-    let (has_mover, Some(step)) = (standing(session).is_some(), session.step.as_mut()) else {
+    let (Some(standing), Some(step)) = (standing(session), session.step.as_mut()) else {
         return false;
     };
     if !step.is_in_iteration() {
-        return has_mover;
+        return true;
     }
     let (judge, is_on) = (step.judge(), step.learned().offloading.is_on);
     let most =
         (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
     let is_trial = step.learned().autotuning.is_trial();
     let lessons = &mut step.learned_mut().offloading.lasting;
-    let is_allowed = has_mover && !is_trial && lessons.owed + request <= most + unrecorded;
-    lessons.owed += if is_allowed { request } else { Bytes::ZERO };
+    // Temporaries that come and go, as those of each tile do, take the same room again.
+    let held = standing.held.total();
+    let owed = lessons.owed.above(lessons.held_after_spill.unwrap_or_default().above(held));
+    let is_allowed = !is_trial && owed + request <= most + unrecorded;
+    if is_allowed {
+        (lessons.owed, lessons.held_after_spill) = (owed + request, Some(held + request));
+    }
     is_allowed
 }
 
@@ -150,6 +157,7 @@ pub(crate) fn offload_if_short<B: Backend>(
     if standing(session).is_none() || session.refusals.is_relieving() {
         return Ok(());
     }
+    lessons_of(session).into_iter().for_each(|it| it.lasting.held_after_spill = None);
     session.observe()?;
     send_unrecorded_if_short(session, need)?;
     let Some(short) = shortage(session, need, sure) else { return Ok(()) };
