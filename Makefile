@@ -69,8 +69,10 @@ sweep: $(VENV)/built $(VENV)/tools
 stress: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=benchmarks $(LAUNCHER) $(BIN)/python tests/stress.py --device $(TORCH_DEVICE)
 
-# Each half keeps one core busy for more than an hour. `make -j2 bench` runs them side by side.
+# Each half keeps one core busy for about an hour, and `make -j2 bench` runs them side by side.
+# The planner's waits are held against a number of seconds, so they get an idle machine.
 bench: bench-cpu bench-mock
+	$(BIN)/python benchmarks/planning.py
 
 bench-cpu: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/frontier.py --chart docs/frontier.svg
@@ -92,7 +94,6 @@ bench-mock: $(VENV)/built $(VENV)/tools
 	$(MOCK) benchmarks/cards.py
 	$(MOCK) benchmarks/fits.py
 	$(MOCK) benchmarks/fits.py --expandable
-	$(BIN)/python benchmarks/planning.py
 
 $(VENV)/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

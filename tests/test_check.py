@@ -64,10 +64,22 @@ def raising(error, when):
     return change
 
 
-def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path):
-    names = (
-        "meter,checksum,attention,bert,llama,resnet,unet,streams,lstm,triton,tiling,fp8,auto,audit"
-    )
+@pytest.mark.parametrize(
+    ("names", "passed"),
+    [
+        (
+            "meter,checksum,attention,bert,streams,lstm,triton,fp8,auto",
+            "meter checksum attention-math bert lstm fp8-tensorwise fp8-rowwise",
+        ),
+        pytest.param(
+            "llama,resnet,unet,triton,tiling,audit",
+            "llama resnet-default unet tiling-gpt2 audit",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["quick", "slow"],
+)
+def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path, names, passed):
     program = "import sys; sys.modules['numpy'] = None; import lowtide.__main__"
     done = subprocess.run(
         [sys.executable, "-c", program, "check", "--device", "cpu", "--json", "--only", names],
@@ -81,10 +93,7 @@ def test_the_cpu_passes_without_numpy_and_leaves_no_file(tmp_path):
     document = json.loads(done.stdout)
     assert document["versions"]["PyTorch"] == torch.__version__
     found = document["cases"]
-    assert [it["name"] for it in found if it["verdict"] == "passed"] == [
-        *("meter", "checksum", "attention-math", "bert", "llama", "resnet-default", "unet"),
-        *("lstm", "tiling-gpt2", "fp8-tensorwise", "fp8-rowwise", "audit"),
-    ]
+    assert [it["name"] for it in found if it["verdict"] == "passed"] == passed.split()
     assert {it["evidence"]["cause"] for it in found if it["verdict"] != "passed"} == {"missing"}
     assert list(tmp_path.iterdir()) == []
 
