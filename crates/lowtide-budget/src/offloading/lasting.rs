@@ -31,8 +31,8 @@ pub(super) struct Lessons {
     retries: u32,
     /// What a tier has served in the device's place, and for which nothing has left yet.
     owed: Bytes,
-    /// What the tiers held once they had served the present work's last request.
-    held_after_spill: Option<Bytes>,
+    /// After the present work's last spill: what was owed for live blocks, and what the tiers held.
+    last_spill: Option<(Bytes, Bytes)>,
     /// What a passthrough had saved when it ended, unless that has left since.
     pub burden: Bytes,
     /// The most that the steps since the last move have wanted, and how many they were.
@@ -137,12 +137,14 @@ pub fn may_spill<B: Backend>(session: &mut Session<B>, request: Bytes) -> bool {
         (judge.capacity() / 3).min(if is_on { Bytes::MAX } else { judge.shown(judge.start()) });
     let is_trial = step.learned().autotuning.is_trial();
     let lessons = &mut step.learned_mut().offloading.lasting;
-    // Temporaries that come and go, as those of each tile do, take the same room again.
+    // Within one op, temporaries that come and go take the same room again, as those of each tile do.
+    // Debts of several ops add up, which stops a step that has nothing left to move.
     let held = standing.held.total();
-    let owed = lessons.owed.above(lessons.held_after_spill.unwrap_or_default().above(held));
-    let is_allowed = !is_trial && owed + request <= most + unrecorded;
+    let live = lessons.last_spill.map_or(lessons.owed, |(owed, then)| owed.above(then.above(held)));
+    let is_allowed = !is_trial && live + request <= most + unrecorded;
     if is_allowed {
-        (lessons.owed, lessons.held_after_spill) = (owed + request, Some(held + request));
+        lessons.owed.raise_to(live + request);
+        lessons.last_spill = Some((live + request, held + request));
     }
     is_allowed
 }
@@ -157,7 +159,7 @@ pub(crate) fn offload_if_short<B: Backend>(
     if standing(session).is_none() || session.refusals.is_relieving() {
         return Ok(());
     }
-    lessons_of(session).into_iter().for_each(|it| it.lasting.held_after_spill = None);
+    lessons_of(session).into_iter().for_each(|it| it.lasting.last_spill = None);
     session.observe()?;
     send_unrecorded_if_short(session, need)?;
     let Some(short) = shortage(session, need, sure) else { return Ok(()) };

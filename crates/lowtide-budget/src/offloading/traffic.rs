@@ -68,7 +68,8 @@ impl Traffic {
             None if copies => (self.first_peak.unwrap_or_default(), self.prefetcher.least_window()),
             _ => (room.unwrap_or(Bytes::MAX), Bytes::MAX),
         };
-        let room = if self.is_cramped { room / 8 } else { room };
+        let divisor = if self.is_cramped { 8 } else { 1 };
+        let (room, largest_window) = (room / divisor, largest_window / divisor);
         // An accelerator reads a file only while its kernels wait.
         let prefetches = link.overlaps || !copies;
         let most = if prefetches { largest_window.min(room / LARGEST_WINDOW) } else { Bytes::ZERO };
