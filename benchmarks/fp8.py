@@ -136,13 +136,14 @@ def launches() -> None:
     with mockcuda.triton_kernels.counted() as kernels:
         for case in "trained", "shared", "frozen", "compiled":
             steps = {it: layer_step(it, case, 4096) for it in (None, *RECIPES)}
-            best = best_seconds(steps)
+            # A Triton kernel is not launched, so its host time would be missing.
+            best = None if case == "compiled" else best_seconds(steps)
             for recipe, step in steps.items():
                 small, large = launches_of(layer_step(recipe, case, 128)), launches_of(step)
-                took = f" {best[recipe] * 1e6:5.0f} us {best[recipe] / best[None]:4.1f}x"
-                # A Triton kernel is not launched, so its host time is missing.
-                took = "" if case == "compiled" else took
-                print(f"{case:8} {recipe or 'bfloat16':11} {small:3} {large:3}{took}")
+                row = f"{case:8} {recipe or 'bfloat16':11} {small:3} {large:3}"
+                if best:
+                    row += f" {best[recipe] * 1e6:5.0f} us {best[recipe] / best[None]:4.1f}x"
+                print(row)
 
 
 def best_seconds(steps: dict[str | None, Callable[[], object]]) -> dict[str | None, float]:

@@ -15,8 +15,6 @@ from lowtide._torch.fp8_kernels import scheme_of
 
 # The compiler's cache knows only the ops' names and arguments. Raise this when a formula changes.
 REVISION = 1
-# A matrix's codes and scales.
-Operand = tuple[Tensor, Tensor]
 
 
 def suits(*matrices: Tensor | None) -> bool:
@@ -31,17 +29,15 @@ def suits(*matrices: Tensor | None) -> bool:
     )
 
 
-def quantize(matrix: Tensor, scheme: native.Scheme) -> Operand:
-    """The codes are contiguous."""
-    scaled, scales = _scaled(matrix, scheme)
-    return _cast(scaled, scheme), scales
-
-
-def _scaled(matrix: Tensor, scheme: native.Scheme) -> tuple[Tensor, Tensor]:
+def quantize(
+    matrix: Tensor, scheme: native.Scheme, turns_codes: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Its contiguous codes, or those of its transpose, and its scales."""
     matrix = matrix.detach().float()
     peaks = matrix.abs().amax((1,) if scheme.by_rows else (0, 1), keepdim=True)
     multipliers = torch.full_like(peaks, scheme.largest) / peaks.clamp_min(scheme.least_peak)
-    return matrix * multipliers, multipliers.reciprocal()
+    scaled, scales = matrix * multipliers, multipliers.reciprocal()
+    return _cast(scaled.t() if turns_codes else scaled, scheme), scales
 
 
 def _cast(scaled: Tensor, scheme: native.Scheme) -> Tensor:
@@ -64,8 +60,7 @@ def product(
     forward, backward = scheme_of(recipe, False), scheme_of(recipe, True)
     matrix, scales = _in_backward(saved[0], grad), saved[1]
     if scales is None:
-        scaled, scales = _scaled(matrix, forward)
-        right = _cast(scaled.t(), forward)
+        right, scales = quantize(matrix, forward, turns_codes=True)
     else:
         right = matrix.t().contiguous()
     if backward.by_rows:
@@ -73,9 +68,8 @@ def product(
         left = quantize((grad.t() if is_turned else grad).float() * scales.t(), backward)
         scales = scales.new_ones(right.shape[0], 1)
     else:
-        # Both products scale it in the same words, so the compiler finds its peak once.
-        scaled, grad_scales = _scaled(grad, backward)
-        left = _cast(scaled.t() if is_turned else scaled, backward), grad_scales
+        # Only the codes are turned, so the compiler finds one peak for both products.
+        left = quantize(grad, backward, turns_codes=is_turned)
     return multiply(*left, right, scales, recipe, dtype)
 
 

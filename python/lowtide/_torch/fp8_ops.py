@@ -31,24 +31,22 @@ from lowtide._torch.fp8_kernels import (
 _library = torch.library.Library("lowtide", "FRAGMENT")
 
 
+def _register(name: str, kernel: Callable[..., Any], key: str) -> Any:
+    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    _library.impl(name, kernel, key)
+    return getattr(torch.ops.lowtide, name).default
+
+
 def _define(name: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     def on_meta(first: Tensor, *rest: Any) -> Any:
         # A real meta tensor takes the hardware's path, so that its rules are checked.
         return (shapes if isinstance(first, FakeTensor) else kernel)(first, *rest)
 
-    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    op = _register(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"lowtide::{name}", on_meta, lib=_library)
     describe.TRUSTED_OPS.add(f"lowtide::{name}")
-    return getattr(torch.ops.lowtide, name).default
-
-
-def _define_traced(name: str, kernel: Callable[..., Any]) -> Any:
-    """Dynamo takes it as one op, and the rest of the compiler sees the ops that it calls."""
-    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
-    _library.impl(name, kernel, "CompositeImplicitAutograd")
-    return getattr(torch.ops.lowtide, name).default
+    return op
 
 
 def _quantize(matrix: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
@@ -206,8 +204,13 @@ dequantize_op = _define(
 _forward_op = _define("fp8_linear", _forward, _product_shapes)
 _backward_op = _define("fp8_linear_backward", _backward, _backward_shapes)
 _grad_product_op = _define("fp8_grad_product", _grad_product, _product_shapes)
-_traced_quantize_op = _define_traced("fp8_traced_quantize", _traced_quantize)
-_traced_backward_op = _define_traced("fp8_traced_backward", _traced_backward)
+# Dynamo takes each of these as one op, and the rest of the compiler sees the ops that it calls.
+_traced_quantize_op = _register(
+    "fp8_traced_quantize", _traced_quantize, "CompositeImplicitAutograd"
+)
+_traced_backward_op = _register(
+    "fp8_traced_backward", _traced_backward, "CompositeImplicitAutograd"
+)
 
 
 class _Fp8Linear(torch.autograd.Function):
