@@ -18,7 +18,8 @@ def test_inductor_fuses_the_quantizing_where_triton_can_cast(recipe, with_fp8, w
     with triton_kernels.counted() as kernels:
         run = torch.compile(layer, fullgraph=True)
         for _ in range(2):
-            before = mockcuda.launches() + len(kernels)
+            before, waits = mockcuda.launches() + len(kernels), mockcuda.waits()
             torch.autograd.grad(run(x), [x, *layer.parameters()], x.detach())
     found = mockcuda.launches() + len(kernels) - before - 3
     assert found == (with_fp8 if torch.cuda.get_device_capability() >= (8, 9) else without)
+    assert mockcuda.waits() == waits

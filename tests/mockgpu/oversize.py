@@ -43,7 +43,7 @@ def test_temporaries_that_the_host_serves_count_only_while_they_live():
     @torch.library.custom_op("oversize::in_rounds", mutates_args=())
     def in_rounds(x: torch.Tensor) -> torch.Tensor:
         """Like the tiles of a loss, it takes far more in all than at any moment."""
-        return sum(x.new_empty(it).sum() for it in [size] * 20 + [size * 7 // 8]) + x
+        return sum(x.new_empty(it).sum() for it in [size] * 20 + [size * 5 // 9]) + x
 
     in_rounds.register_autograd(lambda ctx, grad: grad)
     with torch.device("cuda"):
@@ -51,11 +51,11 @@ def test_temporaries_that_the_host_serves_count_only_while_they_live():
         x = torch.ones(8, 2048, requires_grad=True)
     model.requires_grad_(False)
     budget = lowtide.Budget(host="8GiB")
-    for size in (1, 24 * MIB):  # noqa: B007
+    for size in (1, 36 * MIB):  # noqa: B007
         with budget:
             in_rounds(model(x)).sum().backward()
-    # Enough weights have left for one temporary of 96 MiB, and the rest have stayed.
-    assert 96 * MIB <= budget.last.host_bytes <= 256 * MIB
+    # Enough weights have left for the largest temporary, of 144 MiB, and the rest have stayed.
+    assert 144 * MIB <= budget.last.host_bytes <= 256 * MIB
 
 
 def test_a_refusal_spares_what_a_node_has_asked_for_and_a_profile_tells_what_left():
